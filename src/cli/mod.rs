@@ -1,0 +1,53 @@
+//! The command line.
+
+mod ca;
+mod demo;
+mod inspect;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// A service-mesh sidecar that runs Consul's discovery chain over mutual TLS.
+#[derive(Parser)]
+#[command(version, after_help = "Start with:\n  pointsman demo")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Command),
+    #[command(flatten)]
+    Inspect(inspect::Command),
+    Ca(ca::Command),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(pointsman completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Demo(command) => command.run(),
+        Command::Inspect(command) => command.run(),
+        Command::Ca(command) => command.run(),
+        Command::Completions { shell } => print_completions(shell),
+    };
+    outcome.unwrap_or_else(|error| {
+        // A reader such as `head` may leave early, which is no failure of ours.
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "pointsman", &mut script);
+    io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
+}
