@@ -3,9 +3,11 @@
 //! The modules stand in layers, and each imports only from its own layer and those above it.
 
 // Vocabulary: no I/O, no clock.
+pub mod address;
 pub mod identity;
 pub mod message;
 pub mod model;
+pub mod pattern;
 
 // Reading: no sockets.
 pub mod filter;
@@ -18,11 +20,11 @@ pub mod routing;
 
 // Wire: knows nothing of routing.
 pub mod ca;
-pub mod checks;
 pub mod telemetry;
 pub mod wire;
 
 // Running: sources publish to `live`, and the proxy reads it.
+pub mod checks;
 pub mod live;
 pub mod proxy;
 pub mod source;

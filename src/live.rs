@@ -1,1 +1,68 @@
+//! The meeting point of a running process: sources publish here, and the proxy and the admin listener read.
 
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use arc_swap::ArcSwapOption;
+use tokio::sync::watch;
+
+use crate::routing::{HealthBoard, Table};
+
+#[derive(Default)]
+pub struct Live {
+    pub table: Published<Table>,
+    /// Why the newest configuration is not wholly in force, as lines for people. Empty when it is.
+    pub problems: Published<Vec<String>>,
+    pub health: HealthBoard,
+    /// Raised when a check that this process runs has changed its result.
+    pub checks_changed: Signal,
+    /// Raised on SIGHUP: read everything again.
+    pub reload: Signal,
+}
+
+/// A value that is replaced whole and read without a lock.
+pub struct Published<T> {
+    current: ArcSwapOption<T>,
+    published_at: watch::Sender<SystemTime>,
+}
+
+/// Wakes those who subscribed, on any thread or runtime.
+#[derive(Default)]
+pub struct Signal(watch::Sender<()>);
+
+impl<T> Published<T> {
+    pub fn get(&self) -> Option<Arc<T>> {
+        self.current.load_full()
+    }
+
+    pub fn publish(&self, value: impl Into<Arc<T>>) {
+        self.current.store(Some(value.into()));
+        self.published_at.send_replace(SystemTime::now());
+    }
+
+    pub fn published_at(&self) -> SystemTime {
+        *self.published_at.borrow()
+    }
+
+    /// Its `changed()` completes after each later `publish`.
+    pub fn subscribe(&self) -> watch::Receiver<SystemTime> {
+        self.published_at.subscribe()
+    }
+}
+
+impl<T> Default for Published<T> {
+    fn default() -> Self {
+        Self { current: ArcSwapOption::empty(), published_at: watch::Sender::new(SystemTime::UNIX_EPOCH) }
+    }
+}
+
+impl Signal {
+    pub fn raise(&self) {
+        self.0.send_replace(());
+    }
+
+    /// Its `changed()` completes after each later `raise`.
+    pub fn subscribe(&self) -> watch::Receiver<()> {
+        self.0.subscribe()
+    }
+}

@@ -25,7 +25,9 @@ enum Command {
     Ca(ca::Command),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(pointsman completions bash)")]
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        shell: clap_complete::Shell,
+    },
 }
 
 pub fn main() -> ExitCode {

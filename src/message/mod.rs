@@ -1,1 +1,41 @@
+//! The one form that a message has inside the proxy, whichever protocol carried it.
 
+mod fault;
+mod fields;
+mod head;
+
+use bytes::Bytes;
+
+pub use fault::{Delivery, Fault, REASON_HEADER, Reason};
+pub use fields::{Fields, Known, list_items};
+pub use head::{Head, Length};
+
+/// The largest head or trailer section on any hop and in any protocol.
+pub const MAX_HEAD_BYTES: usize = 96 * 1024;
+pub const MAX_FIELDS: usize = 1024;
+
+/// A piece of a request or a response, in the order in which it travels.
+#[derive(Clone, Debug)]
+pub enum Part {
+    Head(Head),
+    Data {
+        bytes: Bytes,
+        last: bool,
+    },
+    Trailers(Fields),
+    /// After its message the sender shut its side: it may have left, or may only have nothing more to say.
+    Hangup,
+}
+
+impl Part {
+    pub const END: Self = Self::Data { bytes: Bytes::new(), last: true };
+
+    /// Whether the message is complete with this part.
+    pub fn is_last(&self) -> bool {
+        match self {
+            Self::Head(head) => head.is_whole_message(),
+            Self::Data { last, .. } => *last,
+            Self::Trailers(_) | Self::Hangup => true,
+        }
+    }
+}

@@ -1,1 +1,31 @@
+//! The compiled table, and every decision that a request meets on its way through it.
+//!
+//! In order: [`Chain::select`] picks a route, [`Route::draw_leg`] a leg, and a [`Balancer`] an instance of the leg's
+//! first target that has one. At the callee, [`Access::admit`] decides. Time and randomness are arguments.
 
+mod access;
+mod balance;
+mod edits;
+mod hash;
+mod health;
+mod index;
+mod limit;
+mod matcher;
+mod normalize;
+mod retry;
+mod route;
+mod table;
+mod target;
+
+pub use access::{Access, Action, Decision, Intention, Permission};
+pub use balance::{Balancer, Balancing, Candidate};
+pub use edits::{EditContext, HeaderEdits, InvalidEdit, Template};
+pub use hash::{GeneratedCookie, HashPolicy, HashSource, RequestHash, hash_request};
+pub use health::{Ejection, Health, HealthBoard, Reach, Standing, Status};
+pub use limit::{Gauge, GaugeHold, Rate, RateRule, TokenBucket};
+pub use matcher::{Condition, Matcher, Miss, PathMatch, Subject, Test};
+pub use normalize::{EscapedSlashes, Normalization, Normalized, Underscores};
+pub use retry::{MAX_RETRIES_IN_FLIGHT, RetryOn, RetryPolicy, back_off};
+pub use route::{Chain, InjectedFault, Leg, Mirror, Route, Share, Timeouts};
+pub use table::{Listener, LocalService, Role, Table, TlsPolicy, TlsVersion, TlsVersions};
+pub use target::{Check, Endpoint, EndpointKey, Excluded, Limits, Probe, Protocol, Target, TargetSpec};

@@ -1,0 +1,214 @@
+//! Header fields: their bytes, spelled as they came, and spans into them.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+#[derive(Clone, Default)]
+pub struct Fields {
+    bytes: Vec<u8>,
+    lines: Vec<Line>,
+    /// A bit for each [`Known`] name that was ever added, so that most searches end before they begin.
+    seen: u16,
+}
+
+/// `name: value\r\n`, in exactly that form, so that neighbours are written out with one copy.
+#[derive(Clone, Copy)]
+struct Line {
+    start: u32,
+    colon: u32,
+    end: u32,
+    known: Known,
+}
+
+/// The names that the proxy looks for in every message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Known {
+    Other,
+    Host,
+    ContentLength,
+    ContentType,
+    TransferEncoding,
+    Connection,
+    KeepAlive,
+    ProxyConnection,
+    Te,
+    Upgrade,
+    Expect,
+    ClientCert,
+    GrpcStatus,
+}
+
+impl Known {
+    pub fn of(name: &[u8]) -> Self {
+        let (spelling, known): (&[u8], _) = match (name.len(), name.first().map_or(0, |first| first | 0x20)) {
+            (2, b't') => (b"te", Self::Te),
+            (4, b'h') => (b"host", Self::Host),
+            (6, b'e') => (b"expect", Self::Expect),
+            (7, b'u') => (b"upgrade", Self::Upgrade),
+            (10, b'c') => (b"connection", Self::Connection),
+            (10, b'k') => (b"keep-alive", Self::KeepAlive),
+            (11, b'g') => (b"grpc-status", Self::GrpcStatus),
+            (12, b'c') => (b"content-type", Self::ContentType),
+            (14, b'c') => (b"content-length", Self::ContentLength),
+            (16, b'p') => (b"proxy-connection", Self::ProxyConnection),
+            (17, b't') => (b"transfer-encoding", Self::TransferEncoding),
+            (23, b'x') => {
+                // Applications behind CGI-style servers cannot tell an underscore from a hyphen.
+                let fold = |byte: &u8| if *byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
+                let same = name.iter().map(fold).eq(*b"x-forwarded-client-cert");
+                return if same { Self::ClientCert } else { Self::Other };
+            }
+            _ => return Self::Other,
+        };
+        if name.eq_ignore_ascii_case(spelling) { known } else { Self::Other }
+    }
+
+    /// Whether the field describes one connection and must not travel further.
+    pub fn is_hop_by_hop(self) -> bool {
+        use Known::*;
+        matches!(self, TransferEncoding | Connection | KeepAlive | ProxyConnection | Te | Upgrade)
+    }
+
+    /// Whether only the proxy may write the field, since message boundaries depend on it.
+    pub fn is_framing(self) -> bool {
+        self.is_hop_by_hop() || self == Self::ContentLength
+    }
+}
+
+impl Fields {
+    /// Keeps a copy of `text`, whose fields are then marked with [`Fields::mark`].
+    pub fn over(text: &[u8], count: usize) -> Self {
+        let mut fields = Self::with_capacity(text.len(), count);
+        fields.bytes.extend_from_slice(text);
+        fields
+    }
+
+    /// Leaves room for the few fields that the proxy adds.
+    pub fn with_capacity(bytes: usize, count: usize) -> Self {
+        Self { bytes: Vec::with_capacity(bytes + 320), lines: Vec::with_capacity(count + 2), seen: 0 }
+    }
+
+    /// Adds a field that a parser found in the text given to [`Fields::over`].
+    pub fn mark(&mut self, name: Range<usize>, value: Range<usize>) {
+        let tidy = value.start == name.end + 2 && self.bytes[value.end..].starts_with(b"\r\n");
+        if tidy {
+            return self.push_line(name.start, name.end, value.end + 2);
+        }
+        let (name, value) = (self.bytes[name].to_vec(), self.bytes[value].to_vec());
+        self.append(name, value);
+    }
+
+    /// The name must be a token and the value free of CR, LF and NUL.
+    pub fn append(&mut self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
+        let (start, name) = (self.bytes.len(), name.as_ref());
+        for piece in [name, b": ", value.as_ref(), b"\r\n"] {
+            self.bytes.extend_from_slice(piece);
+        }
+        self.push_line(start, start + name.len(), self.bytes.len());
+    }
+
+    fn push_line(&mut self, start: usize, colon: usize, end: usize) {
+        let known = Known::of(&self.bytes[start..colon]);
+        self.seen |= 1 << known as u16;
+        self.lines.push(Line { start: start as u32, colon: colon as u32, end: end as u32, known });
+    }
+
+    pub fn set(&mut self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
+        self.remove(name.as_ref());
+        self.append(name, value);
+    }
+
+    pub fn remove(&mut self, name: impl AsRef<[u8]>) {
+        self.retain(|candidate, _| !candidate.eq_ignore_ascii_case(name.as_ref()));
+    }
+
+    pub fn remove_known(&mut self, known: Known) {
+        if self.may_have(known) {
+            self.lines.retain(|line| line.known != known);
+        }
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(&[u8], Known) -> bool) {
+        self.lines.retain(|line| keep(line.name(&self.bytes), line.known));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], &[u8], Known)> {
+        self.lines.iter().map(|line| (line.name(&self.bytes), line.value(&self.bytes), line.known))
+    }
+
+    pub fn values(&self, name: &str) -> impl Iterator<Item = &[u8]> {
+        let named = |line: &&Line| line.name(&self.bytes).eq_ignore_ascii_case(name.as_bytes());
+        self.lines.iter().filter(named).map(|line| line.value(&self.bytes))
+    }
+
+    pub fn known_values(&self, known: Known) -> impl Iterator<Item = &[u8]> {
+        let lines = if self.may_have(known) { &self.lines[..] } else { &[] };
+        lines.iter().filter(move |line| line.known == known).map(|line| line.value(&self.bytes))
+    }
+
+    pub fn known(&self, known: Known) -> Option<&[u8]> {
+        self.known_values(known).next()
+    }
+
+    /// All values of a name as one, with `separator` between them.
+    pub fn joined(&self, name: &str, separator: &[u8]) -> Option<Cow<'_, [u8]>> {
+        let mut values = self.values(name);
+        let mut joined = Cow::Borrowed(values.next()?);
+        for value in values {
+            joined.to_mut().extend_from_slice(separator);
+            joined.to_mut().extend_from_slice(value);
+        }
+        Some(joined)
+    }
+
+    pub fn len(&self) -> usize {
+        self.lines.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.lines.is_empty()
+    }
+
+    /// Writes each field as a line of HTTP/1.1.
+    pub fn write_lines(&self, out: &mut Vec<u8>) {
+        for run in self.lines.chunk_by(|one, next| one.end == next.start) {
+            out.extend_from_slice(&self.bytes[run[0].start as usize..run[run.len() - 1].end as usize]);
+        }
+    }
+
+    fn may_have(&self, known: Known) -> bool {
+        self.seen & 1 << known as u16 != 0
+    }
+
+    pub(super) fn text(&self, span: &Range<u32>) -> &[u8] {
+        &self.bytes[span.start as usize..span.end as usize]
+    }
+
+    pub(super) fn keep_text(&mut self, text: &[u8]) -> Range<u32> {
+        let start = self.bytes.len() as u32;
+        self.bytes.extend_from_slice(text);
+        start..self.bytes.len() as u32
+    }
+}
+
+impl Line {
+    fn name<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        &bytes[self.start as usize..self.colon as usize]
+    }
+
+    fn value<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        &bytes[self.colon as usize + 2..self.end as usize - 2]
+    }
+}
+
+impl std::fmt::Debug for Fields {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let text = String::from_utf8_lossy;
+        f.debug_map().entries(self.iter().map(|(name, value, _)| (text(name), text(value)))).finish()
+    }
+}
+
+/// The items of a comma-separated value.
+pub fn list_items(value: &[u8]) -> impl Iterator<Item = &[u8]> {
+    value.split(|byte| *byte == b',').map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
+}

@@ -1,0 +1,120 @@
+//! Intentions, as the callee's sidecar enforces them.
+
+use super::normalize::loosest_reading;
+use super::{Condition, Matcher, PathMatch};
+use crate::identity::ServiceName;
+use crate::message::{Fault, Head, Reason};
+
+/// Who may call one service.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Access {
+    /// Most specific first. Only the first whose source fits applies.
+    pub intentions: Vec<Intention>,
+    pub default: Action,
+    /// Why nobody is admitted, such as a JWT rule that we cannot enforce or intentions that never were valid.
+    pub closed: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Intention {
+    /// For people, such as `web => my-app`.
+    pub label: String,
+    /// `None` is any.
+    pub source_namespace: Option<String>,
+    pub source_name: Option<String>,
+    /// `None` leaves it to `permissions`.
+    pub action: Option<Action>,
+    /// The first that matches decides. If none does, the default decides.
+    pub permissions: Vec<Permission>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Permission {
+    pub matcher: Matcher,
+    pub action: Action,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Action {
+    #[default]
+    Allow,
+    Deny,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Decision<'a> {
+    pub action: Action,
+    /// `None` if no intention names the caller.
+    pub intention: Option<&'a Intention>,
+    /// The position of the permission that matched.
+    pub permission: Option<usize>,
+    /// Denied because an application could read the path as one that is denied.
+    pub ambiguous_path: bool,
+}
+
+impl Access {
+    /// No intentions.
+    pub fn by_default(default: Action) -> Self {
+        Self { intentions: Vec::new(), default, closed: None }
+    }
+
+    pub fn admit(&self, caller: &ServiceName, request: Option<&Head>) -> Result<(), Fault> {
+        let decision = self.decide(caller, request);
+        match (decision.action, decision.intention, &self.closed) {
+            (Action::Allow, ..) => Ok(()),
+            (_, _, Some(why)) => Err(Reason::Denied.because(why)),
+            _ if decision.ambiguous_path => Err(Reason::AmbiguousPath.into()),
+            (_, Some(intention), _) => Err(Reason::Denied.because(format_args!("by intention {}", intention.label))),
+            (_, None, _) => Err(Reason::Denied.because(format_args!("no intention allows {caller}"))),
+        }
+    }
+
+    /// `request` is normalised already, and `None` for a TCP connection.
+    pub fn decide(&self, caller: &ServiceName, request: Option<&Head>) -> Decision<'_> {
+        let intention = self.intentions.iter().find(|intention| intention.names(caller));
+        let plain = |action| Decision { action, intention, permission: None, ambiguous_path: false };
+        let (intention, request) = match (intention, request) {
+            _ if self.closed.is_some() => return plain(Action::Deny),
+            (None, _) => return plain(self.default),
+            (Some(Intention { action: Some(action), .. }), _) => return plain(*action),
+            (Some(_), None) => return plain(Action::Deny),
+            (Some(intention), Some(request)) => (intention, request),
+        };
+        let by_path = |path: &[u8]| {
+            let permission = intention.permissions.iter().position(|permission| permission.matches(request, path));
+            Decision { permission, ..plain(permission.map_or(self.default, |at| intention.permissions[at].action)) }
+        };
+        let decision = by_path(request.path());
+        if decision.action == Action::Deny || !intention.permissions.iter().any(Permission::tests_path) {
+            return decision;
+        }
+        match loosest_reading(request.path()) {
+            Some(reading) if *reading == *request.path() || by_path(&reading).action == Action::Allow => decision,
+            _ => Decision { ambiguous_path: true, ..plain(Action::Deny) },
+        }
+    }
+}
+
+impl Intention {
+    fn names(&self, caller: &ServiceName) -> bool {
+        self.source_name.as_ref().is_none_or(|name| **name == *caller.name)
+            && self.source_namespace.as_ref().is_none_or(|namespace| **namespace == *caller.namespace)
+    }
+}
+
+impl Permission {
+    fn matches(&self, request: &Head, path: &[u8]) -> bool {
+        let holds = |condition: &Condition| match self.action {
+            Action::Allow => condition.holds(request),
+            Action::Deny => condition.holds_for_any_value(request),
+        };
+        self.matcher.miss_by(request, path, holds).is_none()
+    }
+
+    fn tests_path(&self) -> bool {
+        let Matcher { path, conditions, .. } = &self.matcher;
+        let by_header = || conditions.iter().any(|condition| condition.subject.is_header(":path"));
+        let takes_all = matches!(path, PathMatch::Any) || matches!(path, PathMatch::Prefix(text) if text == "/");
+        !takes_all || by_header()
+    }
+}

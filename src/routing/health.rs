@@ -1,0 +1,201 @@
+//! What this process has learned about each instance. It outlives tables and is shared by all workers.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use super::{Endpoint, EndpointKey, Gauge, Target};
+
+const MAX_WEIGHT: u16 = 128;
+const MAX_EJECTION: Duration = Duration::from_secs(300);
+
+#[derive(Default)]
+pub struct HealthBoard {
+    entries: Mutex<HashMap<EndpointKey, Weak<Health>>>,
+    epoch: Arc<AtomicU64>,
+}
+
+pub struct Health {
+    state: Mutex<State>,
+    failures_in_a_row: AtomicU32,
+    /// Kept only for `least_request`.
+    pub in_flight: Arc<Gauge>,
+    epoch: Arc<AtomicU64>,
+}
+
+#[derive(Clone, Default, PartialEq)]
+struct State {
+    reach: Reach,
+    checks: Status,
+    ejected_until: Option<Instant>,
+    ejections: u32,
+}
+
+/// The result of health checks, best first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Status {
+    #[default]
+    Passing,
+    Warning,
+    Critical,
+}
+
+/// What connections to an instance have shown.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Reach {
+    #[default]
+    Reachable,
+    Draining,
+    Silent,
+    Unreachable(Arc<str>),
+}
+
+/// Passive health checking. The default is Consul's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ejection {
+    pub max_failures: u32,
+    pub base_time: Duration,
+    /// An instance that has stayed in for this long has one earlier ejection forgiven.
+    pub interval: Duration,
+    /// The chance that reaching `max_failures` ejects; 0 turns ejection off.
+    pub enforcing_percent: u32,
+    pub max_percent: u32,
+}
+
+/// Whether an instance gets requests now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Standing {
+    In {
+        weight: u16,
+    },
+    /// Used only when no instance of the leg is in, so that our own suspicion never causes an outage.
+    LastResort {
+        why: String,
+        until: Option<Instant>,
+    },
+    Out {
+        why: &'static str,
+    },
+}
+
+impl HealthBoard {
+    /// The record lasts for as long as someone holds it.
+    pub fn of(&self, key: &EndpointKey) -> Arc<Health> {
+        let mut entries = lock(&self.entries);
+        if let Some(health) = entries.get(key).and_then(Weak::upgrade) {
+            return health;
+        }
+        if entries.len() == entries.capacity() {
+            entries.retain(|_, health| health.strong_count() > 0);
+        }
+        let (state, failures_in_a_row, in_flight) = Default::default();
+        let health = Arc::new(Health { state, failures_in_a_row, in_flight, epoch: self.epoch.clone() });
+        entries.insert(key.clone(), Arc::downgrade(&health));
+        health
+    }
+
+    /// Changes whenever any standing may have, except by the passing of time.
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(SeqCst)
+    }
+
+    /// One for each of the target's endpoints, in order.
+    pub fn standings(&self, target: &Target, now: Instant) -> Vec<Standing> {
+        let mut ejections_left = match target.ejection.max_percent as usize {
+            0 => 0,
+            percent => (target.endpoints.len() * percent / 100).max(1),
+        };
+        let standing = |endpoint: &Endpoint| {
+            let state = lock(&self.of(&target.key_of(endpoint)).state).clone();
+            let weight = match endpoint.status.max(state.checks) {
+                Status::Critical => return Standing::Out { why: "a health check is critical" },
+                Status::Warning if target.only_passing => {
+                    return Standing::Out { why: "a health check warns, and the subset is onlyPassing" };
+                }
+                Status::Warning => endpoint.warning_weight,
+                Status::Passing => endpoint.passing_weight,
+            };
+            let last_resort = |why: &str, until| Standing::LastResort { why: why.into(), until };
+            match (&state.reach, state.ejected_until) {
+                _ if weight == 0 => Standing::Out { why: "its weight is 0" },
+                (Reach::Draining, _) => last_resort("it is draining", None),
+                (Reach::Silent, _) => last_resort("it has gone silent", None),
+                (Reach::Unreachable(why), _) => last_resort(why, None),
+                (Reach::Reachable, Some(until)) if now < until && ejections_left > 0 => {
+                    ejections_left -= 1;
+                    last_resort("it is ejected for failing repeatedly", Some(until))
+                }
+                (Reach::Reachable, _) => Standing::In { weight: weight.min(MAX_WEIGHT) },
+            }
+        };
+        target.endpoints.iter().map(standing).collect()
+    }
+}
+
+impl Health {
+    pub fn reach(&self) -> Reach {
+        lock(&self.state).reach.clone()
+    }
+
+    pub fn checks(&self) -> Status {
+        lock(&self.state).checks
+    }
+
+    /// Returns whether that was news.
+    pub fn set_reach(&self, reach: Reach) -> bool {
+        self.update(|state| state.reach = reach)
+    }
+
+    /// Returns whether that was news.
+    pub fn set_checks(&self, status: Status) -> bool {
+        self.update(|state| state.checks = status)
+    }
+
+    pub fn record_success(&self) {
+        if self.failures_in_a_row.load(Relaxed) != 0 {
+            self.failures_in_a_row.store(0, Relaxed);
+        }
+    }
+
+    /// Returns whether this failure ejected the instance.
+    pub fn record_failure(&self, policy: &Ejection, now: Instant, random: u64) -> bool {
+        if self.failures_in_a_row.fetch_add(1, Relaxed) + 1 < policy.max_failures {
+            return false;
+        }
+        self.failures_in_a_row.store(0, Relaxed);
+        if random % 100 >= u64::from(policy.enforcing_percent) {
+            return false;
+        }
+        self.update(|state| {
+            let Some(time_in) = now.checked_duration_since(state.ejected_until.unwrap_or(now)) else { return };
+            let forgiven = time_in.as_millis() / policy.interval.as_millis().max(1);
+            state.ejections = state.ejections.saturating_sub(forgiven.try_into().unwrap_or(u32::MAX)) + 1;
+            let time_out = policy.base_time.saturating_mul(state.ejections).min(MAX_EJECTION.max(policy.base_time));
+            state.ejected_until = now.checked_add(time_out);
+        })
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) -> bool {
+        let mut state = lock(&self.state);
+        let before = state.clone();
+        change(&mut state);
+        let changed = *state != before;
+        if changed {
+            self.epoch.fetch_add(1, SeqCst);
+        }
+        changed
+    }
+}
+
+impl Default for Ejection {
+    fn default() -> Self {
+        let (base_time, interval) = (Duration::from_secs(30), Duration::from_secs(10));
+        Self { max_failures: 5, base_time, interval, enforcing_percent: 100, max_percent: 10 }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

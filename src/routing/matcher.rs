@@ -1,0 +1,180 @@
+//! Whether a request meets the conditions of a route or a permission.
+
+use std::borrow::Cow;
+
+use crate::message::{Head, list_items};
+use crate::pattern::Pattern;
+
+/// All parts must hold. The default matches everything.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Matcher {
+    pub path: PathMatch,
+    /// Applies to exact paths and prefixes.
+    pub path_ignores_case: bool,
+    /// Any one of these, or any method if there are none.
+    pub methods: Vec<String>,
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub enum PathMatch {
+    #[default]
+    Any,
+    Exact(String),
+    /// Plain text, so `/api` takes `/apiary`.
+    Prefix(String),
+    Regex(Pattern),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Condition {
+    pub subject: Subject,
+    pub test: Test,
+    pub invert: bool,
+    pub ignore_case: bool,
+}
+
+/// A named value in a request.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Subject {
+    /// In any letter case. `:authority`, `:method`, `:path` and `:scheme` count as headers.
+    Header(String),
+    Cookie(String),
+    Query(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Test {
+    Present,
+    Exact(String),
+    Prefix(String),
+    Suffix(String),
+    Contains(String),
+    Regex(Pattern),
+}
+
+/// The first part of a matcher that a request does not meet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Miss<'a> {
+    Path,
+    Method,
+    Condition(&'a Condition),
+}
+
+impl Matcher {
+    pub fn matches(&self, request: &Head) -> bool {
+        self.miss(request).is_none()
+    }
+
+    pub fn miss(&self, request: &Head) -> Option<Miss<'_>> {
+        self.miss_by(request, request.path(), |condition| condition.holds(request))
+    }
+
+    pub(super) fn miss_by(&self, request: &Head, path: &[u8], holds: impl Fn(&Condition) -> bool) -> Option<Miss<'_>> {
+        if !self.path.matches(path, self.path_ignores_case) {
+            return Some(Miss::Path);
+        }
+        if !self.methods.is_empty() && !self.methods.iter().any(|method| method.as_bytes() == request.method()) {
+            return Some(Miss::Method);
+        }
+        self.conditions.iter().find(|condition| !holds(condition)).map(Miss::Condition)
+    }
+}
+
+impl PathMatch {
+    pub fn matches(&self, path: &[u8], ignore_case: bool) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Exact(text) => same(Some(path), text, ignore_case),
+            // `OPTIONS *` has no path, and a catch-all still takes it.
+            Self::Prefix(text) => same(path.get(..text.len()), text, ignore_case) || text == "/",
+            Self::Regex(pattern) => pattern.is_match(path),
+        }
+    }
+
+    /// The text of an exact path or a prefix.
+    pub fn literal(&self) -> &str {
+        match self {
+            Self::Exact(text) | Self::Prefix(text) => text,
+            Self::Any | Self::Regex(_) => "",
+        }
+    }
+}
+
+impl Condition {
+    pub fn new(subject: Subject, test: Test) -> Self {
+        Self { subject, test, invert: false, ignore_case: false }
+    }
+
+    /// As in Envoy, an absent value meets only an inverted `present`.
+    pub fn holds(&self, request: &Head) -> bool {
+        match self.subject.read(request) {
+            Some(value) => self.accepts(&value),
+            None => self.invert && self.test == Test::Present,
+        }
+    }
+
+    /// For deny rules: neither repeating a header nor respelling the host may hide a value.
+    pub(super) fn holds_for_any_value(&self, request: &Head) -> bool {
+        let Subject::Header(name) = &self.subject else { return self.holds(request) };
+        if self.holds(request) {
+            return true;
+        }
+        if self.subject.is_host() {
+            let hostname = request.hostname();
+            return !self.invert && self.accepts(hostname.strip_suffix(b".").unwrap_or(hostname));
+        }
+        // An inverted test of one list item would deny the very value that the rule spells out.
+        let any_item = |line| !self.invert && list_items(line).any(|item| self.accepts(item));
+        request.fields.values(name).any(|line| self.accepts(line) || any_item(line))
+    }
+
+    fn accepts(&self, value: &[u8]) -> bool {
+        let is_host = self.subject.is_host();
+        let ignore_case = self.ignore_case || is_host;
+        let passed = match &self.test {
+            Test::Present => true,
+            Test::Exact(text) => same(Some(value), text, ignore_case),
+            Test::Prefix(text) => same(value.get(..text.len()), text, ignore_case),
+            Test::Suffix(text) => same(value.len().checked_sub(text.len()).map(|at| &value[at..]), text, ignore_case),
+            Test::Contains(text) => value.windows(text.len().max(1)).any(|part| same(Some(part), text, ignore_case)),
+            Test::Regex(pattern) => pattern.is_match(value) || is_host && pattern.is_match(&value.to_ascii_lowercase()),
+        };
+        passed != self.invert
+    }
+}
+
+impl Subject {
+    /// Repeated headers are joined with commas. Of a repeated cookie or parameter the first counts.
+    pub fn read<'a>(&self, request: &'a Head) -> Option<Cow<'a, [u8]>> {
+        fn first<'a>(mut pairs: impl Iterator<Item = (&'a [u8], &'a [u8])>, name: &str) -> Option<Cow<'a, [u8]>> {
+            pairs.find(|pair| pair.0 == name.as_bytes()).map(|pair| pair.1.into())
+        }
+        match self {
+            Self::Header(name) if !name.starts_with(':') => request.fields.joined(name, b","),
+            Self::Header(name) => match name.to_ascii_lowercase().as_str() {
+                ":authority" => request.fields.joined("host", b","),
+                ":method" => Some(request.method().into()),
+                ":path" => Some(request.target().into()),
+                ":scheme" => Some(b"http".into()),
+                _ => None,
+            },
+            Self::Cookie(name) => first(request.cookies(), name),
+            Self::Query(name) => first(request.query(), name),
+        }
+    }
+
+    pub(super) fn is_host(&self) -> bool {
+        self.is_header("host") || self.is_header(":authority")
+    }
+
+    pub(super) fn is_header(&self, wanted: &str) -> bool {
+        matches!(self, Self::Header(name) if name.eq_ignore_ascii_case(wanted))
+    }
+}
+
+fn same(value: Option<&[u8]>, text: &str, ignore_case: bool) -> bool {
+    value.is_some_and(
+        |value| if ignore_case { value.eq_ignore_ascii_case(text.as_bytes()) } else { value == text.as_bytes() },
+    )
+}

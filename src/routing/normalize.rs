@@ -1,0 +1,161 @@
+//! Brings a request to one spelling before rules see it. The application gets that same spelling.
+
+use std::borrow::Cow;
+
+use crate::message::{Fault, Head, Reason};
+
+/// Mesh's `requestNormalization`. The default is Consul's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Normalization {
+    /// Leaves dot segments, backslashes and needless escapes as they are.
+    pub keep_path: bool,
+    pub merge_slashes: bool,
+    pub escaped_slashes: EscapedSlashes,
+    pub underscores: Underscores,
+}
+
+/// What becomes of `%2F` and `%5C`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum EscapedSlashes {
+    #[default]
+    Keep,
+    Reject,
+    Redirect,
+    Unescape,
+}
+
+/// What becomes of a header with an underscore in its name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Underscores {
+    #[default]
+    Allow,
+    Reject,
+    Drop,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Normalized {
+    Forward,
+    /// Answer 307, with the request's new target as the location.
+    Redirect,
+}
+
+impl Normalization {
+    pub fn apply(&self, request: &mut Head) -> Result<Normalized, Fault> {
+        match self.underscores {
+            Underscores::Reject if request.fields.iter().any(|(name, ..)| name.contains(&b'_')) => {
+                return Err(Reason::BadRequest.because("the mesh refuses header names with an underscore"));
+            }
+            Underscores::Drop => request.fields.retain(|name, _| !name.contains(&b'_')),
+            _ => {}
+        }
+        if is_plain(request.path()) {
+            return Ok(Normalized::Forward);
+        }
+        let mut path = request.path().to_vec();
+        let is_slash = |byte| matches!(byte, b'/' | b'\\');
+        let has_escaped_slash = (0..path.len()).any(|at| escape_at(&path, at).is_some_and(is_slash));
+        let action = if has_escaped_slash { self.escaped_slashes } else { EscapedSlashes::Keep };
+        if action == EscapedSlashes::Reject {
+            return Err(Reason::AmbiguousPath.because("the mesh refuses an escaped slash in a path"));
+        }
+        // Decoding beside a stray percent sign could spell a new escape, which the application would decode again.
+        if !has_stray_percent(&path) {
+            path = decode(&path, |byte| {
+                !self.keep_path && is_unreserved(byte) || action != EscapedSlashes::Keep && is_slash(byte)
+            });
+        }
+        if !self.keep_path {
+            path = resolve_dots(&path);
+        }
+        // A location that begins with two slashes would name another host.
+        if self.merge_slashes || action == EscapedSlashes::Redirect {
+            path.dedup_by(|next, previous| is_slash(*next) && is_slash(*previous));
+        }
+        request.set_path(&path);
+        Ok(if action == EscapedSlashes::Redirect { Normalized::Redirect } else { Normalized::Forward })
+    }
+}
+
+/// The path as the most forgiving application reads it: escapes decoded, `;parameters` dropped and slashes merged.
+/// `None` if applications could take it to mean almost any path.
+pub(super) fn loosest_reading(path: &[u8]) -> Option<Cow<'_, [u8]>> {
+    if is_plain(path) {
+        return Some(path.into());
+    }
+    let cuts_short = |at| path[at] == b'#' || escape_at(path, at) == Some(0);
+    if has_stray_percent(path) || (0..path.len()).any(cuts_short) {
+        return None;
+    }
+    let mut decoded = decode(path, |byte| is_unreserved(byte) || b"/\\;:@!$&'()*+,=".contains(&byte));
+    for at in 0..decoded.len() {
+        if decoded[at] == b'%' {
+            decoded[at + 1..at + 3].make_ascii_uppercase();
+        }
+    }
+    let mut reading = Vec::new();
+    for segment in segments(&decoded) {
+        let name = segment.split(|byte| *byte == b';').next().unwrap_or_default();
+        if matches!(name, b"." | b"..") {
+            return None;
+        }
+        if reading.last() != Some(&b'/') {
+            reading.push(b'/');
+        }
+        reading.extend_from_slice(name);
+    }
+    Some(reading.into())
+}
+
+/// Whether every application reads the path as it is written.
+fn is_plain(path: &[u8]) -> bool {
+    let mut previous = 0;
+    path.iter().all(|&byte| {
+        let after_slash = std::mem::replace(&mut previous, byte) == b'/';
+        !(matches!(byte, b'%' | b'\\' | b';' | b'#') || after_slash && matches!(byte, b'/' | b'.'))
+    })
+}
+
+fn is_unreserved(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"-._~".contains(&byte)
+}
+
+fn escape_at(path: &[u8], at: usize) -> Option<u8> {
+    let [b'%', high, low] = *path.get(at..at + 3)? else { return None };
+    Some((char::from(high).to_digit(16)? * 16 + char::from(low).to_digit(16)?) as u8)
+}
+
+fn has_stray_percent(path: &[u8]) -> bool {
+    (0..path.len()).any(|at| path[at] == b'%' && escape_at(path, at).is_none())
+}
+
+fn decode(path: &[u8], wanted: impl Fn(u8) -> bool) -> Vec<u8> {
+    let (mut decoded, mut at) = (Vec::with_capacity(path.len()), 0);
+    while at < path.len() {
+        let escaped = escape_at(path, at).filter(|byte| wanted(*byte));
+        decoded.push(escaped.unwrap_or(path[at]));
+        at += if escaped.is_some() { 3 } else { 1 };
+    }
+    decoded
+}
+
+fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|byte| matches!(byte, b'/' | b'\\')).skip(1)
+}
+
+fn resolve_dots(path: &[u8]) -> Vec<u8> {
+    let mut kept: Vec<&[u8]> = Vec::new();
+    let mut ends_in_dots = false;
+    for segment in segments(path) {
+        ends_in_dots = matches!(segment, b"." | b"..");
+        match segment {
+            b"." => {}
+            b".." => drop(kept.pop()),
+            name => kept.push(name),
+        }
+    }
+    if ends_in_dots {
+        kept.push(b"");
+    }
+    [b"/", &kept.join(&b'/')[..]].concat()
+}

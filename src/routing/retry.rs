@@ -1,0 +1,86 @@
+//! When a route asks for another attempt.
+
+use std::time::Duration;
+
+use crate::message::{Delivery, Fault, Head, Known, Reason};
+
+/// For each target and sidecar, so that retries cannot multiply the load on a failing service.
+pub const MAX_RETRIES_IN_FLIGHT: u32 = 3;
+
+/// With no conditions, nothing is retried.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RetryPolicy {
+    pub retries: u32,
+    pub on: Vec<RetryOn>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RetryOn {
+    Any5xx,
+    GatewayError,
+    Reset,
+    ConnectFailure,
+    RefusedStream,
+    RateLimited,
+    Status(u16),
+    /// Only in the response's head: by its trailers the caller has had part of the answer.
+    GrpcStatus(u8),
+}
+
+impl RetryOn {
+    /// The values of a router's `retryOn`.
+    pub const NAMES: [(&str, Self); 12] = [
+        ("5xx", Self::Any5xx),
+        ("gateway-error", Self::GatewayError),
+        ("reset", Self::Reset),
+        ("connect-failure", Self::ConnectFailure),
+        ("refused-stream", Self::RefusedStream),
+        ("retriable-4xx", Self::Status(409)),
+        ("envoy-ratelimited", Self::RateLimited),
+        ("cancelled", Self::GrpcStatus(1)),
+        ("deadline-exceeded", Self::GrpcStatus(4)),
+        ("internal", Self::GrpcStatus(13)),
+        ("resource-exhausted", Self::GrpcStatus(8)),
+        ("unavailable", Self::GrpcStatus(14)),
+    ];
+}
+
+impl RetryPolicy {
+    pub fn is_active(&self) -> bool {
+        self.retries > 0 && !self.on.is_empty()
+    }
+
+    pub fn covers_response(&self, response: &Head) -> bool {
+        if response.fields.values("x-envoy-ratelimited").next().is_some() {
+            return self.on.contains(&RetryOn::RateLimited);
+        }
+        let grpc = response.fields.known(Known::GrpcStatus).and_then(|code| str::from_utf8(code).ok()?.parse().ok());
+        self.on.iter().any(|condition| match *condition {
+            RetryOn::Any5xx => (500..600).contains(&response.status),
+            RetryOn::GatewayError => (502..=504).contains(&response.status),
+            RetryOn::Status(status) => response.status == status,
+            RetryOn::GrpcStatus(code) => grpc == Some(code),
+            RetryOn::Reset | RetryOn::ConnectFailure | RetryOn::RefusedStream | RetryOn::RateLimited => false,
+        })
+    }
+
+    /// A fault also meets the conditions on the status with which it would be answered.
+    pub fn covers_fault(&self, fault: &Fault) -> bool {
+        if fault.delivery == Delivery::Rejected {
+            return fault.reason == Reason::RateLimited && self.on.contains(&RetryOn::RateLimited);
+        }
+        self.on.iter().any(|condition| match *condition {
+            RetryOn::Any5xx | RetryOn::GatewayError | RetryOn::Reset => true,
+            RetryOn::ConnectFailure => fault.delivery == Delivery::Unseen,
+            RetryOn::RefusedStream => fault.reason == Reason::RefusedStream,
+            RetryOn::Status(status) => fault.status == status,
+            RetryOn::GrpcStatus(code) => fault.reason.grpc_status() == code,
+            RetryOn::RateLimited => false,
+        })
+    }
+}
+
+/// The wait before a retry, counted from 0: exponential from 25 ms to 250 ms, with full jitter.
+pub fn back_off(retry: u32, random: u64) -> Duration {
+    Duration::from_micros(random % (25_000 << retry.min(4)).min(250_000))
+}

@@ -1,0 +1,115 @@
+//! Everything that one proxy needs to know, compiled and immutable.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{Access, Chain, Normalization, Protocol, RateRule, Route, Target};
+use crate::address::Address;
+use crate::identity::ServiceName;
+
+#[derive(Clone, Debug, Default)]
+pub struct Table {
+    /// A short hash of the configuration, the same wherever the same configuration is loaded.
+    pub version: String,
+    pub listeners: Vec<Listener>,
+    /// The chains that the listeners use, and for offline tools whichever were asked for.
+    pub chains: BTreeMap<ServiceName, Arc<Chain>>,
+    /// What the callees' sidecars will decide, where the source knows. Only `explain` reads it.
+    pub callee_access: BTreeMap<ServiceName, Arc<Access>>,
+    /// The service that this proxy calls as.
+    pub caller: Option<ServiceName>,
+    pub tls: TlsPolicy,
+}
+
+#[derive(Clone, Debug)]
+pub struct Listener {
+    pub address: Address,
+    pub role: Role,
+}
+
+#[derive(Clone, Debug)]
+pub enum Role {
+    /// Plain text from the application to one upstream.
+    Upstream(Arc<Chain>),
+    /// Plain HTTP from anyone to the application's exposed paths. The chain has no catch-all.
+    Exposed(Arc<Chain>),
+    /// Plain HTTP to whichever of [`Table::chains`] its `Host` names.
+    ByHost,
+    /// Mutual TLS from other sidecars. A caller that names no service or port gets the first.
+    Inbound(Vec<Arc<LocalService>>),
+}
+
+/// An application behind this sidecar.
+#[derive(Clone, Debug)]
+pub struct LocalService {
+    pub name: ServiceName,
+    pub protocol: Protocol,
+    /// Its one leg has one plain-text target, whose one endpoint is the application.
+    pub route: Route,
+    pub access: Arc<Access>,
+    pub normalization: Normalization,
+    /// The first rule that matches a request applies.
+    pub rate_limits: Vec<RateRule>,
+    /// Caps connections from other proxies, and exchanges with the application.
+    pub max_connections: Option<u32>,
+    /// A limit below [`crate::message::MAX_HEAD_BYTES`].
+    pub max_head_bytes: Option<usize>,
+    /// Whether the application is told the caller's identity, in `x-forwarded-client-cert`.
+    pub forward_identity: bool,
+    /// Whether it is told the caller's address: in `x-forwarded-for`, or for TCP in a PROXY line.
+    pub forward_address: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TlsPolicy {
+    pub incoming: TlsVersions,
+    pub outgoing: TlsVersions,
+}
+
+/// Binds other proxies only. Two Pointsmans always use TLS 1.3.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TlsVersions {
+    pub min: TlsVersion,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TlsVersion {
+    #[default]
+    V1_2,
+    V1_3,
+}
+
+impl Table {
+    pub fn role(&self, address: &Address) -> Option<&Role> {
+        self.listeners.iter().find(|listener| listener.address == *address).map(|listener| &listener.role)
+    }
+
+    /// The chain for a host name such as `my-app`, `my-app.shop.svc.cluster.local` or `my-app.service.consul`.
+    pub fn chain_for_host(&self, hostname: &str) -> Option<&Arc<Chain>> {
+        let find = |hostname: &str| {
+            let mut labels = hostname.split('.');
+            let (name, second) = (labels.next()?, labels.next());
+            let whole = || self.chains.get(&hostname.into());
+            let in_namespace = || self.chains.get(&ServiceName::new(second?, name));
+            whole().or_else(in_namespace).or_else(|| self.chains.get(&name.into()))
+        };
+        find(hostname).or_else(|| find(&hostname.to_ascii_lowercase()))
+    }
+
+    pub fn local_services(&self) -> impl Iterator<Item = &Arc<LocalService>> {
+        self.listeners.iter().flat_map(|listener| match &listener.role {
+            Role::Inbound(services) => &services[..],
+            _ => &[],
+        })
+    }
+
+    /// Every target that a request can reach, some more than once.
+    pub fn targets(&self) -> impl Iterator<Item = &Arc<Target>> {
+        let own_chains = self.listeners.iter().filter_map(|listener| match &listener.role {
+            Role::Upstream(chain) | Role::Exposed(chain) => Some(chain),
+            Role::ByHost | Role::Inbound(_) => None,
+        });
+        let chained = self.chains.values().chain(own_chains).flat_map(|chain| chain.targets());
+        chained.chain(self.local_services().flat_map(|service| service.route.targets()))
+    }
+}
