@@ -1,1 +1,12 @@
+//! The mesh's certificate authority: an [`Authority`] signs in memory, and a [`Folder`] keeps one on disk.
 
+mod authority;
+mod folder;
+mod leaf;
+mod rotation;
+mod state;
+
+pub use authority::{Authority, Credentials};
+pub use folder::{Folder, MeshName};
+pub use leaf::Leaf;
+pub use rotation::{Signer, Stage};
