@@ -7,10 +7,12 @@ use arc_swap::ArcSwapOption;
 use tokio::sync::watch;
 
 use crate::routing::{HealthBoard, Table};
+use crate::wire::tls::Credentials;
 
 #[derive(Default)]
 pub struct Live {
     pub table: Published<Table>,
+    pub credentials: Published<Credentials>,
     /// Why the newest configuration is not wholly in force, as lines for people. Empty when it is.
     pub problems: Published<Vec<String>>,
     pub health: HealthBoard,

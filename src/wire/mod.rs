@@ -1,1 +1,50 @@
+//! Protocols and sockets. Each protocol is an adapter to [`Pipe`], and none knows anything of routing.
 
+pub mod http1;
+pub mod http2;
+pub mod link;
+mod outbox;
+mod socket;
+pub mod tls;
+mod transport;
+
+use std::task::{Context, Poll};
+
+pub use outbox::Outbox;
+pub use socket::{DetachedSocket, ListeningSocket, Socket};
+pub use transport::Transport;
+
+use crate::message::{Fault, Head, Part};
+
+/// One side of one exchange: a caller, from which a request comes and to which the response goes, or an upstream.
+///
+/// A 101 response reopens both directions as a tunnel. Dropping a pipe before its exchange is complete cancels that.
+pub trait Pipe {
+    /// After the last part this yields only a [`Part::Hangup`] or a fault.
+    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>>;
+
+    /// Queues a head.
+    fn send_head(&mut self, head: &Head);
+
+    /// Queues a part. The sender must wait for [`Pipe::poll_flush`] before it queues much more.
+    fn send(&mut self, part: Part);
+
+    /// Ready when all that was queued has been handed on.
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>>;
+
+    /// Ready when the other end has given up, in protocols that can tell without reading.
+    fn poll_cancelled(&mut self, _: &mut Context) -> Poll<Fault> {
+        Poll::Pending
+    }
+
+    /// Ends the exchange in a way that cannot be taken for success.
+    fn abort(&mut self, fault: &Fault);
+
+    /// Whether [`Pipe::abort`] tells the other end the fault itself, so that no error response is needed.
+    fn carries_faults(&self) -> bool {
+        false
+    }
+
+    /// Asks the caller not to reuse its connection, in protocols that say so in a response.
+    fn close_after_response(&mut self) {}
+}

@@ -1,0 +1,278 @@
+//! Heads and trailers as HTTP/1.1 text, which is also how the link carries them.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::time::Duration;
+
+use httparse::{Header, ParserConfig, Status};
+
+use crate::message::{Fault, Fields, Head, Known, Length, MAX_FIELDS, Reason, list_items};
+
+/// A head, and what its hop-by-hop fields said before they were removed.
+pub struct Parsed {
+    pub head: Head,
+    pub size: usize,
+    pub hop: Hop,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Hop {
+    pub is_1_0: bool,
+    pub close: bool,
+    pub chunked: bool,
+    /// How long the server says that it keeps an idle connection.
+    pub keep_alive: Option<Duration>,
+}
+
+/// `None` if the text is incomplete.
+pub fn parse_request(text: &[u8]) -> Result<Option<Parsed>, Fault> {
+    match parse_request_as(text, text) {
+        // httparse wants UTF-8 in the target, and HTTP does not. It reads a stand-in with the same offsets.
+        Err(_) if str::from_utf8(text).is_err() => {
+            let mut masked = text.to_vec();
+            let line = masked.iter_mut().skip_while(|byte| **byte != b' ').take_while(|byte| **byte != b'\n');
+            line.filter(|byte| !byte.is_ascii()).for_each(|byte| *byte = b'"');
+            parse_request_as(&masked, text)
+        }
+        parsed => parsed,
+    }
+}
+
+fn parse_request_as(text: &[u8], original: &[u8]) -> Result<Option<Parsed>, Fault> {
+    let bad = |why: &str| Reason::BadRequest.because(why);
+    let mut slots = [const { MaybeUninit::uninit() }; MAX_FIELDS];
+    let mut request = httparse::Request::new(&mut []);
+    let size = match request.parse_with_uninit_headers(text, &mut slots) {
+        Ok(Status::Complete(size)) => size,
+        Ok(Status::Partial) => return Ok(None),
+        Err(httparse::Error::TooManyHeaders) => return Err(Reason::HeadTooLarge.because("too many headers")),
+        Err(error) => return Err(Reason::BadRequest.because(error)),
+    };
+    let method = request.method.unwrap_or_default().as_bytes();
+    let target = &original[span(text, request.path.unwrap_or_default().as_bytes())];
+    let mut fields = fields_of(&text[..size], request.headers);
+    let (hop, length) = take_hop(&mut fields, request.version == Some(0)).map_err(|why| match why {
+        UNKNOWN_CODING => Reason::Unsupported.because(why),
+        _ => bad(why),
+    })?;
+    let absolute;
+    let target = match target {
+        [b'/', ..] => target,
+        _ if method == b"CONNECT" => target,
+        b"*" if method == b"OPTIONS" => target,
+        _ => {
+            absolute = take_authority(target, &mut fields).map_err(bad)?;
+            &absolute
+        }
+    };
+    let mut head = Head::request(method, target, fields);
+    head.length = match length {
+        _ if hop.chunked => Length::Unknown,
+        None | Some(0) => Length::Empty,
+        Some(length) => Length::Exact(length),
+    };
+    check_request(&head)?;
+    if !hop.is_1_0 && head.fields.known(Known::Host).is_none() {
+        return Err(bad("HTTP/1.1 needs a Host header"));
+    }
+    // A tunnel that speaks HTTP would carry requests past routes and intentions.
+    let speaks_http =
+        |name: &[u8]| [&b"h2"[..], b"http", b"tls"].iter().any(|http| name.to_ascii_lowercase().starts_with(http));
+    let offers_http = head.fields.known_values(Known::Upgrade).flat_map(list_items).any(speaks_http);
+    if offers_http || hop.is_1_0 || head.length != Length::Empty {
+        head.fields.remove_known(Known::Upgrade);
+    }
+    Ok(Some(Parsed { head, size, hop }))
+}
+
+/// What holds for a request in any protocol.
+pub fn check_request(request: &Head) -> Result<(), Fault> {
+    if request.is_tcp() {
+        return Err(Reason::Unsupported.because("CONNECT is not supported"));
+    }
+    let mut hosts = request.fields.known_values(Known::Host);
+    let allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b".-:_[]~%!$&'()*+;=".contains(byte);
+    if !hosts.next().unwrap_or_default().iter().all(allowed) || hosts.next().is_some() {
+        return Err(Reason::BadRequest.because("the Host header is repeated or is not a host"));
+    }
+    Ok(())
+}
+
+/// Turns `http://host/path` into a path and a `Host`.
+fn take_authority(target: &[u8], fields: &mut Fields) -> Result<Vec<u8>, &'static str> {
+    let after =
+        |scheme: &[u8]| target.split_at_checked(scheme.len()).filter(|(start, _)| start.eq_ignore_ascii_case(scheme));
+    let (_, rest) = after(b"http://").or(after(b"https://")).ok_or("the target is neither a path nor an HTTP URL")?;
+    let (authority, path) = rest.split_at(rest.iter().position(|byte| b"/?".contains(byte)).unwrap_or(rest.len()));
+    adopt_authority(authority, fields)?;
+    Ok([if path.starts_with(b"/") { &b""[..] } else { b"/" }, path].concat())
+}
+
+/// Makes `Host` of an authority, unless they disagree.
+pub fn adopt_authority(authority: &[u8], fields: &mut Fields) -> Result<(), &'static str> {
+    fn bare(host: &[u8]) -> &[u8] {
+        host.strip_suffix(b":80").unwrap_or(host)
+    }
+    match fields.known(Known::Host) {
+        Some(host) if bare(host).eq_ignore_ascii_case(bare(authority)) => {}
+        Some(_) => return Err("the Host header and the target's authority disagree"),
+        None => fields.append("host", authority),
+    }
+    Ok(())
+}
+
+/// `None` if the text is incomplete. Whether the response can have a body at all depends on the request too.
+pub fn parse_response(text: &[u8]) -> Result<Option<Parsed>, Fault> {
+    let mut slots = [const { MaybeUninit::uninit() }; MAX_FIELDS];
+    let mut response = httparse::Response::new(&mut []);
+    let mut config = ParserConfig::default();
+    config.allow_spaces_after_header_name_in_responses(true).allow_multiple_spaces_in_response_status_delimiters(true);
+    config.allow_obsolete_multiline_headers_in_responses(true);
+    let parsed = config.parse_response_with_uninit_headers(&mut response, text, &mut slots);
+    let Status::Complete(size) = parsed.map_err(|error| Reason::BadResponse.because(error))? else { return Ok(None) };
+    let status =
+        response.code.filter(|code| *code >= 100).ok_or_else(|| Reason::BadResponse.because("invalid status"))?;
+    let mut fields = fields_of(&text[..size], response.headers);
+    if response.headers.iter().any(|header| memchr::memchr(b'\n', header.value).is_some()) {
+        fields = unfolded(&fields);
+    }
+    let (hop, length) =
+        take_hop(&mut fields, response.version == Some(0)).map_err(|why| Reason::BadResponse.because(why))?;
+    if !matches!(status, 101 | 426) {
+        fields.remove_known(Known::Upgrade);
+    }
+    let mut head = Head::response(status, response.reason.unwrap_or_default().as_bytes(), fields);
+    head.length = match length {
+        Some(0) => Length::Empty,
+        Some(length) => Length::Exact(length),
+        None => Length::Unknown,
+    };
+    Ok(Some(Parsed { head, size, hop }))
+}
+
+/// RFC 9112 lets a proxy replace the line folds in a response with spaces.
+fn unfolded(folded: &Fields) -> Fields {
+    let mut fields = Fields::default();
+    for (name, value, _) in folded.iter() {
+        let lines: Vec<&[u8]> = value.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii).collect();
+        fields.append(name, lines.join(&b' ').trim_ascii());
+    }
+    fields
+}
+
+/// The trailers and their size, or `None` if the text is incomplete.
+pub fn parse_trailers(text: &[u8]) -> Result<Option<(Fields, usize)>, &'static str> {
+    let mut slots = vec![httparse::EMPTY_HEADER; memchr::memchr_iter(b'\n', text).take(MAX_FIELDS).count()];
+    let parsed = httparse::parse_headers(text, &mut slots).map_err(|_| "the trailers are malformed")?;
+    let Status::Complete((size, headers)) = parsed else { return Ok(None) };
+    let mut fields = fields_of(&text[..size], headers);
+    clean_trailers(&mut fields);
+    Ok(Some((fields, size)))
+}
+
+/// Some applications merge trailers into the head, where these would override what was checked.
+pub fn clean_trailers(trailers: &mut Fields) {
+    trailers.retain(|_, known| matches!(known, Known::Other | Known::GrpcStatus));
+}
+
+fn fields_of(text: &[u8], headers: &[Header]) -> Fields {
+    let mut fields = Fields::over(text, headers.len());
+    for header in headers {
+        match header.value {
+            [] => fields.append(header.name, ""),
+            value => fields.mark(span(text, header.name.as_bytes()), span(text, value)),
+        }
+    }
+    fields
+}
+
+fn span(text: &[u8], part: &[u8]) -> Range<usize> {
+    let start = part.as_ptr().addr() - text.as_ptr().addr();
+    start..start + part.len()
+}
+
+const UNKNOWN_CODING: &str = "the only transfer coding supported is chunked";
+
+/// Reads the framing fields and removes the hop-by-hop ones.
+fn take_hop(fields: &mut Fields, is_1_0: bool) -> Result<(Hop, Option<u64>), &'static str> {
+    let length = content_length(fields)?;
+    let mut codings = fields.known_values(Known::TransferEncoding);
+    let chunked = match (codings.next(), codings.next()) {
+        (None, _) => false,
+        _ if is_1_0 => return Err("HTTP/1.0 has no Transfer-Encoding"),
+        _ if length.is_some() => return Err("both Content-Length and Transfer-Encoding are present"),
+        (Some(coding), None) if coding.eq_ignore_ascii_case(b"chunked") => true,
+        (Some(coding), None) if coding.to_ascii_lowercase().ends_with(b", chunked") => return Err(UNKNOWN_CODING),
+        _ => return Err("Transfer-Encoding is not just chunked"),
+    };
+    drop(codings);
+    let (mut close, mut keep_alive, mut upgrade, mut named) = (false, false, false, Vec::new());
+    for option in fields.known_values(Known::Connection).flat_map(list_items) {
+        match Known::of(option) {
+            Known::KeepAlive => keep_alive = true,
+            Known::Upgrade => upgrade = true,
+            _ if option.eq_ignore_ascii_case(b"close") => close = true,
+            Known::Other if named.len() == 32 => return Err("Connection names too many headers"),
+            Known::Other => named.push(option.to_vec()),
+            _ => {}
+        }
+    }
+    let hint =
+        fields.known_values(Known::KeepAlive).flat_map(list_items).find_map(|item| item.strip_prefix(b"timeout="));
+    let hint = hint.and_then(decimal).map(Duration::from_secs);
+    let wants_trailers =
+        fields.known_values(Known::Te).flat_map(list_items).any(|te| te.eq_ignore_ascii_case(b"trailers"));
+    fields.retain(|name, known| match known {
+        Known::Other => !named.iter().any(|option| option.eq_ignore_ascii_case(name)),
+        Known::Upgrade => upgrade,
+        _ => !known.is_hop_by_hop(),
+    });
+    if wants_trailers {
+        fields.append("TE", "trailers");
+    }
+    if let Some(length) = length.filter(|_| fields.known_values(Known::ContentLength).nth(1).is_some()) {
+        fields.set("Content-Length", length.to_string());
+    }
+    Ok((Hop { is_1_0, close: close || is_1_0 && !keep_alive, chunked, keep_alive: hint }, length))
+}
+
+pub fn content_length(fields: &Fields) -> Result<Option<u64>, &'static str> {
+    let mut length = None;
+    for value in fields.known_values(Known::ContentLength) {
+        let value = decimal(value).ok_or("Content-Length is not a number")?;
+        if *length.get_or_insert(value) != value {
+            return Err("two Content-Length headers disagree");
+        }
+    }
+    Ok(length)
+}
+
+/// Digits only, and few enough that no recipient overflows.
+fn decimal(text: &[u8]) -> Option<u64> {
+    let is_number = (1..=18).contains(&text.len()) && text.iter().all(u8::is_ascii_digit);
+    is_number.then(|| text.iter().fold(0, |number, digit| number * 10 + u64::from(digit - b'0')))
+}
+
+/// Writes the head, with `own_lines` after its fields.
+pub fn write(head: &Head, own_lines: &[&[u8]], out: &mut Vec<u8>) {
+    if head.is_request() {
+        for piece in [head.method(), b" ", head.target(), b" HTTP/1.1\r\n"] {
+            out.extend_from_slice(piece);
+        }
+    } else {
+        let mut digits = itoa::Buffer::new();
+        for piece in [b"HTTP/1.1 ", digits.format(head.status).as_bytes(), b" ", head.phrase(), b"\r\n"] {
+            out.extend_from_slice(piece);
+        }
+    }
+    head.fields.write_lines(out);
+    if head.fields.known(Known::Upgrade).is_some() {
+        out.extend_from_slice(b"Connection: Upgrade\r\n");
+    } else if head.fields.known(Known::Te).is_some() {
+        out.extend_from_slice(b"Connection: TE\r\n");
+    }
+    for line in own_lines {
+        out.extend_from_slice(line);
+    }
+    out.extend_from_slice(b"\r\n");
+}

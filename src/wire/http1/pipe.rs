@@ -1,0 +1,222 @@
+//! An HTTP/1 or raw TCP connection as a [`Pipe`].
+
+use std::future::poll_fn;
+use std::io;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use bytes::BytesMut;
+
+use super::{Codec, Side};
+use crate::message::{Delivery, Fault, Fields, Head, Part, Reason};
+use crate::wire::{Pipe, Transport, tls};
+
+/// A field of [`Head::tcp`] whose value is sent to the application as a first line.
+pub const PROXY_LINE: &str = "proxy-line";
+
+/// How long a caller may go on sending a request that has been answered.
+const LINGER: Duration = Duration::from_secs(10);
+
+pub struct Connection {
+    transport: Transport,
+    codec: Codec,
+    /// Raw TCP: heads are neither written nor read.
+    is_raw: bool,
+    owes_grant: bool,
+    input_ended: bool,
+    shutdown: Shutdown,
+    /// Reads go on after a failed write, since an early answer may be waiting.
+    write_fault: Option<Box<Fault>>,
+    /// How much had been written when this exchange began.
+    written_before: u64,
+    answered: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shutdown {
+    No,
+    Wanted,
+    Done,
+}
+
+impl Connection {
+    pub fn new(transport: Transport, side: Side) -> Self {
+        Self {
+            transport,
+            codec: Codec::new(side),
+            is_raw: false,
+            owes_grant: false,
+            input_ended: false,
+            shutdown: Shutdown::No,
+            write_fault: None,
+            written_before: 0,
+            answered: false,
+        }
+    }
+
+    /// The server's side of a TCP connection, whose request is [`Head::tcp`].
+    pub fn raw(transport: Transport) -> Self {
+        let mut connection = Self::new(transport, Side::Server);
+        connection.is_raw = true;
+        connection
+    }
+
+    /// Hands back bytes that were read to tell the protocol.
+    pub fn unread(&mut self, bytes: BytesMut) {
+        self.codec.receive(bytes);
+    }
+
+    pub fn has_partial_head(&self) -> bool {
+        self.codec.has_input()
+    }
+
+    pub fn keep_alive_hint(&self) -> Option<Duration> {
+        self.codec.keep_alive_hint()
+    }
+
+    /// Readies the connection for another exchange, if it can carry one.
+    pub fn restart(&mut self) -> bool {
+        (self.written_before, self.answered) = (self.codec.output.written(), false);
+        self.write_fault.is_none() && self.shutdown == Shutdown::No && self.codec.restart()
+    }
+
+    /// Whether an idle connection has neither closed nor spoken. `ask_kernel` costs a system call and is exact.
+    pub fn is_still_idle(&mut self, ask_kernel: bool) -> bool {
+        let heard = self.transport.poll_read_with(&mut Context::from_waker(Waker::noop()), |_| ()).is_ready();
+        !heard && (!ask_kernel || self.transport.socket().is_quiet())
+    }
+
+    /// Ends a server's exchange that [`Connection::restart`] could not, and says whether the connection lives on.
+    pub async fn wind_up(&mut self) -> bool {
+        if self.write_fault.is_some() || !self.codec.has_written_all() {
+            return false;
+        }
+        if !self.codec.will_close() && !self.codec.has_read_all() {
+            let skip_body = async { while poll_fn(|cx| self.poll_recv(cx)).await.is_ok_and(|part| !part.is_last()) {} };
+            return tokio::time::timeout(LINGER, skip_body).await.is_ok() && self.restart();
+        }
+        let may_have_more = !self.input_ended && (!self.codec.has_read_all() || self.codec.has_input());
+        if may_have_more || self.transport.is_tls() {
+            self.transport.close(if may_have_more { LINGER } else { Duration::ZERO }).await;
+        }
+        false
+    }
+
+    fn note(&mut self, encoded: Result<(), &'static str>) {
+        let Err(why) = encoded else { return };
+        // What we are given to write came from the other side of the proxy.
+        let reason = if self.codec.side() == Side::Server { Reason::BadResponse } else { Reason::BadRequest };
+        self.write_fault.get_or_insert(Box::new(reason.because(why)));
+    }
+
+    fn lost(&self, error: Option<io::Error>) -> Fault {
+        if self.codec.side() == Side::Server {
+            return Reason::CallerGone.into();
+        }
+        let cause = error.as_ref().map_or("the upstream closed the connection".into(), io::Error::to_string);
+        let is_reused = self.written_before > 0;
+        if self.answered {
+            Reason::UpstreamReset.because(cause)
+        } else if !is_reused && error.as_ref().is_some_and(tls::is_certificate_refusal) {
+            Reason::TlsFailed.because(cause)
+        } else if self.codec.output.written() == self.written_before && !self.transport.is_tls() {
+            Reason::StaleConnection.because(cause).with_delivery(Delivery::Unseen)
+        } else if is_reused {
+            Reason::StaleConnection.because(cause)
+        } else {
+            Reason::UpstreamReset.because(cause)
+        }
+    }
+}
+
+impl Pipe for Connection {
+    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>> {
+        if std::mem::take(&mut self.owes_grant) {
+            return Poll::Ready(Ok(Part::Head(Head::response(101, b"", Fields::default()))));
+        }
+        loop {
+            if let Some(part) = self.codec.decode()? {
+                return Poll::Ready(Ok(part));
+            }
+            // The next request waits its turn, and early bytes of a tunnel wait for the grant.
+            let is_between_messages = self.codec.has_read_all() && (self.codec.has_input() || self.input_ended);
+            if is_between_messages || self.is_raw && !self.answered {
+                return Poll::Pending;
+            }
+            let error = match ready!(self.transport.poll_chunk(cx)) {
+                Ok(chunk) if !chunk.is_empty() => {
+                    self.answered = true;
+                    self.codec.receive(chunk);
+                    continue;
+                }
+                Ok(_) => None,
+                Err(error) => Some(error),
+            };
+            self.input_ended = true;
+            // The kernel reports a reset only once. If a write got that report, this end of input is not a clean one.
+            let is_clean = error.is_none() && (self.write_fault.is_none() || self.codec.has_read_all());
+            return Poll::Ready(is_clean.then(|| self.codec.decode_end()).flatten().ok_or_else(|| self.lost(error)));
+        }
+    }
+
+    fn send_head(&mut self, head: &Head) {
+        if head.is_tcp() {
+            for line in head.fields.values(PROXY_LINE) {
+                self.codec.output.tail().extend([line, b"\r\n"].concat());
+            }
+            (self.is_raw, self.owes_grant) = (true, true);
+        }
+        if self.is_raw {
+            self.answered = true;
+            return self.codec.open_tunnel();
+        }
+        let encoded = self.codec.encode_head(head);
+        self.note(encoded);
+    }
+
+    fn send(&mut self, part: Part) {
+        // Proxies, unlike applications, take a half-close for a caller that has left.
+        let passes_hangup = matches!(part, Part::Hangup) && !self.transport.is_tls();
+        if (passes_hangup || part.is_last() && self.codec.writes_until_close()) && self.shutdown == Shutdown::No {
+            self.shutdown = Shutdown::Wanted;
+        }
+        let encoded = self.codec.encode(part);
+        self.note(encoded);
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>> {
+        if let Some(fault) = &self.write_fault {
+            return Poll::Ready(Err(Fault::clone(fault)));
+        }
+        let mut flushed = ready!(self.transport.poll_write(&mut self.codec.output, cx));
+        if flushed.is_ok() && self.shutdown == Shutdown::Wanted {
+            flushed = ready!(self.transport.poll_shutdown(cx));
+            self.shutdown = Shutdown::Done;
+        }
+        Poll::Ready(flushed.map_err(|error| {
+            let fault = self.lost(Some(error));
+            self.write_fault = Some(Box::new(fault.clone()));
+            fault
+        }))
+    }
+
+    fn abort(&mut self, fault: &Fault) {
+        self.write_fault = Some(Box::new(fault.clone()));
+    }
+
+    fn carries_faults(&self) -> bool {
+        self.is_raw
+    }
+
+    fn close_after_response(&mut self) {
+        self.codec.close_after_exchange();
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if self.codec.writes_until_close() || self.is_raw && !self.answered || self.shutdown == Shutdown::Wanted {
+            self.transport.socket().reset_on_close();
+        }
+    }
+}

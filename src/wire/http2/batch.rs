@@ -1,0 +1,93 @@
+//! h2 flushes after every DATA frame. This gathers all that it writes in one turn into one system call.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::BytesMut;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use crate::wire::socket::hand_out;
+use crate::wire::{Outbox, Transport};
+
+const MAX_BATCH: usize = 128 * 1024;
+
+/// h2 holds one clone, and whoever polls h2 holds another.
+#[derive(Clone)]
+pub struct Batch(Rc<RefCell<Inner>>);
+
+struct Inner {
+    /// Gone once it is being closed.
+    transport: Option<Transport>,
+    input: BytesMut,
+    output: Outbox,
+}
+
+impl Batch {
+    pub fn new(transport: Transport, input: BytesMut) -> Self {
+        Self(Rc::new(RefCell::new(Inner { transport: Some(transport), input, output: Outbox::default() })))
+    }
+
+    /// Runs a future of h2's, writing whenever it rests. `None` if a write fails.
+    pub async fn drive<T>(&self, future: impl Future<Output = T>) -> Option<T> {
+        let mut future = pin!(future);
+        poll_fn(|cx| match future.as_mut().poll(cx) {
+            Poll::Ready(output) => Poll::Ready(Some(output)),
+            Poll::Pending if matches!(self.0.borrow_mut().poll_write(cx), Poll::Ready(Err(_))) => {
+                // The peer may have answered before it closed, so read once more.
+                Poll::Ready(if let Poll::Ready(output) = future.as_mut().poll(cx) { Some(output) } else { None })
+            }
+            Poll::Pending => Poll::Pending,
+        })
+        .await
+    }
+
+    pub async fn close(&self) {
+        let patience = Duration::from_secs(5);
+        let flushed = tokio::time::timeout(patience, poll_fn(|cx| self.0.borrow_mut().poll_write(cx))).await;
+        let transport = self.0.borrow_mut().transport.take();
+        if let (Ok(Ok(())), Some(mut transport)) = (flushed, transport) {
+            transport.close(patience).await;
+        }
+    }
+}
+
+impl Inner {
+    fn poll_write(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.transport.as_mut().ok_or(io::ErrorKind::NotConnected)?.poll_write(&mut self.output, cx)
+    }
+}
+
+impl AsyncRead for Batch {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        let inner = &mut *self.0.borrow_mut();
+        if inner.input.is_empty() {
+            inner.input = ready!(inner.transport.as_mut().ok_or(io::ErrorKind::NotConnected)?.poll_chunk(cx))?;
+        }
+        hand_out(&mut inner.input, buffer);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Batch {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let inner = &mut *self.0.borrow_mut();
+        if inner.output.len() >= MAX_BATCH {
+            ready!(inner.poll_write(cx))?;
+        }
+        inner.output.tail().extend_from_slice(bytes);
+        Poll::Ready(Ok(bytes.len()))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.0.borrow_mut().poll_write(cx)
+    }
+}

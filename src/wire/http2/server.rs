@@ -1,0 +1,60 @@
+//! An HTTP/2 connection from a caller.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Poll, ready};
+
+use bytes::{Bytes, BytesMut};
+use h2::server::{Builder, Connection};
+
+use super::batch::Batch;
+use super::{CONNECTION_WINDOW, DATA_FRAME_BUDGET, MAX_HEADER_LIST, STREAM_WINDOW, Stream, convert};
+use crate::message::{Fault, Head};
+use crate::wire::Transport;
+
+const MAX_STREAMS: u32 = 4096;
+
+pub struct Server {
+    connection: Connection<Batch, Bytes>,
+    batch: Batch,
+}
+
+impl Server {
+    /// `input` is what has been read from the transport already.
+    pub async fn handshake(transport: Transport, input: BytesMut) -> Option<Self> {
+        let batch = Batch::new(transport, input);
+        let mut builder = Builder::new();
+        builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        // Twice our limit, so that we, and not h2, turn down a head that is a little too large, and say why.
+        builder.max_header_list_size(2 * MAX_HEADER_LIST).data_frame_budget(DATA_FRAME_BUDGET);
+        builder.max_concurrent_streams(MAX_STREAMS).max_send_buffer_size(STREAM_WINDOW as usize);
+        // h2's default of 20 would take an honest burst of cancellations for a flood.
+        builder.max_pending_accept_reset_streams(512);
+        let connection = batch.drive(builder.handshake(batch.clone())).await?.ok()?;
+        Some(Self { connection, batch })
+    }
+
+    /// Serves until the connection ends. Once `retire` completes, the caller is sent away in two steps.
+    pub async fn serve(
+        self,
+        retire: impl Future<Output = ()>,
+        mut on_request: impl FnMut(Stream, Result<Head, Fault>),
+    ) {
+        let Self { mut connection, batch } = self;
+        let (mut retire, mut retired) = (pin!(retire), false);
+        let accept_all = poll_fn(move |cx| {
+            if !retired && retire.as_mut().poll(cx).is_ready() {
+                retired = true;
+                connection.graceful_shutdown();
+            }
+            while let Some(Ok((request, respond))) = ready!(connection.poll_accept(cx)) {
+                let (parts, body) = request.into_parts();
+                let head = convert::request_head(&parts, !body.is_end_stream());
+                on_request(Stream::accepted(body, respond, parts.method == http::Method::HEAD), head);
+            }
+            Poll::Ready(())
+        });
+        batch.drive(accept_all).await;
+        batch.close().await;
+    }
+}

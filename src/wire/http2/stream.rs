@@ -1,0 +1,179 @@
+//! One HTTP/2 stream, from either end, as a [`Pipe`].
+
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use h2::client::ResponseFuture;
+use h2::server::SendResponse;
+use h2::{RecvStream, SendStream};
+
+use super::client::Shared;
+use super::convert;
+use crate::message::{Delivery, Fault, Head, Part, Reason};
+use crate::wire::Pipe;
+
+pub struct Stream {
+    end: End,
+    incoming: Option<RecvStream>,
+    outgoing: Option<SendStream<Bytes>>,
+    /// Whether data was queued since the last flush, and more may follow.
+    needs_window: bool,
+    fault: Option<Fault>,
+}
+
+enum End {
+    Server { respond: SendResponse<Bytes>, is_head: bool },
+    Client { connection: Rc<Shared>, response: Option<ResponseFuture>, is_reused: bool },
+}
+
+impl Stream {
+    pub(super) fn accepted(body: RecvStream, respond: SendResponse<Bytes>, is_head: bool) -> Self {
+        Self::new(End::Server { respond, is_head }, Some(body).filter(|body| !body.is_end_stream()))
+    }
+
+    pub(super) fn unopened(connection: Rc<Shared>, is_reused: bool) -> Self {
+        Self::new(End::Client { connection, response: None, is_reused }, None)
+    }
+
+    fn new(end: End, incoming: Option<RecvStream>) -> Self {
+        Self { end, incoming, outgoing: None, needs_window: false, fault: None }
+    }
+
+    fn try_send_head(&mut self, head: &Head) -> Result<(), Fault> {
+        match &mut self.end {
+            End::Server { respond, is_head } => {
+                let response = convert::response(head).map_err(|error| Reason::BadResponse.because(error))?;
+                if head.is_interim() {
+                    return respond.send_informational(response).map_err(|_| Reason::CallerGone.into());
+                }
+                let outgoing = respond.send_response(response, *is_head || head.is_whole_message());
+                self.outgoing = Some(outgoing.map_err(|_| Reason::CallerGone)?);
+            }
+            End::Client { connection, response, .. } => {
+                let request = convert::request(head, connection.scheme.clone());
+                let request = request.map_err(|error| Reason::BadRequest.because(error))?;
+                // A handle of its own, since h2 refuses a second request while one handle's first still queues.
+                let opened = connection.sender.clone().send_request(request, head.is_whole_message());
+                let (future, outgoing) = opened.map_err(|error| Reason::RefusedStream.because(error))?;
+                (*response, self.outgoing) = (Some(future), Some(outgoing));
+            }
+        }
+        Ok(())
+    }
+
+    fn poll_response(&mut self, cx: &mut Context) -> Poll<Result<Head, Fault>> {
+        let End::Client { response: Some(future), .. } = &mut self.end else { return Poll::Pending };
+        if let Some(interim) = ready!(future.poll_informational(cx)) {
+            let interim = interim.map_err(|error| self.lost(&error))?;
+            return Poll::Ready(convert::response_head(&interim.into_parts().0, false));
+        }
+        let (parts, body) = ready!(Pin::new(future).poll(cx)).map_err(|error| self.lost(&error))?.into_parts();
+        if let End::Client { response, .. } = &mut self.end {
+            *response = None;
+        }
+        self.incoming = Some(body).filter(|body| !body.is_end_stream());
+        Poll::Ready(convert::response_head(&parts, self.incoming.is_some()))
+    }
+
+    fn poll_body(body: &mut RecvStream, cx: &mut Context) -> Poll<Result<Part, h2::Error>> {
+        if let Some(bytes) = ready!(body.poll_data(cx)).transpose()? {
+            body.flow_control().release_capacity(bytes.len())?;
+            return Poll::Ready(Ok(Part::Data { bytes, last: body.is_end_stream() }));
+        }
+        Poll::Ready(match ready!(body.poll_trailers(cx))? {
+            Some(trailers) => convert::trailers(&trailers).map(Part::Trailers).ok_or(h2::Reason::PROTOCOL_ERROR.into()),
+            None => Ok(Part::END),
+        })
+    }
+
+    fn lost(&self, error: &h2::Error) -> Fault {
+        let End::Client { response, is_reused, .. } = &self.end else { return Reason::CallerGone.into() };
+        // h2 fails a stream with the peer's GOAWAY only if that names an earlier stream as the last one processed.
+        let refused = error.is_remote() && (error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM));
+        match response {
+            Some(_) if refused => Reason::RefusedStream.because(error),
+            Some(_) if error.is_io() && *is_reused => Reason::StaleConnection.because(error),
+            _ => Reason::UpstreamReset.because(error),
+        }
+    }
+
+    /// Sending failed. What became of the request is for the receiving direction to tell.
+    fn closed(&self) -> Fault {
+        self.lost(&h2::Reason::STREAM_CLOSED.into())
+    }
+}
+
+impl Pipe for Stream {
+    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>> {
+        match (&mut self.incoming, &self.end, &self.fault) {
+            (Some(body), ..) => {
+                let part = ready!(Self::poll_body(body, cx)).map_err(|error| self.lost(&error))?;
+                if part.is_last() {
+                    self.incoming = None;
+                }
+                Poll::Ready(Ok(part))
+            }
+            (_, End::Client { response: Some(_), .. }, _) => self.poll_response(cx).map_ok(Part::Head),
+            (.., Some(fault)) => Poll::Ready(Err(fault.clone())),
+            _ => self.poll_cancelled(cx).map(Err),
+        }
+    }
+
+    fn send_head(&mut self, head: &Head) {
+        self.fault = self.try_send_head(head).err().or(self.fault.take());
+    }
+
+    fn send(&mut self, part: Part) {
+        if matches!(self.end, End::Server { is_head: true, .. }) && self.outgoing.is_some() {
+            return;
+        }
+        self.needs_window = matches!(part, Part::Data { last: false, .. });
+        let sent = match (part, &mut self.outgoing) {
+            (Part::Head(head), _) => return self.send_head(&head),
+            (Part::Hangup, _) | (_, None) => true,
+            (Part::Data { bytes, last }, Some(outgoing)) => {
+                bytes.is_empty() && !last || outgoing.send_data(bytes, last).is_ok()
+            }
+            (Part::Trailers(trailers), Some(outgoing)) => {
+                convert::header_map(&trailers, false).is_ok_and(|trailers| outgoing.send_trailers(trailers).is_ok())
+            }
+        };
+        if !sent && self.fault.is_none() {
+            self.fault = Some(self.closed());
+        }
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>> {
+        if let Some(fault) = &self.fault {
+            return Poll::Ready(Err(fault.clone()));
+        }
+        if let (true, Some(outgoing)) = (self.needs_window, &mut self.outgoing) {
+            // Room for one more byte shows that what was queued fits the peer's window and our buffer.
+            outgoing.reserve_capacity(1);
+            if outgoing.capacity() == 0 && !matches!(ready!(outgoing.poll_capacity(cx)), Some(Ok(_))) {
+                return Poll::Ready(Err(self.closed()));
+            }
+            outgoing.reserve_capacity(0);
+            self.needs_window = false;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<Fault> {
+        let reset = ready!(match (&mut self.outgoing, &mut self.end) {
+            (Some(outgoing), _) => outgoing.poll_reset(cx),
+            (None, End::Server { respond, .. }) => respond.poll_reset(cx),
+            (None, End::Client { .. }) => Poll::Pending,
+        });
+        Poll::Ready(self.lost(&reset.map_or_else(|error| error, h2::Error::from)))
+    }
+
+    fn abort(&mut self, fault: &Fault) {
+        let cancelled = fault.delivery == Delivery::Rejected || fault.status == 504;
+        if let End::Server { respond, .. } = &mut self.end {
+            respond.send_reset(if cancelled { h2::Reason::CANCEL } else { h2::Reason::INTERNAL_ERROR });
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Frames: an eight-byte header, then a payload.
+
+use crate::message::{Delivery, Fault, MAX_HEAD_BYTES, Reason};
+
+pub const HEADER_BYTES: usize = 8;
+pub const MAX_DATA: usize = 64 * 1024;
+/// A head may grow on its way, by header modifiers and by respelling.
+pub const MAX_PAYLOAD: usize = 2 * MAX_HEAD_BYTES;
+const LAST: u8 = 0x80;
+const MAX_DETAIL: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Open,
+    Head,
+    Data,
+    Trailers,
+    Hangup,
+    Reset,
+    Credit,
+    Ping,
+    Pong,
+    Notice,
+    GoAway,
+    Proof,
+    /// From a later version, and skipped.
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Header {
+    pub kind: Kind,
+    /// The frame completes its message.
+    pub last: bool,
+    pub stream: u32,
+    pub length: usize,
+}
+
+impl Header {
+    pub fn parse(bytes: [u8; HEADER_BYTES]) -> Self {
+        use Kind::*;
+        let kinds = [Open, Head, Data, Trailers, Hangup, Reset, Credit, Ping, Pong, Notice, GoAway, Proof];
+        let [kind, l0, l1, l2, stream @ ..] = bytes;
+        Self {
+            kind: kinds.get(usize::from(kind & !LAST)).copied().unwrap_or(Unknown),
+            last: kind & LAST != 0,
+            stream: u32::from_be_bytes(stream),
+            length: u32::from_be_bytes([0, l0, l1, l2]) as usize,
+        }
+    }
+
+    pub fn to_bytes(self) -> [u8; HEADER_BYTES] {
+        let ([_, l0, l1, l2], [s0, s1, s2, s3]) = ((self.length as u32).to_be_bytes(), self.stream.to_be_bytes());
+        [self.kind as u8 | if self.last { LAST } else { 0 }, l0, l1, l2, s0, s1, s2, s3]
+    }
+}
+
+/// Appends a frame whose payload `fill` writes. `false`, and nothing, if that is too large.
+pub fn write(out: &mut Vec<u8>, kind: Kind, last: bool, stream: u32, fill: impl FnOnce(&mut Vec<u8>)) -> bool {
+    let start = out.len();
+    out.extend_from_slice(&[0; HEADER_BYTES]);
+    fill(out);
+    let length = out.len() - start - HEADER_BYTES;
+    out[start..start + HEADER_BYTES].copy_from_slice(&Header { kind, last, stream, length }.to_bytes());
+    if length > MAX_PAYLOAD {
+        out.truncate(start);
+    }
+    length <= MAX_PAYLOAD
+}
+
+const DELIVERIES: [Delivery; 4] = [Delivery::Unseen, Delivery::Stale, Delivery::Uncertain, Delivery::Rejected];
+
+pub fn write_fault(fault: &Fault, out: &mut Vec<u8>) {
+    out.push(DELIVERIES.iter().position(|delivery| *delivery == fault.delivery).unwrap_or_default() as u8);
+    let detail = &fault.detail[..fault.detail.floor_char_boundary(MAX_DETAIL)];
+    out.extend([fault.reason.code(), " ", detail].concat().into_bytes());
+}
+
+pub fn parse_fault(payload: &[u8]) -> Option<Fault> {
+    let (delivery, text) = payload.split_first()?;
+    let (code, detail) = str::from_utf8(text).ok()?.split_once(' ')?;
+    let reason = Reason::from_code(code.as_bytes()).unwrap_or(Reason::UpstreamReset);
+    let detail: String = detail.chars().filter(|character| !character.is_control()).take(MAX_DETAIL).collect();
+    Some(reason.because(detail).with_delivery(*DELIVERIES.get(usize::from(*delivery))?))
+}

@@ -1,0 +1,12 @@
+//! The link: many exchanges on one connection between two Pointsmans. `docs/link.md` is its specification.
+
+mod driver;
+mod frame;
+mod liveness;
+mod session;
+mod stream;
+
+pub use driver::{Link, Stream};
+pub use session::{End, Event, Notice, Session, StreamId};
+
+pub const ALPN: &[u8] = b"pointsman/1";

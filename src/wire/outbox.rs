@@ -1,0 +1,108 @@
+//! Bytes that wait for one write.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use smallvec::SmallVec;
+use tokio::io::AsyncWrite;
+
+/// Below this, a copy is cheaper than another slice in a vectored write.
+const COPY_BELOW: usize = 4096;
+const MAX_SLICES: usize = 64;
+
+/// Holds no memory while it is empty.
+#[derive(Default)]
+pub struct Outbox {
+    sealed: VecDeque<Bytes>,
+    sealed_bytes: usize,
+    tail: Vec<u8>,
+    /// The next batch is probably about as large as the last.
+    tail_hint: usize,
+    written: u64,
+}
+
+impl Outbox {
+    /// The end of the queue, to append to.
+    pub fn tail(&mut self) -> &mut Vec<u8> {
+        if self.tail.capacity() == 0 {
+            self.tail.reserve(if self.sealed.is_empty() { self.tail_hint.max(2048) } else { 64 });
+        }
+        &mut self.tail
+    }
+
+    pub fn push(&mut self, bytes: Bytes) {
+        if bytes.len() >= COPY_BELOW {
+            self.seal_tail();
+            self.sealed_bytes += bytes.len();
+            self.sealed.push_back(bytes);
+        } else if !bytes.is_empty() {
+            self.tail().extend_from_slice(&bytes);
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.sealed_bytes + self.tail.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// How many bytes have ever left.
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    /// Ready when everything has been written and flushed.
+    pub fn poll_write(&mut self, io: &mut (impl AsyncWrite + Unpin), cx: &mut Context) -> Poll<io::Result<()>> {
+        while !self.is_empty() {
+            let count = if self.sealed.is_empty() {
+                ready!(Pin::new(&mut *io).poll_write(cx, &self.tail))?
+            } else {
+                let pieces = self.sealed.iter().map(|bytes| &bytes[..]).chain([&self.tail[..]]);
+                let slices: SmallVec<[IoSlice; MAX_SLICES]> = pieces.take(MAX_SLICES).map(IoSlice::new).collect();
+                ready!(Pin::new(&mut *io).poll_write_vectored(cx, &slices))?
+            };
+            if count == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+            }
+            self.advance(count);
+        }
+        Pin::new(io).poll_flush(cx)
+    }
+
+    /// Empties the queue into one buffer, for those who drive a protocol without a socket.
+    pub fn take(&mut self) -> Vec<u8> {
+        let all = self.sealed.iter().flatten().chain(&self.tail).copied().collect();
+        self.advance(self.len());
+        all
+    }
+
+    fn advance(&mut self, mut count: usize) {
+        self.written += count as u64;
+        if count == self.len() {
+            self.tail_hint = (self.tail.len() * 2).min(64 * 1024);
+            (self.sealed, self.sealed_bytes, self.tail) = Default::default();
+            return;
+        }
+        self.seal_tail();
+        self.sealed_bytes -= count;
+        while let Some(first) = self.sealed.front_mut() {
+            if count < first.len() {
+                return first.advance(count);
+            }
+            count -= first.len();
+            self.sealed.pop_front();
+        }
+    }
+
+    fn seal_tail(&mut self) {
+        if !self.tail.is_empty() {
+            self.sealed_bytes += self.tail.len();
+            self.sealed.push_back(std::mem::take(&mut self.tail).into());
+        }
+    }
+}

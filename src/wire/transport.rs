@@ -1,0 +1,88 @@
+//! A byte stream, with or without TLS.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::BytesMut;
+use tokio::io::{AsyncBufRead, AsyncWrite};
+use tokio_rustls::TlsStream;
+
+use super::socket::READ_BYTES;
+use super::{Outbox, Socket};
+
+pub enum Transport {
+    Plain(Socket),
+    Tls(Box<TlsStream<Socket>>),
+}
+
+impl Transport {
+    /// Whatever has arrived. Empty at a clean end of input.
+    pub fn poll_chunk(&mut self, cx: &mut Context) -> Poll<io::Result<BytesMut>> {
+        if let Self::Plain(socket) = self {
+            return socket.poll_chunk(cx);
+        }
+        let mut chunk = BytesMut::new();
+        ready!(self.poll_read_with(cx, |bytes| chunk.extend_from_slice(bytes)))?;
+        // An error or the end of input that stops this loop is reported again by the next call.
+        while (1..READ_BYTES).contains(&chunk.len())
+            && let Poll::Ready(Ok(1..)) = self.poll_read_with(cx, |bytes| chunk.extend_from_slice(bytes))
+        {}
+        Poll::Ready(Ok(chunk))
+    }
+
+    /// Lends what has arrived to `consume`, and returns its length.
+    pub fn poll_read_with(&mut self, cx: &mut Context, consume: impl FnOnce(&[u8])) -> Poll<io::Result<usize>> {
+        match self {
+            Self::Plain(socket) => socket.poll_chunk(cx).map_ok(|chunk| {
+                consume(&chunk);
+                chunk.len()
+            }),
+            Self::Tls(tls) => {
+                let bytes = ready!(Pin::new(&mut **tls).poll_fill_buf(cx))?;
+                let count = bytes.len();
+                consume(bytes);
+                Pin::new(&mut **tls).consume(count);
+                Poll::Ready(Ok(count))
+            }
+        }
+    }
+
+    pub fn poll_write(&mut self, outbox: &mut Outbox, cx: &mut Context) -> Poll<io::Result<()>> {
+        match self {
+            Self::Plain(socket) => outbox.poll_write(socket, cx),
+            Self::Tls(tls) => outbox.poll_write(&mut **tls, cx),
+        }
+    }
+
+    /// Ends our direction and leaves the other open.
+    pub fn poll_shutdown(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        match self {
+            Self::Plain(socket) => Pin::new(socket).poll_shutdown(cx),
+            Self::Tls(tls) => Pin::new(&mut **tls).poll_shutdown(cx),
+        }
+    }
+
+    /// Ends our direction and reads to the end of the other. Closing with input unread would send a reset, which can
+    /// overtake what we last wrote.
+    pub async fn close(&mut self, patience: std::time::Duration) {
+        let close = async {
+            std::future::poll_fn(|cx| self.poll_shutdown(cx)).await?;
+            while std::future::poll_fn(|cx| self.poll_read_with(cx, |_| ())).await? > 0 {}
+            io::Result::Ok(())
+        };
+        // Either way the connection is over.
+        let _ = tokio::time::timeout(patience, close).await;
+    }
+
+    pub fn socket(&self) -> &Socket {
+        match self {
+            Self::Plain(socket) => socket,
+            Self::Tls(tls) => tls.get_ref().0,
+        }
+    }
+
+    pub fn is_tls(&self) -> bool {
+        matches!(self, Self::Tls(_))
+    }
+}
