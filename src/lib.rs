@@ -20,6 +20,7 @@ pub mod routing;
 
 // Wire: knows nothing of routing.
 pub mod ca;
+pub mod client;
 pub mod telemetry;
 pub mod wire;
 
