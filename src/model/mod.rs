@@ -1,1 +1,59 @@
+//! What users write: config entries and instances, and the diagnostics that point back into their files.
+//!
+//! As in Consul, an empty string, 0 or false means "unset", except in the fields that are an `Option`.
 
+/// Declares structs whose fields are all optional, and left out of JSON when unset.
+macro_rules! records {
+    ($case:literal; $($(#[$doc:meta])* pub struct $name:ident { $($(#[$attr:meta])* pub $field:ident: $type:ty,)* })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+        #[serde(default, rename_all = $case)]
+        pub struct $name {
+            $($(#[$attr])* #[serde(skip_serializing_if = "crate::model::is_unset")] pub $field: $type,)*
+        }
+    )*};
+}
+
+mod chain;
+mod defaults;
+mod diagnostic;
+mod duration;
+mod entry;
+mod instance;
+mod intentions;
+mod origin;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use chain::*;
+pub use defaults::*;
+pub use diagnostic::*;
+pub use duration::*;
+pub use entry::*;
+pub use instance::*;
+pub use intentions::*;
+pub use origin::*;
+
+/// All that a source knows at one moment. Whatever did not change should be the same `Arc` as last time.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub entries: Vec<Arc<Declared<Entry>>>,
+    pub instances: Vec<Arc<Declared<Instance>>>,
+    /// What went wrong outside any one entry or instance, such as a file that does not parse.
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+pub type Labels = BTreeMap<String, String>;
+
+/// A map whose keys Consul does not fix.
+pub type FreeForm = serde_json::Map<String, serde_json::Value>;
+
+pub fn is_unset<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// `value`, or `fallback` if it is empty.
+pub fn or<'a>(value: &'a str, fallback: &'a str) -> &'a str {
+    if value.is_empty() { fallback } else { value }
+}

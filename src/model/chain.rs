@@ -1,0 +1,200 @@
+//! The three entries that make a discovery chain: router, splitter and resolver.
+
+use std::collections::BTreeMap;
+
+use super::{GoDuration, Labels};
+
+records! { "camelCase";
+    pub struct ServiceRouter {
+        pub routes: Vec<Route>,
+    }
+
+    pub struct Route {
+        pub r#match: RouteMatch,
+        pub destination: RouteDestination,
+    }
+
+    pub struct RouteMatch {
+        pub http: HttpMatch,
+    }
+
+    pub struct HttpMatch {
+        pub path_exact: String,
+        pub path_prefix: String,
+        pub path_regex: String,
+        pub case_insensitive: bool,
+        pub header: Vec<HeaderMatch>,
+        pub query_param: Vec<QueryMatch>,
+        pub methods: Vec<String>,
+    }
+
+    /// Consul has `contains` and `ignoreCase` only in intentions.
+    pub struct HeaderMatch {
+        pub name: String,
+        pub present: bool,
+        pub exact: String,
+        pub prefix: String,
+        pub suffix: String,
+        pub contains: String,
+        pub regex: String,
+        pub invert: bool,
+        pub ignore_case: bool,
+    }
+
+    pub struct QueryMatch {
+        pub name: String,
+        pub present: bool,
+        pub exact: String,
+        pub regex: String,
+    }
+
+    pub struct RouteDestination {
+        pub service: String,
+        pub service_subset: String,
+        pub namespace: String,
+        pub partition: String,
+        pub prefix_rewrite: String,
+        pub request_timeout: GoDuration,
+        pub idle_timeout: GoDuration,
+        pub num_retries: u32,
+        pub retry_on_connect_failure: bool,
+        pub retry_on: Vec<String>,
+        pub retry_on_status_codes: Vec<u32>,
+        pub request_headers: HeaderModifiers,
+        pub response_headers: HeaderModifiers,
+    }
+
+    pub struct HeaderModifiers {
+        pub add: Labels,
+        pub set: Labels,
+        pub remove: Vec<String>,
+    }
+
+    pub struct ServiceSplitter {
+        pub splits: Vec<Split>,
+    }
+
+    pub struct Split {
+        /// In percent.
+        pub weight: f64,
+        pub service: String,
+        pub service_subset: String,
+        pub namespace: String,
+        pub partition: String,
+        pub request_headers: HeaderModifiers,
+        pub response_headers: HeaderModifiers,
+    }
+
+    pub struct ServiceResolver {
+        pub subsets: BTreeMap<String, Subset>,
+        pub default_subset: String,
+        pub redirect: Option<Reference>,
+        pub failover: BTreeMap<String, Failover>,
+        pub connect_timeout: GoDuration,
+        pub request_timeout: GoDuration,
+        pub load_balancer: LoadBalancer,
+        pub prioritize_by_locality: Mode,
+    }
+
+    pub struct Subset {
+        pub filter: String,
+        pub only_passing: bool,
+    }
+
+    /// Where a redirect or a failover target points.
+    pub struct Reference {
+        pub service: String,
+        pub service_subset: String,
+        pub namespace: String,
+        pub partition: String,
+        pub datacenter: String,
+        pub peer: String,
+        pub sameness_group: String,
+    }
+
+    pub struct Failover {
+        pub service: String,
+        pub service_subset: String,
+        pub namespace: String,
+        pub datacenters: Vec<String>,
+        pub targets: Vec<Reference>,
+        pub sameness_group: String,
+        pub policy: FailoverPolicy,
+    }
+
+    pub struct FailoverPolicy {
+        pub mode: String,
+        pub regions: Vec<String>,
+    }
+
+    /// A block whose only field is `mode`.
+    pub struct Mode {
+        pub mode: String,
+    }
+
+    pub struct LoadBalancer {
+        pub policy: String,
+        pub least_request_config: Option<LeastRequestConfig>,
+        pub ring_hash_config: Option<RingHashConfig>,
+        pub hash_policies: Vec<HashPolicy>,
+    }
+
+    pub struct LeastRequestConfig {
+        pub choice_count: u32,
+    }
+
+    pub struct RingHashConfig {
+        pub minimum_ring_size: u64,
+        pub maximum_ring_size: u64,
+    }
+
+    pub struct HashPolicy {
+        pub field: String,
+        pub field_value: String,
+        pub cookie_config: Option<CookieConfig>,
+        #[serde(rename = "sourceIP")]
+        pub source_ip: bool,
+        pub terminal: bool,
+    }
+
+    pub struct CookieConfig {
+        pub session: bool,
+        pub ttl: GoDuration,
+        pub path: String,
+    }
+}
+
+impl Split {
+    /// All traffic, in hundredths of a percent.
+    pub const WHOLE: i64 = 10_000;
+
+    /// The weight in hundredths of a percent. Consul multiplies in float32, which decides the ties.
+    pub fn hundredths(&self) -> i64 {
+        (self.weight as f32 * 100.0).round() as i64
+    }
+}
+
+impl LoadBalancer {
+    pub fn is_hash_based(&self) -> bool {
+        matches!(&*self.policy, "ring_hash" | "maglev")
+    }
+}
+
+impl Failover {
+    /// The places to try, in order, whichever of the two forms they are written in.
+    pub fn candidates(&self) -> Vec<Reference> {
+        let in_datacenter = |datacenter: &str| Reference {
+            service: self.service.clone(),
+            service_subset: self.service_subset.clone(),
+            namespace: self.namespace.clone(),
+            datacenter: datacenter.into(),
+            sameness_group: self.sameness_group.clone(),
+            ..Reference::default()
+        };
+        match (&self.datacenters[..], &self.targets[..]) {
+            ([], []) => vec![in_datacenter("")],
+            ([], targets) => targets.to_vec(),
+            (datacenters, _) => datacenters.iter().map(|datacenter| in_datacenter(datacenter)).collect(),
+        }
+    }
+}

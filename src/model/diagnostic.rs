@@ -1,0 +1,153 @@
+//! What is wrong with a configuration, and where.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::identity::ServiceName;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Diagnostic {
+    pub file: Option<Arc<str>>,
+    pub line: Option<u32>,
+    pub severity: Severity,
+    pub code: Code,
+    /// The entry or instance, such as `ServiceRouter my-app`.
+    pub subject: String,
+    /// The service that the subject belongs to. `None` may concern every service.
+    pub service: Option<ServiceName>,
+    /// The path to the field, such as `spec.routes[0].destination.service`.
+    pub field: String,
+    pub cause: String,
+    pub hint: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Error,
+    Warning,
+}
+
+/// A stable name for each kind of problem, for scripts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Code {
+    Unreadable,
+    EmptyFile,
+    Syntax,
+    Limit,
+    UnknownDocument,
+    InvalidEntry,
+    InvalidInstance,
+    Duplicate,
+    ProtocolMismatch,
+    ProtocolNotL7,
+    UnknownSubset,
+    SplitterCycle,
+    RedirectCycle,
+    ExternalSniConflict,
+    UnknownInstance,
+    UnknownField,
+    Unsupported,
+    ShadowedRoute,
+    EmptySubset,
+    NoInstances,
+    DoubleSlash,
+    NoEffect,
+}
+
+impl Diagnostic {
+    pub fn error(code: Code, cause: impl Into<String>) -> Self {
+        Self {
+            file: None,
+            line: None,
+            severity: Severity::Error,
+            code,
+            subject: String::new(),
+            service: None,
+            field: String::new(),
+            cause: cause.into(),
+            hint: None,
+        }
+    }
+
+    pub fn warning(code: Code, cause: impl Into<String>) -> Self {
+        Self { severity: Severity::Warning, ..Self::error(code, cause) }
+    }
+
+    pub fn at(self, field: impl Into<String>) -> Self {
+        Self { field: field.into(), ..self }
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    /// Adds the likely name as a hint, if one of `known` is close to what was written.
+    pub fn suggest<'a>(self, written: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        Self { hint: did_you_mean(written, known).or(self.hint), ..self }
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.severity == Severity::Error
+    }
+
+    /// `FILE:LINE`, as far as they are known.
+    pub fn place(&self) -> String {
+        match (&self.file, self.line) {
+            (Some(file), Some(line)) => format!("{file}:{line}"),
+            (Some(file), None) => file.to_string(),
+            (None, _) => String::new(),
+        }
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for part in [&self.place(), &self.subject, &self.field].into_iter().filter(|part| !part.is_empty()) {
+            write!(f, "{}: ", printable(part))?;
+        }
+        f.write_str(&printable(&self.cause))?;
+        if let Some(hint) = &self.hint {
+            write!(f, " ({})", printable(hint))?;
+        }
+        write!(f, " [{}]", self.code)
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// Text from a file, made safe for one line of a log or a terminal.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() { safe.extend(c.escape_default()) } else { safe.push(c) }
+    }
+    safe
+}
+
+pub fn did_you_mean<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    likely(written, known).map(|name| format!("did you mean `{name}`?"))
+}
+
+/// The one of `known` that `written` is most likely a misspelling of.
+pub fn likely<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let fold = |text: &str| text.to_lowercase().replace(['_', '-'], "");
+    let written = fold(written);
+    let close = known.into_iter().filter_map(|name| {
+        let folded = fold(name);
+        if folded.len().abs_diff(written.len()) > 12 {
+            return None;
+        }
+        let distance = strsim::osa_distance(&written, &folded);
+        let is_part = written.len().min(folded.len()) >= 4 && (folded.contains(&written) || written.contains(&folded));
+        (is_part || distance <= written.len().div_ceil(3).min(3)).then_some((distance, name))
+    });
+    close.min().map(|(_, name)| name)
+}

@@ -1,0 +1,115 @@
+//! A config entry of any kind.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::*;
+use crate::identity::ServiceName;
+
+/// The name that stands for every service, subset or namespace.
+pub const WILDCARD: &str = "*";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// The service that it governs: for intentions, the destination. `global` and `mesh` for those two kinds.
+    pub name: ServiceName,
+    /// Kubernetes annotations or native `Meta`, where our extensions are written.
+    #[serde(default, skip_serializing_if = "is_unset")]
+    pub meta: Labels,
+    #[serde(flatten)]
+    pub spec: Spec,
+}
+
+macro_rules! kinds {
+    ($($kind:ident($spec:ident) = $native:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum Kind { $($kind,)* }
+
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(tag = "kind", content = "spec")]
+        pub enum Spec { $($kind(Box<$spec>),)* }
+
+        impl Kind {
+            pub const ALL: &[Kind] = &[$(Kind::$kind,)*];
+
+            /// As Kubernetes spells it.
+            pub fn name(self) -> &'static str {
+                match self { $(Kind::$kind => stringify!($kind),)* }
+            }
+
+            /// As Consul's own files and API spell it.
+            pub fn native_name(self) -> &'static str {
+                match self { $(Kind::$kind => $native,)* }
+            }
+
+            /// Reads a spec of this kind.
+            pub fn deserialize_spec<'de, D: serde::Deserializer<'de>>(self, from: D) -> Result<Spec, D::Error> {
+                match self { $(Kind::$kind => Deserialize::deserialize(from).map(Spec::$kind),)* }
+            }
+        }
+
+        impl Entry {
+            pub fn kind(&self) -> Kind {
+                match self.spec { $(Spec::$kind(_) => Kind::$kind,)* }
+            }
+        }
+
+        $(impl SpecOf for $spec {
+            const KIND: Kind = Kind::$kind;
+
+            fn of(entry: &Entry) -> Option<&Self> {
+                if let Spec::$kind(spec) = &entry.spec { Some(spec) } else { None }
+            }
+        })*
+    };
+}
+
+kinds! {
+    ProxyDefaults(ProxyDefaults) = "proxy-defaults",
+    Mesh(Mesh) = "mesh",
+    ServiceDefaults(ServiceDefaults) = "service-defaults",
+    ServiceResolver(ServiceResolver) = "service-resolver",
+    ServiceSplitter(ServiceSplitter) = "service-splitter",
+    ServiceRouter(ServiceRouter) = "service-router",
+    ServiceIntentions(ServiceIntentions) = "service-intentions",
+}
+
+/// The spec of one kind of entry.
+pub trait SpecOf {
+    const KIND: Kind;
+    fn of(entry: &Entry) -> Option<&Self>;
+}
+
+impl Kind {
+    /// The name that the only entry of a mesh-wide kind must have.
+    pub fn fixed_name(self) -> Option<&'static str> {
+        match self {
+            Kind::ProxyDefaults => Some("global"),
+            Kind::Mesh => Some("mesh"),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl Subject for Entry {
+    fn title(&self) -> String {
+        format!("{} {}", self.kind(), self.name)
+    }
+
+    fn owner(&self) -> Option<ServiceName> {
+        (self.kind().fixed_name().is_none() && &*self.name.name != WILDCARD).then(|| self.name.clone())
+    }
+}
+
+/// The service that a reference means when it is written beside `base`: what it leaves out carries over.
+pub fn referenced(base: &ServiceName, namespace: &str, name: &str) -> ServiceName {
+    let keep = |written: &str, base: &Arc<str>| if written.is_empty() { base.clone() } else { written.into() };
+    ServiceName { namespace: keep(namespace, &base.namespace), name: keep(name, &base.name) }
+}

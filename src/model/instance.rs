@@ -1,0 +1,286 @@
+//! One running copy of a service, in the shape of Consul's `/v1/health/service` reply.
+
+use std::collections::BTreeMap;
+
+use super::{Expose, FreeForm, GoDuration, Labels, Mode, Subject, TransparentProxy, UpstreamConfig, or};
+use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
+
+pub const LOOPBACK: &str = "127.0.0.1";
+pub const PROXY_KIND: &str = "connect-proxy";
+
+records! { "PascalCase";
+    pub struct Instance {
+        pub node: std::sync::Arc<Node>,
+        pub service: Registration,
+        pub checks: Vec<CheckState>,
+    }
+
+    pub struct Node {
+        #[serde(rename = "ID")]
+        pub id: String,
+        pub node: String,
+        pub address: String,
+        /// Empty means the reader's own.
+        pub datacenter: String,
+        pub tagged_addresses: Labels,
+        pub meta: Labels,
+    }
+
+    pub struct CheckState {
+        pub node: String,
+        #[serde(rename = "CheckID")]
+        pub check_id: String,
+        pub name: String,
+        pub status: String,
+        pub notes: String,
+        pub output: String,
+        #[serde(rename = "ServiceID")]
+        pub service_id: String,
+        pub service_name: String,
+        pub service_tags: Vec<String>,
+        pub r#type: String,
+    }
+}
+
+records! { "snake_case";
+    /// An application or a proxy, as a service definition or a health reply describes it.
+    pub struct Registration {
+        pub id: String,
+        #[serde(alias = "service")]
+        pub name: String,
+        pub namespace: String,
+        pub partition: String,
+        pub kind: String,
+        pub address: String,
+        pub port: u16,
+        pub socket_path: String,
+        pub tags: Vec<String>,
+        pub meta: Labels,
+        pub tagged_addresses: BTreeMap<String, TaggedAddress>,
+        pub weights: Option<Weights>,
+        pub enable_tag_override: bool,
+        pub locality: Option<Box<Locality>>,
+        pub check: Option<Box<CheckDefinition>>,
+        pub checks: Vec<CheckDefinition>,
+        pub connect: Connect,
+        pub proxy: Option<Box<Proxy>>,
+    }
+
+    pub struct TaggedAddress {
+        pub address: String,
+        pub port: u16,
+    }
+
+    pub struct Weights {
+        pub passing: Option<u16>,
+        pub warning: Option<u16>,
+    }
+
+    pub struct Locality {
+        pub region: String,
+        pub zone: String,
+    }
+
+    pub struct Connect {
+        pub native: bool,
+        pub sidecar_service: Option<Box<Registration>>,
+    }
+
+    pub struct Proxy {
+        pub destination_service_name: String,
+        pub destination_service_id: String,
+        pub local_service_address: String,
+        pub local_service_port: u16,
+        pub local_service_socket_path: String,
+        pub mode: String,
+        pub mutual_tls_mode: String,
+        pub transparent_proxy: TransparentProxy,
+        pub mesh_gateway: Mode,
+        pub expose: Expose,
+        pub access_logs: Option<Box<super::AccessLogs>>,
+        pub envoy_extensions: Vec<super::EnvoyExtension>,
+        pub config: FreeForm,
+        pub upstreams: Vec<Upstream>,
+    }
+
+    pub struct Upstream {
+        pub destination_type: String,
+        pub destination_name: String,
+        pub destination_namespace: String,
+        pub destination_partition: String,
+        pub destination_peer: String,
+        pub datacenter: String,
+        pub local_bind_address: String,
+        pub local_bind_port: u16,
+        pub local_bind_socket_path: String,
+        pub local_bind_socket_mode: String,
+        pub mesh_gateway: Mode,
+        pub centrally_configured: bool,
+        pub config: Box<UpstreamConfig>,
+    }
+
+    pub struct CheckDefinition {
+        #[serde(alias = "check_id")]
+        pub id: String,
+        pub name: String,
+        pub notes: String,
+        pub status: String,
+        pub service_id: String,
+        pub interval: GoDuration,
+        pub timeout: GoDuration,
+        pub success_before_passing: u32,
+        pub failures_before_warning: u32,
+        pub failures_before_critical: u32,
+        pub deregister_critical_service_after: GoDuration,
+        pub http: String,
+        pub method: String,
+        pub header: BTreeMap<String, Vec<String>>,
+        pub body: String,
+        pub disable_redirects: bool,
+        pub tls_server_name: String,
+        pub tls_skip_verify: bool,
+        pub tcp: String,
+        pub tcp_use_tls: bool,
+        pub grpc: String,
+        pub grpc_use_tls: bool,
+        pub udp: String,
+        pub h2ping: String,
+        pub h2ping_use_tls: bool,
+        #[serde(alias = "script_args", alias = "script")]
+        pub args: Vec<String>,
+        pub shell: String,
+        pub docker_container_id: String,
+        pub os_service: String,
+        pub output_max_size: u32,
+        pub ttl: GoDuration,
+        pub alias_node: String,
+        pub alias_service: String,
+    }
+}
+
+/// From best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Status {
+    Passing,
+    Warning,
+    Critical,
+}
+
+impl Status {
+    pub fn name(self) -> &'static str {
+        ["passing", "warning", "critical"][self as usize]
+    }
+}
+
+impl Instance {
+    /// The service that it serves. A proxy that is registered on its own serves its destination.
+    pub fn service_name(&self) -> ServiceName {
+        ServiceName::new(or(&self.service.namespace, DEFAULT_NAMESPACE), self.bare_service_name())
+    }
+
+    pub fn bare_service_name(&self) -> &str {
+        match &self.service.proxy {
+            Some(proxy) if self.is_proxy() => &proxy.destination_service_name,
+            _ => &self.service.name,
+        }
+    }
+
+    pub fn is_proxy(&self) -> bool {
+        self.service.kind == PROXY_KIND
+    }
+
+    pub fn sidecar(&self) -> Option<&Registration> {
+        if self.is_proxy() { Some(&self.service) } else { self.service.connect.sidecar_service.as_deref() }
+    }
+
+    /// Whether `--for ID` means this instance: by its own id or its sidecar's, or as the one that it fronts.
+    pub fn answers_to(&self, id: &str) -> bool {
+        let fronts = |sidecar: &Registration| sidecar.proxy.as_ref().is_some_and(|p| p.destination_service_id == id);
+        self.service.id == id || self.sidecar().is_some_and(|sidecar| sidecar.id == id || fronts(sidecar))
+    }
+
+    pub fn host(&self) -> &str {
+        or(&self.service.address, or(&self.node.address, LOOPBACK))
+    }
+
+    /// Where it takes mutual TLS, if anywhere.
+    pub fn mesh_address(&self) -> Option<(&str, u16)> {
+        let listener = self.sidecar().or(self.service.connect.native.then_some(&self.service))?;
+        Some((or(&listener.address, self.host()), listener.port))
+    }
+
+    /// Where the application itself listens.
+    pub fn application_address(&self) -> (&str, u16) {
+        match &self.service.proxy {
+            Some(proxy) if self.is_proxy() => (self.host(), proxy.local_service_port),
+            _ => (self.host(), self.service.port),
+        }
+    }
+
+    pub fn datacenter<'a>(&'a self, local: &'a str) -> &'a str {
+        or(&self.node.datacenter, local)
+    }
+
+    /// The worst of its checks.
+    pub fn status(&self) -> Status {
+        let status = |check: &CheckState| match &*check.status {
+            "passing" => Status::Passing,
+            "warning" => Status::Warning,
+            _ => Status::Critical,
+        };
+        self.checks.iter().map(status).max().unwrap_or(Status::Passing)
+    }
+
+    /// The checks that its definition asks for, its sidecar's included.
+    pub fn check_definitions(&self) -> impl Iterator<Item = &CheckDefinition> {
+        let sidecar = self.service.connect.sidecar_service.as_deref();
+        [Some(&self.service), sidecar].into_iter().flatten().flat_map(Registration::check_definitions)
+    }
+}
+
+impl Subject for Instance {
+    fn title(&self) -> String {
+        format!("instance {}", self.service.id)
+    }
+
+    fn owner(&self) -> Option<ServiceName> {
+        Some(self.service_name())
+    }
+}
+
+impl Registration {
+    pub fn check_definitions(&self) -> impl Iterator<Item = &CheckDefinition> {
+        self.check.as_deref().into_iter().chain(&self.checks)
+    }
+
+    pub fn passing_weight(&self) -> u16 {
+        self.weights.as_ref().and_then(|weights| weights.passing).unwrap_or(1)
+    }
+
+    pub fn warning_weight(&self) -> u16 {
+        self.weights.as_ref().and_then(|weights| weights.warning).unwrap_or(1)
+    }
+}
+
+impl CheckDefinition {
+    /// Whether we run checks of its type.
+    pub fn runs(&self) -> bool {
+        matches!(self.types().next(), Some("http" | "tcp" | "grpc"))
+    }
+
+    /// Its types as Consul names them. A valid check has one.
+    pub fn types(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let types = [
+            ("http", !self.http.is_empty()),
+            ("tcp", !self.tcp.is_empty()),
+            ("grpc", !self.grpc.is_empty()),
+            ("udp", !self.udp.is_empty()),
+            ("h2ping", !self.h2ping.is_empty()),
+            ("script", !self.args.is_empty()),
+            ("os_service", !self.os_service.is_empty()),
+            ("ttl", self.ttl.0 != 0),
+            ("alias", !self.alias_service.is_empty() || !self.alias_node.is_empty()),
+        ];
+        types.into_iter().filter_map(|(name, is_set)| is_set.then_some(name))
+    }
+}

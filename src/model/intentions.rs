@@ -1,0 +1,62 @@
+//! Who may call a service.
+
+use super::HeaderMatch;
+
+records! { "camelCase";
+    pub struct ServiceIntentions {
+        pub destination: IntentionDestination,
+        pub sources: Vec<IntentionSource>,
+        pub jwt: JwtRequirement,
+    }
+
+    pub struct IntentionDestination {
+        pub name: String,
+        pub namespace: String,
+    }
+
+    pub struct IntentionSource {
+        pub name: String,
+        pub namespace: String,
+        pub partition: String,
+        pub peer: String,
+        pub sameness_group: String,
+        pub action: String,
+        pub permissions: Vec<Permission>,
+        pub description: String,
+    }
+
+    pub struct Permission {
+        pub action: String,
+        pub http: PermissionMatch,
+        pub jwt: JwtRequirement,
+    }
+
+    pub struct PermissionMatch {
+        pub path_exact: String,
+        pub path_prefix: String,
+        pub path_regex: String,
+        pub header: Vec<HeaderMatch>,
+        pub methods: Vec<String>,
+    }
+
+    pub struct JwtRequirement {
+        pub providers: Vec<JwtProvider>,
+    }
+
+    pub struct JwtProvider {
+        pub name: String,
+        pub verify_claims: Vec<JwtClaim>,
+    }
+
+    pub struct JwtClaim {
+        pub path: Vec<String>,
+        pub value: String,
+    }
+}
+
+impl From<&PermissionMatch> for super::HttpMatch {
+    fn from(http: &PermissionMatch) -> Self {
+        let PermissionMatch { path_exact, path_prefix, path_regex, header, methods } = http.clone();
+        Self { path_exact, path_prefix, path_regex, header, methods, ..Self::default() }
+    }
+}

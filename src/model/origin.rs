@@ -1,0 +1,105 @@
+//! Where an entry or instance was written.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use xxhash_rust::xxh64::xxh64;
+
+use super::Diagnostic;
+use crate::identity::ServiceName;
+
+/// A value with its place, and with what was found wrong while reading it.
+#[derive(Clone, Debug)]
+pub struct Declared<T> {
+    pub value: T,
+    pub origin: Origin,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+/// Something that a diagnostic can be about.
+pub trait Subject {
+    fn title(&self) -> String;
+    /// `None` if it bears on every service.
+    fn owner(&self) -> Option<ServiceName>;
+}
+
+impl<T: Subject> Declared<T> {
+    /// A value that came from no file.
+    pub fn new(value: T) -> Self {
+        Self { value, origin: Origin::default(), diagnostics: Vec::new() }
+    }
+
+    pub fn has_errors(&self) -> bool {
+        self.diagnostics.iter().any(Diagnostic::is_error)
+    }
+
+    /// Completes a diagnostic whose field is relative to this value.
+    pub fn locate(&self, diagnostic: Diagnostic) -> Diagnostic {
+        let field = self.origin.spell(&diagnostic.field);
+        self.claim(Diagnostic { line: self.origin.line_of(&field), field, ..diagnostic })
+    }
+
+    /// Completes a diagnostic that already has its line and its whole field path.
+    pub fn claim(&self, diagnostic: Diagnostic) -> Diagnostic {
+        let file = self.origin.file.clone();
+        Diagnostic { file, subject: self.value.title(), service: self.value.owner(), ..diagnostic }
+    }
+}
+
+impl<T> Deref for Declared<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    pub file: Option<Arc<str>>,
+    pub line: Option<u32>,
+    /// Whether it has the layout of a Kubernetes object, with `metadata` and `spec`.
+    pub kubernetes: bool,
+    pub fields: FieldLines,
+}
+
+impl Origin {
+    pub fn place(&self) -> String {
+        format!("{}:{}", self.file.as_deref().unwrap_or("?"), self.line.unwrap_or(0))
+    }
+
+    fn spell(&self, field: &str) -> String {
+        match (self.kubernetes, field, field.strip_prefix("meta.")) {
+            (false, ..) | (true, "", _) => field.into(),
+            (true, "name", _) => "metadata.name".into(),
+            (true, _, Some(key)) => format!("metadata.annotations.{key}"),
+            (true, ..) => format!("spec.{field}"),
+        }
+    }
+
+    /// The line of the field or, if it was left out, of the nearest one around it.
+    fn line_of(&self, mut field: &str) -> Option<u32> {
+        loop {
+            if let Ok(found) = self.fields.0.binary_search_by_key(&FieldLines::key(field), |&(key, _)| key) {
+                return Some(self.fields.0[found].1);
+            }
+            let Some(end) = field.rfind(['.', '[']) else { return self.line };
+            field = &field[..end];
+        }
+    }
+}
+
+/// The line of each field, by the hash of its path: far smaller than the parsed document.
+#[derive(Clone, Debug, Default)]
+pub struct FieldLines(Box<[(u64, u32)]>);
+
+impl FieldLines {
+    pub fn new(mut lines: Vec<(u64, u32)>) -> Self {
+        lines.sort_unstable();
+        Self(lines.into())
+    }
+
+    pub fn key(field: &str) -> u64 {
+        xxh64(field.as_bytes(), 0)
+    }
+}

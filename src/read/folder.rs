@@ -1,0 +1,166 @@
+//! The files that `--config` names, read again and again.
+
+use std::fs;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use walkdir::{DirEntry, WalkDir};
+use xxhash_rust::xxh64::xxh64;
+
+use super::{Format, MAX_FILE_BYTES, read};
+use crate::model::{Code, Declared, Diagnostic, Instance, Severity, Snapshot};
+
+const FIRST_SIDECAR_PORT: u16 = 21_000;
+
+/// Remembers each file, so that an unchanged one is not parsed again and a broken one keeps its last good contents.
+pub struct FileSet {
+    paths: Vec<PathBuf>,
+    files: HashMap<PathBuf, KnownFile>,
+}
+
+#[derive(Default)]
+struct KnownFile {
+    hash: Option<u64>,
+    contents: Snapshot,
+}
+
+/// A path and all below it, in a fixed order, through symlinks and without hidden names.
+pub fn walk(path: &Path) -> impl Iterator<Item = walkdir::Result<DirEntry>> + use<> {
+    let is_visible = |entry: &DirEntry| entry.depth() == 0 || !is_hidden(entry.path());
+    WalkDir::new(path).follow_links(true).sort_by_file_name().into_iter().filter_entry(is_visible)
+}
+
+fn is_hidden(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+}
+
+impl FileSet {
+    pub fn new(paths: Vec<PathBuf>) -> Self {
+        Self { paths, files: HashMap::default() }
+    }
+
+    pub fn load(&mut self) -> Snapshot {
+        let mut all = Snapshot::default();
+        let mut before = std::mem::take(&mut self.files);
+        for path in self.list(&before, &mut all.diagnostics) {
+            let mut file = before.remove(&path).unwrap_or_default();
+            file.refresh(&path);
+            all.entries.extend_from_slice(&file.contents.entries);
+            all.instances.extend_from_slice(&file.contents.instances);
+            all.diagnostics.extend_from_slice(&file.contents.diagnostics);
+            self.files.insert(path, file);
+        }
+        assign_sidecar_ports(&mut all.instances);
+        all
+    }
+
+    fn list(&self, known: &HashMap<PathBuf, KnownFile>, diagnostics: &mut Vec<Diagnostic>) -> Vec<PathBuf> {
+        let mut files = Vec::new();
+        for (root, found) in self.paths.iter().flat_map(|root| walk(root).map(move |found| (root, found))) {
+            let error = match found {
+                Ok(entry) => {
+                    let is_config = entry.file_type().is_file() && Format::of(entry.path()).is_some();
+                    let is_named = entry.depth() == 0 && !entry.file_type().is_dir();
+                    files.extend((is_config || is_named).then(|| entry.into_path()));
+                    continue;
+                }
+                Err(error) => error,
+            };
+            let path = error.path().unwrap_or(root);
+            let is_stray_link = Format::of(path).is_none() && !path.is_dir() && !known.keys().any(|f| f.starts_with(path));
+            let Some(cause) = error.io_error().filter(|_| path == root || !(is_hidden(path) || is_stray_link)) else {
+                continue;
+            };
+            // What cannot be listed was not deleted: its files stay, as they last were.
+            let mut below: Vec<_> = known.keys().filter(|file| file.starts_with(path)).cloned().collect();
+            if below.is_empty() || path.is_dir() {
+                diagnostics.push(unreadable(path, cause));
+            }
+            below.sort();
+            let was_deleted = path == root && below == [path] && path.symlink_metadata().is_err();
+            files.extend(below.into_iter().filter(|_| !was_deleted));
+        }
+        if files.is_empty() && diagnostics.is_empty() {
+            let none = Diagnostic::error(Code::EmptyFile, "there is no .yaml, .yml, .json or .hcl file here");
+            diagnostics.push(in_file(self.paths.first().map_or(Path::new(""), |path| path), none));
+        }
+        // A file that two paths lead to is one file.
+        let mut seen = HashSet::default();
+        files.retain(|path| seen.insert(fs::canonicalize(path).unwrap_or_else(|_| path.clone())));
+        files
+    }
+}
+
+impl KnownFile {
+    fn refresh(&mut self, path: &Path) {
+        let bytes = match read_bytes(path) {
+            Ok(bytes) => bytes,
+            Err(diagnostic) => {
+                (self.hash, self.contents.diagnostics) = (None, vec![*diagnostic]);
+                return;
+            }
+        };
+        let hash = Some(xxh64(&bytes, 0));
+        if std::mem::replace(&mut self.hash, hash) == hash {
+            return;
+        }
+        let mut new = read(&path.to_string_lossy(), Format::of(path).unwrap_or(Format::Yaml), &bytes, Severity::Error);
+        let had_contents = !self.contents.entries.is_empty() || !self.contents.instances.is_empty();
+        for emptied in new.diagnostics.iter_mut().filter(|problem| had_contents && problem.code == Code::EmptyFile) {
+            emptied.severity = Severity::Error;
+        }
+        if had_contents && new.diagnostics.iter().any(Diagnostic::is_error) {
+            let inner = new.entries.iter().map(|entry| &entry.diagnostics);
+            let inner = inner.chain(new.instances.iter().map(|instance| &instance.diagnostics)).flatten();
+            self.contents.diagnostics = new.diagnostics.iter().chain(inner).cloned().collect();
+        } else {
+            self.contents = new;
+        }
+    }
+}
+
+fn read_bytes(path: &Path) -> Result<Vec<u8>, Box<Diagnostic>> {
+    let mut bytes = Vec::new();
+    let size = fs::File::open(path).and_then(|file| match file.metadata()?.len() {
+        size if size > MAX_FILE_BYTES => Ok(size),
+        size => {
+            bytes.reserve(size as usize + 1);
+            file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map(|size| size as u64)
+        }
+    });
+    if size.map_err(|error| unreadable(path, &error))? > MAX_FILE_BYTES {
+        let cause = format!("the file is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20);
+        return Err(in_file(path, Diagnostic::error(Code::Limit, cause).hint("split it into several")).into());
+    }
+    Ok(bytes)
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
+    in_file(path, Diagnostic::error(Code::Unreadable, format!("cannot read it: {error}")))
+}
+
+fn in_file(path: &Path, diagnostic: Diagnostic) -> Diagnostic {
+    Diagnostic { file: Some(path.to_string_lossy().into()), ..diagnostic }
+}
+
+/// Gives each sidecar without a port the lowest free one on its host, as a Consul agent does.
+fn assign_sidecar_ports(instances: &mut [Arc<Declared<Instance>>]) {
+    let lacks_port = |instance: &Instance| instance.service.connect.sidecar_service.as_ref().is_some_and(|s| s.port == 0);
+    if !instances.iter().any(|instance| lacks_port(instance)) {
+        return;
+    }
+    let addresses = instances.iter().flat_map(|instance| [Some(instance.application_address()), instance.mesh_address()]);
+    let in_range = addresses.flatten().filter(|(_, port)| *port >= FIRST_SIDECAR_PORT);
+    let taken: HashSet<(String, u16)> = in_range.map(|(host, port)| (host.into(), port)).collect();
+    let mut free = HashMap::default();
+    for instance in instances.iter_mut().filter(|instance| lacks_port(instance)) {
+        let host = instance.mesh_address().unwrap_or_default().0.to_owned();
+        let ports = free.entry(host.clone()).or_insert(FIRST_SIDECAR_PORT..=u16::MAX);
+        let port = ports.find(|port| !taken.contains(&(host.clone(), *port)));
+        if let Some(sidecar) = &mut Arc::make_mut(instance).value.service.connect.sidecar_service {
+            sidecar.port = port.unwrap_or_default();
+        }
+    }
+}
