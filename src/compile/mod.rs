@@ -1,1 +1,144 @@
+//! Entries and instances into the [`Table`] of one proxy.
+//!
+//! `lower` checks each entry alone, `plan` follows a chain through the entries, and `bind` adds the instances.
+//! `pass` runs these for what a proxy uses and falls back on what was last good; `check` runs them for a whole set.
 
+mod bind;
+mod catalog;
+mod check;
+mod entries;
+mod lower;
+mod pass;
+mod plan;
+mod sidecar;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+pub use check::check;
+pub use pass::unknown_service;
+pub use plan::{Place, Plan, PlannedLeg, Resolved};
+
+use crate::address::Address;
+use crate::identity::{DEFAULT_DATACENTER, ServiceName};
+use crate::model::{Declared, Diagnostic, Entry, Instance, Kind, Snapshot, Subject};
+use crate::routing::{Action, Table};
+use catalog::Catalog;
+use entries::Entries;
+use pass::{Memory, Pass};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub purpose: Purpose,
+    /// The proxy's own, unless its instance names one, and that of every instance which names none.
+    pub datacenter: String,
+    pub default_intention: Action,
+}
+
+#[derive(Clone, Debug)]
+pub enum Purpose {
+    /// The sidecar of the instance with this id.
+    Sidecar { id: String },
+    /// Plain text to the instances' own ports: of one service, or of whichever `Host` names.
+    Local { listen: Address, service: Option<ServiceName> },
+    /// No listeners, only the chains that `caller` would use for `services`.
+    Inspect { services: Vec<ServiceName>, caller: Option<ServiceName>, plain: bool },
+}
+
+/// Follows a changing configuration. What did not change is not compiled again, and comes back as the same `Arc`.
+pub struct Compiler {
+    options: Options,
+    entries: Entries,
+    catalog: Catalog,
+    memory: Memory,
+    table: Option<Arc<Table>>,
+}
+
+pub struct Compiled {
+    /// `None` for as long as the sidecar's instance has never been found.
+    pub table: Option<Arc<Table>>,
+    /// Only what bears on this proxy. After an error, the table holds what was last good in its place.
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+impl Options {
+    pub fn new(purpose: Purpose) -> Self {
+        Self { purpose, datacenter: DEFAULT_DATACENTER.into(), default_intention: Action::Allow }
+    }
+}
+
+impl Compiled {
+    pub fn errors(&self) -> impl Iterator<Item = &Diagnostic> {
+        self.diagnostics.iter().filter(|diagnostic| diagnostic.is_error())
+    }
+}
+
+impl Compiler {
+    pub fn new(options: Options) -> Self {
+        Self {
+            options,
+            entries: Entries::default(),
+            catalog: Catalog::default(),
+            memory: Memory::default(),
+            table: None,
+        }
+    }
+
+    pub fn compile(&mut self, snapshot: &Snapshot) -> Compiled {
+        self.entries.update(&snapshot.entries);
+        self.catalog.update(&snapshot.instances);
+        let (table, mut diagnostics) = Pass::run(&self.options, &self.entries, &self.catalog, &mut self.memory);
+        diagnostics.extend_from_slice(&snapshot.diagnostics);
+        diagnostics.sort();
+        diagnostics.dedup();
+        if let Some(table) = table {
+            let version = self.version();
+            let is_refused = diagnostics.iter().any(Diagnostic::is_error);
+            // A refused change that leaves everything as it was does not get to name the table.
+            let stays = |old: &Arc<Table>| (is_refused || old.version == version) && pass::is_same(old, &table);
+            self.table = self.table.take().filter(stays).or_else(|| Some(Arc::new(Table { version, ..table })));
+        }
+        Compiled { table: self.table.clone(), diagnostics }
+    }
+
+    /// Independent of files, formats and the order of entries.
+    fn version(&self) -> String {
+        let digests = self.entries.iter().map(|slot| slot.digest());
+        let sum = digests.chain(self.catalog.iter().map(|(_, group)| group.digest())).fold(0, u64::wrapping_add);
+        format!("{:012x}", sum >> 16)
+    }
+}
+
+/// The chain of one service with no regard to instances, unless it is invalid, and the diagnostics of its entries.
+pub fn plan(snapshot: &Snapshot, service: &ServiceName, datacenter: &str) -> (Option<Plan>, Vec<Diagnostic>) {
+    let mut entries = Entries::default();
+    entries.update(&snapshot.entries);
+    let attempt = plan::plan(&entries, service, datacenter, false);
+    let own = attempt.inputs.values().flatten().flat_map(|slot| slot.diagnostics());
+    let diagnostics: BTreeSet<_> = own.chain(&attempt.errors).chain(&snapshot.diagnostics).cloned().collect();
+    let is_valid = !diagnostics.iter().any(Diagnostic::is_error);
+    (is_valid.then_some(attempt.plan), diagnostics.into_iter().collect())
+}
+
+/// The instances of one service, each joined with its sidecar, and what is wrong with their definitions.
+pub fn instances(snapshot: &Snapshot, service: &ServiceName) -> (Vec<Arc<Declared<Instance>>>, Vec<Diagnostic>) {
+    let mut catalog = Catalog::default();
+    catalog.update(&snapshot.instances);
+    let own = catalog.group(service).into_iter().flat_map(|group| &group.diagnostics);
+    (catalog.members(service).to_vec(), own.chain(&snapshot.diagnostics).cloned().collect())
+}
+
+/// Every service that has an instance or an entry that shapes its chain.
+pub fn services(snapshot: &Snapshot) -> BTreeSet<ServiceName> {
+    let named = snapshot.entries.iter().filter_map(|entry| chain_owner(entry));
+    named.chain(snapshot.instances.iter().map(|instance| instance.service_name())).collect()
+}
+
+fn chain_owner(entry: &Entry) -> Option<ServiceName> {
+    entry.owner().filter(|_| entry.kind() != Kind::ServiceIntentions)
+}
+
+/// A hash of the contents that is the same in every process.
+fn digest(value: &impl serde::Serialize) -> u64 {
+    xxhash_rust::xxh64::xxh64(&serde_json::to_vec(value).expect("the model has only text for keys"), 0)
+}

@@ -62,7 +62,9 @@ impl Test {
         let unfit = |wanted| InvalidFilter::new("value", format!("{} is {wanted}, and {value:?} is not", name()));
         let operand = match (operator, selector.sample()) {
             (Operator::Equals, Value::Text(_)) => Operand::Text(value),
-            (Operator::Equals, Value::Integer(_)) => Operand::Integer(integer(&value).ok_or_else(|| unfit("an integer"))?),
+            (Operator::Equals, Value::Integer(_)) => {
+                Operand::Integer(integer(&value).ok_or_else(|| unfit("an integer"))?)
+            }
             (Operator::Equals, Value::Flag(_)) => Operand::Flag(flag(&value).ok_or_else(|| unfit("a boolean"))?),
             (Operator::Contains, Value::Text(_) | Value::List(_) | Value::Map(_) | Value::Addresses(_)) => {
                 Operand::Part(value)

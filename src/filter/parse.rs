@@ -150,7 +150,8 @@ impl<'a> Parser<'a> {
 
     fn selector(&mut self) -> Option<Vec<String>> {
         let mut path = vec![self.word().or_else(|| self.expected("a selector such as Service.Meta.version"))?];
-        let dotted = |p: &mut Self| p.eat(".").then(|| p.word().or_else(|| p.expected("a name that begins with a letter")))?;
+        let dotted =
+            |p: &mut Self| p.eat(".").then(|| p.word().or_else(|| p.expected("a name that begins with a letter")))?;
         while let Some(part) = self.attempt(dotted).or_else(|| self.attempt(Self::index)) {
             path.push(part);
         }

@@ -154,7 +154,10 @@ const FIELDS: &[(&str, Reader)] = &[
     ("Service.Proxy.Mode", OfProxy(|proxy| text(&proxy.mode))),
     ("Service.Proxy.MeshGateway.Mode", OfProxy(|proxy| text(&proxy.mesh_gateway.mode))),
     ("Service.Proxy.LocalServicePort", OfProxy(|proxy| integer(proxy.local_service_port))),
-    ("Service.Proxy.TransparentProxy.OutboundListenerPort", OfProxy(|p| integer(p.transparent_proxy.outbound_listener_port))),
+    (
+        "Service.Proxy.TransparentProxy.OutboundListenerPort",
+        OfProxy(|p| integer(p.transparent_proxy.outbound_listener_port)),
+    ),
     ("Service.Proxy.Expose.Checks", OfProxy(|proxy| Value::Flag(proxy.expose.checks))),
     ("Service.Proxy.Expose.Paths", OfProxy(|proxy| Value::Objects(proxy.expose.paths.len()))),
     ("Service.Proxy.Expose.Paths.Path", EachPath(|path| text(&path.path))),

@@ -197,6 +197,6 @@ impl UpstreamConfig {
 impl EnvoyExtension {
     /// Whether traffic that it would have refused gets through without it.
     pub fn restricts_access(&self) -> bool {
-        self.required || ["authz", "auth", "rbac", "jwt"].iter().any(|word| self.name.contains(word))
+        self.required || ["auth", "rbac", "jwt"].iter().any(|word| self.name.contains(word))
     }
 }

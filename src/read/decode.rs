@@ -85,7 +85,12 @@ impl<'f> Reading<'f> {
         let lines = &self.file.lines;
         let offsets = if with_fields { &self.offsets[..] } else { &[] };
         let fields = FieldLines::new(offsets.iter().map(|&(key, at)| (key, lines.of(at))).collect());
-        Origin { file: Some(self.file.name.clone()), line: Some(lines.of(node.at)), kubernetes: self.kubernetes, fields }
+        Origin {
+            file: Some(self.file.name.clone()),
+            line: Some(lines.of(node.at)),
+            kubernetes: self.kubernetes,
+            fields,
+        }
     }
 
     fn note(&mut self, at: usize, diagnostic: Diagnostic) {
@@ -102,7 +107,10 @@ impl<'f> Reading<'f> {
         let cause = format!("it is set twice, first on line {}", self.file.lines.of(first.at));
         let diagnostic = Diagnostic::error(self.code, cause).at(key);
         let lost_separator = same_key(key, "kind") && self.path.is_empty();
-        self.note(again.at, if lost_separator { diagnostic.hint("is a `---` between entries missing?") } else { diagnostic });
+        self.note(
+            again.at,
+            if lost_separator { diagnostic.hint("is a `---` between entries missing?") } else { diagnostic },
+        );
     }
 
     fn unknown(&mut self, (key, node): &Pair, known: &[&str]) {

@@ -11,8 +11,17 @@ use crate::model::{
     Snapshot, Upstream, likely, or,
 };
 
-const AGENT_KEYS: [&str; 9] =
-    ["service", "services", "check", "checks", "config_entries", "datacenter", "node_name", "node_meta", "advertise_addr"];
+const AGENT_KEYS: [&str; 9] = [
+    "service",
+    "services",
+    "check",
+    "checks",
+    "config_entries",
+    "datacenter",
+    "node_name",
+    "node_meta",
+    "advertise_addr",
+];
 
 /// An agent's own settings, by which a file that defines no service is still known for an agent's.
 const AGENT_SETTINGS: [&str; 8] = ["data_dir", "server", "retry_join", "bind_addr", "ports", "acl", "tls", "encrypt"];
@@ -73,7 +82,9 @@ fn other_key(key: &str) -> Diagnostic {
     let is_setting = AGENT_SETTINGS.contains(&key) || key.contains('_');
     match likely(key, AGENT_KEYS).filter(|_| !is_setting) {
         Some(_) => invalid(key, format!("unknown field `{key}`")).suggest(key, AGENT_KEYS),
-        None => Diagnostic::warning(Code::NoEffect, format!("`{key}` is no part of a service and has no effect")).at(key),
+        None => {
+            Diagnostic::warning(Code::NoEffect, format!("`{key}` is no part of a service and has no effect")).at(key)
+        }
     }
 }
 
@@ -149,7 +160,8 @@ fn validate(service: &Registration, at: &str, problems: &mut Vec<Diagnostic>) {
     for (key, value) in &service.meta {
         let is_plain = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
         if !is_plain || !(1..=128).contains(&key.len()) || key.starts_with("consul-") || value.len() > 512 {
-            let cause = "a key is up to 128 letters, digits, `_` and `-`, not starting `consul-`; a value up to 512 bytes";
+            let cause =
+                "a key is up to 128 letters, digits, `_` and `-`, not starting `consul-`; a value up to 512 bytes";
             refuse(&format!("meta.{key}"), cause);
         }
     }
@@ -193,7 +205,8 @@ fn validate_check(check: &CheckDefinition, at: &str, problems: &mut Vec<Diagnost
     if !matches!(&*check.status, "" | "passing" | "warning" | "critical") {
         problems.push(invalid(format!("{at}.status"), "expected passing, warning or critical"));
     }
-    let is_url = |url: &str| url.parse::<http::Uri>().is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")));
+    let is_url =
+        |url: &str| url.parse::<http::Uri>().is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")));
     let problem = match check.types().collect::<Vec<_>>()[..] {
         [] if !check.status.is_empty() => return,
         [] => invalid(at, "a check needs one of http, tcp, grpc, udp, h2ping, args, ttl and alias_service"),

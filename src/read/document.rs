@@ -34,7 +34,9 @@ pub(super) fn read(file: &File, node: &Node, found: &mut Snapshot) {
         Value::Map(_) if definition::is_agent_file(node) => return definition::agent_file(file, node, found),
         _ => Err(unknown_document(node)),
     };
-    found.diagnostics.extend(outcome.err().map(|diagnostic| file.report(node.get("kind").unwrap_or(node), *diagnostic)));
+    found
+        .diagnostics
+        .extend(outcome.err().map(|diagnostic| file.report(node.get("kind").unwrap_or(node), *diagnostic)));
 }
 
 type Outcome = Result<(), Box<Diagnostic>>;

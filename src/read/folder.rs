@@ -27,7 +27,7 @@ struct KnownFile {
 }
 
 /// A path and all below it, in a fixed order, through symlinks and without hidden names.
-pub fn walk(path: &Path) -> impl Iterator<Item = walkdir::Result<DirEntry>> + use<> {
+pub fn walk(path: &Path) -> impl Iterator<Item = Result<DirEntry, walkdir::Error>> + use<> {
     let is_visible = |entry: &DirEntry| entry.depth() == 0 || !is_hidden(entry.path());
     WalkDir::new(path).follow_links(true).sort_by_file_name().into_iter().filter_entry(is_visible)
 }
@@ -69,7 +69,8 @@ impl FileSet {
                 Err(error) => error,
             };
             let path = error.path().unwrap_or(root);
-            let is_stray_link = Format::of(path).is_none() && !path.is_dir() && !known.keys().any(|f| f.starts_with(path));
+            let is_stray_link =
+                Format::of(path).is_none() && !path.is_dir() && !known.keys().any(|f| f.starts_with(path));
             let Some(cause) = error.io_error().filter(|_| path == root || !(is_hidden(path) || is_stray_link)) else {
                 continue;
             };
@@ -147,11 +148,13 @@ fn in_file(path: &Path, diagnostic: Diagnostic) -> Diagnostic {
 
 /// Gives each sidecar without a port the lowest free one on its host, as a Consul agent does.
 fn assign_sidecar_ports(instances: &mut [Arc<Declared<Instance>>]) {
-    let lacks_port = |instance: &Instance| instance.service.connect.sidecar_service.as_ref().is_some_and(|s| s.port == 0);
+    let lacks_port =
+        |instance: &Instance| instance.service.connect.sidecar_service.as_ref().is_some_and(|s| s.port == 0);
     if !instances.iter().any(|instance| lacks_port(instance)) {
         return;
     }
-    let addresses = instances.iter().flat_map(|instance| [Some(instance.application_address()), instance.mesh_address()]);
+    let addresses =
+        instances.iter().flat_map(|instance| [Some(instance.application_address()), instance.mesh_address()]);
     let in_range = addresses.flatten().filter(|(_, port)| *port >= FIRST_SIDECAR_PORT);
     let taken: HashSet<(String, u16)> = in_range.map(|(host, port)| (host.into(), port)).collect();
     let mut free = HashMap::default();

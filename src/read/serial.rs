@@ -32,7 +32,8 @@ pub fn json(text: &str) -> Result<Vec<Node<'_>>, SyntaxError> {
     let mut documents = Vec::new();
     while parser.end().is_err() {
         let document = state.builder().deserialize(&mut parser);
-        documents.push(document.map_err(|error| state.error(Some((error.line(), error.column())), &error.to_string()))?);
+        documents
+            .push(document.map_err(|error| state.error(Some((error.line(), error.column())), &error.to_string()))?);
     }
     Ok(documents)
 }
@@ -102,7 +103,9 @@ impl<'a> State<'a> {
         let at = place.map_or(self.cursor.get(), |(line, _)| line_start(line));
         // The YAML library puts the whole path before a message of ours.
         match message.rsplit(": ").next().filter(|cause| cause.contains("limit")) {
-            Some(cause) if cause.contains("repetition") => SyntaxError { at, code: Code::Limit, cause: too_many_aliases() },
+            Some(cause) if cause.contains("repetition") => {
+                SyntaxError { at, code: Code::Limit, cause: too_many_aliases() }
+            }
             Some(cause) => SyntaxError { at, code: Code::Limit, cause: cause.into() },
             None => SyntaxError { at, code: Code::Syntax, cause: message.into() },
         }

@@ -1,1 +1,5 @@
+//! Where a running proxy gets its table and its certificates. Each source publishes to [`crate::live::Live`].
 
+pub mod certs;
+pub mod files;
+mod watch;

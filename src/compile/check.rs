@@ -1,0 +1,133 @@
+//! Validates a whole set, and warns of what is legal but hardly meant.
+
+use std::collections::BTreeSet;
+
+use super::catalog::{Catalog, distinct, registered_settings};
+use super::entries::{Entries, Found, mesh_wide};
+use super::plan::{Plan, plan};
+use crate::model::*;
+use crate::routing::{Matcher, PathMatch, Protocol};
+
+/// Every diagnostic, in the order of files and lines.
+pub fn check(snapshot: &Snapshot, datacenter: &str) -> Vec<Diagnostic> {
+    let (mut entries, mut catalog) = (Entries::default(), Catalog::default());
+    entries.update(&snapshot.entries);
+    catalog.update(&snapshot.instances);
+    let mut found = snapshot.diagnostics.clone();
+    distinct(&snapshot.instances, &mut found);
+    for (_, group) in catalog.iter() {
+        found.extend_from_slice(&group.diagnostics);
+        found.extend(group.members.iter().flat_map(|member| registered_settings(member).1));
+    }
+    let mut chains = BTreeSet::new();
+    // A set of entries alone is checked for a mesh whose instances come from elsewhere.
+    let has_instances = !snapshot.instances.is_empty();
+    for slot in entries.iter() {
+        found.extend_from_slice(slot.diagnostics());
+        if matches!(slot.entry.kind(), Kind::ServiceRouter | Kind::ServiceSplitter | Kind::ServiceResolver) {
+            chains.insert(&slot.entry.name);
+        }
+        if !slot.is_valid() {
+            continue;
+        }
+        if let Some(router) = Found::new(slot) {
+            lint_routes(&router, &mut found);
+        } else if let Some(resolver) = Found::new(slot).filter(|_| has_instances) {
+            lint_subsets(&resolver, &catalog, &mut found);
+        } else if let Some(intentions) = Found::new(slot) {
+            let protocol = protocol_of(&entries, &slot.entry);
+            found.extend(protocol.and_then(|protocol| permissions_without_http(&intentions, protocol)));
+        }
+    }
+    // A file that could not be read may hold just what a chain lacks.
+    let is_complete = !snapshot.diagnostics.iter().any(|problem| problem.is_error() && problem.code == Code::Syntax);
+    for service in chains {
+        let attempt = plan(&entries, service, datacenter, false);
+        if attempt.is_valid() && has_instances {
+            lint_destinations(&attempt.plan, &entries, &catalog, datacenter, &mut found);
+        }
+        let hint = |error: Diagnostic| {
+            if is_complete { error } else { error.hint("or is that in a file that did not parse?") }
+        };
+        found.extend(attempt.errors.into_iter().map(hint));
+    }
+    found.sort();
+    found.dedup();
+    found
+}
+
+/// `None` if an invalid entry leaves it open.
+fn protocol_of(entries: &Entries, entry: &Entry) -> Option<Protocol> {
+    let own = entries.get::<ServiceDefaults>(&entry.name).map(|found| (found.slot, found.lowered));
+    let global = entries.get::<ProxyDefaults>(&mesh_wide(Kind::ProxyDefaults)).map(|found| (found.slot, found.lowered));
+    let deciding =
+        [own, global].into_iter().flatten().find(|(slot, layer)| layer.protocol.is_some() || !slot.is_valid());
+    deciding.map_or(Some(Protocol::Tcp), |(_, layer)| layer.protocol)
+}
+
+pub fn permissions_without_http(intentions: &Found<ServiceIntentions>, protocol: Protocol) -> Option<Diagnostic> {
+    let index = intentions.sources.iter().position(|source| !protocol.is_http() && !source.permissions.is_empty())?;
+    let entry = &intentions.slot.entry;
+    let cause = format!("permissions need http, http2 or grpc, but {} speaks tcp", entry.name);
+    Some(entry.locate(Diagnostic::error(Code::ProtocolNotL7, cause).at(format!("sources[{index}].permissions"))))
+}
+
+fn lint_routes(router: &Found<ServiceRouter>, found: &mut Vec<Diagnostic>) {
+    let routes = &router.lowered.routes[..router.routes.len()];
+    let mut warn = |warning: Diagnostic| found.push(router.slot.entry.locate(warning));
+    for (index, route) in routes.iter().enumerate() {
+        if let Some(earlier) = routes[..index].iter().position(|earlier| covers(&earlier.matcher, &route.matcher)) {
+            let cause = format!("this route is shadowed: routes[{earlier}] takes all that it would match");
+            warn(Diagnostic::warning(Code::ShadowedRoute, cause).at(format!("routes[{index}]")).hint("put it first"));
+        }
+        if let (PathMatch::Prefix(prefix), Some(rewrite)) = (&route.matcher.path, &route.prefix_rewrite)
+            && (rewrite.contains("//") || rewrite.ends_with('/') && !prefix.ends_with('/'))
+        {
+            let rest = if prefix.ends_with('/') { "x" } else { "/x" };
+            let cause = format!("the rewrite turns {prefix}{rest} into {rewrite}{rest}, which holds `//`");
+            let warning = Diagnostic::warning(Code::DoubleSlash, cause).hint("end both with a slash, or neither");
+            warn(warning.at(format!("routes[{index}].destination.prefixRewrite")));
+        }
+    }
+}
+
+/// Whether `wide` is sure to match whatever `narrow` does.
+fn covers(wide: &Matcher, narrow: &Matcher) -> bool {
+    let keeps_case = wide.path_ignores_case || !narrow.path_ignores_case;
+    let by_path = match (&wide.path, &narrow.path) {
+        (PathMatch::Any, _) => true,
+        (PathMatch::Prefix(prefix), _) if prefix == "/" => true,
+        (PathMatch::Regex(wide), PathMatch::Regex(narrow)) => wide == narrow,
+        (PathMatch::Prefix(_), PathMatch::Prefix(text)) | (_, PathMatch::Exact(text)) => {
+            keeps_case && wide.path.matches(text.as_bytes(), wide.path_ignores_case)
+        }
+        _ => false,
+    };
+    let listed = |method| wide.methods.contains(method);
+    by_path
+        && (wide.methods.is_empty() || !narrow.methods.is_empty() && narrow.methods.iter().all(listed))
+        && wide.conditions.iter().all(|condition| narrow.conditions.contains(condition))
+}
+
+fn lint_subsets(resolver: &Found<ServiceResolver>, catalog: &Catalog, found: &mut Vec<Diagnostic>) {
+    let entry = &resolver.slot.entry;
+    let members = catalog.members(&entry.name);
+    for (name, filter) in &resolver.lowered.filters {
+        if !members.iter().any(|member| filter.matches(member)) {
+            let cause = format!("subset {name} has no instance, of the {} that {} has", members.len(), entry.name);
+            found.push(entry.locate(Diagnostic::warning(Code::EmptySubset, cause).at(format!("subsets.{name}"))));
+        }
+    }
+}
+
+/// A misspelt service is a legal destination, to which every request fails.
+fn lint_destinations(plan: &Plan, entries: &Entries, catalog: &Catalog, datacenter: &str, found: &mut Vec<Diagnostic>) {
+    let kinds = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
+    let Some(slot) = kinds.into_iter().find_map(|kind| entries.slot(&(kind, plan.service.clone()))) else { return };
+    let places = plan.places().map(|resolved| &resolved.place).filter(|place| place.datacenter == datacenter);
+    let empty = places.filter(|place| place.subset.is_empty() && catalog.members(&place.service).is_empty());
+    for service in empty.map(|place| &place.service).collect::<BTreeSet<_>>() {
+        let cause = format!("its chain leads to {service}, which has no instance");
+        found.push(slot.entry.locate(Diagnostic::warning(Code::NoInstances, cause)));
+    }
+}

@@ -1,0 +1,311 @@
+//! ServiceDefaults, ProxyDefaults and Mesh, and a proxy's own registration, which overrides the first two.
+
+use std::time::Duration;
+
+use super::resolver::{check_failover_policy, check_locality};
+use super::{Lower, NO_EFFECT, Report, count_set, extensions, matching};
+use crate::model::*;
+use crate::routing::{EscapedSlashes, Normalization, PathMatch, Protocol, Rate, RateRule, Underscores};
+use crate::routing::{TlsPolicy, TlsVersion, TlsVersions};
+
+const NUMERIC_KEYS: [&str; 6] = [
+    "local_connect_timeout_ms",
+    "local_request_timeout_ms",
+    "local_idle_timeout_ms",
+    "max_inbound_connections",
+    "max_request_headers_kb",
+    "bind_port",
+];
+
+/// What one of the three layers says of a proxy. `None` leaves it to the layer below; a timeout of zero is off.
+#[derive(Clone, Default)]
+pub struct ProxySettings {
+    pub protocol: Option<Protocol>,
+    pub connect_timeout: Option<Duration>,
+    pub request_timeout: Option<Duration>,
+    pub idle_timeout: Option<Duration>,
+    pub max_connections: Option<u32>,
+    pub max_head_kb: Option<u32>,
+    pub bind_address: Option<String>,
+    pub bind_port: Option<u16>,
+    pub exposed: Option<Vec<ExposedPath>>,
+    /// The name of an extension that we lack and without which too much would be admitted.
+    pub missing_guard: Option<String>,
+    pub rate_limits: Vec<RateRule>,
+    pub forward_address: bool,
+}
+
+pub struct MeshSettings {
+    pub tls: TlsPolicy,
+    pub normalization: Normalization,
+}
+
+impl ProxySettings {
+    pub fn over(self, lower: Self) -> Self {
+        Self {
+            protocol: self.protocol.or(lower.protocol),
+            connect_timeout: self.connect_timeout.or(lower.connect_timeout),
+            request_timeout: self.request_timeout.or(lower.request_timeout),
+            idle_timeout: self.idle_timeout.or(lower.idle_timeout),
+            max_connections: self.max_connections.or(lower.max_connections),
+            max_head_kb: self.max_head_kb.or(lower.max_head_kb),
+            bind_address: self.bind_address.or(lower.bind_address),
+            bind_port: self.bind_port.or(lower.bind_port),
+            exposed: self.exposed.or(lower.exposed),
+            missing_guard: self.missing_guard.or(lower.missing_guard),
+            rate_limits: [self.rate_limits, lower.rate_limits].concat(),
+            forward_address: self.forward_address || lower.forward_address,
+        }
+    }
+}
+
+impl Lower for ServiceDefaults {
+    type Output = ProxySettings;
+
+    fn lower(&self, entry: &Entry, report: &mut Report) -> ProxySettings {
+        check_modes(&self.mode, &self.mutual_tls_mode, &self.transparent_proxy, &self.mesh_gateway, report);
+        report.one_of("balanceInboundConnections", &self.balance_inbound_connections, ["exact_balance"]);
+        report.unsupported("balanceInboundConnections", &self.balance_inbound_connections, NO_EFFECT);
+        report.within("upstreamConfig", |report| check_upstreams(&self.upstream_config, report));
+        if let Some(destination) = &self.destination {
+            let is_complete = destination.port > 0 && !destination.addresses.is_empty();
+            report.require(is_complete, "destination", "it needs addresses and a port");
+            report.require(is_unset(&self.upstream_config), "destination", "it excludes upstreamConfig");
+            report.unsupported("destination", &true, "there are no terminating gateways");
+        }
+        let set = |number: u32| (number > 0).then_some(number);
+        ProxySettings {
+            protocol: protocol(&self.protocol, report),
+            connect_timeout: set(self.local_connect_timeout_ms).map(milliseconds),
+            request_timeout: set(self.local_request_timeout_ms).map(milliseconds),
+            max_connections: set(self.max_inbound_connections),
+            max_head_kb: set(self.max_request_headers_kb),
+            exposed: exposed(&self.expose, report),
+            missing_guard: missing_guard(&self.envoy_extensions, report),
+            rate_limits: report
+                .within("rateLimits.instanceLevel", |r| rate_limits(&self.rate_limits.instance_level, r)),
+            forward_address: extensions::switch(entry, extensions::FORWARD_ADDRESS, report),
+            ..ProxySettings::default()
+        }
+    }
+}
+
+impl Lower for ProxyDefaults {
+    type Output = ProxySettings;
+
+    fn lower(&self, _: &Entry, report: &mut Report) -> ProxySettings {
+        check_modes(&self.mode, &self.mutual_tls_mode, &self.transparent_proxy, &self.mesh_gateway, report);
+        check_locality(&self.prioritize_by_locality, report);
+        check_failover_policy("failoverPolicy", &self.failover_policy, report);
+        report.within("accessLogs", |report| check_access_logs(&self.access_logs, report));
+        settings(&self.config, &self.expose, &self.envoy_extensions, report)
+    }
+}
+
+/// Diagnostics have fields below the registration's `proxy`.
+pub fn proxy_registration(proxy: &Proxy, report: &mut Report) -> ProxySettings {
+    report.within("proxy", |report| {
+        check_modes(&proxy.mode, &proxy.mutual_tls_mode, &proxy.transparent_proxy, &proxy.mesh_gateway, report);
+        report.unsupported("access_logs", &proxy.access_logs.as_ref().is_some_and(|logs| logs.enabled), NO_EFFECT);
+        report.each("upstreams", &proxy.upstreams, |upstream, report| {
+            let is_query = upstream.destination_type == "prepared_query";
+            report.unsupported("destination_type", &is_query, "a prepared query gets no listener");
+            report.peer("destination_peer", &upstream.destination_peer);
+            report.partition("destination_partition", &upstream.destination_partition);
+            report.unsupported("local_bind_socket_mode", &upstream.local_bind_socket_mode, "the umask decides");
+            check_gateway(&upstream.mesh_gateway, report);
+            report.within("config", |report| check_upstream(&upstream.config, report));
+        });
+        settings(&proxy.config, &proxy.expose, &proxy.envoy_extensions, report)
+    })
+}
+
+pub fn protocol(written: &str, report: &mut Report) -> Option<Protocol> {
+    let protocols = [Protocol::Tcp, Protocol::Http, Protocol::Http2, Protocol::Grpc];
+    report.choose("protocol", &written.to_ascii_lowercase(), &protocols.map(|protocol| (protocol.as_str(), protocol)))
+}
+
+fn settings(config: &FreeForm, expose: &Expose, extensions: &[EnvoyExtension], report: &mut Report) -> ProxySettings {
+    let (exposed, missing_guard) = (exposed(expose, report), missing_guard(extensions, report));
+    let text = |key: &str| {
+        let value = config.get(key).filter(|value| !value.is_null())?;
+        Some(value.as_str().map_or_else(|| value.to_string(), Into::into))
+    };
+    report.within("config", |report| {
+        let known = [&NUMERIC_KEYS[..], &["protocol", "bind_address"]].concat();
+        for key in config.keys().filter(|key| !known.contains(&key.as_str())) {
+            let warning = Diagnostic::warning(Code::Unsupported, format!("not supported: {NO_EFFECT}"));
+            report.add(key, warning.suggest(key, known.iter().copied()));
+        }
+        let [connect, request, idle, max_connections, max_head_kb, bind_port] = NUMERIC_KEYS.map(|key| {
+            report.accept(key, text(key)?.parse::<u32>().map_err(|_| "expected a whole number, 0 or above"))
+        });
+        let bind_port = bind_port.and_then(|port| report.accept("bind_port", u16::try_from(port)));
+        // A listener written in Envoy's own terms may hold access rules.
+        let raw_listener = config.keys().find(|key| *key == "envoy_public_listener_json").cloned();
+        ProxySettings {
+            protocol: protocol(&text("protocol").unwrap_or_default(), report),
+            connect_timeout: connect.map(milliseconds),
+            request_timeout: request.map(milliseconds),
+            idle_timeout: idle.map(milliseconds),
+            max_connections,
+            max_head_kb,
+            bind_address: text("bind_address").filter(|address| !address.is_empty()),
+            bind_port: bind_port.filter(|port| *port > 0),
+            exposed,
+            missing_guard: missing_guard.or(raw_listener),
+            ..ProxySettings::default()
+        }
+    })
+}
+
+fn milliseconds(count: u32) -> Duration {
+    Duration::from_millis(count.into())
+}
+
+fn check_modes(mode: &str, tls_mode: &str, transparent: &TransparentProxy, gateway: &Mode, report: &mut Report) {
+    report.one_of("mode", mode, ["direct", "transparent"]);
+    report.one_of("mutualTLSMode", tls_mode, ["strict", "permissive"]);
+    report.unsupported("mode", &(mode == "transparent"), "only explicit upstreams get listeners");
+    report.unsupported("mutualTLSMode", &(tls_mode == "permissive"), "callers still need mutual TLS");
+    report.unsupported("transparentProxy", transparent, NO_EFFECT);
+    check_gateway(gateway, report);
+}
+
+fn check_gateway(gateway: &Mode, report: &mut Report) {
+    report.one_of("meshGateway.mode", &gateway.mode, ["none", "local", "remote"]);
+    let is_used = matches!(&*gateway.mode, "local" | "remote");
+    report.unsupported("meshGateway", &is_used, "instances in other datacenters are dialled directly");
+}
+
+fn check_upstreams(upstreams: &UpstreamConfigs, report: &mut Report) {
+    report.within("defaults", |report| {
+        let UpstreamConfig { name, namespace, partition, peer, .. } = &upstreams.defaults;
+        report.require(count_set(&[name, namespace, partition, peer]) == 0, "", "the defaults name no upstream");
+        check_upstream(&upstreams.defaults, report);
+    });
+    report.each("overrides", &upstreams.overrides, |upstream, report| {
+        report.require(!matches!(&*upstream.name, "" | WILDCARD), "name", "an override needs the name of one upstream");
+        report.peer("peer", &upstream.peer);
+        report.partition("partition", &upstream.partition);
+        check_upstream(upstream, report);
+    });
+}
+
+fn check_upstream(upstream: &UpstreamConfig, report: &mut Report) {
+    protocol(&upstream.protocol, report);
+    check_gateway(&upstream.mesh_gateway, report);
+    report.unsupported("envoyListenerJSON", &upstream.envoy_listener_json, NO_EFFECT);
+    report.unsupported("envoyClusterJSON", &upstream.envoy_cluster_json, NO_EFFECT);
+    report.unsupported("balanceOutboundConnections", &upstream.balance_outbound_connections, NO_EFFECT);
+    let Some(check) = &upstream.passive_health_check else { return };
+    report.within("passiveHealthCheck", |report| {
+        report.require(check.interval.0 >= 0, "interval", "it cannot be negative");
+        report.require(check.base_ejection_time.0 >= 0, "baseEjectionTime", "it cannot be negative");
+        report.require(check.enforcing_consecutive_5xx <= Some(100), "enforcingConsecutive5xx", "it is at most 100");
+        report.require(check.max_ejection_percent <= Some(100), "maxEjectionPercent", "it is at most 100");
+    });
+}
+
+fn check_access_logs(logs: &AccessLogs, report: &mut Report) {
+    report.one_of("type", &logs.r#type, ["stdout", "stderr", "file"]);
+    report.require(
+        (logs.r#type == "file") != logs.path.is_empty(),
+        "path",
+        "it goes with the type file, and only that",
+    );
+    report.require(count_set(&[&logs.json_format, &logs.text_format]) <= 1, "", "set only one format");
+    report.accept("jsonFormat", serde_json::from_str::<serde::de::IgnoredAny>(or(&logs.json_format, "{}")));
+    report.unsupported("enabled", &logs.enabled, NO_EFFECT);
+}
+
+fn exposed(expose: &Expose, report: &mut Report) -> Option<Vec<ExposedPath>> {
+    report.unsupported("expose.checks", &expose.checks, "list the paths of the checks under expose.paths");
+    report.each("expose.paths", &expose.paths, |path, report| {
+        report.require(path.path.starts_with('/'), "path", "a path must begin with `/`");
+        report.require(path.listener_port > 0 && path.local_path_port > 0, "", "set listenerPort and localPathPort");
+        report.one_of("protocol", &path.protocol.to_ascii_lowercase(), ["http", "http2"]);
+    });
+    (!expose.paths.is_empty()).then(|| expose.paths.clone())
+}
+
+fn missing_guard(extensions: &[EnvoyExtension], report: &mut Report) -> Option<String> {
+    report.each("envoyExtensions", extensions, |extension, report| {
+        report.require(!extension.name.is_empty(), "name", "the name is missing");
+        let consequence =
+            if extension.restricts_access() { "makes the service refuse all traffic" } else { "has no effect" };
+        report.unsupported("", &true, &format!("the Envoy extension {} {consequence}", extension.name));
+    });
+    extensions.iter().find(|extension| extension.restricts_access()).map(|extension| extension.name.clone())
+}
+
+fn rate_limits(limit: &InstanceRateLimit, report: &mut Report) -> Vec<RateRule> {
+    let rate = |per_second, burst| Rate { per_second, burst: if burst == 0 { per_second } else { burst } };
+    let mut rules = report.each("routes", &limit.routes, |route, report| {
+        let RouteRateLimit { path_exact, path_prefix, path_regex, requests_per_second, requests_max_burst } = route;
+        let has_path = count_set(&[path_exact, path_prefix, path_regex]) > 0;
+        report.require(has_path, "", "set one of pathExact, pathPrefix and pathRegex");
+        report.require(*requests_per_second > 0, "requestsPerSecond", "it must be above 0");
+        let path = matching::path(path_exact, path_prefix, path_regex, report);
+        RateRule { path, rate: rate(*requests_per_second, *requests_max_burst) }
+    });
+    let InstanceRateLimit { requests_per_second, requests_max_burst, .. } = *limit;
+    report.require(
+        requests_max_burst == 0 || requests_per_second > 0,
+        "requestsMaxBurst",
+        "it needs requestsPerSecond",
+    );
+    let overall = RateRule { path: PathMatch::Any, rate: rate(requests_per_second, requests_max_burst) };
+    rules.extend((requests_per_second > 0).then_some(overall));
+    rules
+}
+
+impl Lower for Mesh {
+    type Output = MeshSettings;
+
+    fn lower(&self, _: &Entry, report: &mut Report) -> MeshSettings {
+        report.unsupported("peering", &self.peering, NO_EFFECT);
+        report.unsupported("validateClusters", &self.validate_clusters, "every chain is validated anyway");
+        report.unsupported("transparentProxy", &self.transparent_proxy, "no traffic is captured");
+        let incoming = report.within("tls.incoming", |report| tls_versions(&self.tls.incoming, report));
+        let outgoing = report.within("tls.outgoing", |report| tls_versions(&self.tls.outgoing, report));
+        let written = &self.http.incoming.request_normalization;
+        let normalization =
+            report.within("http.incoming.requestNormalization", |report| normalization(written, report));
+        MeshSettings { tls: TlsPolicy { incoming, outgoing }, normalization }
+    }
+}
+
+fn tls_versions(tls: &TlsSettings, report: &mut Report) -> TlsVersions {
+    let minors =
+        [("TLS_AUTO", None), ("TLSv1_0", Some(0)), ("TLSv1_1", Some(1)), ("TLSv1_2", Some(2)), ("TLSv1_3", Some(3))];
+    let min = report.choose("tlsMinVersion", &tls.tls_min_version, &minors).flatten();
+    let max = report.choose("tlsMaxVersion", &tls.tls_max_version, &minors).flatten().unwrap_or(3);
+    report.require(min <= Some(max), "tlsMaxVersion", "it is below tlsMinVersion");
+    report.require(tls.cipher_suites.is_empty() || min != Some(3), "cipherSuites", "TLS 1.3 has none to choose");
+    report.unsupported("tlsMinVersion", &matches!(min, Some(0 | 1)), "the lowest version is TLS 1.2");
+    report.unsupported("tlsMaxVersion", &(max < 3), "TLS 1.3 is always offered");
+    report.unsupported("cipherSuites", &tls.cipher_suites, "the ECDHE suites with AES-GCM or ChaCha20 are offered");
+    TlsVersions { min: if min == Some(3) { TlsVersion::V1_3 } else { TlsVersion::V1_2 } }
+}
+
+fn normalization(written: &RequestNormalization, report: &mut Report) -> Normalization {
+    let slashes = [
+        ("IMPLEMENTATION_SPECIFIC_DEFAULT", EscapedSlashes::Keep),
+        ("KEEP_UNCHANGED", EscapedSlashes::Keep),
+        ("REJECT_REQUEST", EscapedSlashes::Reject),
+        ("UNESCAPE_AND_REDIRECT", EscapedSlashes::Redirect),
+        ("UNESCAPE_AND_FORWARD", EscapedSlashes::Unescape),
+    ];
+    let underscores =
+        [("ALLOW", Underscores::Allow), ("REJECT_REQUEST", Underscores::Reject), ("DROP_HEADER", Underscores::Drop)];
+    let slashes = report.choose("pathWithEscapedSlashesAction", &written.path_with_escaped_slashes_action, &slashes);
+    let underscores =
+        report.choose("headersWithUnderscoresAction", &written.headers_with_underscores_action, &underscores);
+    Normalization {
+        keep_path: written.insecure_disable_path_normalization,
+        merge_slashes: written.merge_slashes,
+        escaped_slashes: slashes.unwrap_or_default(),
+        underscores: underscores.unwrap_or_default(),
+    }
+}

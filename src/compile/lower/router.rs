@@ -1,0 +1,83 @@
+//! ServiceRouter.
+
+use super::extensions::{self, MirrorRule};
+use super::{Lower, Report, matching};
+use crate::model::{self, Code, Diagnostic, Entry, HeaderModifiers, Labels, RouteDestination, ServiceRouter};
+use crate::routing::{HeaderEdits, Matcher, PathMatch, RetryOn, RetryPolicy, Route, Template, Timeouts};
+
+const MAX_ROUTES: usize = 10_000;
+
+pub struct Routes {
+    /// Without their legs, and with the final catch-all.
+    pub routes: Vec<Route>,
+    pub mirrors: Vec<MirrorRule>,
+}
+
+impl Default for Routes {
+    fn default() -> Self {
+        let matcher = Matcher { path: PathMatch::Prefix("/".into()), ..Matcher::default() };
+        Self { routes: vec![Route { matcher, ..Route::default() }], mirrors: Vec::new() }
+    }
+}
+
+impl Lower for ServiceRouter {
+    type Output = Routes;
+
+    fn lower(&self, entry: &Entry, report: &mut Report) -> Routes {
+        if self.routes.len() > MAX_ROUTES {
+            report.add("routes", Diagnostic::error(Code::Limit, format!("more than the limit of {MAX_ROUTES} routes")));
+            return Routes::default();
+        }
+        let mut routes = report.each("routes", &self.routes, route);
+        routes.extend(Routes::default().routes);
+        extensions::add_faults(entry, &mut routes, report);
+        Routes { mirrors: extensions::mirrors(entry, routes.len(), report), routes }
+    }
+}
+
+fn route(route: &model::Route, report: &mut Report) -> Route {
+    let (http, to) = (&route.r#match.http, &route.destination);
+    let matcher = report.within("match.http", |report| matching::matcher(http, report));
+    report.within("destination", |report| {
+        let rewrite = &to.prefix_rewrite;
+        let has_literal_path = !http.path_exact.is_empty() || !http.path_prefix.is_empty();
+        report.require(rewrite.is_empty() || has_literal_path, "prefixRewrite", "it needs pathExact or pathPrefix");
+        let is_path = !rewrite.contains(|c: char| c.is_control() || c == ' ');
+        report.require(is_path, "prefixRewrite", "a path cannot hold a space or a control character");
+        report.partition("partition", &to.partition);
+        Route {
+            matcher,
+            prefix_rewrite: (!rewrite.is_empty()).then(|| rewrite.clone()),
+            timeouts: Timeouts { request: to.request_timeout.positive(), idle: to.idle_timeout.positive() },
+            retry: retry(to, report),
+            request_edits: report.within("requestHeaders", |report| header_edits(&to.request_headers, report)),
+            response_edits: report.within("responseHeaders", |report| header_edits(&to.response_headers, report)),
+            ..Route::default()
+        }
+    })
+}
+
+fn retry(to: &RouteDestination, report: &mut Report) -> RetryPolicy {
+    let named = report.each("retryOn", &to.retry_on, |name, report| report.choose("", name, &RetryOn::NAMES));
+    let statuses = to.retry_on_status_codes.iter().map(|code| u16::try_from(*code).ok().map(RetryOn::Status));
+    let connect = to.retry_on_connect_failure.then_some(RetryOn::ConnectFailure);
+    let on: Vec<_> = named.into_iter().chain(statuses).chain([connect]).flatten().collect();
+    if on.is_empty() && to.retry_on.is_empty() && to.num_retries > 0 {
+        let warning = Diagnostic::warning(Code::NoEffect, "nothing says when to retry");
+        report.add("numRetries", warning.hint("set retryOn, retryOnStatusCodes or retryOnConnectFailure"));
+    }
+    RetryPolicy { retries: if on.is_empty() { 0 } else { to.num_retries.max(1) }, on }
+}
+
+pub fn header_edits(modifiers: &HeaderModifiers, report: &mut Report) -> HeaderEdits {
+    let mut templates = |field: &str, values: &Labels| {
+        let one = |(name, value): (&String, &String)| {
+            let template = HeaderEdits::check_name(name).and_then(|()| Template::parse(value));
+            Some((name.clone(), report.accept(&format!("{field}.{name}"), template)?))
+        };
+        values.iter().filter_map(one).collect()
+    };
+    let (set, add) = (templates("set", &modifiers.set), templates("add", &modifiers.add));
+    report.each("remove", &modifiers.remove, |name, report| report.accept("", HeaderEdits::check_name(name)));
+    HeaderEdits { remove: modifiers.remove.clone(), set, add }
+}

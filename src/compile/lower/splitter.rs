@@ -1,0 +1,40 @@
+//! ServiceSplitter.
+
+use super::{Lower, Report, extensions, header_edits};
+use crate::model::{Entry, ServiceSplitter, Split, is_unset, referenced};
+use crate::routing::Subject;
+
+/// How a leg is drawn.
+#[derive(Clone, Default)]
+pub struct Drawing {
+    pub sticky: Option<Subject>,
+    pub redistribute: bool,
+}
+
+impl Lower for ServiceSplitter {
+    type Output = Drawing;
+
+    fn lower(&self, entry: &Entry, report: &mut Report) -> Drawing {
+        let mut seen = foldhash::HashSet::default();
+        report.each("splits", &self.splits, |split, report| {
+            report.require((0..=Split::WHOLE).contains(&split.hundredths()), "weight", "a weight is from 0 to 100");
+            let place =
+                (referenced(&entry.name, &split.namespace, &split.service), &split.service_subset, &split.partition);
+            let has_modifiers = !is_unset(&split.request_headers) || !is_unset(&split.response_headers);
+            report.require(has_modifiers || seen.insert(place), "", "an earlier split has the same service and subset");
+            report.within("requestHeaders", |report| header_edits(&split.request_headers, report));
+            report.within("responseHeaders", |report| header_edits(&split.response_headers, report));
+            report.partition("partition", &split.partition);
+        });
+        let total = self.splits.iter().map(Split::hundredths).fold(0, i64::saturating_add);
+        if self.splits.is_empty() {
+            report.refuse("splits", "a splitter needs at least one split");
+        } else if total != Split::WHOLE {
+            report.refuse("splits", format_args!("the weights add up to {}, and must to 100", total as f64 / 100.0));
+        }
+        Drawing {
+            sticky: extensions::sticky(entry, report),
+            redistribute: extensions::switch(entry, extensions::REDISTRIBUTE, report),
+        }
+    }
+}
