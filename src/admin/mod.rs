@@ -1,1 +1,106 @@
+//! The admin listener. It is read-only, and shows no key or token.
 
+mod scrape;
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, HOST};
+use http::uri::Authority;
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use serde_json::json;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+use crate::explain;
+use crate::proxy::Proxy;
+
+const MAX_CONNECTIONS: usize = 256;
+const MAX_QUESTION_BYTES: usize = 256 * 1024;
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+
+type Reply = Response<Full<Bytes>>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    Everything,
+    /// `/ready` and `/metrics`, which are safe to open to a cluster.
+    Probes,
+}
+
+pub async fn serve(listener: TcpListener, scope: Scope, proxy: Arc<Proxy>) {
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        let Ok((socket, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        let proxy = proxy.clone();
+        tokio::spawn(async move {
+            let service = hyper::service::service_fn(|request| async {
+                Ok::<_, Infallible>(reply(request, scope, &proxy).await)
+            });
+            let mut builder = http1::Builder::new();
+            builder.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).half_close(true);
+            // A connection that breaks concerns only its caller.
+            let _ = builder.serve_connection(TokioIo::new(socket), service).await;
+            drop(place);
+        });
+    }
+}
+
+async fn reply(request: Request<Incoming>, scope: Scope, proxy: &Proxy) -> Reply {
+    let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
+    if scope == Scope::Everything && !is_addressed_directly(&request) {
+        let why = "the Host must be localhost or an IP address; --probes opens /ready and /metrics to any";
+        return text(StatusCode::FORBIDDEN, why);
+    }
+    match request.uri().path() {
+        "/ready" if is_read => match proxy.readiness() {
+            Ok(()) => text(StatusCode::OK, "ready"),
+            Err(why) => text(StatusCode::SERVICE_UNAVAILABLE, why),
+        },
+        "/metrics" if is_read => match scrape::render(proxy) {
+            Ok(metrics) => typed(StatusCode::OK, prometheus::TEXT_FORMAT, metrics),
+            Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, error),
+        },
+        _ if scope == Scope::Probes => text(StatusCode::NOT_FOUND, "this listener has only /ready and /metrics"),
+        "/status" if is_read => {
+            let version = proxy.live.table.get().map(|table| table.version.clone());
+            json(&json!({"version": version, "ready": proxy.readiness().is_ok(), "problems": proxy.problems()}))
+        }
+        _ => text(StatusCode::NOT_FOUND, "try GET /ready, /metrics or /status, or POST /explain"),
+    }
+}
+
+/// A web page can reach a loopback listener through a name of its own that it points there, but not under these.
+fn is_addressed_directly(request: &Request<Incoming>) -> bool {
+    let Some(host) = request.headers().get(HOST) else { return true };
+    Authority::try_from(host.as_bytes()).is_ok_and(|authority| {
+        let host = authority.host().trim_matches(['[', ']']);
+        host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok()
+    })
+}
+
+fn json(value: &serde_json::Value) -> Reply {
+    typed(StatusCode::OK, "application/json", value.to_string())
+}
+
+fn text(status: StatusCode, message: impl std::fmt::Display) -> Reply {
+    typed(status, "text/plain; charset=utf-8", format!("{message}\n"))
+}
+
+fn typed(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Reply {
+    let mut reply = Response::new(Full::new(body.into()));
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(CONTENT_TYPE, http::HeaderValue::from_static(content_type));
+    reply.headers_mut().insert("x-content-type-options", http::HeaderValue::from_static("nosniff"));
+    reply
+}

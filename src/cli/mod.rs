@@ -3,6 +3,9 @@
 mod ca;
 mod demo;
 mod inspect;
+mod local;
+mod run;
+mod sidecar;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -20,6 +23,8 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Demo(demo::Command),
+    Sidecar(sidecar::Command),
+    Local(local::Command),
     #[command(flatten)]
     Inspect(inspect::Command),
     Ca(ca::Command),
@@ -33,6 +38,8 @@ enum Command {
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Demo(command) => command.run(),
+        Command::Sidecar(command) => command.run(),
+        Command::Local(command) => command.run(),
         Command::Inspect(command) => command.run(),
         Command::Ca(command) => command.run(),
         Command::Completions { shell } => print_completions(shell),

@@ -88,6 +88,23 @@ impl Reason {
 }
 
 impl Fault {
+    pub fn may_have_been_seen(&self) -> bool {
+        matches!(self.delivery, Delivery::Stale | Delivery::Uncertain)
+    }
+
+    /// An injected status is mapped as gRPC maps any HTTP status.
+    pub fn grpc_status(&self) -> u8 {
+        match self.status {
+            status if status == self.reason.status() => self.reason.grpc_status(),
+            400 => 13,
+            401 => 16,
+            403 => 7,
+            404 => 12,
+            429 | 502..=504 => 14,
+            _ => 2,
+        }
+    }
+
     pub fn with_delivery(self, delivery: Delivery) -> Self {
         Self { delivery, ..self }
     }

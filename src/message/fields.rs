@@ -165,6 +165,11 @@ impl Fields {
         self.lines.len()
     }
 
+    /// The bytes of all lines.
+    pub fn size(&self) -> usize {
+        self.lines.iter().map(|line| (line.end - line.start) as usize).sum()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.lines.is_empty()
     }

@@ -96,6 +96,10 @@ impl Head {
         }
     }
 
+    pub fn size(&self) -> usize {
+        self.method.len() + self.text.len() + self.fields.size()
+    }
+
     pub fn is_idempotent(&self) -> bool {
         matches!(self.method(), b"GET" | b"HEAD" | b"OPTIONS" | b"TRACE" | b"PUT" | b"DELETE")
     }

@@ -30,6 +30,17 @@ pub enum Part {
 impl Part {
     pub const END: Self = Self::Data { bytes: Bytes::new(), last: true };
 
+    /// Roughly the memory that it holds, which is never nothing.
+    pub fn size(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::Head(head) => head.size(),
+                Self::Data { bytes, .. } => bytes.len(),
+                Self::Trailers(trailers) => trailers.size(),
+                Self::Hangup => 0,
+            }
+    }
+
     /// Whether the message is complete with this part.
     pub fn is_last(&self) -> bool {
         match self {

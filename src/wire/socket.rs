@@ -1,6 +1,6 @@
 //! TCP and Unix sockets that hold no buffer while they are idle.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
@@ -28,6 +28,7 @@ pub struct Socket {
     stream: Stream,
     /// TLS asks for 4 KiB at a time, which must not mean a system call each.
     read_ahead: BytesMut,
+    close_is_reset: Cell<bool>,
 }
 
 enum Stream {
@@ -85,10 +86,12 @@ impl Socket {
         self.options().peek(&mut [MaybeUninit::uninit()]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 
-    /// Makes the close a reset, which the peer cannot take for the end of a message.
-    pub fn reset_on_close(&self) {
+    /// A reset is a close that the peer cannot take for the end of a message.
+    pub fn set_close_is_reset(&self, is_reset: bool) {
         // This fails only on a socket that is broken already.
-        let _ = self.options().set_linger(Some(Duration::ZERO));
+        if self.close_is_reset.replace(is_reset) != is_reset {
+            let _ = self.options().set_linger(is_reset.then_some(Duration::ZERO));
+        }
     }
 
     pub fn options(&self) -> SockRef<'_> {
@@ -98,7 +101,7 @@ impl Socket {
 
 impl From<Stream> for Socket {
     fn from(stream: Stream) -> Self {
-        Self { stream, read_ahead: BytesMut::new() }
+        Self { stream, read_ahead: BytesMut::new(), close_is_reset: Cell::new(false) }
     }
 }
 

@@ -235,8 +235,13 @@ impl Codec {
         self.exchange.writing == Progress::Body(Encoder::UntilClose)
     }
 
-    pub fn has_input(&self) -> bool {
-        !self.input.is_empty()
+    /// What has arrived and is not decoded yet.
+    pub fn input(&self) -> &[u8] {
+        &self.input
+    }
+
+    pub fn take_input(&mut self) -> BytesMut {
+        std::mem::take(&mut self.input)
     }
 
     pub fn keep_alive_hint(&self) -> Option<Duration> {

@@ -61,13 +61,14 @@ impl Connection {
         connection
     }
 
-    /// Hands back bytes that were read to tell the protocol.
-    pub fn unread(&mut self, bytes: BytesMut) {
-        self.codec.receive(bytes);
+    /// What has arrived and is not decoded yet.
+    pub fn input(&self) -> &[u8] {
+        self.codec.input()
     }
 
-    pub fn has_partial_head(&self) -> bool {
-        self.codec.has_input()
+    /// For a caller that turns out to speak HTTP/2.
+    pub fn into_transport(mut self) -> (Transport, BytesMut) {
+        (self.transport, self.codec.take_input())
     }
 
     pub fn keep_alive_hint(&self) -> Option<Duration> {
@@ -95,11 +96,26 @@ impl Connection {
             let skip_body = async { while poll_fn(|cx| self.poll_recv(cx)).await.is_ok_and(|part| !part.is_last()) {} };
             return tokio::time::timeout(LINGER, skip_body).await.is_ok() && self.restart();
         }
-        let may_have_more = !self.input_ended && (!self.codec.has_read_all() || self.codec.has_input());
-        if may_have_more || self.transport.is_tls() {
-            self.transport.close(if may_have_more { LINGER } else { Duration::ZERO }).await;
+        if !self.input_ended && (!self.codec.has_read_all() || !self.input().is_empty()) {
+            self.transport.close(LINGER).await;
+        } else {
+            self.close().await;
         }
         false
+    }
+
+    /// Says goodbye in TLS, whose peers take a bare close for an attack.
+    pub async fn close(&mut self) {
+        if self.transport.is_tls() {
+            self.transport.close(Duration::ZERO).await;
+        }
+    }
+
+    /// Until a message that ends with the connection is complete, a close must not look like its end.
+    fn guard_open_end(&self) {
+        if self.codec.writes_until_close() {
+            self.transport.socket().set_close_is_reset(true);
+        }
     }
 
     fn note(&mut self, encoded: Result<(), &'static str>) {
@@ -136,10 +152,11 @@ impl Pipe for Connection {
         }
         loop {
             if let Some(part) = self.codec.decode()? {
+                self.guard_open_end();
                 return Poll::Ready(Ok(part));
             }
             // The next request waits its turn, and early bytes of a tunnel wait for the grant.
-            let is_between_messages = self.codec.has_read_all() && (self.codec.has_input() || self.input_ended);
+            let is_between_messages = self.codec.has_read_all() && (!self.input().is_empty() || self.input_ended);
             if is_between_messages || self.is_raw && !self.answered {
                 return Poll::Pending;
             }
@@ -168,10 +185,12 @@ impl Pipe for Connection {
         }
         if self.is_raw {
             self.answered = true;
-            return self.codec.open_tunnel();
+            self.codec.open_tunnel();
+        } else {
+            let encoded = self.codec.encode_head(head);
+            self.note(encoded);
         }
-        let encoded = self.codec.encode_head(head);
-        self.note(encoded);
+        self.guard_open_end();
     }
 
     fn send(&mut self, part: Part) {
@@ -192,6 +211,7 @@ impl Pipe for Connection {
         if flushed.is_ok() && self.shutdown == Shutdown::Wanted {
             flushed = ready!(self.transport.poll_shutdown(cx));
             self.shutdown = Shutdown::Done;
+            self.transport.socket().set_close_is_reset(false);
         }
         Poll::Ready(flushed.map_err(|error| {
             let fault = self.lost(Some(error));
@@ -201,6 +221,9 @@ impl Pipe for Connection {
     }
 
     fn abort(&mut self, fault: &Fault) {
+        if self.is_raw {
+            self.transport.socket().set_close_is_reset(true);
+        }
         self.write_fault = Some(Box::new(fault.clone()));
     }
 
@@ -210,13 +233,5 @@ impl Pipe for Connection {
 
     fn close_after_response(&mut self) {
         self.codec.close_after_exchange();
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        if self.codec.writes_until_close() || self.is_raw && !self.answered || self.shutdown == Shutdown::Wanted {
-            self.transport.socket().reset_on_close();
-        }
     }
 }

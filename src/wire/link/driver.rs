@@ -51,6 +51,10 @@ impl Link {
         Stream { link: self.clone(), id: Some(id), port: 0 }
     }
 
+    pub fn is(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
+    }
+
     pub fn session(&self) -> Ref<'_, Session> {
         self.0.session.borrow()
     }

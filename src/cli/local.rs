@@ -1,0 +1,38 @@
+//! `pointsman local`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use super::run::{Kind, ProxyFlags, socket_address};
+use crate::compile::{Options, Purpose};
+use crate::identity::ServiceName;
+use crate::live::Live;
+use crate::source::files;
+
+/// Run the same chains as a standalone proxy, in plain text to the instances' own ports
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  pointsman local --listen 127.0.0.1:9000 --config config/canary
+  curl -H 'Host: my-app' http://127.0.0.1:9000/")]
+pub struct Command {
+    /// Where to accept requests
+    #[arg(long, value_name = "ADDR", env = "POINTSMAN_LISTEN", value_parser = socket_address)]
+    listen: SocketAddr,
+    /// Files or folders with config entries and service definitions
+    #[arg(long, value_name = "PATH", env = "POINTSMAN_CONFIG", num_args = 1.., required = true)]
+    config: Vec<PathBuf>,
+    /// Send everything to this service [default: the one that Host names]
+    #[arg(long, value_name = "NAME", env = "POINTSMAN_SERVICE")]
+    service: Option<ServiceName>,
+    #[command(flatten)]
+    proxy: ProxyFlags,
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let options = Options::new(Purpose::Local { listen: self.listen.into(), service: self.service });
+        self.proxy.run(Kind::Local, async |live: &Arc<Live>| files::start(self.config, options, live.clone()))
+    }
+}

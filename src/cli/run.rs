@@ -1,0 +1,201 @@
+//! What every kind of proxy has in common: its flags, and its life from start to drain.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::admin::{self, Scope};
+use crate::live::Live;
+use crate::proxy::{Options, Proxy};
+use crate::telemetry::{AccessLog, LineWriter, LogFormat, Metrics, Telemetry, Tracer};
+
+const USUAL_ADMIN_PORT: u16 = 19000;
+const MAX_SIDECAR_WORKERS: usize = 2;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Running")]
+pub struct ProxyFlags {
+    /// Worker threads [default: the CPU quota; at most 2, except in a gateway]
+    #[arg(long, value_name = "N", env = "POINTSMAN_WORKERS")]
+    workers: Option<NonZeroU16>,
+    /// The admin listener [default: 127.0.0.1:19000, or any free port if that is taken]
+    #[arg(long, value_name = "ADDR", env = "POINTSMAN_ADMIN", value_parser = socket_address)]
+    admin: Option<SocketAddr>,
+    /// A second listener with only /ready and /metrics, to open to a cluster
+    #[arg(long, value_name = "ADDR", env = "POINTSMAN_PROBES", value_parser = socket_address)]
+    probes: Option<SocketAddr>,
+    /// Connections accepted at once, and streams on one link [default: what the limit on open files allows]
+    #[arg(long, value_name = "N", env = "POINTSMAN_MAX_CONNECTIONS")]
+    max_connections: Option<u32>,
+    /// How long a caller may take over the head of a request
+    #[arg(long, value_name = "TIME", env = "POINTSMAN_HEAD_TIMEOUT", default_value = "30s")]
+    head_timeout: humantime::Duration,
+    /// After SIGTERM, how long new requests are still served
+    #[arg(long, value_name = "TIME", env = "POINTSMAN_DRAIN_LEAD", default_value = "2s")]
+    drain_lead: humantime::Duration,
+    /// After SIGTERM, when to exit even with work left
+    #[arg(long, value_name = "TIME", env = "POINTSMAN_DRAIN_DEADLINE", default_value = "30s")]
+    drain_deadline: humantime::Duration,
+    /// Append a line for each request to this file, or to stdout for -
+    #[arg(long, value_name = "FILE", env = "POINTSMAN_ACCESS_LOG")]
+    access_log: Option<PathBuf>,
+    /// The form of those lines
+    #[arg(long, value_name = "FORMAT", env = "POINTSMAN_ACCESS_LOG_FORMAT", default_value = "json")]
+    access_log_format: LogFormat,
+    /// Send spans of sampled requests to this OTLP/HTTP collector, such as http://localhost:4318
+    #[arg(long, value_name = "URL", env = "POINTSMAN_OTLP")]
+    otlp: Option<String>,
+    /// Begin a trace for this share of the requests that have none
+    #[arg(long, value_name = "PERCENT", env = "POINTSMAN_TRACE_PERCENT", default_value = "0", requires = "otlp")]
+    trace_percent: f64,
+    /// The least that is logged: error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", env = "POINTSMAN_LOG_LEVEL", default_value = "info")]
+    log_level: tracing::Level,
+    /// Exit when stdin ends, so as not to outlive the process that started us
+    #[arg(long, hide = true)]
+    exit_with_stdin: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Sidecar,
+    Local,
+}
+
+impl ProxyFlags {
+    /// `start_sources` feeds the proxy. It runs inside a runtime that lasts as long as the process.
+    pub fn run(
+        self,
+        kind: Kind,
+        start_sources: impl AsyncFnOnce(&Arc<Live>) -> anyhow::Result<()>,
+    ) -> anyhow::Result<ExitCode> {
+        let log = start_logging(self.log_level)?;
+        if self.exit_with_stdin {
+            std::thread::spawn(|| {
+                drop(io::copy(&mut io::stdin(), &mut io::sink()));
+                std::process::exit(0);
+            });
+        }
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let outcome = runtime.block_on(self.serve(kind, start_sources));
+        log.finish();
+        runtime.shutdown_background();
+        outcome.map(|()| ExitCode::SUCCESS)
+    }
+
+    async fn serve(
+        &self,
+        kind: Kind,
+        start_sources: impl AsyncFnOnce(&Arc<Live>) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let (live, options) = (Arc::new(Live::default()), self.options(kind));
+        let (mut hangup, reloading) = (signal(SignalKind::hangup())?, live.clone());
+        tokio::spawn(async move {
+            while hangup.recv().await.is_some() {
+                reloading.reload.raise();
+            }
+        });
+        tokio::select! {
+            started = start_sources(&live) => started?,
+            _ = terminate.recv() => return Ok(()),
+            _ = interrupt.recv() => return Ok(()),
+        }
+        tokio::spawn(crate::checks::run(live.clone()));
+        let admin = self.bind_admin().await?;
+        let proxy = Proxy::start(live.clone(), self.telemetry(&live)?, options)?;
+        tracing::info!("admin on http://{}/", admin.local_addr()?);
+        tokio::spawn(admin::serve(admin, Scope::Everything, proxy.clone()));
+        if let Some(address) = self.probes {
+            tokio::spawn(admin::serve(bind(address, "--probes").await?, Scope::Probes, proxy.clone()));
+        }
+        tokio::select! {
+            Err(error) = proxy.listening() => return Err(error),
+            _ = interrupt.recv() => return Ok(()),
+            _ = terminate.recv() => tracing::info!("draining"),
+        }
+        tokio::select! {
+            finished = proxy.drain() => if !finished { tracing::warn!("--drain-deadline has passed with work left") },
+            _ = interrupt.recv() => {}
+        }
+        proxy.telemetry.access_log.iter().for_each(|log| log.lines.finish());
+        Ok(())
+    }
+
+    fn options(&self, kind: Kind) -> Options {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let files = raise_file_limit();
+        Options {
+            workers: self.workers.map_or(cores.min(MAX_SIDECAR_WORKERS), |workers| workers.get().into()),
+            needs_certificate: kind != Kind::Local,
+            is_sidecar: kind == Kind::Sidecar,
+            head_timeout: self.head_timeout.into(),
+            // The rest is for connections to upstreams, files and the admin listener.
+            max_connections: self.max_connections.unwrap_or((files - files / 8).saturating_sub(32).max(1)),
+            drain_lead: self.drain_lead.into(),
+            drain_deadline: Duration::from(self.drain_deadline),
+        }
+    }
+
+    fn telemetry(&self, live: &Arc<Live>) -> anyhow::Result<Telemetry> {
+        let open = |path: &PathBuf| match path.to_str() {
+            Some("-") => LineWriter::start(io::stdout()),
+            _ => LineWriter::start(File::options().create(true).append(true).open(path)?),
+        };
+        let lines =
+            self.access_log.as_ref().map(|path| open(path).with_context(|| format!("--access-log {}", path.display())));
+        let tracer =
+            self.otlp.as_ref().map(|url| Tracer::new(url, self.trace_percent / 100.).context("--otlp").map(Arc::new));
+        let (lines, tracer) = (lines.transpose()?, tracer.transpose()?);
+        let access_log = lines.map(|lines| AccessLog { lines, format: self.access_log_format });
+        Ok(Telemetry { metrics: Arc::new(Metrics::new()?), access_log, tracer })
+    }
+
+    async fn bind_admin(&self) -> anyhow::Result<TcpListener> {
+        if let Some(address) = self.admin {
+            return bind(address, "--admin").await;
+        }
+        Ok(match TcpListener::bind((Ipv4Addr::LOCALHOST, USUAL_ADMIN_PORT)).await {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
+            bound => bound?,
+        })
+    }
+}
+
+pub fn start_logging(level: tracing::Level) -> io::Result<LineWriter> {
+    let log = LineWriter::start(io::stderr())?;
+    let writer = log.clone();
+    tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(move || writer.clone()).init();
+    Ok(log)
+}
+
+async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("{flag}: cannot listen on {address}"))
+}
+
+/// `HOST:PORT`, or a port alone for loopback.
+pub fn socket_address(text: &str) -> io::Result<SocketAddr> {
+    if let Ok(port) = text.trim_start_matches(':').parse::<u16>() {
+        return Ok((Ipv4Addr::LOCALHOST, port).into());
+    }
+    let addresses = std::net::ToSocketAddrs::to_socket_addrs(text)?;
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| ErrorKind::NotFound.into())
+}
+
+/// Takes all the open files that we are allowed, and returns how many that is.
+fn raise_file_limit() -> u32 {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    // If this is refused, the present limit serves.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20) as u32
+}

@@ -1,0 +1,48 @@
+//! `pointsman sidecar`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Context;
+
+use super::run::{Kind, ProxyFlags};
+use crate::compile::{Options, Purpose};
+use crate::live::Live;
+use crate::routing::Action;
+use crate::source::{certs, files};
+
+/// Run the sidecar of one instance
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  pointsman ca init && pointsman ca issue web
+  pointsman sidecar --for web-1 --config config/canary --certs certs")]
+pub struct Command {
+    /// The id of the instance, as in its service definition
+    #[arg(long = "for", value_name = "ID", env = "POINTSMAN_FOR")]
+    id: String,
+    /// Files or folders with config entries and service definitions
+    #[arg(long, value_name = "PATH", env = "POINTSMAN_CONFIG", num_args = 1.., required = true)]
+    config: Vec<PathBuf>,
+    /// The folder with ca.pem, SERVICE.pem and SERVICE.key
+    #[arg(long, value_name = "DIR", env = "POINTSMAN_CERTS", default_value = "certs")]
+    certs: PathBuf,
+    /// What happens to a caller that no intention names
+    #[arg(long, value_name = "ACTION", env = "POINTSMAN_DEFAULT_INTENTION", default_value = "allow", value_parser = ["allow", "deny"])]
+    default_intention: String,
+    #[command(flatten)]
+    proxy: ProxyFlags,
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let mut options = Options::new(Purpose::Sidecar { id: self.id });
+        options.default_intention = if self.default_intention == "deny" { Action::Deny } else { Action::Allow };
+        self.proxy.run(Kind::Sidecar, async |live: &Arc<Live>| {
+            files::start(self.config, options, live.clone())?;
+            let service =
+                live.table.get().and_then(|table| table.caller.clone()).context("the instance has no service")?;
+            certs::start(&self.certs, &service, live.clone())
+        })
+    }
+}

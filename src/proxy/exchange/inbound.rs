@@ -1,0 +1,125 @@
+//! The callee's side: normalise, authorise, limit, and pass to the application.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use tokio::task::spawn_local;
+
+use super::{Exchange, supply_host};
+use crate::address::Address;
+use crate::message::{Fault, Fields, Head, Known, Reason};
+use crate::proxy::serve::{MeshCaller, Origin, serve_http};
+use crate::proxy::trust;
+use crate::routing::{LocalService, Normalized, Role, Status, Table};
+use crate::wire::http1::{self, PROXY_LINE, Side};
+use crate::wire::{Pipe, Socket, Transport};
+
+/// The application that a caller means, by the certificate that it asked for and the port that it names.
+pub fn local_service<'a>(table: &'a Table, origin: &Origin, port: u16) -> Result<&'a Arc<LocalService>, Fault> {
+    let (Some(Role::Inbound(services)), Some(caller)) = (table.role(origin.listener()), &origin.mesh) else {
+        return Err(Reason::Draining.because("this listener has been removed"));
+    };
+    let on_port =
+        |service: &&Arc<LocalService>| port == 0 || app_address(service).and_then(Address::port) == Some(port);
+    let named = services.iter().filter(|service| service.name == caller.called).find(on_port);
+    named.ok_or_else(|| Reason::NotReady.because(format_args!("this sidecar serves no such port of {}", caller.called)))
+}
+
+fn app_address(service: &LocalService) -> Option<&Address> {
+    Some(&service.route.legs.first()?.primary.endpoints.first()?.address)
+}
+
+impl Exchange<'_> {
+    pub(super) async fn admit(&mut self, request: &mut Head, service: &LocalService, port: u16) -> Result<(), Fault> {
+        let (origin, worker) = (self.origin, &self.origin.worker);
+        let caller = origin.mesh.as_deref().ok_or(Reason::Denied)?;
+        if let Some(leg) = service.route.legs.first() {
+            self.relay.meter = Some(worker.upstreams.of(worker, &leg.primary).meter(worker, self.direction));
+        }
+        if caller.expires.is_some_and(|end| end < SystemTime::now()) {
+            return Err(trust::expired());
+        }
+        if request.is_tcp() && service.protocol.is_http() {
+            return Box::pin(self.serve_http_in_tunnel(request)).await;
+        }
+        if service.protocol.is_http() && service.normalization.apply(request)? == Normalized::Redirect {
+            let mut fields = Fields::default();
+            fields.append("location", request.target());
+            Box::pin(self.answer(307, fields, String::new())).await;
+            return Ok(());
+        }
+        // Before the rules, so that none can be met with a forged value.
+        describe_caller(request, service, caller, origin.remote());
+        authorise(service, caller, request)?;
+        if service.max_head_bytes.is_some_and(|limit| request.size() > limit + caller.description.len()) {
+            return Err(Reason::HeadTooLarge.because("it is over the service's maxRequestHeadersKB"));
+        }
+        if worker.own_status(service) == Status::Critical {
+            return Err(Reason::Unhealthy.into());
+        }
+        let _counted = worker.proxy.limits.admit_request(service, request, worker.proxy.started)?;
+        supply_host(request, &service.name.name);
+        tokio::select! {
+            biased;
+            outcome = self.forward(request, &service.route) => outcome,
+            fault = revoked(origin, caller, request, port) => Err(fault),
+        }
+    }
+
+    /// The caller takes an HTTP service for TCP. What it sends is read as HTTP all the same, so that intentions hold.
+    async fn serve_http_in_tunnel(&mut self, request: &Head) -> Result<(), Fault> {
+        let (ours, theirs) = Socket::pair().map_err(|error| Reason::Overloaded.because(error))?;
+        spawn_local(serve_http(self.origin.clone(), Transport::Plain(theirs)));
+        let mut inner = http1::Connection::new(Transport::Plain(ours), Side::Client);
+        inner.send_head(request);
+        self.relay.begin(request, &Default::default());
+        let grant = self.relay.response_head(&mut inner).await?;
+        self.relay.finish(&mut inner, &grant).await
+    }
+}
+
+fn authorise(service: &LocalService, caller: &MeshCaller, request: &Head) -> Result<(), Fault> {
+    service.access.admit(&caller.id.service, service.protocol.is_http().then_some(request))
+}
+
+/// Completes when a new table no longer allows an exchange that is under way.
+async fn revoked(origin: &Origin, caller: &MeshCaller, request: &Head, port: u16) -> Fault {
+    loop {
+        origin.worker.access_changed.notified().await;
+        let table = origin.worker.table().unwrap_or_default();
+        if let Ok(Err(fault)) = local_service(&table, origin, port).map(|service| authorise(service, caller, request)) {
+            return fault;
+        }
+    }
+}
+
+fn describe_caller(request: &mut Head, service: &LocalService, caller: &MeshCaller, remote: SocketAddr) {
+    if request.is_tcp() {
+        if service.forward_address {
+            request.fields.append(PROXY_LINE, proxy_line(remote, app_address(service)));
+        }
+        return;
+    }
+    request.fields.remove_known(Known::ClientCert);
+    if service.forward_identity {
+        request.fields.append("x-forwarded-client-cert", &caller.description);
+    }
+    if service.forward_address {
+        let earlier = request.fields.joined("x-forwarded-for", b", ").map(|chain| [&chain, &b", "[..]].concat());
+        request.fields.set("x-forwarded-for", [earlier.unwrap_or_default(), remote.ip().to_string().into()].concat());
+    }
+}
+
+/// Version 1 of the PROXY protocol, in which both addresses are of one family.
+fn proxy_line(remote: SocketAddr, app: Option<&Address>) -> String {
+    let (family, loopback): (_, IpAddr) = match remote {
+        SocketAddr::V4(_) => ("TCP4", std::net::Ipv4Addr::LOCALHOST.into()),
+        SocketAddr::V6(_) => ("TCP6", std::net::Ipv6Addr::LOCALHOST.into()),
+    };
+    let local = match app {
+        Some(Address::Ip(app)) if app.is_ipv4() == remote.is_ipv4() => app.ip(),
+        _ => loopback,
+    };
+    format!("PROXY {family} {} {local} {} {}", remote.ip(), remote.port(), app.and_then(Address::port).unwrap_or(0))
+}

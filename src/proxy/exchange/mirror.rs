@@ -1,0 +1,76 @@
+//! Copies of requests. Each leaves once its original is complete and runs on its own, so it cannot hold that up.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::Exchange;
+use crate::message::{Fault, Head, Part};
+use crate::proxy::serve::Origin;
+use crate::routing::{Leg, Route, Timeouts};
+use crate::telemetry::{Direction, Occurrence};
+use crate::wire::Pipe;
+
+/// For each worker.
+const MAX_IN_FLIGHT: usize = 128;
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) fn arrange(exchange: &mut Exchange, request: &Head, route: &Route) {
+    let origin = exchange.origin.clone();
+    let drawn = route.mirrors.iter().filter(|mirror| mirror.share.includes(origin.worker.random()));
+    let copy_for = |leg: &Leg| {
+        let mut copy = exchange.edit_request(request, route, leg).into_owned();
+        copy.fields.set("pointsman-mirror", "true");
+        (copy, leg.clone())
+    };
+    let copies: Vec<(Head, Leg)> = drawn.map(|mirror| copy_for(&mirror.leg)).collect();
+    if copies.is_empty() || request.asks_for_tunnel() {
+        return;
+    }
+    let send_all =
+        move |body: Option<&[Part]>| copies.into_iter().for_each(|(copy, leg)| send(&origin, copy, leg, body));
+    if exchange.relay.has_whole_request() {
+        send_all(Some(&[]));
+    } else {
+        exchange.relay.replay.on_complete = Some(Box::new(send_all));
+    }
+}
+
+fn send(origin: &Rc<Origin>, copy: Head, leg: Leg, body: Option<&[Part]>) {
+    let (origin, worker) = (origin.clone(), &origin.worker);
+    let meter = worker.upstreams.of(worker, &leg.primary).meter(worker, Direction::Mirror);
+    let Some(body) = body.filter(|_| worker.mirrors.get() < MAX_IN_FLIGHT) else {
+        return meter.count(Occurrence::Mirror("dropped"));
+    };
+    meter.count(Occurrence::Mirror("sent"));
+    let (counted, mut caller) = (worker.mirrors.enter(), Recording(body.iter().cloned().collect()));
+    let timeouts = Timeouts { request: Some(TIMEOUT), idle: Some(TIMEOUT) };
+    let route =
+        Route { legs: vec![Leg { failover: leg.failover, ..Leg::to(leg.primary) }], timeouts, ..Route::default() };
+    tokio::task::spawn_local(async move {
+        let mut exchange = Exchange::new(&origin, Direction::Mirror, &mut caller);
+        let outcome = exchange.forward(&copy, &route).await;
+        exchange.record(Some(&copy), outcome.err().as_ref());
+        drop(counted);
+    });
+}
+
+/// A caller that plays a body back and ignores the answer.
+struct Recording(VecDeque<Part>);
+
+impl Pipe for Recording {
+    fn poll_recv(&mut self, _: &mut Context) -> Poll<Result<Part, Fault>> {
+        self.0.pop_front().map_or(Poll::Pending, |part| Poll::Ready(Ok(part)))
+    }
+
+    fn send_head(&mut self, _: &Head) {}
+
+    fn send(&mut self, _: Part) {}
+
+    fn poll_flush(&mut self, _: &mut Context) -> Poll<Result<(), Fault>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn abort(&mut self, _: &Fault) {}
+}

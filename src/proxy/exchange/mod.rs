@@ -1,0 +1,145 @@
+//! One request and its response, or one TCP connection, from the first head to the count in the metrics.
+
+mod clock;
+mod forward;
+mod inbound;
+mod mirror;
+mod relay;
+mod replay;
+mod report;
+
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use inbound::local_service;
+use relay::Relay;
+
+use super::serve::Origin;
+use crate::message::{Fault, Fields, Head, Known, Length, Part, REASON_HEADER, Reason};
+use crate::routing::{Chain, Role, Table};
+use crate::telemetry::{Direction, Tracer};
+use crate::wire::Pipe;
+
+/// How long a caller may take to read an error.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+
+struct Exchange<'a> {
+    origin: &'a Rc<Origin>,
+    direction: Direction,
+    relay: Relay<'a>,
+    started: Instant,
+    notes: report::Notes,
+}
+
+/// `port` is the application's port that a link's stream names, or 0.
+pub async fn run(origin: &Rc<Origin>, caller: &mut dyn Pipe, request: Result<Head, Fault>, port: u16) {
+    let _counted = origin.worker.exchanges.enter();
+    let mut exchange = Exchange::new(origin, origin.direction, caller);
+    let (request, outcome) = match request {
+        Ok(mut request) => {
+            let outcome = exchange.dispatch(&mut request, port).await;
+            (Some(request), outcome)
+        }
+        Err(fault) => (None, Err(fault)),
+    };
+    exchange.record(request.as_ref(), outcome.as_ref().err());
+    if let Err(fault) = outcome {
+        Box::pin(exchange.fail(request.as_ref(), &fault)).await;
+    }
+}
+
+impl<'a> Exchange<'a> {
+    fn new(origin: &'a Rc<Origin>, direction: Direction, caller: &'a mut dyn Pipe) -> Self {
+        Self { origin, direction, relay: Relay::new(caller), started: Instant::now(), notes: Default::default() }
+    }
+
+    async fn dispatch(&mut self, request: &mut Head, port: u16) -> Result<(), Fault> {
+        // A reload cannot change a request halfway. Only its chain is held, so that old tables are freed.
+        let (table, telemetry) = (self.origin.worker.table()?, &self.origin.worker.proxy.telemetry);
+        if telemetry.wants_details() {
+            self.notes.config_version.clone_from(&table.version);
+            let begin = |tracer: &Arc<Tracer>| tracer.begin(request, &mut self.origin.worker.random.borrow_mut());
+            self.notes.span = telemetry.tracer.as_ref().and_then(begin).map(Box::new);
+        }
+        let chain = match table.role(self.origin.listener()) {
+            Some(Role::Inbound(_)) => {
+                let service = local_service(&table, self.origin, port)?.clone();
+                drop(table);
+                return self.admit(request, &service, port).await;
+            }
+            Some(Role::Upstream(chain) | Role::Exposed(chain)) => chain.clone(),
+            Some(Role::ByHost) => chain_for_host(&table, request)?.clone(),
+            None => {
+                self.relay.caller.close_after_response();
+                return Err(Reason::NoRoute.because("this listener has been removed"));
+            }
+        };
+        drop(table);
+        let (position, route) = chain.select(request).ok_or(Reason::NoRoute)?;
+        self.notes.route = Some(position);
+        // Only a callee's sidecar may say who is calling.
+        request.fields.remove_known(Known::ClientCert);
+        supply_host(request, &chain.service.name);
+        self.forward(request, route).await
+    }
+
+    /// Tells the caller, as an error response if it is not too late for one.
+    async fn fail(&mut self, request: Option<&Head>, fault: &Fault) {
+        let caller = &mut *self.relay.caller;
+        if self.relay.status.is_some() || caller.carries_faults() || fault.reason == Reason::CallerGone {
+            return caller.abort(fault);
+        }
+        let mut fields = Fields::default();
+        fields.append(REASON_HEADER, fault.reason.code());
+        if request.is_some_and(Head::is_grpc) {
+            fields.append("content-type", "application/grpc");
+            fields.append("grpc-status", fault.grpc_status().to_string());
+            fields.append(
+                "grpc-message",
+                fault.to_string().replace(|c: char| c == '%' || !(' '..='~').contains(&c), "?"),
+            );
+            return self.answer(200, fields, String::new()).await;
+        }
+        fields.append("content-type", "text/plain; charset=utf-8");
+        fields.append("x-content-type-options", "nosniff");
+        self.answer(fault.status, fields, format!("{fault}\n")).await;
+    }
+
+    /// Sends a response of the proxy's own.
+    async fn answer(&mut self, status: u16, mut fields: Fields, body: String) {
+        let caller = &mut *self.relay.caller;
+        let phrase = http::StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason());
+        if !body.is_empty() {
+            fields.append("content-length", body.len().to_string());
+        }
+        let mut head = Head::response(status, phrase.unwrap_or_default().as_bytes(), fields);
+        head.length = if body.is_empty() { Length::Empty } else { Length::Exact(body.len() as u64) };
+        if self.origin.is_retiring() {
+            caller.close_after_response();
+        }
+        caller.send_head(&head);
+        if !body.is_empty() {
+            caller.send(Part::Data { bytes: body.into(), last: true });
+        }
+        self.relay.status = Some(status);
+        // A caller that does not take it loses its connection.
+        let _ = tokio::time::timeout(ANSWER_TIMEOUT, poll_fn(|cx| caller.poll_flush(cx))).await;
+    }
+}
+
+fn chain_for_host<'a>(table: &'a Table, request: &Head) -> Result<&'a Arc<Chain>, Fault> {
+    let hostname = String::from_utf8_lossy(request.hostname());
+    table
+        .chain_for_host(&hostname)
+        .ok_or_else(|| Reason::NoRoute.because(format_args!("no service is named {hostname:?}")))
+}
+
+/// HTTP/1.0 callers may leave out what HTTP/1.1 requires.
+fn supply_host(request: &mut Head, service: &str) {
+    if request.fields.known(Known::Host).is_none() && !request.is_tcp() {
+        let host = if crate::identity::is_spiffe_segment(service) { service } else { "" };
+        request.fields.append("Host", host);
+    }
+}

@@ -1,0 +1,264 @@
+//! Moves the parts of a request and its response between two pipes, each no faster than its reader takes them.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use super::clock::Clock;
+use super::replay::Replay;
+use crate::message::{Delivery, Fault, Fields, Head, Known, Part, Reason};
+use crate::routing::Route;
+use crate::telemetry::Meter;
+use crate::wire::Pipe;
+
+/// How much is gathered for one write.
+const BATCH_BYTES: usize = 128 * 1024;
+
+pub struct Relay<'a> {
+    pub caller: &'a mut dyn Pipe,
+    pub meter: Option<Rc<Meter>>,
+    /// `Some` once a final head has gone to the caller.
+    pub status: Option<u16>,
+    pub grpc_status: Option<u8>,
+    pub request_bytes: u64,
+    pub response_bytes: u64,
+    pub replay: Replay,
+    upload: Flow,
+    download: Flow,
+    /// The upstream takes no more of the request, and may still answer it.
+    upload_refused: bool,
+    hung_up: bool,
+    /// The caller or the clock has ended the exchange.
+    is_over: bool,
+    clock: Clock,
+}
+
+/// One direction.
+#[derive(Default)]
+struct Flow {
+    is_done: bool,
+    is_unflushed: bool,
+    is_blocked: bool,
+}
+
+enum Broken {
+    Source(Fault),
+    Sink(Fault),
+}
+
+impl<'a> Relay<'a> {
+    pub fn new(caller: &'a mut dyn Pipe) -> Self {
+        let (upload, download, replay, clock) = Default::default();
+        let (upload_refused, hung_up, is_over) = (false, false, false);
+        Self {
+            caller,
+            meter: None,
+            status: None,
+            grpc_status: None,
+            request_bytes: 0,
+            response_bytes: 0,
+            replay,
+            upload,
+            download,
+            upload_refused,
+            hung_up,
+            is_over,
+            clock,
+        }
+    }
+
+    pub fn begin(&mut self, request: &Head, route: &Route) {
+        self.clock = Clock::new(route.timeouts);
+        self.upload.is_done = request.is_whole_message();
+        if self.upload.is_done {
+            self.clock.request_ended();
+        }
+    }
+
+    pub fn has_whole_request(&self) -> bool {
+        self.upload.is_done
+    }
+
+    pub fn can_start_over(&self) -> bool {
+        !self.is_over && self.replay.is_intact()
+    }
+
+    /// Awaits something else, unless the caller leaves or time runs out.
+    pub async fn wait<T>(&mut self, future: impl Future<Output = T>) -> Result<T, Fault> {
+        let mut future = pin!(future);
+        let waited = poll_fn(|cx| match future.as_mut().poll(cx) {
+            Poll::Ready(output) => Poll::Ready(Ok(output)),
+            Poll::Pending if let Poll::Ready(fault) = self.clock.poll_expired(cx) => Poll::Ready(Err(fault)),
+            Poll::Pending => self.caller.poll_cancelled(cx).map(Err),
+        });
+        waited.await.inspect_err(|_| self.is_over = true)
+    }
+
+    /// Relays the request, whose head `upstream` has been given, until the final head of a response comes.
+    pub fn response_head(&mut self, upstream: &mut dyn Pipe) -> impl Future<Output = Result<Head, Fault>> {
+        for part in self.replay.parts() {
+            upstream.send(part.clone());
+        }
+        (self.upload.is_unflushed, self.upload.is_blocked, self.upload_refused) = (true, false, false);
+        poll_fn(move |cx| {
+            self.poll_upload(upstream, cx)?;
+            match self.poll_download(upstream, cx)? {
+                Some(head) => Poll::Ready(Ok(head)),
+                None => self.clock.poll_expired(cx).map(|fault| Err(self.end(fault))),
+            }
+        })
+    }
+
+    /// Sends the final head to the caller, and relays the rest of both messages.
+    pub fn finish(&mut self, upstream: &mut dyn Pipe, response: &Head) -> impl Future<Output = Result<(), Fault>> {
+        self.caller.send_head(response);
+        (self.status, self.grpc_status) = (Some(response.status), grpc_status(&response.fields));
+        (self.download.is_done, self.download.is_unflushed) = (response.is_whole_message(), true);
+        self.replay.response_began();
+        let is_tunnel = response.opens_tunnel();
+        if is_tunnel {
+            self.upload.is_done = false;
+            self.clock.tunnel_opened();
+        }
+        // An application that answers early may still want the rest of the request, unless it has said no.
+        let wants_rest = response.status < 300 && !response.is_grpc();
+        poll_fn(move |cx| {
+            self.poll_download(upstream, cx)?;
+            if self.download.is_over() && (!wants_rest || self.upload.is_over()) {
+                return Poll::Ready(Ok(()));
+            }
+            let uploaded = self.poll_upload(upstream, cx);
+            if self.download.is_over() {
+                let is_cut = uploaded.is_err() || self.upload_refused || upstream.poll_cancelled(cx).is_ready();
+                if self.upload.is_over() || is_cut && !is_tunnel {
+                    return Poll::Ready(Ok(()));
+                } else if is_cut {
+                    return Poll::Ready(uploaded.and(Err(Reason::UpstreamReset.into())));
+                }
+            }
+            uploaded?;
+            if is_tunnel && (self.upload.is_done || self.download.is_done) {
+                self.clock.half_closed();
+            }
+            self.clock.poll_expired(cx).map(Err)
+        })
+    }
+
+    fn poll_upload(&mut self, upstream: &mut dyn Pipe, cx: &mut Context) -> Result<(), Fault> {
+        if !self.upload_refused {
+            let pumped = self.upload.pump(self.caller, upstream, cx, true, |part| {
+                self.clock.data_moved();
+                match &part {
+                    Part::Hangup => {
+                        self.hung_up = true;
+                        self.clock.half_closed();
+                    }
+                    Part::Data { bytes, .. } => {
+                        self.request_bytes += bytes.len() as u64;
+                        self.meter.iter().for_each(|meter| meter.request_bytes.inc_by(bytes.len() as u64));
+                    }
+                    _ => {}
+                }
+                if part.is_last() {
+                    self.clock.request_ended();
+                }
+                self.replay.record(&part);
+                Some(part)
+            });
+            match pumped {
+                Ok(()) if !self.upload.is_blocked => return Ok(()),
+                Ok(()) => {}
+                Err(Broken::Sink(fault)) if fault.reason != Reason::BadRequest => self.upload_refused = true,
+                Err(Broken::Source(fault) | Broken::Sink(fault)) => return Err(self.end(fault)),
+            }
+        }
+        match self.caller.poll_cancelled(cx) {
+            Poll::Ready(fault) => Err(self.end(fault)),
+            Poll::Pending => Ok(()),
+        }
+    }
+
+    /// Stops at the final head, and returns it.
+    fn poll_download(&mut self, upstream: &mut dyn Pipe, cx: &mut Context) -> Result<Option<Head>, Fault> {
+        let mut final_head = None;
+        let pumped = self.download.pump(upstream, self.caller, cx, false, |part| {
+            self.clock.data_moved();
+            match part {
+                Part::Head(head) if !head.is_interim() => {
+                    final_head = Some(head);
+                    return None;
+                }
+                Part::Data { ref bytes, .. } => {
+                    self.response_bytes += bytes.len() as u64;
+                    self.meter.iter().for_each(|meter| meter.response_bytes.inc_by(bytes.len() as u64));
+                }
+                Part::Trailers(ref trailers) => self.grpc_status = grpc_status(trailers),
+                _ => {}
+            }
+            Some(part)
+        });
+        match pumped {
+            Ok(()) => Ok(final_head),
+            Err(Broken::Sink(fault)) => Err(self.end(fault)),
+            // Many applications take a half-close for a caller that has left, and close in turn.
+            Err(Broken::Source(fault)) if self.hung_up && fault.may_have_been_seen() => {
+                Err(self.end(Reason::CallerGone.into()))
+            }
+            Err(Broken::Source(fault)) if self.status.is_some() => {
+                // What did arrive goes out, if the caller can take it now.
+                drop(self.caller.poll_flush(cx));
+                Err(fault.with_delivery(Delivery::Uncertain))
+            }
+            Err(Broken::Source(fault)) => Err(fault),
+        }
+    }
+
+    fn end(&mut self, fault: Fault) -> Fault {
+        self.is_over = true;
+        fault
+    }
+}
+
+impl Flow {
+    fn is_over(&self) -> bool {
+        self.is_done && !self.is_unflushed
+    }
+
+    /// Goes on until the source or the sink would block, or `inspect` keeps a part.
+    fn pump(
+        &mut self,
+        source: &mut dyn Pipe,
+        sink: &mut dyn Pipe,
+        cx: &mut Context,
+        reads_past_end: bool,
+        mut inspect: impl FnMut(Part) -> Option<Part>,
+    ) -> Result<(), Broken> {
+        loop {
+            let (mut gathered, mut may_have_more) = (0, self.is_blocked);
+            while !may_have_more
+                && (reads_past_end || !self.is_done)
+                && let Poll::Ready(part) = source.poll_recv(cx)
+                && let Some(part) = inspect(part.map_err(Broken::Source)?)
+            {
+                gathered += part.size();
+                may_have_more = part.is_last() || gathered >= BATCH_BYTES;
+                (self.is_done, self.is_unflushed) = (part.is_last(), true);
+                sink.send(part);
+            }
+            if self.is_unflushed {
+                self.is_blocked = sink.poll_flush(cx).map_err(Broken::Sink)?.is_pending();
+                self.is_unflushed = self.is_blocked;
+            }
+            if self.is_blocked || !may_have_more {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// Codes that gRPC does not define count as unknown, which keeps the label's values few.
+fn grpc_status(fields: &Fields) -> Option<u8> {
+    let code = str::from_utf8(fields.known(Known::GrpcStatus)?).ok().and_then(|code| code.parse().ok());
+    Some(code.filter(|code| *code <= 16).unwrap_or(2))
+}

@@ -1,0 +1,57 @@
+//! Tells telemetry how an exchange went.
+
+use std::time::Instant;
+
+use super::Exchange;
+use crate::message::{Fault, Head, Reason};
+use crate::proxy::upstream::Choice;
+use crate::telemetry::{Direction, Report, Span};
+
+/// What is noted along the way.
+#[derive(Default)]
+pub(super) struct Notes {
+    pub config_version: String,
+    pub route: Option<usize>,
+    pub attempts: u32,
+    pub last_choice: Option<Choice>,
+    pub span: Option<Box<Span>>,
+}
+
+impl Exchange<'_> {
+    pub(super) fn record(&self, request: Option<&Head>, fault: Option<&Fault>) {
+        let (Self { origin, relay, notes, .. }, now) = (self, Instant::now());
+        let worker = &origin.worker;
+        if self.direction == Direction::Outbound && worker.proxy.options.is_sidecar {
+            worker.last_outbound.set(now);
+        }
+        let meter = relay.meter.clone().unwrap_or_else(|| worker.bare_meter(self.direction).into());
+        let callee = notes.last_choice.as_ref().map(|choice| choice.peer().identity());
+        let status = relay.status.or(fault.map(|fault| fault.status));
+        let report = Report {
+            meter: &meter,
+            request,
+            remote: origin.remote(),
+            peer: origin.mesh.as_ref().map(|caller| &*caller.uri).or(callee).unwrap_or_default(),
+            config_version: &notes.config_version,
+            route: notes.route,
+            instance: notes.last_choice.as_ref().map_or("", |choice| &choice.endpoint().id),
+            attempts: notes.attempts,
+            status: status.filter(|_| !request.is_some_and(Head::is_tcp)),
+            grpc_status: relay
+                .grpc_status
+                .or(fault.map(Fault::grpc_status))
+                .filter(|_| request.is_some_and(Head::is_grpc)),
+            fault,
+            request_bytes: relay.request_bytes,
+            response_bytes: relay.response_bytes,
+            duration: now - self.started,
+        };
+        worker.proxy.telemetry.record(&report, notes.span.as_deref());
+        if let Some(fault) = fault.filter(|fault| !matches!(fault.reason, Reason::CallerGone | Reason::InjectedFault)) {
+            let callee: &dyn std::fmt::Display =
+                if meter.service.is_empty() { origin.listener() } else { &meter.service };
+            worker
+                .log(fault, &format_args!("{} request from {} to {callee}", self.direction.as_str(), origin.remote()));
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Keeps a socket open for each listener of the table, and deals its connections out to the workers.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::task::{JoinHandle, spawn_local};
+
+use super::worker::Worker;
+use super::{Phase, serve};
+use crate::address::Address;
+use crate::message::{Fault, REASON_HEADER, Reason};
+use crate::routing::{GaugeHold, Role, Table};
+use crate::telemetry::{Direction, Occurrence};
+use crate::wire::{DetachedSocket, ListeningSocket, Socket};
+
+const REBIND_AFTER: Duration = Duration::from_secs(1);
+
+/// How a connection came in.
+pub struct Arrival {
+    pub listener: Address,
+    pub remote: SocketAddr,
+    _counted: GaugeHold,
+}
+
+pub struct Handoff {
+    pub socket: DetachedSocket,
+    pub arrival: Arrival,
+}
+
+struct Dealer {
+    worker: Rc<Worker>,
+    others: Vec<UnboundedSender<Handoff>>,
+    turn: Cell<usize>,
+    /// Closed for a moment when descriptors run out, so that a caller can be accepted and told so.
+    spare_descriptor: Cell<Option<File>>,
+}
+
+pub async fn keep_listeners(worker: Rc<Worker>, others: Vec<UnboundedSender<Handoff>>) {
+    let dealer =
+        Rc::new(Dealer { worker: worker.clone(), others, turn: Cell::new(0), spare_descriptor: spare().into() });
+    let mut tables = worker.proxy.live.table.subscribe();
+    let mut accepting = BTreeMap::new();
+    loop {
+        let mut has_failures = false;
+        if let Ok(table) = worker.table() {
+            let failures = dealer.reconcile(&table, &mut accepting).await;
+            has_failures = !failures.is_empty();
+            if let Some(before) = worker.proxy.unbound.send_replace(Some(failures.clone())) {
+                failures
+                    .iter()
+                    .filter(|failure| !before.contains(failure))
+                    .for_each(|failure| tracing::error!("{failure}"));
+            }
+        }
+        let is_closing = worker.phase.get() == Phase::Closing;
+        tokio::select! {
+            _ = tables.changed() => {}
+            () = worker.reaches(Phase::Closing), if !is_closing => {}
+            () = tokio::time::sleep(REBIND_AFTER), if has_failures => {}
+        }
+    }
+}
+
+/// Whether a drain closes the listener. A sidecar's application keeps its way out until the end.
+pub fn faces_callers(worker: &Worker, role: &Role) -> bool {
+    !worker.proxy.options.is_sidecar || matches!(role, Role::Inbound(_))
+}
+
+impl Dealer {
+    /// Returns what could not be bound.
+    async fn reconcile(
+        self: &Rc<Self>,
+        table: &Table,
+        accepting: &mut BTreeMap<Address, JoinHandle<()>>,
+    ) -> Vec<String> {
+        let is_closing = self.worker.phase.get() == Phase::Closing;
+        let wanted = |address: &Address| {
+            table.role(address).is_some_and(|role| !(is_closing && faces_callers(&self.worker, role)))
+        };
+        for (_, task) in accepting.extract_if(.., |address, _| !wanted(address)).collect::<Vec<_>>() {
+            task.abort();
+            // Its port may be needed at once, under another address.
+            drop(task.await);
+        }
+        let mut failures = Vec::new();
+        for address in table.listeners.iter().map(|listener| &listener.address) {
+            if accepting.contains_key(address) || !wanted(address) {
+                continue;
+            }
+            match ListeningSocket::bind(address) {
+                Ok(socket) => {
+                    tracing::info!("listening on {address}");
+                    accepting.insert(address.clone(), spawn_local(self.clone().accept_all(socket, address.clone())));
+                }
+                Err(error) => failures.push(format!("cannot listen on {address}: {error}")),
+            }
+        }
+        failures
+    }
+
+    async fn accept_all(self: Rc<Self>, socket: ListeningSocket, listener: Address) {
+        loop {
+            match socket.accept().await {
+                Ok((socket, remote)) => self.deal(socket, &listener, remote),
+                Err(error) if is_exhaustion(&error) => {
+                    self.spare_descriptor.take();
+                    let fault = Reason::Overloaded.because(format_args!("no file descriptor is left ({error})"));
+                    match tokio::time::timeout(Duration::from_millis(10), socket.accept()).await {
+                        Ok(Ok((socket, _))) => self.turn_away(socket, &listener, &fault),
+                        Ok(Err(_)) => tokio::time::sleep(Duration::from_millis(10)).await,
+                        Err(_) => {}
+                    }
+                    self.spare_descriptor.set(spare());
+                }
+                // The caller left while it was waiting to be accepted.
+                Err(_) => tokio::task::yield_now().await,
+            }
+        }
+    }
+
+    fn deal(&self, socket: Socket, listener: &Address, remote: SocketAddr) {
+        let limit = self.worker.proxy.options.max_connections;
+        let Some(counted) = self.worker.proxy.connections.hold(limit) else {
+            let fault = Reason::Overloaded.because(format_args!("--max-connections ({limit}) is reached"));
+            return self.turn_away(socket, listener, &fault);
+        };
+        let arrival = Arrival { listener: listener.clone(), remote, _counted: counted };
+        let turn = self.turn.replace((self.turn.get() + 1) % (self.others.len() + 1));
+        let Some(other) = self.others.get(turn) else { return serve::spawn(&self.worker, socket, arrival) };
+        match socket.detach() {
+            // Workers live as long as the process.
+            Ok(socket) => drop(other.send(Handoff { socket, arrival })),
+            Err(error) => self.worker.log(&Reason::Overloaded.because(error), listener),
+        }
+    }
+
+    /// Holds nothing, not even for a moment, since that is what has run out.
+    fn turn_away(&self, socket: Socket, listener: &Address, fault: &Fault) {
+        let table = self.worker.table().unwrap_or_default();
+        let role = table.role(listener);
+        let direction = if matches!(role, Some(Role::Inbound(_))) { Direction::Inbound } else { Direction::Outbound };
+        self.worker.bare_meter(direction).count(Occurrence::Error(fault.reason));
+        self.worker.log(fault, listener);
+        if !role.is_some_and(serve::speaks_plain_http) {
+            return socket.set_close_is_reset(true);
+        }
+        let (code, body) = (fault.reason.code(), format!("{fault}\n"));
+        let head = format!("{REASON_HEADER}: {code}\r\nconnection: close\r\ncontent-length: {}", body.len());
+        // The close that follows says no as well.
+        let _ = socket.options().send(format!("HTTP/1.1 503 Service Unavailable\r\n{head}\r\n\r\n{body}").as_bytes());
+        let _ = socket.options().recv(&mut [std::mem::MaybeUninit::uninit(); 8192]);
+    }
+}
+
+fn spare() -> Option<File> {
+    File::open("/dev/null").ok()
+}
+
+/// Whether the error is about our own resources, and says nothing of the other end.
+pub fn is_exhaustion(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
+}

@@ -1,0 +1,87 @@
+//! Callers that speak HTTP/1 or HTTP/2.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::task::{Poll, ready};
+
+use bytes::BytesMut;
+use tokio::task::spawn_local;
+use tokio::time::{Sleep, sleep, timeout};
+
+use super::Origin;
+use crate::message::{Fault, Head, Part, Reason};
+use crate::proxy::{Phase, exchange};
+use crate::wire::http1::{self, Side};
+use crate::wire::{Pipe, Transport, http2};
+
+/// An idle connection holds only this future, so whatever is large in it is boxed while it runs.
+pub async fn serve_http(origin: Rc<Origin>, transport: Transport) {
+    let mut connection = http1::Connection::new(transport, Side::Server);
+    let mut retired = pin!(origin.retired(Phase::Closing));
+    let mut is_first = true;
+    while let Some(next) = next_request(&origin, &mut connection, retired.as_mut(), std::mem::take(&mut is_first)).await
+    {
+        match next {
+            Next::Request(request) => Box::pin(exchange::run(&origin, &mut connection, *request, 0)).await,
+            Next::Http2 => {
+                let (transport, input) = connection.into_transport();
+                return Box::pin(serve_http2(origin.clone(), transport, input)).await;
+            }
+        }
+        if !connection.restart() && !Box::pin(connection.wind_up()).await {
+            return;
+        }
+    }
+    Box::pin(connection.close()).await;
+}
+
+enum Next {
+    Request(Box<Result<Head, Fault>>),
+    Http2,
+}
+
+/// `None` when the connection should just close.
+fn next_request(
+    origin: &Origin,
+    connection: &mut http1::Connection,
+    mut retired: Pin<&mut impl Future<Output = ()>>,
+    is_first: bool,
+) -> impl Future<Output = Option<Next>> {
+    let mut deadline: Option<Pin<Box<Sleep>>> = None;
+    poll_fn(move |cx| {
+        match connection.poll_recv(cx) {
+            Poll::Ready(Ok(Part::Head(request))) => return Poll::Ready(Some(Next::Request(Box::new(Ok(request))))),
+            Poll::Ready(Err(_)) if is_first && connection.input().starts_with(http2::PREFACE_START) => {
+                return Poll::Ready(Some(Next::Http2));
+            }
+            Poll::Ready(Err(fault)) if fault.reason != Reason::CallerGone => {
+                return Poll::Ready(Some(Next::Request(Box::new(Err(fault)))));
+            }
+            Poll::Ready(_) => return Poll::Ready(None),
+            Poll::Pending => {}
+        }
+        let has_begun = !connection.input().is_empty();
+        if !has_begun && retired.as_mut().poll(cx).is_ready() {
+            return Poll::Ready(None);
+        }
+        // Between requests a connection may rest for good: closing it would race with the caller's next request.
+        if !has_begun && !is_first {
+            return Poll::Pending;
+        }
+        let patience = origin.worker.proxy.options.head_timeout;
+        ready!(deadline.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(cx));
+        connection.close_after_response();
+        Poll::Ready(has_begun.then(|| Next::Request(Box::new(Err(Reason::HeadTimeout.into())))))
+    })
+}
+
+async fn serve_http2(origin: Rc<Origin>, transport: Transport, input: BytesMut) {
+    let handshake = timeout(origin.worker.proxy.options.head_timeout, http2::Server::handshake(transport, input));
+    let Ok(Some(server)) = handshake.await else { return };
+    let on_request = |mut stream: http2::Stream, request| {
+        let origin = origin.clone();
+        spawn_local(async move { exchange::run(&origin, &mut stream, request, 0).await });
+    };
+    server.serve(origin.retired(Phase::Draining), on_request).await;
+}

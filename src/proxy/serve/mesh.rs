@@ -1,0 +1,100 @@
+//! Callers that come through mutual TLS: Pointsmans over the link, and any other proxy.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::task::spawn_local;
+
+use super::{MeshCaller, Origin, serve_http, serve_tcp};
+use crate::message::{Fault, Reason};
+use crate::proxy::Phase;
+use crate::proxy::exchange::{self, local_service};
+use crate::proxy::trust::{self, LinkTrust};
+use crate::routing::{Status, TlsVersion};
+use crate::wire::link::{End, Event, Link, Notice};
+use crate::wire::tls::{self, Secured};
+use crate::wire::{Socket, Transport};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub async fn serve(mut origin: Origin, socket: Socket) {
+    let secured = match Box::pin(handshake(&origin, socket)).await {
+        Ok(secured) => secured,
+        // Port scans and TCP health checks connect and leave.
+        Err(fault) if fault.reason == Reason::ConnectFailed => return,
+        Err(fault) => return origin.refuse(&fault),
+    };
+    origin.mesh = Some(Box::new(MeshCaller::of(&secured)));
+    let origin = Rc::new(origin);
+    match LinkTrust::of(secured) {
+        Ok((trust, transport)) => Box::pin(serve_link(origin, trust, transport)).await,
+        Err(secured) => {
+            drop(Box::pin(serve_other_proxy(&origin, *secured)).await.inspect_err(|fault| origin.refuse(fault)))
+        }
+    }
+}
+
+async fn handshake(origin: &Origin, socket: Socket) -> Result<Secured, Fault> {
+    let worker = &origin.worker;
+    let credentials = worker.proxy.live.credentials.get().ok_or(Reason::NotReady)?;
+    let allow_1_2 = worker.table()?.tls.incoming.min == TlsVersion::V1_2;
+    tokio::select! {
+        secured = tls::accept(socket, credentials, allow_1_2) => secured,
+        () = worker.reaches(Phase::Closing) => Err(Reason::Draining.into()),
+        () = tokio::time::sleep(HANDSHAKE_TIMEOUT.min(worker.proxy.options.head_timeout)) => {
+            Err(Reason::HeadTimeout.because("the TLS handshake did not finish in time"))
+        }
+    }
+}
+
+async fn serve_other_proxy(origin: &Rc<Origin>, secured: Secured) -> Result<(), Fault> {
+    let Secured { transport, peer, credentials, .. } = secured;
+    let service = local_service(&*origin.worker.table()?, origin, 0)?.clone();
+    let _counted = origin.worker.proxy.limits.admit_connection(&service)?;
+    let serve = async {
+        if service.protocol.is_http() {
+            serve_http(origin.clone(), transport).await
+        } else {
+            Box::pin(serve_tcp(origin, transport)).await
+        }
+    };
+    tokio::select! {
+        biased;
+        fault = trust::root_removed(&origin.worker, &peer, credentials) => Err(fault),
+        () = serve => Ok(()),
+    }
+}
+
+async fn serve_link(origin: Rc<Origin>, trust: LinkTrust, transport: Transport) {
+    let link = Link::new(End::Callee { max_streams: origin.worker.proxy.options.max_connections as usize });
+    let herald = spawn_local(keep_caller_informed(origin.clone(), link.clone()));
+    let on_event = |event| {
+        let Event::Opened { id, port, request } = event else { return };
+        let (origin, mut stream) = (origin.clone(), link.accept(id));
+        spawn_local(async move { exchange::run(&origin, &mut stream, request, port).await });
+    };
+    trust.drive(&origin.worker, &link, transport, on_event).await;
+    herald.abort();
+}
+
+/// The first notice also tells the caller that its certificate was accepted.
+async fn keep_caller_informed(origin: Rc<Origin>, link: Link) {
+    let worker = &origin.worker;
+    let (mut checks, mut tables) = (worker.proxy.live.checks_changed.subscribe(), worker.proxy.live.table.subscribe());
+    let mut announced = None;
+    while worker.phase.get() != Phase::Closing {
+        let table = worker.table().unwrap_or_default();
+        let status = local_service(&table, &origin, 0).map_or(Status::Passing, |service| worker.own_status(service));
+        let draining = worker.phase.get() != Phase::Serving;
+        let notice = Notice { warning: status == Status::Warning, critical: status == Status::Critical, draining };
+        if announced.replace(notice) != Some(notice) {
+            link.with(|session| session.announce(notice));
+        }
+        tokio::select! {
+            _ = checks.changed() => {}
+            _ = tables.changed() => {}
+            () = worker.reaches(if draining { Phase::Closing } else { Phase::Draining }) => {}
+        }
+    }
+    link.with(|session| session.go_away());
+}

@@ -1,0 +1,43 @@
+//! Serves one accepted connection in the protocol that its listener and its caller call for.
+
+mod http;
+mod mesh;
+mod origin;
+
+use std::rc::Rc;
+
+use tokio::task::spawn_local;
+
+pub use http::serve_http;
+pub use origin::{MeshCaller, Origin};
+
+use super::exchange;
+use super::listen::Arrival;
+use super::worker::Worker;
+use crate::message::Head;
+use crate::routing::Role;
+use crate::wire::{Socket, Transport, http1};
+
+pub fn spawn(worker: &Rc<Worker>, socket: Socket, arrival: Arrival) {
+    let Ok(table) = worker.table() else { return };
+    let Some(role) = table.role(&arrival.listener) else { return };
+    let origin = Origin::new(worker.clone(), arrival, role);
+    match role {
+        Role::Inbound(_) => drop(spawn_local(mesh::serve(origin, socket))),
+        _ if speaks_plain_http(role) => drop(spawn_local(serve_http(Rc::new(origin), Transport::Plain(socket)))),
+        _ => drop(spawn_local(async move { serve_tcp(&Rc::new(origin), Transport::Plain(socket)).await })),
+    }
+}
+
+/// The protocol comes from configuration and never from a caller's bytes, so that a server can speak first.
+pub fn speaks_plain_http(role: &Role) -> bool {
+    match role {
+        Role::Upstream(chain) => chain.protocol.is_http(),
+        Role::Exposed(_) | Role::ByHost => true,
+        Role::Inbound(_) => false,
+    }
+}
+
+async fn serve_tcp(origin: &Rc<Origin>, transport: Transport) {
+    exchange::run(origin, &mut http1::Connection::raw(transport), Ok(Head::tcp()), 0).await;
+}

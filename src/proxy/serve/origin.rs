@@ -1,0 +1,111 @@
+//! Who is calling, and on which listener. All exchanges of a connection share it.
+
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use crate::address::Address;
+use crate::identity::{ServiceName, SpiffeId};
+use crate::message::Fault;
+use crate::proxy::Phase;
+use crate::proxy::listen::{self, Arrival};
+use crate::proxy::worker::{ConnectionMeter, Counted, Worker};
+use crate::routing::Role;
+use crate::telemetry::{Direction, Occurrence};
+use crate::wire::tls::Secured;
+
+/// Another proxy's connection is sent away this long before its certificate ends, so that no request meets the end.
+const BEFORE_EXPIRY: Duration = Duration::from_secs(2);
+
+pub struct Origin {
+    pub worker: Rc<Worker>,
+    arrival: Arrival,
+    pub direction: Direction,
+    /// `Some` if a drain closes this connection.
+    front: Option<Counted>,
+    pub mesh: Option<Box<MeshCaller>>,
+}
+
+/// A caller that has shown a certificate.
+pub struct MeshCaller {
+    pub id: SpiffeId,
+    pub uri: String,
+    /// The service whose certificate we showed.
+    pub called: ServiceName,
+    /// The value of `x-forwarded-client-cert`.
+    pub description: String,
+    /// `None` on a link, which watches over its own certificates.
+    pub expires: Option<SystemTime>,
+}
+
+impl Origin {
+    pub fn new(worker: Rc<Worker>, arrival: Arrival, role: &Role) -> Self {
+        let direction =
+            if matches!(role, Role::Inbound(_) | Role::Exposed(_)) { Direction::Inbound } else { Direction::Outbound };
+        let front = listen::faces_callers(&worker, role).then(|| worker.front_connections.enter());
+        let origin = Self { worker, arrival, direction, front, mesh: None };
+        origin.connections().opened.inc();
+        origin.connections().open.inc();
+        origin
+    }
+
+    pub fn listener(&self) -> &Address {
+        &self.arrival.listener
+    }
+
+    pub fn remote(&self) -> SocketAddr {
+        self.arrival.remote
+    }
+
+    /// Whether the caller should be asked not to use the connection again.
+    pub fn is_retiring(&self) -> bool {
+        self.front.is_some() && self.worker.phase.get() != Phase::Serving || self.time_left() == Some(Duration::ZERO)
+    }
+
+    /// Completes when a drain reaches `phase`, or the caller's certificate is about to end.
+    pub async fn retired(&self, phase: Phase) {
+        let drained = async {
+            if self.front.is_none() {
+                std::future::pending::<()>().await;
+            }
+            self.worker.reaches(phase).await;
+        };
+        match self.time_left() {
+            Some(left) => drop(Box::pin(tokio::time::timeout(left, drained)).await),
+            None => drained.await,
+        }
+    }
+
+    /// Counts and logs what ends a connection outside any exchange.
+    pub fn refuse(&self, fault: &Fault) {
+        self.worker.bare_meter(self.direction).count(Occurrence::Error(fault.reason));
+        self.worker.log(fault, &format_args!("{} calling {}", self.remote(), self.listener()));
+    }
+
+    fn time_left(&self) -> Option<Duration> {
+        let left = self.mesh.as_ref()?.expires?.duration_since(SystemTime::now()).unwrap_or_default();
+        Some(left.saturating_sub(BEFORE_EXPIRY))
+    }
+
+    fn connections(&self) -> &ConnectionMeter {
+        if self.direction == Direction::Inbound { &self.worker.peers } else { &self.worker.callers }
+    }
+}
+
+impl Drop for Origin {
+    fn drop(&mut self) {
+        self.connections().open.dec();
+    }
+}
+
+impl MeshCaller {
+    pub fn of(Secured { peer, own, link, .. }: &Secured) -> Self {
+        Self {
+            description: format!("By={};Hash={};URI={}", own.id, peer.fingerprint(), peer.id),
+            id: peer.id.clone(),
+            uri: peer.id.to_string(),
+            called: own.id.service.clone(),
+            expires: link.is_none().then_some(peer.not_after),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! From a chosen instance to a pipe that one attempt may use.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::pool::{Channel, Need};
+use super::{Peer, TargetState};
+use crate::message::{Fault, Head, Reason};
+use crate::proxy::worker::Worker;
+use crate::routing::{Balancing, Endpoint, GaugeHold};
+use crate::wire::Pipe;
+
+/// Consul's default, which applies here only once `maxConnections` makes requests wait.
+const MAX_PENDING: u32 = 1024;
+
+#[derive(Clone)]
+pub struct Choice {
+    pub state: Rc<TargetState>,
+    endpoint: usize,
+}
+
+/// Dropping it cancels the attempt.
+pub struct Lease {
+    channel: Channel,
+    peer: Rc<Peer>,
+    _turn: Turn,
+}
+
+/// An attempt's place within the target's limits.
+pub struct Turn {
+    _request: Option<GaugeHold>,
+    _load: Option<GaugeHold>,
+    connection: Option<OwnedSemaphorePermit>,
+}
+
+impl Choice {
+    pub(super) fn new(state: Rc<TargetState>, endpoint: usize) -> Self {
+        Self { state, endpoint }
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.state.target.endpoints[self.endpoint]
+    }
+
+    pub fn peer(&self) -> &Rc<Peer> {
+        &self.state.peers[self.endpoint]
+    }
+
+    /// `None` if there would be a wait, for a turn or for a connection.
+    pub fn lease_at_once(&self, request: &Head, fresh: bool, now: Instant) -> Result<Option<Lease>, Fault> {
+        let mut turn = self.turn()?;
+        if let Some(connections) = self.connections(request) {
+            let Ok(permit) = connections.clone().try_acquire_owned() else { return Ok(None) };
+            turn.connection = Some(permit);
+        }
+        Ok(self.peer().pool.take(self.need(request, fresh), now).map(|channel| self.lend(channel, turn)))
+    }
+
+    pub async fn wait_for_turn(&self, request: &Head) -> Result<Turn, Fault> {
+        let mut turn = self.turn()?;
+        let Some(connections) = self.connections(request) else { return Ok(turn) };
+        turn.connection = connections.clone().try_acquire_owned().ok();
+        if turn.connection.is_none() {
+            let limits = self.state.target.limits;
+            let may_wait = !request.is_tcp() && limits.max_connections != Some(0);
+            let pending = self.state.limits.pending.hold(limits.max_pending_requests.unwrap_or(MAX_PENDING));
+            let name = if may_wait { "maxPendingRequests" } else { "maxConnections" };
+            let _pending = pending.filter(|_| may_wait).ok_or_else(|| self.over(name))?;
+            turn.connection = connections.clone().acquire_owned().await.ok();
+        }
+        Ok(turn)
+    }
+
+    pub async fn lease(&self, worker: &Rc<Worker>, turn: Turn, request: &Head, fresh: bool) -> Result<Lease, Fault> {
+        Ok(self.lend(self.peer().connect(worker, &self.state.target, self.need(request, fresh)).await?, turn))
+    }
+
+    fn turn(&self) -> Result<Turn, Fault> {
+        let hold = |limit| self.state.limits.requests.hold(limit).ok_or_else(|| self.over("maxConcurrentRequests"));
+        let counts_load = matches!(self.state.target.balancing, Balancing::LeastRequest { .. });
+        Ok(Turn {
+            _request: self.state.target.limits.max_concurrent_requests.map(hold).transpose()?,
+            _load: counts_load.then(|| self.peer().health.in_flight.hold(u32::MAX)).flatten(),
+            connection: None,
+        })
+    }
+
+    fn connections(&self, request: &Head) -> Option<&std::sync::Arc<tokio::sync::Semaphore>> {
+        self.state.limits.connections.as_ref().filter(|_| !self.need(request, false).http2)
+    }
+
+    fn need(&self, request: &Head, fresh: bool) -> Need {
+        Need {
+            http2: self.state.target.protocol.is_http2() && !request.asks_for_tunnel(),
+            fresh: fresh || request.is_tcp(),
+            can_resend: request.is_idempotent(),
+            app_port: self.endpoint().app_port,
+        }
+    }
+
+    fn lend(&self, channel: Channel, turn: Turn) -> Lease {
+        Lease { channel, peer: self.peer().clone(), _turn: turn }
+    }
+
+    fn over(&self, limit: &str) -> Fault {
+        Reason::UpstreamLimit.because(format_args!("{limit} is reached for {}", **self.state.target))
+    }
+}
+
+impl Lease {
+    pub fn pipe(&mut self) -> &mut dyn Pipe {
+        match &mut self.channel {
+            Channel::Link(stream) => stream,
+            Channel::Http1(pooled) => &mut pooled.connection,
+            Channel::Http2(stream) => &mut **stream,
+        }
+    }
+
+    /// Gives a connection back to its pool after a complete exchange.
+    pub fn release(self) {
+        if let Channel::Http1(pooled) = self.channel {
+            self.peer.keep(pooled);
+        }
+    }
+}

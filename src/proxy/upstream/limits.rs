@@ -1,0 +1,80 @@
+//! The configured limits. All workers count on the same gauges, which outlive tables.
+
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Instant;
+
+use foldhash::HashMap;
+use tokio::sync::Semaphore;
+
+use crate::identity::ServiceName;
+use crate::message::{Fault, Head, Reason};
+use crate::routing::{Gauge, GaugeHold, Limits, LocalService, Target, TokenBucket};
+
+#[derive(Default)]
+pub struct SharedLimits {
+    targets: Mutex<HashMap<(ServiceName, String, String, Limits), Weak<TargetLimits>>>,
+    connections: Mutex<HashMap<ServiceName, Arc<Gauge>>>,
+    exchanges: Mutex<HashMap<ServiceName, Arc<Gauge>>>,
+    buckets: Mutex<HashMap<(ServiceName, usize), Arc<TokenBucket>>>,
+}
+
+pub struct TargetLimits {
+    pub requests: Arc<Gauge>,
+    pub pending: Arc<Gauge>,
+    pub retries: Arc<Gauge>,
+    /// On the link, an exchange that would need a connection of its own counts as one.
+    pub connections: Option<Arc<Semaphore>>,
+}
+
+impl SharedLimits {
+    pub(super) fn of_target(&self, target: &Target) -> Arc<TargetLimits> {
+        let mut targets = self.targets.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (target.service.clone(), target.subset.clone(), target.datacenter.clone(), target.limits);
+        if let Some(limits) = targets.get(&key).and_then(Weak::upgrade) {
+            return limits;
+        }
+        if targets.len() == targets.capacity() {
+            targets.retain(|_, limits| limits.strong_count() > 0);
+        }
+        let (requests, pending, retries) = Default::default();
+        let connections = target.limits.max_connections.map(|limit| Arc::new(Semaphore::new(limit as usize)));
+        let limits = Arc::new(TargetLimits { requests, pending, retries, connections });
+        targets.insert(key, Arc::downgrade(&limits));
+        limits
+    }
+
+    pub fn admit_connection(&self, service: &LocalService) -> Result<Option<GaugeHold>, Fault> {
+        hold_inbound(&self.connections, service)
+    }
+
+    pub fn admit_request(
+        &self,
+        service: &LocalService,
+        request: &Head,
+        epoch: Instant,
+    ) -> Result<Option<GaugeHold>, Fault> {
+        let rule = service.rate_limits.iter().enumerate().find(|(_, rule)| rule.path.matches(request.path(), false));
+        if let Some((position, rule)) = rule
+            && !shared(&self.buckets, (service.name.clone(), position)).take(rule.rate, epoch.elapsed())
+        {
+            return Err(
+                Reason::RateLimited.because(format_args!("the limit is {} requests a second", rule.rate.per_second))
+            );
+        }
+        if service.protocol.is_http2() { Ok(None) } else { hold_inbound(&self.exchanges, service) }
+    }
+}
+
+fn hold_inbound(
+    gauges: &Mutex<HashMap<ServiceName, Arc<Gauge>>>,
+    service: &LocalService,
+) -> Result<Option<GaugeHold>, Fault> {
+    let Some(limit) = service.max_connections else { return Ok(None) };
+    let reached = || Reason::Overloaded.because(format_args!("maxInboundConnections ({limit}) is reached"));
+    shared(gauges, service.name.clone()).hold(limit).map(Some).ok_or_else(reached)
+}
+
+fn shared<K: Hash + Eq, V: Default>(map: &Mutex<HashMap<K, Arc<V>>>, key: K) -> Arc<V> {
+    map.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default().clone()
+}

@@ -1,0 +1,105 @@
+//! A worker's state for the targets of the table: which instance is next, and the connections to each.
+
+mod lease;
+mod limits;
+mod peer;
+mod pool;
+mod target;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::{HashMap, HashSet};
+
+pub use lease::{Choice, Lease};
+pub use limits::SharedLimits;
+use peer::Peer;
+use target::TargetState;
+
+use super::worker::Worker;
+use crate::routing::{EndpointKey, Leg, LocalService, Status, Table, Target};
+
+#[derive(Default)]
+pub struct Upstreams {
+    by_fingerprint: RefCell<HashMap<u64, Rc<TargetState>>>,
+    /// These outlive targets, so that pools stay warm when a table changes.
+    peers: RefCell<HashMap<EndpointKey, Rc<Peer>>>,
+}
+
+/// The instances that a request has been to.
+#[derive(Default)]
+pub struct Passed {
+    /// Chosen again only if their target has no other.
+    pub tried: Vec<Rc<Peer>>,
+    /// Not chosen again, so that failover comes next.
+    pub refused: Vec<Rc<Peer>>,
+}
+
+impl Upstreams {
+    pub fn of(&self, worker: &Worker, target: &Arc<Target>) -> Rc<TargetState> {
+        if let Some(state) = self.by_fingerprint.borrow().get(&target.fingerprint()) {
+            return state.clone();
+        }
+        let mut peers = self.peers.borrow_mut();
+        let peer = |key: EndpointKey| peers.entry(key).or_insert_with_key(|key| Peer::new(worker, key.clone())).clone();
+        let peers = target.endpoints.iter().map(|endpoint| target.key_of(endpoint)).map(peer).collect();
+        let state = Rc::new(TargetState::new(worker, target.clone(), peers));
+        self.by_fingerprint.borrow_mut().insert(target.fingerprint(), state.clone());
+        state
+    }
+
+    /// An instance of the leg's first target that has one in rotation, else one that is only under suspicion.
+    pub fn choose(
+        &self,
+        worker: &Worker,
+        leg: &Leg,
+        hash: Option<u64>,
+        passed: &Passed,
+        now: Instant,
+    ) -> Option<Choice> {
+        let first = |pick: &dyn Fn(&TargetState) -> Option<usize>| {
+            leg.targets().find_map(|target| {
+                let state = self.of(worker, target);
+                pick(&state).map(|endpoint| Choice::new(state, endpoint))
+            })
+        };
+        first(&|state| state.pick(worker, hash, passed, now))
+            .or_else(|| first(&|state| state.pick_last_resort(worker, passed)))
+    }
+
+    /// Whether any instance of the leg is in rotation and has not refused.
+    pub fn has_instance(&self, worker: &Worker, leg: &Leg, passed: Option<&Passed>, now: Instant) -> bool {
+        let refused = passed.map_or(&[][..], |passed| &passed.refused);
+        leg.targets().any(|target| self.of(worker, target).has_instance(worker, refused, now))
+    }
+
+    /// Forgets what the table no longer has. Exchanges that are under way keep what they hold.
+    pub fn keep_only(&self, table: &Table) {
+        let mut fingerprints = HashSet::default();
+        let targets: Vec<_> = table.targets().filter(|target| fingerprints.insert(target.fingerprint())).collect();
+        self.by_fingerprint.borrow_mut().retain(|fingerprint, _| fingerprints.contains(fingerprint));
+        let mut peers = self.peers.borrow_mut();
+        let addresses: HashSet<_> =
+            targets.iter().flat_map(|target| &target.endpoints).map(|endpoint| &endpoint.address).collect();
+        peers.retain(|key, _| {
+            addresses.contains(&key.address) && targets.iter().any(|target| target.service == key.service)
+        });
+    }
+}
+
+impl Worker {
+    /// The result of the checks that this sidecar runs on its own application.
+    pub fn own_status(&self, service: &LocalService) -> Status {
+        let checked =
+            service.route.targets().filter(|target| target.endpoints.iter().any(|app| !app.checks.is_empty()));
+        checked.map(|target| self.upstreams.of(self, target).worst_checks()).max().unwrap_or_default()
+    }
+}
+
+impl Passed {
+    pub fn is_empty(&self) -> bool {
+        self.tried.is_empty()
+    }
+}

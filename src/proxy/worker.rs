@@ -1,0 +1,193 @@
+//! One thread with its own event loop, connection pools and counters.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use prometheus::{IntCounter, IntGauge};
+use tokio::runtime::{Builder, LocalOptions};
+use tokio::sync::{Notify, mpsc};
+use tokio::task::spawn_local;
+
+use super::listen::{self, Handoff};
+use super::upstream::Upstreams;
+use super::{Phase, Proxy, serve};
+use crate::message::{Fault, Reason};
+use crate::routing::{Access, Table};
+use crate::telemetry::{Direction, Meter};
+
+pub const DRAIN_POLL: Duration = Duration::from_millis(20);
+/// Tasks that run between two looks at the sockets. More makes for larger batches on the link.
+const TASKS_PER_TURN: u32 = 512;
+
+pub struct Worker {
+    pub proxy: Arc<Proxy>,
+    pub upstreams: Upstreams,
+    pub random: RefCell<fastrand::Rng>,
+    pub phase: Cell<Phase>,
+    phase_changed: Notify,
+    pub access_changed: Notify,
+    pub credentials_changed: Notify,
+    pub exchanges: Count,
+    pub mirrors: Count,
+    /// Connections that a drain closes.
+    pub front_connections: Count,
+    pub last_outbound: Cell<Instant>,
+    pub callers: ConnectionMeter,
+    pub peers: ConnectionMeter,
+    last_logged: RefCell<HashMap<Reason, (Instant, u64)>>,
+}
+
+#[derive(Default)]
+pub struct Count(Rc<()>);
+
+/// One unit of a [`Count`], for as long as it lives.
+pub struct Counted(#[expect(dead_code, reason = "only its reference is counted")] Rc<()>);
+
+pub struct ConnectionMeter {
+    pub opened: IntCounter,
+    pub open: IntGauge,
+}
+
+impl Worker {
+    /// The first worker also listens, and deals connections out to itself and the `others`.
+    pub fn spawn(
+        proxy: Arc<Proxy>,
+        index: usize,
+        mut inbox: mpsc::UnboundedReceiver<Handoff>,
+        others: Vec<mpsc::UnboundedSender<Handoff>>,
+    ) -> io::Result<()> {
+        let run = move || {
+            let mut builder = Builder::new_current_thread();
+            builder.enable_all().event_interval(TASKS_PER_TURN).max_blocking_threads(4);
+            builder.build_local(LocalOptions::default())?.block_on(async {
+                let worker = Rc::new(Self::new(proxy));
+                spawn_local(worker.clone().follow_changes());
+                spawn_local(worker.clone().follow_phases(index));
+                if index == 0 {
+                    spawn_local(listen::keep_listeners(worker.clone(), others));
+                }
+                while let Some(Handoff { socket, arrival }) = inbox.recv().await {
+                    match socket.attach() {
+                        Ok(socket) => serve::spawn(&worker, socket, arrival),
+                        Err(error) => worker.log(&Reason::Overloaded.because(error), &arrival.listener),
+                    }
+                }
+                std::future::pending::<io::Result<()>>().await
+            })
+        };
+        let run_or_exit = move || {
+            if let Err(error) = run() {
+                eprintln!("error: a worker cannot start: {error}");
+                std::process::exit(1);
+            }
+        };
+        std::thread::Builder::new().name(format!("worker-{index}")).spawn(run_or_exit).map(drop)
+    }
+
+    fn new(proxy: Arc<Proxy>) -> Self {
+        let connections = |kind| ConnectionMeter {
+            opened: proxy.telemetry.metrics.connections_opened.with_label_values(&[kind]),
+            open: proxy.telemetry.metrics.connections_open.with_label_values(&[kind]),
+        };
+        Self {
+            upstreams: Upstreams::default(),
+            random: RefCell::default(),
+            phase: Cell::new(Phase::Serving),
+            phase_changed: Notify::new(),
+            access_changed: Notify::new(),
+            credentials_changed: Notify::new(),
+            exchanges: Count::default(),
+            mirrors: Count::default(),
+            front_connections: Count::default(),
+            last_outbound: Cell::new(proxy.started),
+            callers: connections("caller"),
+            peers: connections("peer"),
+            last_logged: RefCell::default(),
+            proxy,
+        }
+    }
+
+    pub fn table(&self) -> Result<Arc<Table>, Fault> {
+        self.proxy.live.table.get().ok_or_else(|| Reason::NotReady.into())
+    }
+
+    pub fn random(&self) -> u64 {
+        self.random.borrow_mut().u64(..)
+    }
+
+    /// For what fails before it has a target.
+    pub fn bare_meter(&self, direction: Direction) -> Meter {
+        self.proxy.telemetry.metrics.meter(direction, String::new(), String::new())
+    }
+
+    pub async fn reaches(&self, phase: Phase) {
+        while self.phase.get() < phase {
+            self.phase_changed.notified().await;
+        }
+    }
+
+    /// Logs each reason at most once a second.
+    pub fn log(&self, fault: &Fault, place: &dyn std::fmt::Display) {
+        let (now, mut last_logged) = (Instant::now(), self.last_logged.borrow_mut());
+        let (quiet_until, skipped) = last_logged.entry(fault.reason).or_insert((now, 0));
+        if now < *quiet_until {
+            *skipped += 1;
+            return;
+        }
+        *quiet_until = now + Duration::from_secs(1);
+        match std::mem::take(skipped) {
+            0 => tracing::warn!("{place}: {fault}"),
+            skipped => tracing::warn!("{place}: {fault} (and {skipped} more of this reason)"),
+        }
+    }
+
+    async fn follow_changes(self: Rc<Self>) {
+        let live = &self.proxy.live;
+        let (mut tables, mut credentials) = (live.table.subscribe(), live.credentials.subscribe());
+        let mut access: Vec<Arc<Access>> = Vec::new();
+        loop {
+            tokio::select! {
+                _ = credentials.changed() => self.credentials_changed.notify_waiters(),
+                _ = tables.changed() => {
+                    let Some(table) = live.table.get() else { continue };
+                    self.upstreams.keep_only(&table);
+                    let newest: Vec<_> = table.local_services().map(|service| service.access.clone()).collect();
+                    if std::mem::replace(&mut access, newest) != access {
+                        self.access_changed.notify_waiters();
+                    }
+                }
+            }
+        }
+    }
+
+    async fn follow_phases(self: Rc<Self>, index: usize) {
+        let mut phases = self.proxy.phase.subscribe();
+        for phase in [Phase::Draining, Phase::Closing] {
+            drop(phases.wait_for(|reached| *reached >= phase).await);
+            self.phase.set(phase);
+            self.phase_changed.notify_waiters();
+        }
+        loop {
+            // An application that is finishing its work pauses between its calls.
+            let is_quiet = self.last_outbound.get().elapsed() >= self.proxy.options.drain_lead;
+            let is_empty = self.exchanges.get() == 0 && self.front_connections.get() == 0;
+            self.proxy.drained[index].store(is_quiet && is_empty, SeqCst);
+            tokio::time::sleep(DRAIN_POLL).await;
+        }
+    }
+}
+
+impl Count {
+    pub fn enter(&self) -> Counted {
+        Counted(self.0.clone())
+    }
+
+    pub fn get(&self) -> usize {
+        Rc::strong_count(&self.0) - 1
+    }
+}

@@ -1,0 +1,113 @@
+//! Spans for sampled requests, in W3C trace context, exported as OTLP over HTTP in JSON.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use serde_json::{Value, json};
+use tokio::sync::Notify;
+
+use super::{Direction, Fact, Report};
+use crate::message::Head;
+
+/// Beyond this many waiting spans, new ones are dropped and counted.
+const MAX_WAITING: usize = 4096;
+const GATHER: Duration = Duration::from_millis(500);
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Tracer {
+    url: http::Uri,
+    /// The share of requests without a trace for which one is begun.
+    new_traces: f64,
+    waiting: Mutex<Vec<Value>>,
+    has_spans: Notify,
+    dropped: AtomicU64,
+}
+
+pub struct Span {
+    trace: u128,
+    parent: Option<u64>,
+    id: u64,
+}
+
+impl Tracer {
+    /// `collector` is a base URL, as in `OTEL_EXPORTER_OTLP_ENDPOINT`.
+    pub fn new(collector: &str, new_traces: f64) -> anyhow::Result<Self> {
+        let url: http::Uri =
+            format!("{}/v1/traces", collector.trim_end_matches('/').trim_end_matches("/v1/traces")).parse()?;
+        anyhow::ensure!(matches!(url.scheme_str(), Some("http" | "https")), "{collector} is not an http or https URL");
+        Ok(Self { url, new_traces, waiting: Mutex::default(), has_spans: Notify::new(), dropped: AtomicU64::new(0) })
+    }
+
+    /// If the request is sampled, makes our span the parent of whatever it causes. Otherwise leaves it alone.
+    pub fn begin(&self, request: &mut Head, random: &mut fastrand::Rng) -> Option<Span> {
+        let (trace, parent, flags) = match request.fields.joined("traceparent", b",") {
+            Some(header) => parse_traceparent(&header).filter(|(.., flags)| flags & 1 == 1)?,
+            None if !request.is_tcp() && random.f64() < self.new_traces => (random.u128(1..), None, 1),
+            None => return None,
+        };
+        let id = random.u64(1..);
+        request.fields.set("traceparent", format!("00-{trace:032x}-{id:016x}-{flags:02x}"));
+        Some(Span { trace, parent, id })
+    }
+
+    pub(super) fn finish(&self, span: &Span, report: &Report) {
+        let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+        if waiting.len() >= MAX_WAITING {
+            self.dropped.fetch_add(1, Relaxed);
+            return;
+        }
+        waiting.push(span.to_otlp(report, SystemTime::now()));
+        self.has_spans.notify_one();
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.dropped.load(Relaxed)
+    }
+}
+
+impl Span {
+    fn to_otlp(&self, report: &Report, now: SystemTime) -> Value {
+        const SERVER: u8 = 2;
+        const CLIENT: u8 = 3;
+        const ERROR: u8 = 2;
+        let mut attributes = Vec::new();
+        report.facts(|name, fact| {
+            let key = match name {
+                "method" => "http.request.method".into(),
+                "path" => "url.path".into(),
+                "status" => "http.response.status_code".into(),
+                "grpc_status" => "rpc.grpc.status_code".into(),
+                "trace_id" | "duration_us" => return,
+                other => format!("pointsman.{other}"),
+            };
+            attributes.push(match fact {
+                Fact::Text(text) => json!({"key": key, "value": {"stringValue": String::from_utf8_lossy(&text[..text.len().min(1024)])}}),
+                Fact::Number(number) => json!({"key": key, "value": {"intValue": number.to_string()}}),
+            });
+        });
+        let end = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let failed = report.fault.is_some() || report.status.is_some_and(|status| status >= 500);
+        json!({
+            "traceId": format!("{:032x}", self.trace),
+            "spanId": format!("{:016x}", self.id),
+            "parentSpanId": self.parent.map(|parent| format!("{parent:016x}")).unwrap_or_default(),
+            "name": format!("{} {}", report.meter.direction.as_str(), report.meter.service),
+            "kind": if report.meter.direction == Direction::Inbound { SERVER } else { CLIENT },
+            "startTimeUnixNano": end.saturating_sub(report.duration).as_nanos().to_string(),
+            "endTimeUnixNano": end.as_nanos().to_string(),
+            "attributes": attributes,
+            "status": {"code": if failed { ERROR } else { 0 }},
+        })
+    }
+}
+
+fn parse_traceparent(header: &[u8]) -> Option<(u128, Option<u64>, u8)> {
+    let text = str::from_utf8(header)
+        .ok()
+        .filter(|text| text.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f' | b'-')))?;
+    let ["00", trace, parent, flags] = text.split('-').collect::<Vec<_>>()[..] else { return None };
+    let hex = |digits: &str, length| u128::from_str_radix(digits, 16).ok().filter(|_| digits.len() == length);
+    let (trace, parent) = (hex(trace, 32)?, hex(parent, 16)? as u64);
+    (trace != 0 && parent != 0).then_some((trace, Some(parent), hex(flags, 2)? as u8))
+}

@@ -1,0 +1,41 @@
+//! A module imports only from its own layer and those above it.
+
+use std::path::Path;
+
+const LAYERS: &[&[&str]] = &[
+    &["address", "identity", "message", "model", "pattern"],
+    &["filter", "read"],
+    &["compile", "explain", "routing", "steps"],
+    &["ca", "client", "telemetry", "wire"],
+    &["capture", "checks", "controller", "feed", "live", "proxy", "rollout", "source"],
+    &["admin", "cli", "demo"],
+];
+
+fn layer(module: &str) -> usize {
+    LAYERS.iter().position(|layer| layer.contains(&module)).unwrap_or_else(|| panic!("{module} has no layer"))
+}
+
+#[test]
+fn imports_go_only_upwards() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let import = regex::Regex::new(r"\bcrate::(\{|[a-z_]+)").unwrap();
+    let mut checked = 0;
+    for file in walkdir::WalkDir::new(&root).into_iter().map(Result::unwrap) {
+        let path = file.path().strip_prefix(&root).unwrap();
+        let module = path.iter().next().unwrap_or_default().to_str().unwrap().trim_end_matches(".rs");
+        if path.extension().is_none_or(|extension| extension != "rs") || ["lib", "main"].contains(&module) {
+            continue;
+        }
+        let text = std::fs::read_to_string(file.path()).unwrap();
+        let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
+        for used in code.flat_map(|line| import.captures_iter(line)).map(|found| found[1].to_owned()) {
+            let place = format!("{} uses {used}", path.display());
+            assert_ne!(used, "{", "{place}: name one module in each import");
+            assert!(layer(&used) <= layer(module), "{place}, which is below it");
+            assert!(layer(module) != 3 || layer(&used) != 2, "{place}: the wire knows nothing of routing");
+            assert!(![("proxy", "source"), ("source", "proxy")].contains(&(module, &used)), "{place}");
+            checked += 1;
+        }
+    }
+    assert!(checked > 100);
+}
