@@ -17,7 +17,6 @@ use std::sync::Arc;
 
 pub use check::check;
 pub use pass::unknown_service;
-pub use plan::{Place, Plan, PlannedLeg, Resolved};
 
 use crate::address::Address;
 use crate::identity::{DEFAULT_DATACENTER, ServiceName};
@@ -107,17 +106,6 @@ impl Compiler {
         let sum = digests.chain(self.catalog.iter().map(|(_, group)| group.digest())).fold(0, u64::wrapping_add);
         format!("{:012x}", sum >> 16)
     }
-}
-
-/// The chain of one service with no regard to instances, unless it is invalid, and the diagnostics of its entries.
-pub fn plan(snapshot: &Snapshot, service: &ServiceName, datacenter: &str) -> (Option<Plan>, Vec<Diagnostic>) {
-    let mut entries = Entries::default();
-    entries.update(&snapshot.entries);
-    let attempt = plan::plan(&entries, service, datacenter, false);
-    let own = attempt.inputs.values().flatten().flat_map(|slot| slot.diagnostics());
-    let diagnostics: BTreeSet<_> = own.chain(&attempt.errors).chain(&snapshot.diagnostics).cloned().collect();
-    let is_valid = !diagnostics.iter().any(Diagnostic::is_error);
-    (is_valid.then_some(attempt.plan), diagnostics.into_iter().collect())
 }
 
 /// The instances of one service, each joined with its sidecar, and what is wrong with their definitions.

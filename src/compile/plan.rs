@@ -18,7 +18,6 @@ const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Plan {
     pub service: ServiceName,
     pub protocol: Protocol,
-    pub router: Option<Found<ServiceRouter>>,
     pub lowered: Arc<Routes>,
     /// Where each of the routes leads, the final one included.
     pub splits: Vec<Arc<Splits>>,
@@ -138,7 +137,7 @@ impl Planner<'_> {
         }
         let plain = splits[0].legs.first().filter(|_| self.needs_http.is_none());
         let request_timeout = plain.and_then(|leg| leg.primary.resolver.as_ref()?.request_timeout.positive());
-        Plan { service: start.service.clone(), protocol, router, lowered, splits, mirrors, request_timeout }
+        Plan { service: start.service.clone(), protocol, lowered, splits, mirrors, request_timeout }
     }
 
     /// `path` holds the splitters that led here.

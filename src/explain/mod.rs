@@ -1,1 +1,168 @@
+//! Why a request goes where it goes. The answer comes from the code that routes real requests.
 
+pub mod describe;
+mod explanation;
+mod question;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Instant;
+
+pub use explanation::*;
+pub use question::{Question, Unanswerable};
+
+use crate::identity::ServiceName;
+use crate::message::Head;
+use crate::routing::{Access, Action, EditContext, HealthBoard, Leg, Protocol, Route, Standing, Table, Target};
+use question::Entrance;
+
+pub fn explain(
+    table: &Table,
+    health: &HealthBoard,
+    now: Instant,
+    question: &Question,
+) -> Result<Explanation, Unanswerable> {
+    let (request, entrance) = question.locate(table)?;
+    let (service, protocol, routes, selected) = match entrance {
+        Entrance::Chain(chain) => (&chain.service, chain.protocol, chain.routes(), chain.select(&request)),
+        Entrance::Inbound(own) => (&own.name, own.protocol, std::slice::from_ref(&own.route), Some((0, &own.route))),
+    };
+    let is_inbound = matches!(entrance, Entrance::Inbound(_));
+    let caller = question.caller.as_ref().or(table.caller.as_ref().filter(|_| !is_inbound));
+    let earlier = &routes[..selected.map_or(routes.len(), |(index, _)| index)];
+    let missed = earlier.iter().enumerate().filter_map(|(index, route)| {
+        let why = describe::miss(&route.matcher, route.matcher.miss(&request)?, &request);
+        Some(MissedRoute { index, conditions: describe::matcher(&route.matcher), why })
+    });
+    let inquiry = Inquiry { table, health, now, request: &request, caller, protocol, entrance };
+    Ok(Explanation {
+        version: table.version.clone(),
+        request: format!("{} {}", describe::text(request.method()), describe::text(request.target())),
+        caller: caller.cloned(),
+        service: service.clone(),
+        protocol: protocol.as_str().into(),
+        missed: missed.collect(),
+        route: selected.map(|(index, route)| inquiry.route(index, route)),
+    })
+}
+
+struct Inquiry<'a> {
+    table: &'a Table,
+    health: &'a HealthBoard,
+    now: Instant,
+    request: &'a Head,
+    caller: Option<&'a ServiceName>,
+    protocol: Protocol,
+    entrance: Entrance<'a>,
+}
+
+impl Inquiry<'_> {
+    fn route(&self, index: usize, route: &Route) -> TakenRoute {
+        let mut splits: Vec<TakenSplit> = route.legs.iter().map(|leg| self.split(route, leg)).collect();
+        let has = |state| -> Vec<bool> { splits.iter().map(|split| split.weight > 0.0 && split.has(state)).collect() };
+        let mut usable = [has(State::In), has(State::LastResort)].into_iter().filter(|_| route.redistribute);
+        let eligible = usable.find(|legs| legs.contains(&true)).unwrap_or_else(|| vec![true; splits.len()]);
+        let pinned = route.sticky_hash(self.request).and_then(|_| route.draw_leg(self.request, 0, |leg| eligible[leg]));
+        let counts = |leg: usize| pinned.map_or(eligible[leg], |pinned| pinned == leg);
+        let total: f64 = splits.iter().enumerate().filter(|(leg, _)| counts(*leg)).map(|(_, split)| split.weight).sum();
+        for (_, split) in splits.iter_mut().enumerate().filter(|(leg, _)| counts(*leg) && total > 0.0) {
+            split.chance = (split.weight / total * 10_000.0).round() / 100.0;
+        }
+        TakenRoute {
+            index,
+            conditions: describe::matcher(&route.matcher),
+            rewritten_path: route.rewritten_path(self.request).as_deref().map(describe::text),
+            actions: describe::actions(route),
+            pinned: pinned.is_some(),
+            splits,
+        }
+    }
+
+    fn split(&self, route: &Route, leg: &Leg) -> TakenSplit {
+        let mut targets: Vec<TriedTarget> = leg.targets().map(|target| self.target(target)).collect();
+        let first_with = |state| targets.iter().position(|target| target.has(state));
+        let serving = first_with(State::In).or_else(|| first_with(State::LastResort));
+        if let Some(serving) = serving {
+            targets[serving].serving = true;
+        }
+        let callee = &targets[serving.unwrap_or(0)].service;
+        TakenSplit {
+            weight: f64::from(leg.weight) / 100.0,
+            chance: 0.0,
+            actions: describe::edits(&leg.request_edits, &leg.response_edits),
+            intention: self.access(callee).and_then(|access| self.intention(access, route, leg)),
+            targets,
+        }
+    }
+
+    fn target(&self, target: &Target) -> TriedTarget {
+        let standings = self.health.standings(target, self.now);
+        let selected = target.endpoints.iter().zip(standings).map(|(endpoint, standing)| {
+            let (state, why) = match standing {
+                Standing::In { weight } => (State::In, format!("weight {weight}")),
+                Standing::LastResort { why, .. } => (State::LastResort, why),
+                Standing::Out { why } => (State::Out, why.into()),
+            };
+            SeenInstance { id: endpoint.id.to_string(), address: Some(endpoint.address.to_string()), state, why }
+        });
+        let excluded = target.excluded.iter().map(|instance| SeenInstance {
+            id: instance.id.to_string(),
+            address: None,
+            state: State::Out,
+            why: instance.why.into(),
+        });
+        TriedTarget {
+            service: target.service.clone(),
+            subset: target.subset.clone(),
+            datacenter: target.datacenter.clone(),
+            filter: target.filter.clone(),
+            only_passing: target.only_passing,
+            balancing: describe::balancing(target.balancing).into(),
+            serving: false,
+            instances: selected.chain(excluded).collect(),
+        }
+    }
+
+    fn access(&self, callee: &ServiceName) -> Option<&Access> {
+        match self.entrance {
+            Entrance::Inbound(own) => Some(&own.access),
+            Entrance::Chain(_) => self.table.callee_access.get(callee).map(|access| &**access),
+        }
+    }
+
+    /// The callee judges the request as it arrives: rewritten, edited and normalised.
+    fn intention(&self, access: &Access, route: &Route, leg: &Leg) -> Option<Verdict> {
+        let verdict =
+            |action, intention, why: String| Some(Verdict { allowed: action == Action::Allow, intention, why });
+        let caller = match (self.caller, &access.closed) {
+            (_, Some(why)) => return verdict(Action::Deny, None, why.clone()),
+            (None, _) if access.intentions.is_empty() => return verdict(access.default, None, DEFAULT_DECIDES.into()),
+            (caller, _) => caller?,
+        };
+        let mut arriving = self.request.clone();
+        if let Some(path) = route.rewritten_path(self.request) {
+            arriving.set_path(&path);
+        }
+        let context = EditContext { caller: SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), request: &self.request.fields };
+        leg.request_edits.apply(&mut arriving.fields, context);
+        route.request_edits.apply(&mut arriving.fields, context);
+        // The one Mesh entry governs the callee as it does us.
+        let normalization = self.table.local_services().next().map(|own| own.normalization).unwrap_or_default();
+        if let Err(fault) = normalization.apply(&mut arriving) {
+            return verdict(Action::Deny, None, fault.to_string());
+        }
+        let decision = access.decide(caller, self.protocol.is_http().then_some(&arriving));
+        let why = match (decision.intention, decision.permission) {
+            _ if decision.ambiguous_path => "the application could read the path as one that is denied".into(),
+            (None, _) => DEFAULT_DECIDES.into(),
+            (Some(intention), Some(at)) => {
+                format!("permissions[{at}] matches: {}", describe::matcher(&intention.permissions[at].matcher))
+            }
+            (Some(intention), None) if intention.action.is_some() => "it is the most specific intention".into(),
+            (Some(_), None) if !self.protocol.is_http() => "permissions cannot admit a TCP connection".into(),
+            (Some(_), None) => "no permission matches, so the default decides".into(),
+        };
+        verdict(decision.action, decision.intention.map(|intention| intention.label.clone()), why)
+    }
+}
+
+const DEFAULT_DECIDES: &str = "no intention names the caller, so the default decides";

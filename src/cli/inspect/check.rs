@@ -1,0 +1,57 @@
+//! `pointsman check`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use serde_json::json;
+
+use super::Source;
+use super::output::{self, BAD, Format, GOOD, count, paint};
+use crate::compile;
+
+/// Validate config entries and service definitions as one set
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pointsman check config/canary
+  kubectl get servicerouters,servicesplitters,serviceresolvers,servicedefaults -o yaml | pointsman check /dev/stdin")]
+pub struct Command {
+    /// Files and folders, in place of --config
+    #[arg(value_name = "PATH", value_hint = clap::ValueHint::AnyPath)]
+    paths: Vec<PathBuf>,
+    #[command(flatten)]
+    source: Source,
+    /// Fail on warnings too
+    #[arg(long, env = "POINTSMAN_STRICT", value_parser = clap::builder::FalseyValueParser::new())]
+    strict: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Command {
+    pub fn run(mut self) -> anyhow::Result<ExitCode> {
+        if !self.paths.is_empty() {
+            self.source.config = self.paths;
+        }
+        let snapshot = self.source.load();
+        let diagnostics = compile::check(&snapshot, &self.source.datacenter);
+        let errors = diagnostics.iter().filter(|diagnostic| diagnostic.is_error()).count();
+        let (entries, instances, warnings) =
+            (snapshot.entries.len(), snapshot.instances.len(), diagnostics.len() - errors);
+        let is_valid = errors == 0 && (warnings == 0 || !self.strict);
+        if self.format.json {
+            let report =
+                json!({"valid": is_valid, "entries": entries, "instances": instances, "diagnostics": diagnostics});
+            output::print_json(&report)?;
+        } else {
+            output::report(&diagnostics)?;
+            let verdict = if is_valid { paint(GOOD, "valid") } else { paint(BAD, "invalid") };
+            let mut counts = vec![count(entries, "entry", "entries"), count(instances, "instance", "instances")];
+            counts.extend((errors > 0).then(|| count(errors, "error", "errors")));
+            counts.extend((warnings > 0).then(|| count(warnings, "warning", "warnings")));
+            output::print(&format!("{verdict}: {}\n", counts.join(", ")))?;
+        }
+        // Freeing a large set piece by piece would only delay the exit.
+        std::mem::forget(snapshot);
+        Ok(if is_valid { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}

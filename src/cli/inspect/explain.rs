@@ -1,0 +1,170 @@
+//! `pointsman explain`.
+
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::bail;
+
+use super::output::{self, BAD, DOUBTFUL, FAINT, Format, GOOD, PLAIN, STRONG, Tree, paint};
+use super::{Source, warn_if_unknown};
+use crate::compile::{self, Compiler, Options, Purpose};
+use crate::explain::{Explanation, Question, State, TakenRoute, TakenSplit, TriedTarget, describe, explain};
+use crate::model::Snapshot;
+use crate::routing::{Action, HealthBoard};
+
+/// Show why a request goes where it goes, from files or from a running proxy
+#[derive(clap::Args)]
+#[command(override_usage = "pointsman explain [OPTIONS] <URL> <--config <PATH>...|--admin <ADDR>>")]
+#[command(after_help = "Examples:
+  pointsman explain http://my-app/ --config config/canary
+  pointsman explain -H 'x-user-group: beta' http://my-app/cart --from web --config config/canary
+  pointsman explain -X POST http://127.0.0.1:9191/cart --admin 127.0.0.1:19000")]
+pub struct Command {
+    /// Its host is a service or, with --for or --admin, one of the proxy's listeners
+    url: Option<String>,
+    /// The request's method
+    #[arg(short = 'X', long = "request", visible_alias = "method", value_name = "METHOD", default_value = "GET")]
+    method: String,
+    /// A request header, as `Name: value`. May be repeated
+    #[arg(short = 'H', long = "header", value_name = "HEADER", value_parser = header)]
+    headers: Vec<(String, String)>,
+    /// The calling service, for intentions [default: the sidecar's own]
+    #[arg(long, value_name = "SERVICE", env = "POINTSMAN_FROM")]
+    from: Option<String>,
+    #[command(flatten)]
+    source: Source,
+    /// Answer as the sidecar of this instance would
+    #[arg(long = "for", value_name = "ID", env = "POINTSMAN_FOR")]
+    instance: Option<String>,
+    /// Answer as `pointsman local` would: instances need no sidecar, and intentions do not apply
+    #[arg(long)]
+    local: bool,
+    /// What the callees do with a caller that no intention names
+    #[arg(long, value_name = "ACTION", default_value = "allow", value_parser = ["allow", "deny"])]
+    #[arg(env = "POINTSMAN_DEFAULT_INTENTION")]
+    default_intention: String,
+    #[command(flatten)]
+    format: Format,
+}
+
+fn header(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once(':').ok_or("expected `Name: value`")?;
+    Ok((name.into(), value.trim().into()))
+}
+
+impl Command {
+    pub fn run(mut self) -> anyhow::Result<ExitCode> {
+        let question = Question {
+            url: self.source.operand(self.url.take(), "URL"),
+            method: self.method.clone(),
+            headers: self.headers.clone(),
+            caller: self.from.as_deref().map(Into::into),
+        };
+        let explanation = self.ask_files(&question)?;
+        if self.format.json {
+            output::print_json(&explanation)?;
+        } else {
+            as_tree(&explanation).print()?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn ask_files(&self, question: &Question) -> anyhow::Result<Explanation> {
+        let snapshot = self.source.load();
+        let options = Options {
+            purpose: self.purpose(question, &snapshot)?,
+            datacenter: self.source.datacenter.clone(),
+            default_intention: if self.default_intention == "deny" { Action::Deny } else { Action::Allow },
+        };
+        let compiled = Compiler::new(options).compile(&snapshot);
+        match (output::report(&compiled.diagnostics)?, compiled.table) {
+            (false, Some(table)) => Ok(explain(&table, &HealthBoard::default(), Instant::now(), question)?),
+            _ => bail!("the configuration is invalid"),
+        }
+    }
+
+    fn purpose(&self, question: &Question, snapshot: &Snapshot) -> anyhow::Result<Purpose> {
+        if let Some(id) = self.instance.clone().filter(|_| !self.local) {
+            return Ok(Purpose::Sidecar { id });
+        }
+        let (mut services, known) = (question.candidates()?, compile::services(snapshot));
+        let Some(service) = services.iter().find(|service| known.contains(service)) else {
+            output::report(&snapshot.diagnostics)?;
+            let unknown = warn_if_unknown(snapshot, &services.remove(0)).map(|unknown| (unknown.cause, unknown.hint));
+            let (cause, hint) = unknown.unwrap_or_default();
+            bail!("{cause}; {}", hint.as_deref().unwrap_or("to ask about a sidecar's listener, add --for ID"));
+        };
+        Ok(Purpose::Inspect { services: vec![service.clone()], caller: question.caller.clone(), plain: self.local })
+    }
+}
+
+fn as_tree(explanation: &Explanation) -> Tree {
+    let Explanation { version, request, caller, service, protocol, missed, route } = explanation;
+    let from = caller.as_ref().map(|caller| format!(" from {caller}")).unwrap_or_default();
+    let title = paint(STRONG, format!("{request}{from} to {service}"));
+    let missed = missed.iter().map(|route| {
+        let line = format!("route {} {}: {}", route.index, paint(DOUBTFUL, "missed"), paint(PLAIN, &route.conditions));
+        Tree::new(line, [Tree::note(&route.why)])
+    });
+    let taken = route.as_ref().map_or_else(|| Tree::leaf(paint(BAD, "no route matches")), route_as_tree);
+    Tree::new(
+        format!("{title} {}", paint(FAINT, format!("({protocol}, config version {version})"))),
+        missed.chain([taken]),
+    )
+}
+
+fn route_as_tree(route: &TakenRoute) -> Tree {
+    let rewritten = route.rewritten_path.iter().map(|path| Tree::note(format!("the path becomes {path}")));
+    let splits = route.splits.iter().map(|split| split_as_tree(split, route.pinned));
+    let line = format!("route {} {}: {}", route.index, paint(GOOD, "matched"), paint(STRONG, &route.conditions));
+    Tree::new(line, route.actions.iter().map(Tree::note).chain(rewritten).chain(splits))
+}
+
+fn split_as_tree(split: &TakenSplit, pinned: bool) -> Tree {
+    let name =
+        |target: &TriedTarget| paint(PLAIN, describe::target(&target.service, &target.subset, &target.datacenter));
+    let mut children: Vec<Tree> = split.actions.iter().map(Tree::note).collect();
+    children.extend(split.targets.iter().take(1).flat_map(details));
+    children.extend(split.targets.iter().skip(1).map(|target| {
+        let state = if target.serving { paint(GOOD, "in use") } else { paint(FAINT, "not in use") };
+        Tree::new(format!("failover to {}: {state}", name(target)), details(target))
+    }));
+    if !split.targets.iter().any(|target| target.serving) {
+        children.push(Tree::leaf(paint(BAD, "no usable instance: a request that comes here fails")));
+    }
+    children.extend(split.intention.as_ref().map(|verdict| {
+        let action = if verdict.allowed { paint(GOOD, "allow") } else { paint(BAD, "deny") };
+        let label = verdict.intention.as_ref().map(|label| paint(PLAIN, format!(" {label}"))).unwrap_or_default();
+        Tree::leaf(format!("intention{label}: {action} {}", paint(FAINT, format!("({})", verdict.why))))
+    }));
+    let moved = if pinned { "the sticky value decides" } else { "shares have moved" };
+    let note = if (split.chance - split.weight).abs() < 0.1 {
+        String::new()
+    } else {
+        format!("  (weight {}%; {moved})", split.weight)
+    };
+    let primary = split.targets.first().map(name).unwrap_or_default();
+    Tree::new(format!("{} {primary}{}", paint(STRONG, format!("{}%", split.chance)), paint(FAINT, note)), children)
+}
+
+fn details(target: &TriedTarget) -> Vec<Tree> {
+    let notes = [
+        (!target.filter.is_empty()).then(|| format!("filter: {}", target.filter)),
+        target.only_passing.then(|| "only passing instances".into()),
+        (target.balancing != "round_robin").then(|| format!("balancing: {}", target.balancing)),
+    ];
+    let instances = target.instances.iter().map(|instance| {
+        let state = match instance.state {
+            State::In => paint(GOOD, "in "),
+            State::LastResort => paint(DOUBTFUL, "last resort"),
+            State::Out => paint(BAD, "out"),
+        };
+        let address = instance.address.as_ref().map(|address| format!(" at {address}")).unwrap_or_default();
+        Tree::leaf(format!(
+            "{state} {}: {}",
+            paint(PLAIN, format!("{}{address}", instance.id)),
+            paint(FAINT, &instance.why)
+        ))
+    });
+    notes.into_iter().flatten().map(Tree::note).chain(instances).collect()
+}

@@ -1,0 +1,96 @@
+//! Trees, diagnostics and JSON for a terminal or a pipe.
+
+use std::io::{self, BufWriter, Write};
+
+use anstyle::{AnsiColor, Style};
+use serde::Serialize;
+
+use crate::model::{Diagnostic, printable};
+
+pub const PLAIN: Style = Style::new();
+pub const STRONG: Style = Style::new().bold();
+pub const FAINT: Style = Style::new().dimmed();
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default();
+
+#[derive(clap::Args)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long, env = "POINTSMAN_JSON", value_parser = clap::builder::FalseyValueParser::new())]
+    pub json: bool,
+}
+
+/// All text from files and proxies passes through here, so that none of it can steer the terminal.
+pub fn paint(style: Style, text: impl ToString) -> String {
+    format!("{style}{}{style:#}", printable(&text.to_string()))
+}
+
+pub fn print(text: &str) -> io::Result<()> {
+    anstream::stdout().write_all(text.as_bytes())
+}
+
+pub fn print_json(value: &impl Serialize) -> io::Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    serde_json::to_writer_pretty(&mut out, value)?;
+    writeln!(out).and_then(|()| out.flush())
+}
+
+/// Prints to stderr, and tells whether there was an error among them.
+pub fn report(diagnostics: &[Diagnostic]) -> io::Result<bool> {
+    let block = |diagnostic: &Diagnostic| {
+        let (style, severity) = if diagnostic.is_error() { (BAD, "error") } else { (DOUBTFUL, "warning") };
+        let title = paint(style.bold(), format!("{severity}[{}]", diagnostic.code));
+        let place = [diagnostic.place(), diagnostic.subject.clone(), diagnostic.field.clone()];
+        let place = place.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ");
+        let details = [("at", Some(&place).filter(|place| !place.is_empty())), ("hint:", diagnostic.hint.as_ref())];
+        let details =
+            details.map(|(label, text)| text.map(|text| format!("  {} {}\n", paint(FAINT, label), paint(PLAIN, text))));
+        format!(
+            "{title}: {}\n{}\n",
+            paint(STRONG, &diagnostic.cause),
+            details.into_iter().flatten().collect::<String>()
+        )
+    };
+    anstream::stderr().write_all(diagnostics.iter().map(block).collect::<String>().as_bytes())?;
+    Ok(diagnostics.iter().any(Diagnostic::is_error))
+}
+
+pub fn count(number: usize, one: &str, many: &str) -> String {
+    format!("{number} {}", if number == 1 { one } else { many })
+}
+
+pub struct Tree {
+    line: String,
+    children: Vec<Tree>,
+}
+
+impl Tree {
+    pub fn new(line: String, children: impl IntoIterator<Item = Tree>) -> Self {
+        Self { line, children: children.into_iter().collect() }
+    }
+
+    pub fn leaf(line: String) -> Self {
+        Self::new(line, [])
+    }
+
+    pub fn note(text: impl ToString) -> Self {
+        Self::leaf(paint(FAINT, text))
+    }
+
+    pub fn print(&self) -> io::Result<()> {
+        let mut text = String::new();
+        self.draw("", &mut text);
+        print(&text)
+    }
+
+    fn draw(&self, indent: &str, text: &mut String) {
+        text.extend([&self.line, "\n"]);
+        for (position, child) in self.children.iter().enumerate() {
+            let (branch, below) =
+                if position + 1 == self.children.len() { ("└─ ", "   ") } else { ("├─ ", "│  ") };
+            text.extend([indent, branch]);
+            child.draw(&[indent, below].concat(), text);
+        }
+    }
+}
