@@ -1,0 +1,10 @@
+//! The configuration side: reading, checking, compiling and explaining.
+
+mod changes;
+mod commands;
+mod conformance;
+mod errors;
+mod formats;
+mod properties;
+mod support;
+mod tables;
