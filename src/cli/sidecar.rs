@@ -4,13 +4,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::Context;
-
 use super::run::{Kind, ProxyFlags};
 use crate::compile::{Options, Purpose};
 use crate::live::Live;
 use crate::routing::Action;
-use crate::source::{certs, files};
+use crate::source::files;
 
 /// Run the sidecar of one instance
 #[derive(clap::Args)]
@@ -39,10 +37,7 @@ impl Command {
         let mut options = Options::new(Purpose::Sidecar { id: self.id });
         options.default_intention = if self.default_intention == "deny" { Action::Deny } else { Action::Allow };
         self.proxy.run(Kind::Sidecar, async |live: &Arc<Live>| {
-            files::start(self.config, options, live.clone())?;
-            let service =
-                live.table.get().and_then(|table| table.caller.clone()).context("the instance has no service")?;
-            certs::start(&self.certs, &service, live.clone())
+            files::start_sidecar(self.config, &self.certs, options, live.clone())
         })
     }
 }

@@ -116,6 +116,14 @@ pub fn instances(snapshot: &Snapshot, service: &ServiceName) -> (Vec<Arc<Declare
     (catalog.members(service).to_vec(), own.chain(&snapshot.diagnostics).cloned().collect())
 }
 
+/// The instance that a sidecar stands in front of.
+pub fn own_instance(snapshot: &Snapshot, options: &Options) -> Option<Arc<Declared<Instance>>> {
+    let Purpose::Sidecar { id } = &options.purpose else { return None };
+    let mut catalog = Catalog::default();
+    catalog.update(&snapshot.instances);
+    catalog.find(id, &options.datacenter).ok().cloned()
+}
+
 /// Every service that has an instance or an entry that shapes its chain.
 pub fn services(snapshot: &Snapshot) -> BTreeSet<ServiceName> {
     let named = snapshot.entries.iter().filter_map(|entry| chain_owner(entry));

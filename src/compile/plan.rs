@@ -260,6 +260,10 @@ impl Planner<'_> {
     }
 
     fn refuse(&mut self, Blame(slot, field): &Blame, error: Diagnostic) {
+        // An entry that is wrong on its own may not even have meant to lead here.
+        if error.code != Code::UnknownSubset && slot.as_ref().is_some_and(|slot| !slot.is_valid()) {
+            return;
+        }
         let error = error.at(field);
         self.errors.push(if let Some(slot) = slot { slot.entry.locate(error) } else { error });
     }

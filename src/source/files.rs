@@ -1,21 +1,48 @@
 //! Tables from the files that `--config` names.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 
 use super::watch::Watch;
-use crate::compile::{Compiled, Compiler, Options};
+use crate::compile::{self, Compiled, Compiler, Options};
 use crate::live::Live;
-use crate::model::Diagnostic;
+use crate::model::{Diagnostic, Snapshot};
 use crate::read::{FileSet, Format};
 
 /// Publishes the first table, or fails with all that is wrong. From then on it follows the files on its own thread.
 pub fn start(paths: Vec<PathBuf>, options: Options, live: Arc<Live>) -> anyhow::Result<()> {
+    follow(paths, live, |_| Ok(options))
+}
+
+/// Starts the certificates too, since the files say which one to read, and it says which datacenter this is.
+pub fn start_sidecar(paths: Vec<PathBuf>, certs: &Path, mut options: Options, live: Arc<Live>) -> anyhow::Result<()> {
+    follow(paths, live.clone(), |snapshot| {
+        // Without an instance, the compiler says why.
+        let Some(instance) = compile::own_instance(snapshot, &options) else { return Ok(options) };
+        let service = instance.service_name();
+        super::certs::start(certs, &service, live.clone())?;
+        let id = live.credentials.get().context("there is no certificate")?.own().id.clone();
+        let datacenter = instance.datacenter(&id.datacenter);
+        if id.service != service || *id.datacenter != *datacenter {
+            tracing::warn!("the certificate is that of {id}, but callers expect {service} in {datacenter}");
+        }
+        options.datacenter = id.datacenter.to_string();
+        Ok(options)
+    })
+}
+
+fn follow(
+    paths: Vec<PathBuf>,
+    live: Arc<Live>,
+    options: impl FnOnce(&Snapshot) -> anyhow::Result<Options>,
+) -> anyhow::Result<()> {
     let watch = Watch::new(paths.clone(), |path| Format::of(path).is_some())?;
-    let (mut files, mut compiler) = (FileSet::new(paths), Compiler::new(options));
-    let first = compiler.compile(&files.load());
+    let mut files = FileSet::new(paths);
+    let snapshot = files.load();
+    let mut compiler = Compiler::new(options(&snapshot)?);
+    let first = compiler.compile(&snapshot);
     let errors: Vec<String> = first.errors().map(Diagnostic::to_string).collect();
     if !errors.is_empty() {
         bail!("the configuration is invalid:\n  {}", errors.join("\n  "));
