@@ -1,6 +1,5 @@
 //! Runs the health checks of the current table, and records their results in [`Live::health`].
 
-mod connect;
 mod probe;
 mod verdict;
 

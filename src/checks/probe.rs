@@ -2,14 +2,13 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::{BufMut, Bytes};
-use http::header::{ACCEPT, CONTENT_TYPE, HOST, LOCATION, TE, USER_AGENT};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::client::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use http::header::{ACCEPT, CONTENT_TYPE, LOCATION, TE, USER_AGENT};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri};
+use http_body_util::{BodyExt, Limited};
+use tokio::net::TcpStream;
 
-use super::connect::{Tls, connect};
 use super::verdict::Outcome;
+use crate::client::{Client, Roots, Tls};
 use crate::routing::{Probe, Status};
 
 const MAX_REDIRECTS: usize = 10;
@@ -17,30 +16,40 @@ const MAX_GRPC_REPLY_BYTES: usize = 4096;
 /// A framed `HealthCheckResponse { status: SERVING }`, after the compression flag and the length.
 const SERVING: &[u8] = &[0x08, 0x01];
 
-/// An error is a critical result.
+/// An error is a critical result. Each run connects anew, so that it also proves that the port accepts.
 pub async fn run(probe: &Probe) -> Result<Outcome> {
     match probe {
-        Probe::Tcp { address } => connect(address, None).await.map(|_| Outcome::new(Status::Passing, "")),
+        Probe::Tcp { address } => {
+            TcpStream::connect(address).await.with_context(|| format!("cannot connect to {address}"))?;
+            Ok(Outcome::new(Status::Passing, ""))
+        }
         Probe::Http { url, method, headers, body, follow_redirects, tls_skip_verify, tls_server_name } => {
             let method = if method.is_empty() { "GET" } else { method };
             let mut request = Request::builder().method(method).uri(url).body(Bytes::from(body.clone()))?;
+            let fields = request.headers_mut();
             for (name, value) in headers {
-                request.headers_mut().append(HeaderName::try_from(name)?, value.parse()?);
+                fields.append(HeaderName::try_from(name)?, value.parse()?);
             }
-            let tls = Tls { skip_verify: *tls_skip_verify, server_name: tls_server_name.as_deref(), alpn: b"http/1.1" };
-            http(request, *follow_redirects, tls).await
+            fields.entry(USER_AGENT).or_insert(HeaderValue::from_static("Pointsman Health Check"));
+            fields.entry(ACCEPT).or_insert(HeaderValue::from_static("text/plain, text/*, */*"));
+            http(Client::new(tls(*tls_skip_verify, tls_server_name))?, request, *follow_redirects).await
         }
-        Probe::Grpc { address, tls, tls_skip_verify, tls_server_name } => {
-            let settings = Tls { skip_verify: *tls_skip_verify, server_name: tls_server_name.as_deref(), alpn: b"h2" };
+        Probe::Grpc { address, tls: secure, tls_skip_verify, tls_server_name } => {
             let (address, service) = address.split_once('/').unwrap_or((address, ""));
-            grpc(address, service, tls.then_some(settings)).await
+            let origin = format!("{}://{address}", if *secure { "https" } else { "http" });
+            grpc(Client::http2(tls(*tls_skip_verify, tls_server_name))?, &origin, service).await
         }
     }
 }
 
-async fn http(mut request: Request<Bytes>, follow_redirects: bool, tls: Tls<'_>) -> Result<Outcome> {
+fn tls(skip_verify: bool, server_name: &Option<String>) -> Tls {
+    let roots = if skip_verify { Roots::SkipVerify } else { Roots::System };
+    Tls { roots, identity: None, server_name: server_name.clone() }
+}
+
+async fn http(client: Client, mut request: Request<Bytes>, follow_redirects: bool) -> Result<Outcome> {
     for _ in 0..=MAX_REDIRECTS {
-        let response = exchange(request.clone(), tls).await?;
+        let response = client.open(request.clone()).await?;
         let code = response.status();
         match response.headers().get(LOCATION) {
             Some(location) if follow_redirects && code.is_redirection() => redirect(&mut request, code, location)?,
@@ -52,26 +61,6 @@ async fn http(mut request: Request<Bytes>, follow_redirects: bool, tls: Tls<'_>)
         }
     }
     bail!("more than {MAX_REDIRECTS} redirects")
-}
-
-async fn exchange(mut request: Request<Bytes>, tls: Tls<'_>) -> Result<Response<()>> {
-    let url = std::mem::take(request.uri_mut());
-    let (tls, default_port) = match url.scheme_str() {
-        Some("http") => (None, 80),
-        Some("https") => (Some(tls), 443),
-        _ => bail!("{url} is not an http or https URL"),
-    };
-    let host = url.host().context("the URL has no host")?;
-    let address = format!("{host}:{}", url.port_u16().unwrap_or(default_port));
-    let headers = request.headers_mut();
-    headers.entry(HOST).or_insert(if url.port().is_some() { &address } else { host }.parse()?);
-    headers.entry(USER_AGENT).or_insert(HeaderValue::from_static("Pointsman Health Check"));
-    headers.entry(ACCEPT).or_insert(HeaderValue::from_static("text/plain, text/*, */*"));
-    *request.uri_mut() =
-        format!("{}{}", url.path(), url.query().map(|q| format!("?{q}")).unwrap_or_default()).parse()?;
-
-    let (mut sender, connection) = http1::handshake(TokioIo::new(connect(&address, tls).await?)).await?;
-    driven_by(connection, async { Ok(sender.send_request(request.map(Full::new)).await?.map(drop)) }).await
 }
 
 fn redirect(request: &mut Request<Bytes>, code: StatusCode, location: &HeaderValue) -> Result<()> {
@@ -95,23 +84,17 @@ fn redirect(request: &mut Request<Bytes>, code: StatusCode, location: &HeaderVal
     Ok(())
 }
 
-async fn grpc(address: &str, service: &str, tls: Option<Tls<'_>>) -> Result<Outcome> {
-    let scheme = if tls.is_some() { "https" } else { "http" };
-    let request = Request::post(format!("{scheme}://{address}/grpc.health.v1.Health/Check"))
+async fn grpc(client: Client, origin: &str, service: &str) -> Result<Outcome> {
+    let request = Request::post(format!("{origin}/grpc.health.v1.Health/Check"))
         .header(CONTENT_TYPE, "application/grpc")
         .header(TE, "trailers")
-        .body(Full::new(health_check_request(service)))?;
-    let stream = TokioIo::new(connect(address, tls).await?);
-    let (mut sender, connection) = http2::handshake(TokioExecutor::new(), stream).await?;
-    driven_by(connection, async {
-        let (head, body) = sender.send_request(request).await?.into_parts();
-        let reply = Limited::new(body, MAX_GRPC_REPLY_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?;
-        let code = reply.trailers().unwrap_or(&head.headers).get("grpc-status").context("the answer is not gRPC")?;
-        ensure!(code == "0", "the answer has gRPC status {code:?}");
-        ensure!(reply.to_bytes().get(5..).is_some_and(|reply| reply.starts_with(SERVING)), "it is not serving");
-        Ok(Outcome::new(Status::Passing, ""))
-    })
-    .await
+        .body(health_check_request(service))?;
+    let (head, body) = client.open(request).await?.into_parts();
+    let reply = Limited::new(body, MAX_GRPC_REPLY_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?;
+    let code = reply.trailers().unwrap_or(&head.headers).get("grpc-status").context("the answer is not gRPC")?;
+    ensure!(code == "0", "the answer has gRPC status {code:?}");
+    ensure!(reply.to_bytes().get(5..).is_some_and(|reply| reply.starts_with(SERVING)), "it is not serving");
+    Ok(Outcome::new(Status::Passing, ""))
 }
 
 /// A framed `HealthCheckRequest { service }`.
@@ -128,13 +111,4 @@ fn health_check_request(service: &str) -> Bytes {
     frame.put_u32(message.len() as u32);
     frame.extend(message);
     frame.into()
-}
-
-/// Polls the connection in this task, so that a timeout closes it.
-async fn driven_by<T>(connection: impl Future, exchange: impl Future<Output = T>) -> T {
-    let drive = async {
-        connection.await;
-        std::future::pending().await
-    };
-    tokio::select! { result = exchange => result, never = drive => never }
 }

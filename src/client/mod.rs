@@ -1,1 +1,62 @@
+//! The one HTTP client for everything off the request path.
 
+mod connector;
+mod tls;
+
+use std::error::Error;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper_util::client::legacy;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+
+use self::connector::Connector;
+pub use self::tls::{Roots, Tls};
+
+/// Keeps idle connections, which its clones share. It has no timeout: dropping a call closes its connection.
+#[derive(Clone)]
+pub struct Client(legacy::Client<Connector, Full<Bytes>>);
+
+impl Client {
+    /// Speaks HTTP/1.1.
+    pub fn new(tls: Tls) -> Result<Self> {
+        Ok(Self::build(Connector::tcp(tls, b"http/1.1")?, false))
+    }
+
+    /// Speaks HTTP/2, also in plain text.
+    pub fn http2(tls: Tls) -> Result<Self> {
+        Ok(Self::build(Connector::tcp(tls, b"h2")?, true))
+    }
+
+    /// Speaks plain HTTP/1.1 to this socket, whatever host a URL names.
+    pub fn unix(path: PathBuf) -> Self {
+        Self::build(Connector::Unix(path), false)
+    }
+
+    fn build(connector: Connector, http2: bool) -> Self {
+        Self(
+            legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).http2_only(http2).build(connector),
+        )
+    }
+
+    /// The URL is absolute. A longer body is an error, and no status is.
+    pub async fn send(&self, request: Request<Bytes>, max_body_bytes: usize) -> Result<Response<Bytes>> {
+        let (head, body) = self.open(request).await?.into_parts();
+        let body = Limited::new(body, max_body_bytes).collect().await.map_err(anyhow::Error::from_boxed);
+        let body = body.with_context(|| format!("cannot read a response of at most {max_body_bytes} bytes"))?;
+        Ok(Response::from_parts(head, body.to_bytes()))
+    }
+
+    /// Returns once the response's head is there.
+    pub async fn open(&self, request: Request<Bytes>) -> Result<Response<Incoming>> {
+        self.0.request(request.map(Full::new)).await.map_err(|error| {
+            // The outermost error says only "client error".
+            let causes = std::iter::successors(error.source().or(Some(&error)), |&cause| cause.source());
+            anyhow!(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+        })
+    }
+}

@@ -1,0 +1,142 @@
+//! `pointsman ca`.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use x509_parser::prelude::{GeneralName, Pem, X509Certificate};
+
+use crate::support::*;
+
+fn inspect<T>(mesh: &Mesh, file: &str, look: impl FnOnce(X509Certificate) -> T) -> T {
+    let pem = Pem::iter_from_buffer(mesh.read(file).as_bytes()).next().unwrap().unwrap();
+    look(pem.parse_x509().unwrap())
+}
+
+fn roots(mesh: &Mesh) -> usize {
+    mesh.read("certs/ca.pem").matches("BEGIN CERTIFICATE").count()
+}
+
+fn files(mesh: &Mesh, folder: &str) -> Vec<String> {
+    let entries = fs::read_dir(mesh.path(folder)).unwrap();
+    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+#[tokio::test]
+async fn keys_are_private_and_the_cas_is_kept_apart() {
+    let mesh = Mesh::new("http").await;
+    mesh.run("ca issue web my.app").await.success();
+    assert_eq!(files(&mesh, "certs"), ["ca.pem", "my.app.key", "my.app.pem", "web.key", "web.pem"]);
+    assert!(!mesh.read("certs/ca.pem").contains("PRIVATE"));
+    for (file, mode) in [("certs/web.key", 0o600), ("certs.ca/authority.json", 0o600), ("certs.ca", 0o700)] {
+        assert_eq!(fs::metadata(mesh.path(file)).unwrap().permissions().mode() & 0o777, mode, "{file}");
+    }
+    mesh.run("ca init --certs other --ca other/keys").await.assert_refused("inside");
+}
+
+#[tokio::test]
+async fn a_leaf_has_consuls_name_is_backdated_and_never_outlives_the_root() {
+    let mesh = Mesh::without_ca("http");
+    mesh.run("ca init --trust-domain Shop.Consul --datacenter east --ttl 2h").await.success();
+    mesh.run("ca issue web --ttl 1h").await.success();
+    inspect(&mesh, "certs/web.pem", |leaf| {
+        let names = &leaf.subject_alternative_name().unwrap().unwrap().value.general_names;
+        let id = "spiffe://shop.consul/ns/default/dc/east/svc/web";
+        assert_eq!(*names, [GeneralName::URI(id), GeneralName::DNSName("web")]);
+        let usage = leaf.extended_key_usage().unwrap().unwrap().value;
+        assert!(usage.client_auth && usage.server_auth && !leaf.is_ca());
+        let now = time::OffsetDateTime::now_utc().unix_timestamp();
+        assert!(leaf.validity().not_before.timestamp() <= now - 60);
+        assert!((3500..=3600).contains(&(leaf.validity().not_after.timestamp() - now)));
+    });
+
+    assert!(mesh.run("ca issue web --ttl 3h").await.stderr.contains("the root expires"));
+    let end = |file| inspect(&mesh, file, |certificate| certificate.validity().not_after);
+    assert_eq!(end("certs/web.pem"), end("certs/ca.pem"));
+}
+
+#[tokio::test]
+async fn a_ca_is_never_overwritten() {
+    let mesh = Mesh::new("http").await;
+    let before = (mesh.read("certs/ca.pem"), mesh.read("certs.ca/authority.json"));
+    mesh.run("ca init").await.assert_refused("already holds a CA");
+    mesh.run("ca init --ca elsewhere").await.assert_refused("another CA's root");
+    mesh.run("ca init --certs elsewhere --ca certs.ca").await.assert_refused("already holds a CA");
+    assert_eq!((mesh.read("certs/ca.pem"), mesh.read("certs.ca/authority.json")), before);
+}
+
+#[tokio::test]
+async fn bad_names_and_lifetimes_are_refused_and_write_nothing() {
+    let mesh = Mesh::new("http").await;
+    for name in ["ca", "CA", "Ca"] {
+        mesh.run(&format!("ca issue {name}")).await.assert_refused("reserved");
+    }
+    for name in ["../web", "/tmp/web", "a/b", "..", ".web", "wéb", "web?", "web --namespace a/b", "web --datacenter %"]
+    {
+        mesh.run(&format!("ca issue {name}")).await.assert_refused("not a valid");
+    }
+    for ttl in ["0s", "99999y"] {
+        mesh.run(&format!("ca issue web --ttl {ttl}")).await.assert_refused("lifetime");
+    }
+    assert_eq!(files(&mesh, "certs"), ["ca.pem"]);
+    mesh.run("ca issue web --certs nowhere").await.assert_refused("ca init");
+}
+
+#[tokio::test]
+async fn a_ca_of_a_later_format_is_refused_untouched() {
+    let mesh = Mesh::new("http").await;
+    mesh.write("certs.ca/authority.json", r#"{"format": 2}"#);
+    mesh.run("ca rotate").await.assert_refused("format 2");
+    assert_eq!(mesh.read("certs.ca/authority.json"), r#"{"format": 2}"#);
+}
+
+#[tokio::test]
+async fn a_ca_in_the_first_format_opens() {
+    let mesh = Mesh::without_ca("http");
+    let (key, mut params) = (rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::default());
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    let signing =
+        serde_json::json!({"certificate": params.self_signed(&key).unwrap().pem(), "key": key.serialize_pem()});
+    let state = serde_json::json!({"format": 1, "trust_domain": "old.consul", "datacenter": "dc1", "signing": signing});
+    mesh.write("certs.ca/authority.json", &state.to_string());
+    assert!(mesh.run("ca issue web").await.success().contains("spiffe://old.consul/ns/default/dc/dc1/svc/web"));
+}
+
+#[tokio::test]
+async fn a_rotation_goes_stage_by_stage_and_shows_who_needs_the_old_root() {
+    let mesh = Mesh::new("http").await;
+    mesh.run("ca issue web api").await.success();
+    let (old_root, old_leaf, key) = (mesh.read("certs/ca.pem"), mesh.read("certs/web.pem"), mesh.read("certs/web.key"));
+    let stragglers = async || mesh.run("ca status").await.success().matches("needs the old root").count();
+    mesh.run("ca rotate --stage reissue").await.assert_refused("first stage");
+
+    for _ in 0..2 {
+        mesh.run("ca rotate --stage add").await.success();
+        assert_eq!((roots(&mesh), stragglers().await), (2, 2));
+    }
+    mesh.run("ca rotate --stage retire").await.assert_refused("still need the old root");
+    mesh.run("ca rotate --stage reissue").await.success();
+    assert_eq!((roots(&mesh), stragglers().await, mesh.read("certs/web.key")), (2, 0, key));
+
+    // As if that stage had been interrupted.
+    mesh.write("certs/web.pem", &old_leaf);
+    mesh.run("ca rotate --stage retire").await.assert_refused("web.pem still needs the old root");
+    mesh.run("ca rotate --wait 0s").await.success();
+    assert_eq!((roots(&mesh), stragglers().await), (1, 0));
+    assert_ne!(mesh.read("certs/ca.pem"), old_root);
+    let issuer = inspect(&mesh, "certs/web.pem", |leaf| leaf.issuer().to_string());
+    assert_eq!(issuer, inspect(&mesh, "certs/ca.pem", |root| root.subject().to_string()));
+}
+
+#[tokio::test]
+async fn a_rotation_leaves_other_roots_and_their_leaves_alone() {
+    let (mesh, other) = (Mesh::new("http").await, Mesh::new("http").await);
+    let (root, leaf) = (other.read("certs/ca.pem"), Identity::of(&other, "guest").await.certificate);
+    mesh.write("certs/ca.pem", &format!("\u{feff}{}{root}", mesh.read("certs/ca.pem")).replace('\n', "\r\n"));
+    mesh.write("certs/guest.pem", &leaf);
+    mesh.run("ca rotate --wait 0s").await.success();
+    assert!(roots(&mesh) == 2 && mesh.read("certs/ca.pem").contains(&root));
+    assert_eq!(mesh.read("certs/guest.pem"), leaf);
+    assert!(mesh.run("ca status").await.success().contains("not signed by this CA"));
+}

@@ -1,0 +1,125 @@
+//! Leaves and roots change under running sidecars.
+
+use std::os::unix::fs::symlink;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::support::*;
+
+const EXPIRY: &str = "certificate_expiry_timestamp_seconds";
+
+async fn seconds_left(instance: &Instance) -> i64 {
+    instance.admin.metrics().await.sum(EXPIRY) as i64
+        - SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() as i64
+}
+
+#[tokio::test]
+async fn renewed_leaves_are_served_and_streams_outlive_the_old_ones() {
+    let mesh = Mesh::new("http").await;
+    mesh.run("ca issue web api --ttl 5s").await.success();
+    let expired = Instant::now() + secs(6);
+    let (web, api) = mesh.pair().await;
+    let load = Load::mixed(web.upstream()).await;
+    let (feed, body) = channel();
+    let mut stream = web.http2().await.open(request("POST", "/echo").body(body)).await.into_body();
+    assert!((0..=5).contains(&seconds_left(&api).await));
+
+    mesh.run("ca issue web api --ttl 1h").await.success();
+    eventually("both serve the new leaf", async || seconds_left(&api).await.min(seconds_left(&web).await) > 3000).await;
+    let handshake = api.dial_inbound(&Identity::of(&mesh, "web").await.connector(&mesh)).await.unwrap();
+    assert_eq!(handshake.get_ref().1.peer_certificates().unwrap(), Identity::of(&mesh, "api").await.chain());
+
+    tokio::time::sleep_until((expired + secs(1)).into()).await;
+    feed.data("still here").await;
+    assert_eq!(next_data(&mut stream).await, "still here");
+    load.finish().await.assert_no_failure();
+}
+
+#[tokio::test]
+async fn a_link_ends_with_either_peers_certificate_and_a_new_one_mends_it() {
+    let expire = async |service: &str| {
+        let mesh = Mesh::new("http").await;
+        mesh.run(&format!("ca issue {service} --ttl 3s")).await.success();
+        let (web, api) = mesh.pair().await;
+        let endless = web.http1().await.open(get("/drip/100000/50")).await;
+        assert_eq!(endless.status(), 200);
+        assert!(Reply::read(endless).await.is_err());
+        eventually("calls are refused", async || web.get("/").await.from() == "tls-failed").await;
+        let checker = if service == "api" { &web } else { &api };
+        checker.sidecar.logs("expired").await;
+
+        mesh.run(&format!("ca issue {service}")).await.success();
+        web.settles_on(&["api-1"]).await;
+    };
+    tokio::join!(expire("web"), expire("api"));
+}
+
+#[tokio::test]
+async fn a_root_rotation_fails_no_request_and_then_old_leaves_are_refused() {
+    let mesh = Mesh::new("http").await;
+    let (web, api) = mesh.pair().await;
+    let load = Load::mixed(web.upstream()).await;
+    let (feed, body) = channel();
+    let mut stream = web.http2().await.open(request("POST", "/echo").body(body)).await.into_body();
+    let old_root = mesh.read("certs/ca.pem");
+    let old_leaf = Root::of(&mesh).sign(&[&Mesh::spiffe_id("straggler")]);
+
+    // The straggler trusts both roots, so that only the sidecar can refuse. It keeps a connection and a session.
+    mesh.run("ca rotate --stage add").await.success();
+    let straggler = old_leaf.connector(&mesh);
+    let mut kept = Client::http1_over(api.dial_inbound(&straggler).await.unwrap()).await;
+    kept.send(get("/")).await.assert_ok();
+    mesh.run("ca rotate --wait 2s").await.success();
+
+    assert!(!mesh.read("certs/ca.pem").contains(&old_root));
+    eventually("the old leaf is refused", async || api.call_inbound(&straggler, get("/")).await.is_none()).await;
+    eventually("its connection ends", async || kept.try_send(get("/")).await.is_err()).await;
+    mesh.caller("api").await.get("/").await.assert_ok();
+    feed.data("still here").await;
+    assert_eq!(next_data(&mut stream).await, "still here");
+    load.finish().await.assert_no_failure();
+}
+
+#[tokio::test]
+async fn a_link_does_not_outlast_its_peers_root() {
+    let mesh = Mesh::new("http").await;
+    let api = mesh.service("api").start().await;
+    let web = mesh.service("web").upstream("api").certs("forgotten").start().await;
+    let endless = web.http1().await.open(get("/drip/100000/50")).await;
+    assert_eq!(endless.status(), 200);
+    mesh.run("ca rotate --wait 0s").await.success();
+    assert!(Reply::read(endless).await.is_err());
+    let seen = api.app.requests();
+    web.get("/").await.assert_error(503, "tls-failed");
+    assert_eq!(api.app.requests(), seen);
+}
+
+#[tokio::test]
+async fn certificates_behind_a_swapped_symlink_reload_and_broken_ones_are_not_taken() {
+    let mesh = Mesh::new("http").await;
+    let publish = async |folder: &str, ttl: &str| {
+        mesh.run(&format!("ca issue api --certs {folder} --ca certs.ca --ttl {ttl}")).await.success();
+        symlink(folder, mesh.path("next")).unwrap();
+        std::fs::rename(mesh.path("next"), mesh.path("mounted")).unwrap();
+    };
+    publish("first", "1h").await;
+    let api = mesh.service("api").certs("mounted").start().await;
+    publish("second", "3h").await;
+    eventually("the new leaf is served", async || seconds_left(&api).await > 7200).await;
+
+    mesh.write("second/api.pem", &mesh.read("first/api.pem"));
+    api.sidecar.logs("api.key").await;
+    mesh.write("second/ca.pem", "");
+    mesh.caller("api").await.get("/").await.assert_ok();
+    assert!(seconds_left(&api).await > 7200);
+}
+
+#[tokio::test]
+async fn a_certificate_near_its_end_is_warned_of() {
+    let mesh = Mesh::new("http").await;
+    let aging = Root::of(&mesh).sign_valid(&[&Mesh::spiffe_id("api")], -72 * 3600, 600);
+    mesh.write("certs/api.pem", &aging.certificate);
+    mesh.write("certs/api.key", &aging.key);
+    let api = mesh.service("api").start().await;
+    let warned = async || api.sidecar.log().lines().any(|line| line.contains("WARN") && line.contains("expires"));
+    eventually("it warns", warned).await;
+}

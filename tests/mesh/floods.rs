@@ -1,0 +1,65 @@
+//! An abusive HTTP/2 caller loses its own connection and costs the others nothing.
+
+use crate::support::*;
+
+/// Sends `opening`, then up to 20,000 rounds of frames, beside an honest caller. Returns whether it was cut off.
+async fn flood(opening: Vec<u8>, round: impl Fn(u32) -> Vec<u8>) -> bool {
+    let mesh = Mesh::new("http2").await;
+    let (web, api) = mesh.pair().await;
+    let honest = Load::mixed(web.upstream()).await;
+    let before = [&web, &api].map(|instance| instance.sidecar.resident_kb());
+
+    let mut frames = Frames::client(web.raw().await).await;
+    frames.0.send(opening).await;
+    let (mut from_proxy, mut to_proxy) = frames.0.0.into_inner().into_split();
+    let send = async {
+        for batch in 0..200 {
+            let bytes: Vec<_> = (0..100).map(|index| round(3 + 2 * (batch * 100 + index))).collect();
+            if tokio::io::AsyncWriteExt::write_all(&mut to_proxy, &bytes.concat()).await.is_err() {
+                break;
+            }
+        }
+        sleep(secs(2)).await;
+    };
+    let mut sink = tokio::io::sink();
+    let ended = async {
+        tokio::select! { () = send => false, _ = tokio::io::copy(&mut from_proxy, &mut sink) => true }
+    };
+    let cut_off = soon("the flood to end", ended).await;
+    drop((from_proxy, to_proxy));
+
+    honest.finish().await.assert_no_failure();
+    eventually("no work is left at the application", async || api.app.waiting() == 0).await;
+    for (instance, before) in [&web, &api].into_iter().zip(before) {
+        let grown = instance.sidecar.peak_resident_kb() - before;
+        assert!(grown < 30_000, "{} grew by {grown} kB", instance.id);
+    }
+    cut_off
+}
+
+fn open(stream: u32, flags: u8) -> Vec<u8> {
+    Frames::encode(Frames::HEADERS, flags, stream, &Frames::request("POST", "/hang", &[]))
+}
+
+#[tokio::test]
+async fn opening_and_resetting_streams_in_a_loop() {
+    let cancel = |stream| Frames::encode(Frames::RST_STREAM, 0, stream, &8u32.to_be_bytes());
+    assert!(flood(vec![], |stream| [open(stream, Frames::END_HEADERS), cancel(stream)].concat()).await);
+}
+
+#[tokio::test]
+async fn provoking_resets() {
+    let overflow = |stream| Frames::encode(Frames::WINDOW_UPDATE, 0, stream, &0x7fff_ffff_u32.to_be_bytes());
+    assert!(flood(vec![], |stream| [open(stream, Frames::END_HEADERS), overflow(stream)].concat()).await);
+}
+
+#[tokio::test]
+async fn endless_continuation() {
+    let more = Frames::encode(Frames::CONTINUATION, 0, 1, &Frames::block(&[("x-more", &"x".repeat(100))]));
+    assert!(flood(open(1, 0), |_| more.clone()).await);
+}
+
+#[tokio::test]
+async fn endless_empty_data() {
+    assert!(flood(open(1, Frames::END_HEADERS), |_| Frames::encode(Frames::DATA, 0, 1, &[])).await);
+}

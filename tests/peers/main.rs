@@ -1,0 +1,1 @@
+//! The mesh with real clients, servers and proxies.

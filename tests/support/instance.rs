@@ -1,0 +1,164 @@
+//! An instance: a service definition, a mock application and a real sidecar.
+
+use std::net::SocketAddr;
+
+use serde_json::{Value, json};
+
+use super::mesh::mapping;
+use super::{Admin, App, Call, Client, Mesh, Process, Raw, Reply, Tally, get};
+
+/// An instance that has not started yet.
+pub struct Service<'a> {
+    pub id: String,
+    pub app: SocketAddr,
+    pub inbound: SocketAddr,
+    mesh: &'a Mesh,
+    name: String,
+    definition: Value,
+    upstreams: Vec<SocketAddr>,
+    config: String,
+    certs: String,
+    flags: String,
+}
+
+pub struct Instance {
+    pub id: String,
+    pub app: App,
+    pub sidecar: Process,
+    pub admin: Admin,
+    /// Where its sidecar takes mutual TLS.
+    pub inbound: SocketAddr,
+    /// Its listener for each upstream, in order. The methods here use the first.
+    pub upstreams: Vec<SocketAddr>,
+    pub definition: Value,
+}
+
+impl<'a> Service<'a> {
+    pub(super) fn new(mesh: &'a Mesh, name: &str, id: String) -> Self {
+        let (app, inbound) = (mesh.net.address(), mesh.net.address());
+        let proxy = json!({"local_service_address": app.ip(), "upstreams": []});
+        let connect = json!({"sidecar_service": {"port": inbound.port(), "proxy": proxy}});
+        let definition = json!({"name": name, "id": id, "address": app.ip(), "port": app.port(), "connect": connect});
+        let (name, config, certs, flags) = (name.into(), "config".into(), "certs".into(), String::new());
+        Self { id, app, inbound, mesh, name, definition, upstreams: Vec::new(), config, certs, flags }
+    }
+
+    pub fn version(self, version: &str) -> Self {
+        self.with(&format!("meta: {{version: {version}}}"))
+    }
+
+    /// More of the definition, as the inside of a YAML flow mapping. `$APP` is the application's address.
+    pub fn with(mut self, fields: &str) -> Self {
+        merge(&mut self.definition, mapping(&fields.replace("$APP", &self.app.to_string())));
+        self
+    }
+
+    pub fn upstream(mut self, name: &str) -> Self {
+        let address = self.mesh.net.address();
+        let upstream =
+            json!({"destination_name": name, "local_bind_address": address.ip(), "local_bind_port": address.port()});
+        self.definition["connect"]["sidecar_service"]["proxy"]["upstreams"].as_array_mut().unwrap().push(upstream);
+        self.upstreams.push(address);
+        self
+    }
+
+    pub fn flags(self, flags: &str) -> Self {
+        Self { flags: flags.into(), ..self }
+    }
+
+    /// Its sidecar reads this folder instead of `config`, and its definition goes there.
+    pub fn config(self, folder: &str) -> Self {
+        Self { config: folder.into(), ..self }
+    }
+
+    /// Its sidecar reads this folder instead of `certs`.
+    pub fn certs(self, folder: &str) -> Self {
+        Self { certs: folder.into(), ..self }
+    }
+
+    /// Only writes the definition. The test may play the sidecar.
+    pub fn register(self) -> Self {
+        write_definition(self.mesh, &self.config, &self.definition);
+        self
+    }
+
+    /// Starts the application alone, as `local` needs it.
+    pub fn start_app(self) -> App {
+        let service = self.register();
+        App::start(&service.id, service.app)
+    }
+
+    /// Issues a certificate if the service has none, and returns once the sidecar is ready.
+    pub async fn start(self) -> Instance {
+        let Self { id, app, inbound, mesh, name, definition, upstreams, config, certs, flags } = self.register();
+        if !mesh.path(&format!("{certs}/{name}.pem")).exists() {
+            mesh.run(&format!("ca issue {name} --certs {certs} --ca certs.ca")).await.success();
+        }
+        let (app, admin) = (App::start(&id, app), Admin(mesh.net.address()));
+        let arguments = format!(
+            "sidecar --for {id} --config {config} --certs {certs} --admin {} --exit-with-stdin {flags}",
+            admin.0
+        );
+        let sidecar = Process::spawn(&id, mesh.command(&arguments));
+        admin.wait_ready(&sidecar).await;
+        Instance { id, app, sidecar, admin, inbound, upstreams, definition }
+    }
+}
+
+impl Instance {
+    pub fn upstream(&self) -> SocketAddr {
+        self.upstreams[0]
+    }
+
+    /// On a connection of its own.
+    pub async fn send(&self, call: Call) -> Reply {
+        call.send_to(self.upstream()).await
+    }
+
+    pub async fn get(&self, target: &str) -> Reply {
+        self.send(get(target)).await
+    }
+
+    /// Who answers that many plain GETs on one connection.
+    pub async fn tally(&self, count: usize) -> Tally {
+        self.http1().await.tally(count, |_| get("/")).await
+    }
+
+    /// Waits until plain GETs are answered by exactly these sources.
+    pub async fn settles_on(&self, sources: &[&str]) {
+        super::eventually(&format!("{sources:?} answer"), async || self.tally(20).await.sources() == sources).await;
+    }
+
+    pub async fn http1(&self) -> Client {
+        Client::http1(self.upstream()).await
+    }
+
+    pub async fn http2(&self) -> Client {
+        Client::http2(self.upstream()).await
+    }
+
+    pub async fn raw(&self) -> Raw {
+        Raw::connect(self.upstream()).await
+    }
+
+    /// Lists the instance in another folder too.
+    pub fn register_in(&self, mesh: &Mesh, folder: &str) {
+        write_definition(mesh, folder, &self.definition);
+    }
+
+    pub fn deregister_from(&self, mesh: &Mesh, folder: &str) {
+        std::fs::remove_file(mesh.path(&format!("{folder}/{}.json", self.id))).unwrap();
+    }
+}
+
+fn write_definition(mesh: &Mesh, folder: &str, definition: &Value) {
+    let id = definition["id"].as_str().unwrap();
+    mesh.write(&format!("{folder}/{id}.json"), &format!("{:#}", json!({"service": definition})));
+}
+
+fn merge(into: &mut Value, more: Value) {
+    match more {
+        Value::Object(fields) => fields.into_iter().for_each(|(name, value)| merge(&mut into[name], value)),
+        value => *into = value,
+    }
+}

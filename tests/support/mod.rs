@@ -1,0 +1,45 @@
+//! What the black-box suites share. They drive the real binary through real sockets on loopback.
+//!
+//! ```ignore
+//! let mesh = Mesh::new("http").await;
+//! mesh.entry("ServiceRouter", "api", "routes: [{destination: {requestTimeout: 1s}}]");
+//! let api = mesh.service("api").start().await;
+//! let web = mesh.caller("api").await;
+//! assert_eq!(web.send(get("/")).await.from(), api.id);
+//! ```
+//!
+//! `POINTSMAN` in the environment names another binary to test. A failing test prints the logs of its processes.
+
+// Each suite uses its own part.
+#![allow(dead_code, unused_imports)]
+
+mod admin;
+mod app;
+mod body;
+mod client;
+mod frames;
+mod instance;
+mod load;
+mod mesh;
+mod net;
+mod process;
+mod raw;
+mod tls;
+mod wait;
+
+pub use std::time::{Duration, Instant};
+
+pub use admin::{Admin, Metrics};
+pub use app::{Answer, App, Seen};
+pub use body::{Body, Checker, Feed, channel, full, next_data, payload, payload_bytes};
+pub use client::{Call, Client, Reply, Tally, get, grpc, post, request};
+pub use frames::Frames;
+pub use instance::{Instance, Service};
+pub use load::{Load, Report};
+pub use mesh::{Local, Mesh};
+pub use net::Loopback;
+pub use process::{Finished, Process, binary, pointsman, run};
+pub use raw::{Raw, RawListener};
+pub use tls::{Identity, Root};
+pub use tokio::time::sleep;
+pub use wait::{PATIENCE, eventually, ms, secs, soon};

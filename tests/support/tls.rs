@@ -1,0 +1,127 @@
+//! Certificates good and bad, and TLS peers that present them.
+
+use std::io;
+use std::sync::Arc;
+
+use rcgen::{BasicConstraints, CertificateParams, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, SanType};
+use rustls::client::WantsClientCert;
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, SupportedProtocolVersion};
+use time::{Duration, OffsetDateTime};
+use tokio::net::TcpStream;
+use tokio_rustls::client::TlsStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use super::client::dial;
+use super::{Call, Client, Instance, Mesh, Reply, soon};
+
+/// Signs whatever it is asked to.
+pub struct Root(Issuer<'static, KeyPair>);
+
+/// A certificate and its key, in PEM.
+pub struct Identity {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Root {
+    pub fn of(mesh: &Mesh) -> Self {
+        let state: serde_json::Value = serde_json::from_str(&mesh.read("certs.ca/authority.json")).unwrap();
+        let part = |name: &str| state["signing"][name].as_str().unwrap();
+        Self(Issuer::from_ca_cert_pem(part("certificate"), KeyPair::from_pem(part("key")).unwrap()).unwrap())
+    }
+
+    pub fn foreign() -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        Self(Issuer::new(params, KeyPair::generate().unwrap()))
+    }
+
+    pub fn sign(&self, uris: &[&str]) -> Identity {
+        self.sign_valid(uris, -60, 3600)
+    }
+
+    /// Valid between two times, in seconds from now.
+    pub fn sign_valid(&self, uris: &[&str], from: i64, until: i64) -> Identity {
+        let (key, now) = (KeyPair::generate().unwrap(), OffsetDateTime::now_utc());
+        let mut params = CertificateParams::default();
+        params.subject_alt_names = uris.iter().map(|uri| SanType::URI((*uri).try_into().unwrap())).collect();
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        (params.not_before, params.not_after) = (now + Duration::seconds(from), now + Duration::seconds(until));
+        Identity { certificate: params.signed_by(&key, &self.0).unwrap().pem(), key: key.serialize_pem() }
+    }
+}
+
+impl Identity {
+    /// The one in `certs`, issued now if there is none.
+    pub async fn of(mesh: &Mesh, service: &str) -> Self {
+        if !mesh.path(&format!("certs/{service}.pem")).exists() {
+            mesh.run(&format!("ca issue {service}")).await.success();
+        }
+        Self {
+            certificate: mesh.read(&format!("certs/{service}.pem")),
+            key: mesh.read(&format!("certs/{service}.key")),
+        }
+    }
+
+    pub fn chain(&self) -> Vec<CertificateDer<'static>> {
+        vec![CertificateDer::from_pem_slice(self.certificate.as_bytes()).unwrap()]
+    }
+
+    fn private_key(&self) -> PrivateKeyDer<'static> {
+        PrivateKeyDer::from_pem_slice(self.key.as_bytes()).unwrap()
+    }
+
+    /// Resumes sessions between the connections that it makes.
+    pub fn connector(&self, mesh: &Mesh) -> TlsConnector {
+        self.connector_for(mesh, rustls::ALL_VERSIONS, &[])
+    }
+
+    pub fn connector_for(
+        &self,
+        mesh: &Mesh,
+        versions: &[&'static SupportedProtocolVersion],
+        alpn: &[&str],
+    ) -> TlsConnector {
+        let mut config = trusting(mesh, versions).with_client_auth_cert(self.chain(), self.private_key()).unwrap();
+        config.alpn_protocols = alpn.iter().map(|name| name.as_bytes().to_vec()).collect();
+        Arc::new(config).into()
+    }
+
+    /// A client that presents no certificate.
+    pub fn anonymous(mesh: &Mesh) -> TlsConnector {
+        Arc::new(trusting(mesh, rustls::ALL_VERSIONS).with_no_client_auth()).into()
+    }
+
+    /// A server that lets anyone in.
+    pub fn acceptor(&self) -> TlsAcceptor {
+        let builder = ServerConfig::builder_with_provider(default_provider().into());
+        let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+        Arc::new(builder.with_single_cert(self.chain(), self.private_key()).unwrap()).into()
+    }
+}
+
+fn trusting(
+    mesh: &Mesh,
+    versions: &[&'static SupportedProtocolVersion],
+) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_file_iter(mesh.path("certs/ca.pem")).unwrap().flatten());
+    let builder = ClientConfig::builder_with_provider(default_provider().into());
+    builder.with_protocol_versions(versions).unwrap().with_root_certificates(roots)
+}
+
+impl Instance {
+    /// Dials the inbound listener as another proxy would.
+    pub async fn dial_inbound(&self, connector: &TlsConnector) -> io::Result<TlsStream<TcpStream>> {
+        let name = self.definition["name"].as_str().unwrap().to_owned().try_into().unwrap();
+        soon("a handshake", connector.connect(name, dial(self.inbound).await)).await
+    }
+
+    /// `None` if the connection is refused, during the handshake or after it.
+    pub async fn call_inbound(&self, connector: &TlsConnector, call: Call) -> Option<Reply> {
+        Client::http1_over(self.dial_inbound(connector).await.ok()?).await.try_send(call).await.ok()
+    }
+}
