@@ -1,5 +1,6 @@
 //! Instances, from a Consul agent's service definitions and from health replies.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::decode::{File, Reading};
@@ -51,17 +52,19 @@ pub fn agent_file(file: &File, document: &Node, found: &mut Snapshot) {
         meta: shared.decode("node_meta", document.get("node_meta")),
         ..Default::default()
     });
-    let mut loose_checks: Vec<(CheckDefinition, &Node, bool)> =
-        all(&["check", "checks"]).map(|check| (shared.decode("checks", Some(check)), check, false)).collect();
+    // By the id of their service. Those with none belong to the node, and so to every service.
+    let mut loose_checks: BTreeMap<String, Vec<(CheckDefinition, &Node)>> = BTreeMap::new();
+    for at in all(&["check", "checks"]) {
+        let check: CheckDefinition = shared.decode("checks", Some(at));
+        loose_checks.entry(check.service_id.clone()).or_default().push((check, at));
+    }
+    let has_services = all(&["service", "services"]).next().is_some();
+    let node_checks = has_services.then(|| loose_checks.remove("")).flatten().unwrap_or_default();
     for definition in all(&["service", "services"]) {
         let mut reading = Reading::new(file, Code::InvalidInstance);
         let mut service: Registration = reading.decode("", Some(definition));
-        for (check, _, used) in &mut loose_checks {
-            if check.service_id.is_empty() || check.service_id == or(&service.id, &service.name) {
-                service.checks.push(check.clone());
-                *used = true;
-            }
-        }
+        let own_checks = loose_checks.remove(or(&service.id, &service.name)).unwrap_or_default();
+        service.checks.extend(own_checks.iter().chain(&node_checks).map(|(check, _)| check.clone()));
         let mut problems = Vec::new();
         validate(&service, "", &mut problems);
         declare(reading, definition, register(service, &node), problems, found);
@@ -69,7 +72,7 @@ pub fn agent_file(file: &File, document: &Node, found: &mut Snapshot) {
     for bootstrap in all(&["config_entries"]).flat_map(Node::pairs) {
         document::read(file, &bootstrap.1, found);
     }
-    let unused = loose_checks.iter().filter(|(.., used)| !used).map(|(_, at, _)| {
+    let unused = loose_checks.values().flatten().map(|(_, at)| {
         file.report(at, Diagnostic::warning(Code::NoEffect, "this check belongs to no service in its file"))
     });
     let others = document.pairs().iter().filter(|(key, _)| !AGENT_KEYS.iter().any(|known| same_key(key, known)));

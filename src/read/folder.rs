@@ -69,29 +69,36 @@ impl FileSet {
                 Err(error) => error,
             };
             let path = error.path().unwrap_or(root);
-            let is_stray_link =
-                Format::of(path).is_none() && !path.is_dir() && !known.keys().any(|f| f.starts_with(path));
+            let is_stray_link = Format::of(path).is_none() && !path.is_dir() && known_below(known, path).is_empty();
             let Some(cause) = error.io_error().filter(|_| path == root || !(is_hidden(path) || is_stray_link)) else {
                 continue;
             };
-            // What cannot be listed was not deleted: its files stay, as they last were.
-            let mut below: Vec<_> = known.keys().filter(|file| file.starts_with(path)).cloned().collect();
-            if below.is_empty() || path.is_dir() {
-                diagnostics.push(unreadable(path, cause));
+            let below = known_below(known, path);
+            let was_deleted = cause.kind() == io::ErrorKind::NotFound && path.symlink_metadata().is_err();
+            if was_deleted && !known.is_empty() && below.iter().all(|file| file == path) {
+                diagnostics.push(Diagnostic { severity: Severity::Warning, ..unreadable(path, cause) });
+                continue;
             }
-            below.sort();
-            let was_deleted = path == root && below == [path] && path.symlink_metadata().is_err();
-            files.extend(below.into_iter().filter(|_| !was_deleted));
+            // The files of a folder that cannot be listed stay as they last were.
+            diagnostics.push(unreadable(path, cause));
+            files.extend(below);
         }
-        if files.is_empty() && diagnostics.is_empty() {
+        if files.is_empty() && !diagnostics.iter().any(Diagnostic::is_error) {
             let none = Diagnostic::error(Code::EmptyFile, "there is no .yaml, .yml, .json or .hcl file here");
             diagnostics.push(in_file(self.paths.first().map_or(Path::new(""), |path| path), none));
+            files = known_below(known, Path::new(""));
         }
         // A file that two paths lead to is one file.
         let mut seen = HashSet::default();
         files.retain(|path| seen.insert(fs::canonicalize(path).unwrap_or_else(|_| path.clone())));
         files
     }
+}
+
+fn known_below(known: &HashMap<PathBuf, KnownFile>, path: &Path) -> Vec<PathBuf> {
+    let mut below: Vec<_> = known.keys().filter(|file| file.starts_with(path)).cloned().collect();
+    below.sort();
+    below
 }
 
 impl KnownFile {

@@ -71,6 +71,17 @@ fn an_invalid_change_keeps_the_last_good_chain_but_not_its_instances() {
 }
 
 #[test]
+fn a_folder_that_is_emptied_or_gone_keeps_the_last_good_table() {
+    let folder = Folder::canary();
+    let mut web = Follower::sidecar(&folder, "web-1");
+    let good = web.accepts();
+    fs::remove_dir_all(folder.path("")).unwrap();
+    assert!(Arc::ptr_eq(&web.refuses("unreadable"), &good));
+    fs::create_dir(folder.path("")).unwrap();
+    assert!(Arc::ptr_eq(&web.refuses("empty-file"), &good));
+}
+
+#[test]
 fn an_invalid_instance_stays_as_it_was_and_holds_back_no_other() {
     let folder = Folder::canary();
     let mut web = Follower::sidecar(&folder, "web-1");

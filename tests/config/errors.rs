@@ -152,7 +152,7 @@ fn doubtful_routes_and_subsets_get_warnings() {
       {match: {http: {pathPrefix: /api}}, destination: {prefixRewrite: /}},
       {match: {http: {pathExact: /api/x, methods: [GET]}}},
       {match: {http: {pathPrefix: /API, caseInsensitive: true}}, destination: {numRetries: 2}},
-      {match: {http: {pathPrefix: /b/}}, destination: {service: my-ap, prefixRewrite: /}}]";
+      {match: {http: {pathPrefix: /b/, header: [{name: 'x-a ', present: true}]}}, destination: {service: my-ap, prefixRewrite: /}}]";
     folder.write("router.yaml", entry("ServiceRouter", "my-app", routes)).write("http.yaml", HTTP);
     folder.replace("services.yaml", "version: v2", "version: v3");
     folder.assert_finds(&[
@@ -161,6 +161,7 @@ fn doubtful_routes_and_subsets_get_warnings() {
         "warning double-slash router.yaml:6 …/api/x into //x",
         "warning shadowed-route router.yaml:7 spec.routes[1]: …routes[0]",
         "warning no-effect router.yaml:8 spec.routes[2].destination.numRetries",
+        "warning no-effect router.yaml:9 …header[0].name",
     ]);
     assert_eq!(folder.run(&["check", "--strict"]).code, 1);
 }

@@ -143,6 +143,7 @@ fn anchors_merge_and_numbers_keep_their_spelling() {
 fn hcl_definitions_get_an_agents_defaults() {
     let services = r#"
 datacenter = "dc2"
+check { service_id = "b" status = "critical" }
 services { name = "api" port = 80 connect { sidecar_service {} } }
 services { name = "api" id = "b" connect { sidecar_service { port = 21000 } }
   meta { note = <<-END
@@ -153,6 +154,7 @@ services { name = "api" id = "b" connect { sidecar_service { port = 21000 } }
 }"#;
     let rows = Folder::with("agent.hcl", services).json(&["instances", "api"]);
     assert_eq!([&rows[0]["id"], &rows[0]["sidecar"], &rows[0]["datacenter"]], ["api", "127.0.0.1:21001", "dc2"]);
+    assert_eq!([&rows[0]["status"], &rows[1]["status"]], ["passing", "critical"]);
     assert_eq!(rows[1]["meta"]["note"], "two\nlines\n");
 }
 

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 
 use super::output::{self, BAD, DOUBTFUL, FAINT, Format, GOOD, PLAIN, STRONG, Tree, paint};
 use super::{Source, warn_if_unknown};
@@ -11,6 +11,8 @@ use crate::compile::{self, Compiler, Options, Purpose};
 use crate::explain::{Explanation, Question, State, TakenRoute, TakenSplit, TriedTarget, describe, explain};
 use crate::model::Snapshot;
 use crate::routing::{Action, HealthBoard};
+
+const INVALID: &str = "the configuration is invalid";
 
 /// Show why a request goes where it goes, from files or from a running proxy
 #[derive(clap::Args)]
@@ -79,7 +81,7 @@ impl Command {
         let compiled = Compiler::new(options).compile(&snapshot);
         match (output::report(&compiled.diagnostics)?, compiled.table) {
             (false, Some(table)) => Ok(explain(&table, &HealthBoard::default(), Instant::now(), question)?),
-            _ => bail!("the configuration is invalid"),
+            _ => bail!(INVALID),
         }
     }
 
@@ -89,7 +91,10 @@ impl Command {
         }
         let (mut services, known) = (question.candidates()?, compile::services(snapshot));
         let Some(service) = services.iter().find(|service| known.contains(service)) else {
-            output::report(&snapshot.diagnostics)?;
+            let unread = snapshot.instances.iter().flat_map(|instance| &instance.diagnostics);
+            let unread: Vec<_> =
+                unread.chain(&snapshot.diagnostics).filter(|found| found.is_error()).cloned().collect();
+            ensure!(!output::report(&unread)?, INVALID);
             let unknown = warn_if_unknown(snapshot, &services.remove(0)).map(|unknown| (unknown.cause, unknown.hint));
             let (cause, hint) = unknown.unwrap_or_default();
             bail!("{cause}; {}", hint.as_deref().unwrap_or("to ask about a sidecar's listener, add --for ID"));

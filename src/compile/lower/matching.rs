@@ -1,7 +1,9 @@
 //! The request matchers of routes, permissions and rate limits.
 
+use http::HeaderName;
+
 use super::{Report, count_set};
-use crate::model::{HeaderMatch, HttpMatch, QueryMatch};
+use crate::model::{Code, Diagnostic, HeaderMatch, HttpMatch, QueryMatch};
 use crate::pattern::Pattern;
 use crate::routing::{Condition, Matcher, PathMatch, Subject, Test};
 
@@ -41,6 +43,10 @@ fn header(header: &HeaderMatch, report: &mut Report) -> Condition {
         Some((kind, cookie)) if kind.eq_ignore_ascii_case("cookie") => Subject::Cookie(cookie.into()),
         _ => Subject::Header(name.clone()),
     };
+    let is_pseudo = [":authority", ":method", ":path", ":scheme"].contains(&&*name.to_ascii_lowercase());
+    if matches!(subject, Subject::Header(_)) && !name.is_empty() && !is_pseudo && HeaderName::try_from(name).is_err() {
+        report.add("name", Diagnostic::warning(Code::NoEffect, format!("no request can have a header named {name:?}")));
+    }
     let operators = usize::from(*present) + count_set(&[exact, prefix, suffix, contains, regex]);
     report.require(operators == 1, "", "set exactly one of present, exact, prefix, suffix, contains and regex");
     report.require(!ignore_case || !present && regex.is_empty(), "ignoreCase", "it does not go with present or regex");
