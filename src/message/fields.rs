@@ -90,7 +90,7 @@ impl Fields {
 
     /// Adds a field that a parser found in the text given to [`Fields::over`].
     pub fn mark(&mut self, name: Range<usize>, value: Range<usize>) {
-        let tidy = value.start == name.end + 2 && self.bytes[value.end..].starts_with(b"\r\n");
+        let tidy = self.bytes[name.end..value.start] == *b": " && self.bytes[value.end..].starts_with(b"\r\n");
         if tidy {
             return self.push_line(name.start, name.end, value.end + 2);
         }

@@ -1,17 +1,23 @@
 //! `pointsman explain`.
 
+use std::net::SocketAddr;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 
 use super::output::{self, BAD, DOUBTFUL, FAINT, Format, GOOD, PLAIN, STRONG, Tree, paint};
 use super::{Source, warn_if_unknown};
+use crate::cli::run::socket_address;
+use crate::client::{Client, Tls};
 use crate::compile::{self, Compiler, Options, Purpose};
 use crate::explain::{Explanation, Question, State, TakenRoute, TakenSplit, TriedTarget, describe, explain};
-use crate::model::Snapshot;
+use crate::model::{Snapshot, printable};
 use crate::routing::{Action, HealthBoard};
 
+const ADMIN_VARIABLE: &str = "POINTSMAN_ADMIN";
+const ADMIN_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_ANSWER_BYTES: usize = 64 << 20;
 const INVALID: &str = "the configuration is invalid";
 
 /// Show why a request goes where it goes, from files or from a running proxy
@@ -35,6 +41,9 @@ pub struct Command {
     from: Option<String>,
     #[command(flatten)]
     source: Source,
+    /// Ask the running proxy whose admin listener is here, in place of reading --config
+    #[arg(long, value_name = "ADDR", env = ADMIN_VARIABLE, value_parser = admin_address)]
+    admin: Option<SocketAddr>,
     /// Answer as the sidecar of this instance would
     #[arg(long = "for", value_name = "ID", env = "POINTSMAN_FOR")]
     instance: Option<String>,
@@ -47,6 +56,10 @@ pub struct Command {
     default_intention: String,
     #[command(flatten)]
     format: Format,
+}
+
+fn admin_address(text: &str) -> std::io::Result<SocketAddr> {
+    socket_address(text.trim_start_matches("http://").trim_end_matches('/'))
 }
 
 fn header(text: &str) -> Result<(String, String), &'static str> {
@@ -62,7 +75,15 @@ impl Command {
             headers: self.headers.clone(),
             caller: self.from.as_deref().map(Into::into),
         };
-        let explanation = self.ask_files(&question)?;
+        // A flag wins over a variable.
+        let is_inherited = |admin: &SocketAddr| {
+            std::env::var(ADMIN_VARIABLE).is_ok_and(|text| admin_address(&text).is_ok_and(|set| set == *admin))
+        };
+        let names_files = !self.source.config.is_empty() && std::env::var_os("POINTSMAN_CONFIG").is_none();
+        let explanation = match self.admin.filter(|admin| !(names_files && is_inherited(admin))) {
+            Some(admin) => ask_proxy(admin, &question)?,
+            None => self.ask_files(&question)?,
+        };
         if self.format.json {
             output::print_json(&explanation)?;
         } else {
@@ -101,6 +122,22 @@ impl Command {
         };
         Ok(Purpose::Inspect { services: vec![service.clone()], caller: question.caller.clone(), plain: self.local })
     }
+}
+
+fn ask_proxy(admin: SocketAddr, question: &Question) -> anyhow::Result<Explanation> {
+    let request = http::Request::post(format!("http://{admin}/explain"))
+        .header(http::header::CONTENT_TYPE, "application/json")
+        .body(serde_json::to_vec(question)?.into())?;
+    let exchange = async {
+        let client = Client::new(Tls::default())?;
+        tokio::time::timeout(ADMIN_TIMEOUT, client.send(request, MAX_ANSWER_BYTES)).await?
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let answer = runtime.block_on(exchange).with_context(|| format!("no answer from an admin listener at {admin}"))?;
+    if !answer.status().is_success() {
+        bail!("{admin} answers: {:.500}", printable(describe::text(answer.body()).trim()));
+    }
+    serde_json::from_slice(answer.body()).with_context(|| format!("{admin} is no admin listener of Pointsman"))
 }
 
 fn as_tree(explanation: &Explanation) -> Tree {
