@@ -11,7 +11,7 @@ use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST};
 use http::uri::Authority;
 use http::{Method, Request, Response, StatusCode};
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -76,7 +76,30 @@ async fn reply(request: Request<Incoming>, scope: Scope, proxy: &Proxy) -> Reply
             let version = proxy.live.table.get().map(|table| table.version.clone());
             json(&json!({"version": version, "ready": proxy.readiness().is_ok(), "problems": proxy.problems()}))
         }
+        "/explain" if request.method() == Method::POST => answer(request.into_body(), proxy).await,
         _ => text(StatusCode::NOT_FOUND, "try GET /ready, /metrics or /status, or POST /explain"),
+    }
+}
+
+async fn answer(body: Incoming, proxy: &Proxy) -> Reply {
+    let body = match tokio::time::timeout(READ_TIMEOUT, Limited::new(body, MAX_QUESTION_BYTES).collect()).await {
+        Ok(Ok(body)) => body.to_bytes(),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => {
+            return text(StatusCode::PAYLOAD_TOO_LARGE, format!("a question has at most {MAX_QUESTION_BYTES} bytes"));
+        }
+        Ok(Err(error)) => return text(StatusCode::BAD_REQUEST, error),
+        Err(_) => return text(StatusCode::REQUEST_TIMEOUT, "the question did not arrive in time"),
+    };
+    let question = match serde_json::from_slice(&body) {
+        Ok(question) => question,
+        Err(error) => return text(StatusCode::BAD_REQUEST, format!("the question is not valid: {error}")),
+    };
+    let Some(table) = proxy.live.table.get() else {
+        return text(StatusCode::SERVICE_UNAVAILABLE, "no configuration yet");
+    };
+    match explain::explain(&table, &proxy.live.health, Instant::now(), &question) {
+        Ok(explanation) => json(&json!(explanation)),
+        Err(why) => text(StatusCode::UNPROCESSABLE_ENTITY, why),
     }
 }
 

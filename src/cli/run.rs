@@ -128,7 +128,7 @@ impl ProxyFlags {
             finished = proxy.drain() => if !finished { tracing::warn!("--drain-deadline has passed with work left") },
             _ = interrupt.recv() => {}
         }
-        proxy.telemetry.access_log.iter().for_each(|log| log.lines.finish());
+        proxy.telemetry.finish(&own_name(&live)).await;
         Ok(())
     }
 
@@ -157,6 +157,9 @@ impl ProxyFlags {
         let tracer =
             self.otlp.as_ref().map(|url| Tracer::new(url, self.trace_percent / 100.).context("--otlp").map(Arc::new));
         let (lines, tracer) = (lines.transpose()?, tracer.transpose()?);
+        if let Some((tracer, live)) = tracer.clone().zip(Some(live.clone())) {
+            tokio::spawn(async move { tracer.export(|| own_name(&live)).await });
+        }
         let access_log = lines.map(|lines| AccessLog { lines, format: self.access_log_format });
         Ok(Telemetry { metrics: Arc::new(Metrics::new()?), access_log, tracer })
     }
@@ -170,6 +173,11 @@ impl ProxyFlags {
             bound => bound?,
         })
     }
+}
+
+/// The service that spans are filed under.
+fn own_name(live: &Live) -> String {
+    live.table.get().and_then(|table| table.caller.as_ref().map(ToString::to_string)).unwrap_or("pointsman".into())
 }
 
 pub fn start_logging(level: tracing::Level) -> io::Result<LineWriter> {

@@ -49,6 +49,15 @@ impl Telemetry {
         self.access_log.is_some() || self.tracer.is_some()
     }
 
+    /// Waits briefly for pending lines and spans, before the process exits.
+    pub async fn finish(&self, service: &str) {
+        self.access_log.iter().for_each(|log| log.lines.finish());
+        if let Some(tracer) = &self.tracer {
+            // Nobody is left to tell of a failure.
+            let _ = tokio::time::timeout(Duration::from_secs(2), tracer.flush(service)).await;
+        }
+    }
+
     pub fn record(&self, report: &Report, span: Option<&Span>) {
         match report.status {
             Some(101) => report.meter.count_request(101, None, None),

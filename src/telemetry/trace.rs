@@ -8,15 +8,20 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::{Direction, Fact, Report};
+use crate::client::{Client, Tls};
 use crate::message::Head;
 
 /// Beyond this many waiting spans, new ones are dropped and counted.
 const MAX_WAITING: usize = 4096;
 const GATHER: Duration = Duration::from_millis(500);
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_REPLY_BYTES: usize = 64 * 1024;
 
 pub struct Tracer {
     url: http::Uri,
+    client: Client,
+    /// Held while a batch is on its way, so that the last flush waits for it.
+    exporting: tokio::sync::Mutex<()>,
     /// The share of requests without a trace for which one is begun.
     new_traces: f64,
     waiting: Mutex<Vec<Value>>,
@@ -36,7 +41,16 @@ impl Tracer {
         let url: http::Uri =
             format!("{}/v1/traces", collector.trim_end_matches('/').trim_end_matches("/v1/traces")).parse()?;
         anyhow::ensure!(matches!(url.scheme_str(), Some("http" | "https")), "{collector} is not an http or https URL");
-        Ok(Self { url, new_traces, waiting: Mutex::default(), has_spans: Notify::new(), dropped: AtomicU64::new(0) })
+        let (client, exporting) = (Client::new(Tls::default())?, Default::default());
+        Ok(Self {
+            url,
+            client,
+            exporting,
+            new_traces,
+            waiting: Mutex::default(),
+            has_spans: Notify::new(),
+            dropped: AtomicU64::new(0),
+        })
     }
 
     /// If the request is sampled, makes our span the parent of whatever it causes. Otherwise leaves it alone.
@@ -59,6 +73,45 @@ impl Tracer {
         }
         waiting.push(span.to_otlp(report, SystemTime::now()));
         self.has_spans.notify_one();
+    }
+
+    /// Sends spans in batches for as long as it is polled. `service` names the sender.
+    pub async fn export(&self, service: impl Fn() -> String) {
+        let mut was_failing = false;
+        loop {
+            self.has_spans.notified().await;
+            tokio::time::sleep(GATHER).await;
+            let outcome = self.flush(&service()).await;
+            if let (Err(error), false) = (&outcome, was_failing) {
+                tracing::warn!("spans are dropped until {} takes them: {error:#}", self.url);
+            }
+            was_failing = outcome.is_err();
+        }
+    }
+
+    /// Sends what is waiting. A batch that fails is dropped and counted.
+    pub async fn flush(&self, service: &str) -> anyhow::Result<()> {
+        let _turn = self.exporting.lock().await;
+        let spans = std::mem::take(&mut *self.waiting.lock().unwrap_or_else(PoisonError::into_inner));
+        let count = spans.len() as u64;
+        if count == 0 {
+            return Ok(());
+        }
+        self.send(service, spans).await.inspect_err(|_| {
+            self.dropped.fetch_add(count, Relaxed);
+        })
+    }
+
+    async fn send(&self, service: &str, spans: Vec<Value>) -> anyhow::Result<()> {
+        let resource = json!({"attributes": [{"key": "service.name", "value": {"stringValue": service}}]});
+        let scope = json!({"name": "pointsman", "version": env!("CARGO_PKG_VERSION")});
+        let batch =
+            json!({"resourceSpans": [{"resource": resource, "scopeSpans": [{"scope": scope, "spans": spans}]}]});
+        let request = http::Request::post(&self.url).header(http::header::CONTENT_TYPE, "application/json");
+        let sending = self.client.send(request.body(batch.to_string().into())?, MAX_REPLY_BYTES);
+        let status = tokio::time::timeout(EXPORT_TIMEOUT, sending).await??.status();
+        anyhow::ensure!(status.is_success(), "it answers {status}");
+        Ok(())
     }
 
     pub fn dropped(&self) -> u64 {
