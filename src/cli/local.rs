@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use super::consul::ConsulFlags;
 use super::run::{Kind, ProxyFlags, socket_address};
 use crate::compile::{Options, Purpose};
 use crate::identity::ServiceName;
 use crate::live::Live;
-use crate::source::files;
+use crate::source::{consul, files};
 
 /// Run the same chains as a standalone proxy, in plain text to the instances' own ports
 #[derive(clap::Args)]
@@ -21,8 +22,10 @@ pub struct Command {
     #[arg(long, value_name = "ADDR", env = "POINTSMAN_LISTEN", value_parser = socket_address)]
     listen: SocketAddr,
     /// Files or folders with config entries and service definitions
-    #[arg(long, value_name = "PATH", env = "POINTSMAN_CONFIG", num_args = 1.., required = true)]
+    #[arg(long, value_name = "PATH", env = "POINTSMAN_CONFIG", num_args = 1..)]
     config: Vec<PathBuf>,
+    #[command(flatten)]
+    consul: ConsulFlags,
     /// Send everything to this service [default: the one that Host names]
     #[arg(long, value_name = "NAME", env = "POINTSMAN_SERVICE")]
     service: Option<ServiceName>,
@@ -33,6 +36,10 @@ pub struct Command {
 impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let options = Options::new(Purpose::Local { listen: self.listen.into(), service: self.service });
-        self.proxy.run(Kind::Local, async |live: &Arc<Live>| files::start(self.config, options, live.clone()))
+        let agent = self.consul.api(&self.config)?;
+        self.proxy.run(Kind::Local, async |live: &Arc<Live>| match agent {
+            Some(api) => consul::start(api, options.purpose, live.clone()).await,
+            None => files::start(self.config, options, live.clone()),
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod ca;
+mod consul;
 mod demo;
 mod inspect;
 mod local;

@@ -4,29 +4,34 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use super::consul::ConsulFlags;
 use super::run::{Kind, ProxyFlags};
 use crate::compile::{Options, Purpose};
 use crate::live::Live;
 use crate::routing::Action;
-use crate::source::files;
+use crate::source::{consul, files};
 
 /// Run the sidecar of one instance
 #[derive(clap::Args)]
-#[command(after_help = "Example:
+#[command(after_help = "Examples:
   pointsman ca init && pointsman ca issue web
-  pointsman sidecar --for web-1 --config config/canary --certs certs")]
+  pointsman sidecar --for web-1 --config config/canary --certs certs
+  pointsman sidecar --for web-1 --consul 127.0.0.1:8500")]
 pub struct Command {
     /// The id of the instance, as in its service definition
     #[arg(long = "for", value_name = "ID", env = "POINTSMAN_FOR")]
     id: String,
     /// Files or folders with config entries and service definitions
-    #[arg(long, value_name = "PATH", env = "POINTSMAN_CONFIG", num_args = 1.., required = true)]
+    #[arg(long, value_name = "PATH", env = "POINTSMAN_CONFIG", num_args = 1..)]
     config: Vec<PathBuf>,
+    #[command(flatten)]
+    consul: ConsulFlags,
     /// The folder with ca.pem, SERVICE.pem and SERVICE.key
-    #[arg(long, value_name = "DIR", env = "POINTSMAN_CERTS", default_value = "certs")]
+    #[arg(long, value_name = "DIR", env = "POINTSMAN_CERTS", default_value = "certs", conflicts_with = "consul")]
     certs: PathBuf,
     /// What happens to a caller that no intention names
     #[arg(long, value_name = "ACTION", env = "POINTSMAN_DEFAULT_INTENTION", default_value = "allow", value_parser = ["allow", "deny"])]
+    #[arg(conflicts_with = "consul")]
     default_intention: String,
     #[command(flatten)]
     proxy: ProxyFlags,
@@ -36,8 +41,10 @@ impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let mut options = Options::new(Purpose::Sidecar { id: self.id });
         options.default_intention = if self.default_intention == "deny" { Action::Deny } else { Action::Allow };
-        self.proxy.run(Kind::Sidecar, async |live: &Arc<Live>| {
-            files::start_sidecar(self.config, &self.certs, options, live.clone())
+        let agent = self.consul.api(&self.config)?;
+        self.proxy.run(Kind::Sidecar, async |live: &Arc<Live>| match agent {
+            Some(api) => consul::start(api, options.purpose, live.clone()).await,
+            None => files::start_sidecar(self.config, &self.certs, options, live.clone()),
         })
     }
 }

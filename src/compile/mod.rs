@@ -8,6 +8,7 @@ mod catalog;
 mod check;
 mod entries;
 mod lower;
+mod needs;
 mod pass;
 mod plan;
 mod sidecar;
@@ -16,6 +17,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use check::check;
+pub use needs::{Need, Start};
 pub use pass::unknown_service;
 
 use crate::address::Address;
@@ -81,6 +83,11 @@ impl Compiler {
             memory: Memory::default(),
             table: None,
         }
+    }
+
+    /// For a source that learns the datacenter or the default intention only as it goes.
+    pub fn options(&mut self) -> &mut Options {
+        &mut self.options
     }
 
     pub fn compile(&mut self, snapshot: &Snapshot) -> Compiled {

@@ -1,5 +1,6 @@
 //! Where a running proxy gets its table and its certificates. Each source publishes to [`crate::live::Live`].
 
 pub mod certs;
+pub mod consul;
 pub mod files;
 mod watch;

@@ -14,7 +14,7 @@ use crate::routing::{Balancing, Chain, Leg, Route, Target};
 
 /// Draw the compiled chain of a service, with effective weights
 #[derive(clap::Args)]
-#[command(override_usage = "pointsman chain [OPTIONS] <SERVICE> --config <PATH>...")]
+#[command(override_usage = "pointsman chain [OPTIONS] <SERVICE> <--config <PATH>...|--consul <ADDR>>")]
 #[command(after_help = "Examples:
   pointsman chain my-app --config config/canary
   pointsman chain my-app --config config/canary --json")]
@@ -30,7 +30,7 @@ pub struct Command {
 impl Command {
     pub fn run(mut self) -> anyhow::Result<ExitCode> {
         let service: ServiceName = self.source.operand(self.service, "SERVICE").into();
-        let snapshot = self.source.load();
+        let snapshot = self.source.load(Some(&service))?;
         // The whole set counts, as it does when Consul is given it, but only this chain's warnings are of interest.
         let mut diagnostics = compile::check(&snapshot, &self.source.datacenter);
         diagnostics.retain(|problem| problem.is_error() || problem.service.as_ref() == Some(&service));

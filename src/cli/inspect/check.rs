@@ -13,10 +13,11 @@ use crate::compile;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   pointsman check config/canary
+  pointsman check --consul 127.0.0.1:8500
   kubectl get servicerouters,servicesplitters,serviceresolvers,servicedefaults -o yaml | pointsman check /dev/stdin")]
 pub struct Command {
     /// Files and folders, in place of --config
-    #[arg(value_name = "PATH", value_hint = clap::ValueHint::AnyPath)]
+    #[arg(value_name = "PATH", value_hint = clap::ValueHint::AnyPath, conflicts_with = "consul")]
     paths: Vec<PathBuf>,
     #[command(flatten)]
     source: Source,
@@ -32,7 +33,7 @@ impl Command {
         if !self.paths.is_empty() {
             self.source.config = self.paths;
         }
-        let snapshot = self.source.load();
+        let snapshot = self.source.load(None)?;
         let diagnostics = compile::check(&snapshot, &self.source.datacenter);
         let errors = diagnostics.iter().filter(|diagnostic| diagnostic.is_error()).count();
         let (entries, instances, warnings) =

@@ -12,6 +12,7 @@ use crate::cli::run::socket_address;
 use crate::client::{Client, Tls};
 use crate::compile::{self, Compiler, Options, Purpose};
 use crate::explain::{Explanation, Question, State, TakenRoute, TakenSplit, TriedTarget, describe, explain};
+use crate::identity::ServiceName;
 use crate::model::{Snapshot, printable};
 use crate::routing::{Action, HealthBoard};
 
@@ -20,9 +21,9 @@ const ADMIN_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 const INVALID: &str = "the configuration is invalid";
 
-/// Show why a request goes where it goes, from files or from a running proxy
+/// Show why a request goes where it goes, from files, Consul or a running proxy
 #[derive(clap::Args)]
-#[command(override_usage = "pointsman explain [OPTIONS] <URL> <--config <PATH>...|--admin <ADDR>>")]
+#[command(override_usage = "pointsman explain [OPTIONS] <URL> <--config <PATH>...|--consul <ADDR>|--admin <ADDR>>")]
 #[command(after_help = "Examples:
   pointsman explain http://my-app/ --config config/canary
   pointsman explain -H 'x-user-group: beta' http://my-app/cart --from web --config config/canary
@@ -52,7 +53,7 @@ pub struct Command {
     local: bool,
     /// What the callees do with a caller that no intention names
     #[arg(long, value_name = "ACTION", default_value = "allow", value_parser = ["allow", "deny"])]
-    #[arg(env = "POINTSMAN_DEFAULT_INTENTION")]
+    #[arg(env = "POINTSMAN_DEFAULT_INTENTION", conflicts_with = "consul")]
     default_intention: String,
     #[command(flatten)]
     format: Format,
@@ -80,9 +81,10 @@ impl Command {
             std::env::var(ADMIN_VARIABLE).is_ok_and(|text| admin_address(&text).is_ok_and(|set| set == *admin))
         };
         let names_files = !self.source.config.is_empty() && std::env::var_os("POINTSMAN_CONFIG").is_none();
-        let explanation = match self.admin.filter(|admin| !(names_files && is_inherited(admin))) {
+        let names_source = names_files || self.source.consul.is_named_by_flag();
+        let explanation = match self.admin.filter(|admin| !(names_source && is_inherited(admin))) {
             Some(admin) => ask_proxy(admin, &question)?,
-            None => self.ask_files(&question)?,
+            None => self.ask_source(&question)?,
         };
         if self.format.json {
             output::print_json(&explanation)?;
@@ -92,13 +94,22 @@ impl Command {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn ask_files(&self, question: &Question) -> anyhow::Result<Explanation> {
-        let snapshot = self.source.load();
-        let options = Options {
-            purpose: self.purpose(question, &snapshot)?,
-            datacenter: self.source.datacenter.clone(),
-            default_intention: if self.default_intention == "deny" { Action::Deny } else { Action::Allow },
+    fn ask_source(&self, question: &Question) -> anyhow::Result<Explanation> {
+        let asked = match self.sidecar() {
+            Some(sidecar) => sidecar,
+            None => self.inspecting(question.candidates()?, question),
         };
+        let (snapshot, mut options) = match self.source.survey(Some(&asked))? {
+            Some(survey) => (survey.snapshot, survey.options),
+            None => {
+                let default_intention = if self.default_intention == "deny" { Action::Deny } else { Action::Allow };
+                let datacenter = self.source.datacenter.clone();
+                (self.source.files(), Options { purpose: asked, datacenter, default_intention })
+            }
+        };
+        if self.sidecar().is_none() {
+            options.purpose = self.purpose(question, &snapshot)?;
+        }
         let compiled = Compiler::new(options).compile(&snapshot);
         match (output::report(&compiled.diagnostics)?, compiled.table) {
             (false, Some(table)) => Ok(explain(&table, &HealthBoard::default(), Instant::now(), question)?),
@@ -106,10 +117,15 @@ impl Command {
         }
     }
 
+    fn sidecar(&self) -> Option<Purpose> {
+        self.instance.clone().filter(|_| !self.local).map(|id| Purpose::Sidecar { id })
+    }
+
+    fn inspecting(&self, services: Vec<ServiceName>, question: &Question) -> Purpose {
+        Purpose::Inspect { services, caller: question.caller.clone(), plain: self.local }
+    }
+
     fn purpose(&self, question: &Question, snapshot: &Snapshot) -> anyhow::Result<Purpose> {
-        if let Some(id) = self.instance.clone().filter(|_| !self.local) {
-            return Ok(Purpose::Sidecar { id });
-        }
         let (mut services, known) = (question.candidates()?, compile::services(snapshot));
         let Some(service) = services.iter().find(|service| known.contains(service)) else {
             let unread = snapshot.instances.iter().flat_map(|instance| &instance.diagnostics);
@@ -120,7 +136,7 @@ impl Command {
             let (cause, hint) = unknown.unwrap_or_default();
             bail!("{cause}; {}", hint.as_deref().unwrap_or("to ask about a sidecar's listener, add --for ID"));
         };
-        Ok(Purpose::Inspect { services: vec![service.clone()], caller: question.caller.clone(), plain: self.local })
+        Ok(self.inspecting(vec![service.clone()], question))
     }
 }
 

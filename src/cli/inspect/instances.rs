@@ -15,7 +15,7 @@ use crate::model::{Instance, Labels, printable};
 
 /// List the instances of a service that a filter selects, whatever their health
 #[derive(clap::Args)]
-#[command(override_usage = "pointsman instances [OPTIONS] <SERVICE> --config <PATH>...")]
+#[command(override_usage = "pointsman instances [OPTIONS] <SERVICE> <--config <PATH>...|--consul <ADDR>>")]
 #[command(after_help = "Examples:
   pointsman instances my-app --config config/canary
   pointsman instances my-app --config config/canary --filter 'Service.Meta.version == v2'")]
@@ -47,7 +47,7 @@ impl Command {
     pub fn run(mut self) -> anyhow::Result<ExitCode> {
         let service: ServiceName = self.source.operand(self.service, "SERVICE").into();
         let filter = Filter::parse(self.filter.as_deref().unwrap_or_default()).map_err(refuse)?;
-        let snapshot = self.source.load();
+        let snapshot = self.source.load(Some(&service))?;
         let (instances, mut diagnostics) = compile::instances(&snapshot, &service);
         diagnostics.extend(warn_if_unknown(&snapshot, &service).filter(|_| diagnostics.is_empty()));
         if output::report(&diagnostics)? {

@@ -9,10 +9,12 @@ mod output;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::compile;
+use super::consul::ConsulFlags;
+use crate::compile::{self, Purpose};
 use crate::identity::{DEFAULT_DATACENTER, ServiceName};
 use crate::model::{Diagnostic, Snapshot};
 use crate::read::FileSet;
+use crate::source::consul::Survey;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -40,8 +42,11 @@ struct Source {
     #[arg(long, value_name = "PATH", num_args = 1.., value_hint = clap::ValueHint::AnyPath)]
     #[arg(env = "POINTSMAN_CONFIG")]
     config: Vec<PathBuf>,
+    #[command(flatten)]
+    consul: ConsulFlags,
     /// The datacenter to look from, and that of instances which name none
     #[arg(long, value_name = "NAME", default_value = DEFAULT_DATACENTER, env = "POINTSMAN_DATACENTER")]
+    #[arg(conflicts_with = "consul")]
     datacenter: String,
 }
 
@@ -53,11 +58,26 @@ impl Source {
         given.or_else(swallowed).unwrap_or_else(|| wrong_usage(&format!("{name} is missing")))
     }
 
-    fn load(&self) -> Snapshot {
-        if self.config.is_empty() {
-            wrong_usage("name the configuration: files or folders, with --config or in POINTSMAN_CONFIG");
-        }
+    /// Of Consul, only what that service's chain uses, or everything for `None`.
+    fn load(&mut self, service: Option<&ServiceName>) -> anyhow::Result<Snapshot> {
+        let purpose = service.map(|it| Purpose::Inspect { services: vec![it.clone()], caller: None, plain: false });
+        let Some(survey) = self.survey(purpose.as_ref())? else { return Ok(self.files()) };
+        self.datacenter = survey.options.datacenter;
+        Ok(survey.snapshot)
+    }
+
+    fn files(&self) -> Snapshot {
         FileSet::new(self.config.clone()).load()
+    }
+
+    /// `None` if the source is files.
+    fn survey(&self, purpose: Option<&Purpose>) -> anyhow::Result<Option<Survey>> {
+        let Some(api) = self.consul.api(&self.config)? else { return Ok(None) };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        Ok(Some(match purpose {
+            Some(purpose) => runtime.block_on(Survey::of(&api, purpose))?,
+            None => runtime.block_on(Survey::whole(&api))?,
+        }))
     }
 }
 

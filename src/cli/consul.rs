@@ -1,0 +1,34 @@
+//! `--consul`, which the commands take in place of `--config`.
+
+use std::path::PathBuf;
+
+use crate::source::consul::Api;
+
+#[derive(clap::Args)]
+pub struct ConsulFlags {
+    /// Read from this Consul agent instead of files [default without --config: CONSUL_HTTP_ADDR]
+    ///
+    /// HOST:PORT, or an http://, https:// or unix:// URL. The token and TLS come from Consul's own variables, such as
+    /// CONSUL_HTTP_TOKEN, CONSUL_HTTP_TOKEN_FILE and CONSUL_CACERT.
+    #[arg(long, value_name = "ADDR", env = "POINTSMAN_CONSUL", conflicts_with = "config")]
+    consul: Option<String>,
+}
+
+impl ConsulFlags {
+    pub fn is_named_by_flag(&self) -> bool {
+        self.consul.is_some() && self.consul != std::env::var("POINTSMAN_CONSUL").ok()
+    }
+
+    /// `None` if there are files to read. With neither, it exits as for any wrong usage.
+    pub fn api(&self, files: &[PathBuf]) -> anyhow::Result<Option<Api>> {
+        if !files.is_empty() {
+            return Ok(None);
+        }
+        let usual = || std::env::var("CONSUL_HTTP_ADDR").ok().filter(|address| !address.is_empty());
+        let Some(address) = self.consul.clone().or_else(usual) else {
+            let message = "name the configuration: --config PATH... or --consul ADDR\n\nSee --help.\n";
+            clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, message).exit()
+        };
+        Api::new(&address).map(Some)
+    }
+}

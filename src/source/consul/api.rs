@@ -1,0 +1,194 @@
+//! One request to Consul's HTTP API, and what its answer means.
+
+use std::fmt::{Display, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, RETRY_AFTER};
+use http::{HeaderMap, Method, Request, StatusCode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::connection::Connection;
+use crate::model::printable;
+
+const TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_REPLY_BYTES: usize = 64 << 20;
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+/// A Consul agent. Clones share their connections.
+#[derive(Clone)]
+pub struct Api(Arc<Connection>);
+
+/// It never holds the token.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{cause}")]
+pub struct Error {
+    pub cause: String,
+    /// Whether asking again is of no use until someone changes a token or a registration.
+    pub is_refusal: bool,
+    pub retry_after: Option<Duration>,
+}
+
+#[derive(Clone)]
+pub(super) struct Call {
+    method: Method,
+    target: String,
+    body: Bytes,
+    timeout: Duration,
+}
+
+pub(super) struct Reply {
+    pub status: StatusCode,
+    pub body: Bytes,
+    headers: HeaderMap,
+}
+
+/// A resource, the name of one, and the kind of access to it.
+pub(super) type Right<'a> = (&'a str, &'a str, &'a str);
+
+impl Api {
+    /// `address` is `HOST:PORT` or a URL. The token and the TLS settings come from Consul's `CONSUL_*` variables.
+    pub fn new(address: &str) -> anyhow::Result<Self> {
+        Ok(Self(Arc::new(Connection::from_environment(address)?)))
+    }
+
+    /// Any status is a reply.
+    pub(super) async fn send(&self, call: Call) -> Result<Reply, Error> {
+        let failed = |error: anyhow::Error| Error::new(format_args!("{error:#}"));
+        let token = self.0.token().map_err(failed)?;
+        let mut request = Request::builder().method(call.method).uri(format!("{}{}", self.0.origin, call.target));
+        if let Some(token) = &token {
+            request = request.header("x-consul-token", token);
+        }
+        if let Some(credentials) = &self.0.basic_auth {
+            request = request.header(AUTHORIZATION, credentials);
+        }
+        let response = self.0.client.send(request.body(call.body).map_err(Error::new)?, MAX_REPLY_BYTES);
+        let response = tokio::time::timeout(call.timeout, response).await;
+        let (head, mut body) = response.map_err(|_| Error::new("no answer in time"))?.map_err(failed)?.into_parts();
+        // The text of an error gets logged, and may quote the request.
+        if let Some(token) = token.as_ref().and_then(|token| token.to_str().ok()).filter(|_| !head.status.is_success())
+        {
+            body = String::from_utf8_lossy(&body).replace(token, "<token>").into();
+        }
+        Ok(Reply { status: head.status, headers: head.headers, body })
+    }
+
+    pub(super) async fn json<T: DeserializeOwned>(&self, call: Call) -> Result<T, Error> {
+        self.send(call).await?.success()?.json()
+    }
+
+    /// For replies that Consul would shorten without a word if a right were missing.
+    pub(super) async fn require(&self, rights: &[Right<'_>]) -> Result<(), Error> {
+        let question =
+            |&(resource, name, access): &Right| json!({"Resource": resource, "Segment": name, "Access": access});
+        let questions: Value = rights.iter().map(question).collect();
+        let reply = self.send(Call::new(Method::POST, &["internal", "acl", "authorize"]).json(&questions)).await?;
+        if reply.status == StatusCode::UNAUTHORIZED && reply.says("ACL support disabled") {
+            return Ok(());
+        }
+        let answers: Value = reply.success()?.json()?;
+        match rights.iter().enumerate().find(|(index, _)| answers[index]["Allow"] != true) {
+            None => Ok(()),
+            Some((_, (resource, "", access))) => {
+                Err(Error::refusal(format!("the token lacks {access} on every {resource}")))
+            }
+            Some((_, (resource, name, access))) => {
+                Err(Error::refusal(format!("the token lacks {access} on the {resource} {name}")))
+            }
+        }
+    }
+}
+
+impl Call {
+    /// `path` is below `/v1`.
+    pub fn new(method: Method, path: &[&str]) -> Self {
+        let segments = path.iter().map(|segment| format!("/{}", utf8_percent_encode(segment, ESCAPED)));
+        Self { method, target: format!("/v1{}", segments.collect::<String>()), body: Bytes::new(), timeout: TIMEOUT }
+    }
+
+    pub fn get(path: &[&str]) -> Self {
+        Self::new(Method::GET, path)
+    }
+
+    pub fn with(mut self, name: &str, value: impl Display) -> Self {
+        let separator = if self.target.contains('?') { '&' } else { '?' };
+        let _ = write!(self.target, "{separator}{name}={}", utf8_percent_encode(&value.to_string(), ESCAPED));
+        self
+    }
+
+    /// Lets Consul hold the request. It adds up to a sixteenth, to spread its wake-ups.
+    pub fn waiting(self, wait: Duration) -> Self {
+        Self { timeout: wait + wait / 16 + TIMEOUT, ..self }.with("wait", format_args!("{}s", wait.as_secs()))
+    }
+
+    pub fn body(self, body: impl Into<Bytes>) -> Self {
+        Self { body: body.into(), ..self }
+    }
+
+    pub fn json(self, body: &Value) -> Self {
+        self.body(body.to_string())
+    }
+}
+
+impl Reply {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    pub fn index(&self) -> Option<u64> {
+        self.header("x-consul-index")?.parse().ok()
+    }
+
+    pub fn says(&self, text: &str) -> bool {
+        memchr::memmem::find(&self.body, text.as_bytes()).is_some()
+    }
+
+    /// Whether Consul itself says that there is no such thing, and not something in front of it.
+    pub fn is_absence(&self) -> bool {
+        self.status == StatusCode::NOT_FOUND && self.index().is_some()
+    }
+
+    pub fn success(self) -> Result<Self, Error> {
+        if self.status.is_success() {
+            return Ok(self);
+        }
+        let text = String::from_utf8_lossy(&self.body);
+        let seconds = self.header(RETRY_AFTER.as_str()).and_then(|seconds| seconds.parse().ok());
+        Err(Error {
+            // A server that cannot be reached also shows as 403 on some versions, as the token cannot be looked up.
+            is_refusal: matches!(self.status.as_u16(), 401 | 403) && !self.says("No cluster leader"),
+            retry_after: seconds.map(|seconds| Duration::from_secs(seconds).min(MAX_RETRY_AFTER)),
+            ..Error::new(format_args!("{}: {:.300}", self.status, text.trim()))
+        })
+    }
+
+    /// Fails unless the reply is all that Consul knows.
+    pub fn whole(self) -> Result<Self, Error> {
+        if self.header("x-consul-results-filtered-by-acls") == Some("true") {
+            return Err(Error::refusal("the reply was filtered by ACLs"));
+        }
+        Ok(self)
+    }
+
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        // Serde's own message may quote the body, which can hold a key.
+        serde_json::from_slice(&self.body).map_err(|error| {
+            Error::new(format_args!("the reply is not what Consul sends, at {}:{}", error.line(), error.column()))
+        })
+    }
+}
+
+impl Error {
+    pub(super) fn new(cause: impl Display) -> Self {
+        Self { cause: printable(&cause.to_string()), is_refusal: false, retry_after: None }
+    }
+
+    pub(super) fn refusal(cause: impl Display) -> Self {
+        Self { is_refusal: true, ..Self::new(cause) }
+    }
+}

@@ -1,0 +1,116 @@
+//! The things that Consul knows, each of which one query reads.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::api::Call;
+use crate::model::{Kind, Snapshot};
+use crate::routing::Action;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Resource {
+    /// That of the sidecar which `--for` means, on the local agent.
+    Registration(String),
+    Leaf(Arc<str>),
+    Roots,
+    /// Those that apply to one destination, with the default policy.
+    Intentions(Arc<str>),
+    AllIntentions,
+    /// The agent's own, which the chain of any service tells to a token with no right on the agent.
+    Datacenter(Arc<str>),
+    ServiceNames,
+    Entry(Kind, Arc<str>),
+    Entries(&'static str),
+    Instances(Instances),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Instances {
+    pub service: Arc<str>,
+    /// `None` is the agent's own datacenter.
+    pub remote: Option<String>,
+    /// The applications rather than their sidecars.
+    pub plain: bool,
+}
+
+pub enum Data {
+    Config(Snapshot),
+    Intentions { entries: Snapshot, default: Action },
+    Leaf { chain: String, key: String, datacenter: String },
+    Roots(String),
+    Datacenter(String),
+    Names(Vec<Arc<str>>),
+}
+
+impl Resource {
+    /// For a registration, `Registration` must hold the id of the sidecar itself.
+    pub fn call(&self) -> Call {
+        match self {
+            Self::Registration(id) => Call::get(&["agent", "service", id]),
+            Self::Leaf(service) => Call::get(&["agent", "connect", "ca", "leaf", service]),
+            Self::Roots => Call::get(&["agent", "connect", "ca", "roots"]),
+            Self::Intentions(service) => {
+                Call::get(&["connect", "intentions", "match"]).with("by", "destination").with("name", service)
+            }
+            Self::AllIntentions => Call::get(&["connect", "intentions"]),
+            Self::Datacenter(service) => Call::get(&["discovery-chain", service]),
+            Self::ServiceNames => Call::get(&["catalog", "services"]),
+            Self::Entry(kind, name) => Call::get(&["config", kind.native_name(), name]),
+            Self::Entries(kind) => Call::get(&["config", kind]),
+            Self::Instances(Instances { service, remote, plain }) => {
+                let call = Call::get(&["health", if *plain { "service" } else { "connect" }, service]);
+                remote.iter().fold(call, |call, datacenter| call.with("dc", datacenter))
+            }
+        }
+    }
+
+    /// Whether the agent answers by itself, without the servers.
+    pub fn is_agents_own(&self) -> bool {
+        matches!(self, Self::Registration(_) | Self::Leaf(_) | Self::Roots)
+    }
+
+    pub fn is_remote(&self) -> bool {
+        matches!(self, Self::Instances(Instances { remote: Some(_), .. }))
+    }
+}
+
+impl Data {
+    pub fn snapshot(&self) -> Option<&Snapshot> {
+        match self {
+            Self::Config(snapshot) | Self::Intentions { entries: snapshot, .. } => Some(snapshot),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = match self {
+            Self::Registration(id) => format!("the registration of {id}"),
+            Self::Leaf(service) => format!("the certificate of {service}"),
+            Self::Roots => "the CA's roots".into(),
+            Self::Intentions(service) => format!("the intentions for {service}"),
+            Self::AllIntentions => "the intentions".into(),
+            Self::Datacenter(_) => "the name of the datacenter".into(),
+            Self::ServiceNames => "the list of services".into(),
+            Self::Entry(kind, name) => format!("the {} {name}", kind.native_name()),
+            Self::Entries(kind) => format!("the {kind} entries"),
+            Self::Instances(Instances { service, remote: None, .. }) => format!("the instances of {service}"),
+            Self::Instances(Instances { service, remote: Some(datacenter), .. }) => {
+                format!("the instances of {service} in {datacenter}")
+            }
+        };
+        f.write_str(&crate::model::printable(&text))
+    }
+}
+
+/// The entries and instances of many resources as one set.
+pub fn merge<'a>(parts: impl IntoIterator<Item = &'a Data>) -> Snapshot {
+    let mut all = Snapshot::default();
+    for part in parts.into_iter().filter_map(Data::snapshot) {
+        all.entries.extend_from_slice(&part.entries);
+        all.instances.extend_from_slice(&part.instances);
+        all.diagnostics.extend_from_slice(&part.diagnostics);
+    }
+    all
+}

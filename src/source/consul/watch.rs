@@ -1,0 +1,101 @@
+//! Keeps reading one resource, at a pace that spares Consul.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::api::{Api, Error};
+use super::reader::{Position, Reader};
+use super::resource::{Data, Resource};
+
+/// A resource that keeps changing is read this often, after a burst.
+const SPACING: Duration = Duration::from_millis(250);
+const BURST: u32 = 4;
+/// Between queries that come back early with no news.
+const FRUITLESS_SPACING: Duration = Duration::from_secs(1);
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(8);
+
+/// Dropping it ends its query.
+pub struct Watch {
+    pub started: Instant,
+    state: Arc<Mutex<State>>,
+    task: AbortHandle,
+}
+
+#[derive(Clone, Default)]
+pub struct State {
+    /// What was last good.
+    pub data: Option<Arc<Data>>,
+    pub failure: Option<Error>,
+}
+
+/// What the watches of one proxy share.
+#[derive(Default)]
+pub struct Bells {
+    pub changed: Notify,
+    /// Consul answers again, perhaps as a newer version.
+    recovered: Notify,
+}
+
+impl Watch {
+    pub fn start(api: &Api, resource: &Resource, bells: &Arc<Bells>) -> Self {
+        let state = Arc::<Mutex<State>>::default();
+        let task = tokio::spawn(run(Reader::new(api.clone(), resource.clone()), state.clone(), bells.clone()));
+        Self { started: Instant::now(), state, task: task.abort_handle() }
+    }
+
+    pub fn state(&self) -> State {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn run(mut reader: Reader, shared: Arc<Mutex<State>>, bells: Arc<Bells>) {
+    let (mut state, mut backoff, mut turn) = (State::default(), FIRST_BACKOFF, Instant::now());
+    let publish = |state: &State| {
+        shared.lock().unwrap_or_else(PoisonError::into_inner).clone_from(state);
+        bells.changed.notify_one();
+    };
+    loop {
+        let (asked_at, position) = (Instant::now(), reader.position());
+        let outcome = reader.next().await;
+        // A first reading that succeeds does not yet show that a blocking query will.
+        if position.is_some() && (outcome.is_ok() || asked_at.elapsed() > MAX_BACKOFF) {
+            backoff = FIRST_BACKOFF;
+        }
+        match outcome {
+            Ok(None) if reader.position() == position => sleep_until(asked_at + FRUITLESS_SPACING).await,
+            Ok(None) => {}
+            Ok(Some(data)) => {
+                if state.failure.is_some() {
+                    bells.recovered.notify_waiters();
+                }
+                state = State { data: Some(Arc::new(data)), failure: None };
+                publish(&state);
+            }
+            Err(error) => {
+                let pause = backoff.mul_f64(0.5 + fastrand::f64() / 2.0).max(error.retry_after.unwrap_or_default());
+                if state.failure.replace(error.clone()) != Some(error) {
+                    publish(&state);
+                }
+                backoff = (backoff * 2).min(MAX_BACKOFF);
+                sleep(pause).await;
+                continue;
+            }
+        }
+        if reader.position() == Some(Position::KindUnknown) {
+            bells.recovered.notified().await;
+        }
+        turn = (turn + SPACING).max(Instant::now());
+        sleep(turn.duration_since(Instant::now()).saturating_sub(SPACING * BURST)).await;
+    }
+}
