@@ -1,5 +1,6 @@
 //! The admin listener. It is read-only, and shows no key or token.
 
+mod recall;
 mod scrape;
 
 use std::convert::Infallible;
@@ -17,10 +18,13 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::json;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
 
 use crate::explain;
 use crate::proxy::Proxy;
+use crate::telemetry::History;
+use recall::Recall;
+use scrape::Census;
 
 const MAX_CONNECTIONS: usize = 256;
 const MAX_QUESTION_BYTES: usize = 256 * 1024;
@@ -35,49 +39,71 @@ pub enum Scope {
     Probes,
 }
 
-pub async fn serve(listener: TcpListener, scope: Scope, proxy: Arc<Proxy>) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
-        let Ok((socket, _)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
-        };
-        let proxy = proxy.clone();
-        tokio::spawn(async move {
-            let service = hyper::service::service_fn(|request| async {
-                Ok::<_, Infallible>(reply(request, scope, &proxy).await)
-            });
-            let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).half_close(true);
-            // A connection that breaks concerns only its caller.
-            let _ = builder.serve_connection(TokioIo::new(socket), service).await;
-            drop(place);
-        });
-    }
+pub struct Admin {
+    proxy: Arc<Proxy>,
+    recall: Mutex<Recall>,
+    census: Mutex<Census>,
 }
 
-async fn reply(request: Request<Incoming>, scope: Scope, proxy: &Proxy) -> Reply {
-    let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
-    if scope == Scope::Everything && !is_addressed_directly(&request) {
-        let why = "the Host must be localhost or an IP address; --probes opens /ready and /metrics to any";
-        return text(StatusCode::FORBIDDEN, why);
+impl Admin {
+    /// Everything here runs on the caller's runtime, never on a worker.
+    pub fn start(proxy: Arc<Proxy>) -> Arc<Self> {
+        let admin = Arc::new(Self { proxy, recall: Mutex::default(), census: Mutex::default() });
+        let recording = admin.clone();
+        tokio::spawn(async move {
+            let mut steps = tokio::time::interval_at((Instant::now() + History::STEP).into(), History::STEP);
+            loop {
+                steps.tick().await;
+                recording.recall.lock().await.advance(&recording.proxy, Instant::now());
+            }
+        });
+        admin
     }
-    match request.uri().path() {
-        "/ready" if is_read => match proxy.readiness() {
-            Ok(()) => text(StatusCode::OK, "ready"),
-            Err(why) => text(StatusCode::SERVICE_UNAVAILABLE, why),
-        },
-        "/metrics" if is_read => match scrape::render(proxy) {
-            Ok(metrics) => typed(StatusCode::OK, prometheus::TEXT_FORMAT, metrics),
-            Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, error),
-        },
-        _ if scope == Scope::Probes => text(StatusCode::NOT_FOUND, "this listener has only /ready and /metrics"),
-        "/status" if is_read => {
-            let version = proxy.live.table.get().map(|table| table.version.clone());
-            json(&json!({"version": version, "ready": proxy.readiness().is_ok(), "problems": proxy.problems()}))
+
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, scope: Scope) {
+        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(place) = places.clone().acquire_owned().await {
+            let Ok((socket, _)) = listener.accept().await else {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            let admin = self.clone();
+            tokio::spawn(async move {
+                let service = hyper::service::service_fn(|request| async {
+                    Ok::<_, Infallible>(admin.reply(request, scope).await)
+                });
+                let mut builder = http1::Builder::new();
+                builder.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).half_close(true);
+                // A connection that breaks concerns only its caller.
+                let _ = builder.serve_connection(TokioIo::new(socket), service).await;
+                drop(place);
+            });
         }
-        "/explain" if request.method() == Method::POST => answer(request.into_body(), proxy).await,
-        _ => text(StatusCode::NOT_FOUND, "try GET /ready, /metrics or /status, or POST /explain"),
+    }
+
+    async fn reply(&self, request: Request<Incoming>, scope: Scope) -> Reply {
+        let (proxy, is_read) = (&*self.proxy, matches!(*request.method(), Method::GET | Method::HEAD));
+        if scope == Scope::Everything && !is_addressed_directly(&request) {
+            let why = "the Host must be localhost or an IP address; --probes opens /ready and /metrics to any";
+            return text(StatusCode::FORBIDDEN, why);
+        }
+        match request.uri().path() {
+            "/ready" if is_read => match proxy.readiness() {
+                Ok(()) => text(StatusCode::OK, "ready"),
+                Err(why) => text(StatusCode::SERVICE_UNAVAILABLE, why),
+            },
+            "/metrics" if is_read => match scrape::render(proxy, &mut *self.census.lock().await) {
+                Ok(metrics) => typed(StatusCode::OK, prometheus::TEXT_FORMAT, metrics),
+                Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, error),
+            },
+            _ if scope == Scope::Probes => text(StatusCode::NOT_FOUND, "this listener has only /ready and /metrics"),
+            "/status" if is_read => {
+                let version = proxy.live.table.get().map(|table| table.version.clone());
+                json(&json!({"version": version, "ready": proxy.readiness().is_ok(), "problems": proxy.problems()}))
+            }
+            "/explain" if request.method() == Method::POST => answer(request.into_body(), proxy).await,
+            _ => text(StatusCode::NOT_FOUND, "try GET /ready, /metrics or /status, or POST /explain"),
+        }
     }
 }
 

@@ -1,23 +1,63 @@
 //! `/metrics`: the proxy's counters, and gauges that are read off at the moment of the scrape.
 
-use std::collections::HashSet;
+use std::sync::{Arc, Weak};
 use std::time::{Instant, SystemTime};
 
+use prometheus::core::Collector;
+use prometheus::proto::MetricFamily;
 use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TextEncoder};
 
 use crate::proxy::Proxy;
-use crate::routing::Standing;
+use crate::routing::{HealthBoard, Standing, Table};
 
-pub fn render(proxy: &Proxy) -> prometheus::Result<String> {
-    let (table, metrics) = (proxy.live.table.get().unwrap_or_default(), &proxy.telemetry.metrics);
-    let targets: HashSet<_> =
-        table.targets().map(|target| (target.service.to_string(), target.subset.clone())).collect();
-    metrics.expire(Instant::now(), |service, subset| {
-        service.is_empty() || targets.contains(&(service.into(), subset.into()))
-    });
-    let mut families = metrics.gather();
+/// The instances by standing. Requests also need the health board's locks, so it is read only after a change.
+#[derive(Default)]
+pub struct Census {
+    table: Weak<Table>,
+    epoch: u64,
+    valid_until: Option<Instant>,
+    families: Vec<MetricFamily>,
+}
+
+pub fn render(proxy: &Proxy, census: &mut Census) -> prometheus::Result<String> {
+    let mut families = proxy.telemetry.metrics.gather();
+    if let Some(table) = proxy.live.table.get() {
+        census.refresh(&table, &proxy.live.health, Instant::now())?;
+        families.extend_from_slice(&census.families);
+    }
     families.extend(read_off(proxy)?.gather());
+    families.retain(|family| !family.get_metric().is_empty());
     TextEncoder::new().encode_to_string(&families)
+}
+
+impl Census {
+    fn refresh(&mut self, table: &Arc<Table>, health: &HealthBoard, now: Instant) -> prometheus::Result<()> {
+        let (epoch, mut valid_until) = (health.epoch(), None);
+        let is_same = self.table.as_ptr() == Arc::as_ptr(table) && self.epoch == epoch;
+        if is_same && self.valid_until.is_none_or(|until| now < until) {
+            return Ok(());
+        }
+        let labels = ["service", "standing", "subset", "datacenter"];
+        let instances = GaugeVec::new(Opts::new("pointsman_instances", "Instances by standing."), &labels)?;
+        let is_own =
+            |target| table.local_services().flat_map(|own| own.route.targets()).any(|app| Arc::ptr_eq(app, target));
+        for target in table.targets().filter(|target| !is_own(target)) {
+            let standings = health.standings(target, now);
+            let ends = standings.iter().filter_map(|standing| match standing {
+                Standing::LastResort { until, .. } => *until,
+                _ => None,
+            });
+            valid_until = ends.chain(valid_until).min();
+            let in_rotation = standings.iter().filter(|standing| matches!(standing, Standing::In { .. })).count();
+            for (standing, count) in [("in", in_rotation), ("out", standings.len() - in_rotation)] {
+                // The crate tells series apart by their values run together, so the standing parts the two names.
+                let values = [&target.service.to_string(), standing, &target.subset, &target.datacenter];
+                instances.with_label_values(&values).set(count as f64);
+            }
+        }
+        *self = Self { table: Arc::downgrade(table), epoch, valid_until, families: instances.collect() };
+        Ok(())
+    }
 }
 
 fn read_off(proxy: &Proxy) -> prometheus::Result<Registry> {
@@ -39,16 +79,6 @@ fn read_off(proxy: &Proxy) -> prometheus::Result<Registry> {
         gauge("config_info", "The configuration in force.", &["version"])?.with_label_values(&[&table.version]).set(1.);
         let age = live.table.published_at().elapsed().unwrap_or_default();
         single("config_age_seconds", "Time since the configuration in force was loaded.", age.as_secs_f64())?;
-        let instances = gauge("instances", "Instances by standing.", &["service", "subset", "datacenter", "standing"])?;
-        for target in table.chains.values().flat_map(|chain| chain.targets()) {
-            let standings = live.health.standings(target, Instant::now());
-            let in_rotation = standings.iter().filter(|standing| matches!(standing, Standing::In { .. })).count();
-            for (standing, count) in [("in", in_rotation), ("out", standings.len() - in_rotation)] {
-                instances
-                    .with_label_values(&[&target.service.to_string(), &target.subset, &target.datacenter, standing])
-                    .set(count as f64);
-            }
-        }
     }
     let expiry =
         gauge("certificate_expiry_timestamp_seconds", "When the certificate being served ends.", &["service"])?;
@@ -59,11 +89,7 @@ fn read_off(proxy: &Proxy) -> prometheus::Result<Registry> {
     let dropped =
         Opts::new("pointsman_telemetry_dropped_total", "Lines and spans dropped so as not to hold up traffic.");
     let dropped = IntCounterVec::new(dropped, &["kind"])?;
-    proxy
-        .telemetry
-        .access_log
-        .iter()
-        .for_each(|log| dropped.with_label_values(&["access_log"]).inc_by(log.lines.dropped()));
+    dropped.with_label_values(&["access_log"]).inc_by(proxy.telemetry.access_log.dropped());
     proxy.telemetry.tracer.iter().for_each(|tracer| dropped.with_label_values(&["span"]).inc_by(tracer.dropped()));
     registry.register(Box::new(dropped))?;
     Ok(registry)

@@ -7,6 +7,7 @@ mod inspect;
 mod local;
 mod run;
 mod sidecar;
+mod telemetry;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -1,10 +1,8 @@
 //! What every kind of proxy has in common: its flags, and its life from start to drain.
 
-use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,10 +12,11 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::admin::{self, Scope};
+use super::telemetry::{TelemetryFlags, own_name};
+use crate::admin::{Admin, Scope};
 use crate::live::Live;
 use crate::proxy::{Options, Proxy};
-use crate::telemetry::{AccessLog, LineWriter, LogFormat, Metrics, Telemetry, Tracer};
+use crate::telemetry::LineWriter;
 
 const USUAL_ADMIN_PORT: u16 = 19000;
 const MAX_SIDECAR_WORKERS: usize = 2;
@@ -46,24 +45,14 @@ pub struct ProxyFlags {
     /// After SIGTERM, when to exit even with work left
     #[arg(long, value_name = "TIME", env = "POINTSMAN_DRAIN_DEADLINE", default_value = "30s")]
     drain_deadline: humantime::Duration,
-    /// Append a line for each request to this file, or to stdout for -
-    #[arg(long, value_name = "FILE", env = "POINTSMAN_ACCESS_LOG")]
-    access_log: Option<PathBuf>,
-    /// The form of those lines
-    #[arg(long, value_name = "FORMAT", env = "POINTSMAN_ACCESS_LOG_FORMAT", default_value = "json")]
-    access_log_format: LogFormat,
-    /// Send spans of sampled requests to this OTLP/HTTP collector, such as http://localhost:4318
-    #[arg(long, value_name = "URL", env = "POINTSMAN_OTLP")]
-    otlp: Option<String>,
-    /// Begin a trace for this share of the requests that have none
-    #[arg(long, value_name = "PERCENT", env = "POINTSMAN_TRACE_PERCENT", default_value = "0", requires = "otlp")]
-    trace_percent: f64,
     /// The least that is logged: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", env = "POINTSMAN_LOG_LEVEL", default_value = "info")]
     log_level: tracing::Level,
     /// Exit when stdin ends, so as not to outlive the process that started us
     #[arg(long, hide = true)]
     exit_with_stdin: bool,
+    #[command(flatten)]
+    telemetry: TelemetryFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,12 +101,13 @@ impl ProxyFlags {
             _ = interrupt.recv() => return Ok(()),
         }
         tokio::spawn(crate::checks::run(live.clone()));
-        let admin = self.bind_admin().await?;
-        let proxy = Proxy::start(live.clone(), self.telemetry(&live)?, options)?;
-        tracing::info!("admin on http://{}/", admin.local_addr()?);
-        tokio::spawn(admin::serve(admin, Scope::Everything, proxy.clone()));
+        let listener = self.bind_admin().await?;
+        let proxy = Proxy::start(live.clone(), self.telemetry.start(&live)?, options)?;
+        tracing::info!("admin on http://{}/", listener.local_addr()?);
+        let admin = Admin::start(proxy.clone());
+        tokio::spawn(admin.clone().serve(listener, Scope::Everything));
         if let Some(address) = self.probes {
-            tokio::spawn(admin::serve(bind(address, "--probes").await?, Scope::Probes, proxy.clone()));
+            tokio::spawn(admin.serve(bind(address, "--probes").await?, Scope::Probes));
         }
         tokio::select! {
             Err(error) = proxy.listening() => return Err(error),
@@ -147,23 +137,6 @@ impl ProxyFlags {
         }
     }
 
-    fn telemetry(&self, live: &Arc<Live>) -> anyhow::Result<Telemetry> {
-        let open = |path: &PathBuf| match path.to_str() {
-            Some("-") => LineWriter::start(io::stdout()),
-            _ => LineWriter::start(File::options().create(true).append(true).open(path)?),
-        };
-        let lines =
-            self.access_log.as_ref().map(|path| open(path).with_context(|| format!("--access-log {}", path.display())));
-        let tracer =
-            self.otlp.as_ref().map(|url| Tracer::new(url, self.trace_percent / 100.).context("--otlp").map(Arc::new));
-        let (lines, tracer) = (lines.transpose()?, tracer.transpose()?);
-        if let Some((tracer, live)) = tracer.clone().zip(Some(live.clone())) {
-            tokio::spawn(async move { tracer.export(|| own_name(&live)).await });
-        }
-        let access_log = lines.map(|lines| AccessLog { lines, format: self.access_log_format });
-        Ok(Telemetry { metrics: Arc::new(Metrics::new()?), access_log, tracer })
-    }
-
     async fn bind_admin(&self) -> anyhow::Result<TcpListener> {
         if let Some(address) = self.admin {
             return bind(address, "--admin").await;
@@ -175,13 +148,8 @@ impl ProxyFlags {
     }
 }
 
-/// The service that spans are filed under.
-fn own_name(live: &Live) -> String {
-    live.table.get().and_then(|table| table.caller.as_ref().map(ToString::to_string)).unwrap_or("pointsman".into())
-}
-
 pub fn start_logging(level: tracing::Level) -> io::Result<LineWriter> {
-    let log = LineWriter::start(io::stderr())?;
+    let log = LineWriter::start(io::stderr(), Arc::default())?;
     let writer = log.clone();
     tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(move || writer.clone()).init();
     Ok(log)

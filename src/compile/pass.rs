@@ -52,6 +52,7 @@ impl Pass<'_> {
             Purpose::Local { listen, service } => Some(pass.local(listen, service.as_ref())),
             Purpose::Inspect { services, caller, plain } => Some(pass.inspect(services, caller.as_ref(), *plain)),
         };
+        let table = table.map(|table| Table { access_logs: pass.access_logs(), ..table });
         *memory = pass.after;
         (table, pass.diagnostics)
     }
@@ -143,6 +144,11 @@ impl Pass<'_> {
         (settings.unwrap_or_default(), layers.map(|layer| Some(layer?.1)))
     }
 
+    fn access_logs(&mut self) -> Option<AccessLogs> {
+        let global = self.settled::<ProxyDefaults>(&mesh_wide(Kind::ProxyDefaults))?;
+        global.access_logs.enabled.then(|| global.access_logs.clone())
+    }
+
     /// What the caller's ServiceDefaults says of one upstream.
     pub fn upstream_config(&mut self, caller: &ServiceName, upstream: &ServiceName) -> UpstreamConfig {
         let mut config = UpstreamConfig::default();
@@ -212,5 +218,8 @@ pub fn is_same(old: &Table, new: &Table) -> bool {
     }
     let [old_addresses, new_addresses] =
         [old, new].map(|table| table.listeners.iter().map(|listener| &listener.address));
-    old.tls == new.tls && old_addresses.eq(new_addresses) && parts(old).eq(parts(new))
+    old.tls == new.tls
+        && old.access_logs == new.access_logs
+        && old_addresses.eq(new_addresses)
+        && parts(old).eq(parts(new))
 }

@@ -8,6 +8,10 @@ use crate::message::Head;
 use crate::model::GoDuration;
 use crate::routing::*;
 
+const ANY_REQUEST: &str = "any request";
+const SECRET_NAMES: [&str; 9] =
+    ["auth", "credential", "jwt", "key", "passw", "secret", "session", "signature", "token"];
+
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
@@ -16,6 +20,15 @@ pub fn target(service: &ServiceName, subset: &str, datacenter: &str) -> String {
     match subset {
         "" => format!("{service} in {datacenter}"),
         _ => format!("subset {subset} of {service} in {datacenter}"),
+    }
+}
+
+/// The heading of one of a chain's routes.
+pub fn route(routes: &[Route], index: usize) -> String {
+    match (matcher(&routes[index].matcher), routes.len()) {
+        (conditions, 1) if conditions == ANY_REQUEST => "all traffic".into(),
+        (conditions, count) if conditions == ANY_REQUEST && index + 1 == count => "everything else".into(),
+        (conditions, _) => format!("route {index}: {conditions}"),
     }
 }
 
@@ -31,7 +44,7 @@ pub fn matcher(matcher: &Matcher) -> String {
     let path = path.map(|path| path + any_case(ignores_case));
     let methods = (!matcher.methods.is_empty()).then(|| format!("method is {}", matcher.methods.join(" or ")));
     let parts: Vec<String> = path.into_iter().chain(methods).chain(matcher.conditions.iter().map(condition)).collect();
-    if parts.is_empty() { "any request".into() } else { parts.join(" and ") }
+    if parts.is_empty() { ANY_REQUEST.into() } else { parts.join(" and ") }
 }
 
 fn condition(Condition { subject: about, test, invert, ignore_case }: &Condition) -> String {
@@ -43,7 +56,16 @@ fn condition(Condition { subject: about, test, invert, ignore_case }: &Condition
         Test::Contains(text) => ("contains", "does not contain", text.as_str()),
         Test::Regex(pattern) => ("matches", "does not match", pattern.as_str()),
     };
+    let (Subject::Header(name) | Subject::Cookie(name) | Subject::Query(name)) = about;
+    let operand = unless_secret(name, operand);
     format!("{} {} \"{operand}\"{}", subject(about), if *invert { inverted } else { plain }, any_case(*ignore_case))
+}
+
+/// These words reach the dashboard and pasted output, so a value that looks like a credential is left out.
+fn unless_secret(name: impl Display, value: &str) -> &str {
+    let name = name.to_string().to_ascii_lowercase().replace("authority", "");
+    let has_scheme = value.split_once(' ').is_some_and(|(scheme, _)| ["Basic", "Bearer"].contains(&scheme));
+    if has_scheme || SECRET_NAMES.iter().any(|word| name.contains(word)) { "(hidden)" } else { value }
 }
 
 fn any_case(ignores_case: bool) -> &'static str {
@@ -111,7 +133,11 @@ pub fn edits(request: &HeaderEdits, response: &HeaderEdits) -> Vec<String> {
     for (side, HeaderEdits { remove, set, add }) in [("request", request), ("response", response)] {
         lines.extend(remove.iter().map(|name| format!("remove {side} header {name}")));
         for (verb, values) in [("set", set), ("add", add)] {
-            lines.extend(values.iter().map(|(name, value)| format!("{verb} {side} header {name}: {}", value.as_str())));
+            lines.extend(
+                values.iter().map(|(name, value)| {
+                    format!("{verb} {side} header {name}: {}", unless_secret(name, value.as_str()))
+                }),
+            );
         }
     }
     lines

@@ -45,6 +45,35 @@ pub fn explain(
     })
 }
 
+/// A target, and how each instance of its service stands now.
+pub fn survey(target: &Target, health: &HealthBoard, now: Instant) -> TriedTarget {
+    let standings = health.standings(target, now);
+    let selected = target.endpoints.iter().zip(standings).map(|(endpoint, standing)| {
+        let (state, why) = match standing {
+            Standing::In { weight } => (State::In, format!("weight {weight}")),
+            Standing::LastResort { why, .. } => (State::LastResort, why),
+            Standing::Out { why } => (State::Out, why.into()),
+        };
+        SeenInstance { id: endpoint.id.to_string(), address: Some(endpoint.address.to_string()), state, why }
+    });
+    let excluded = target.excluded.iter().map(|instance| SeenInstance {
+        id: instance.id.to_string(),
+        address: None,
+        state: State::Out,
+        why: instance.why.into(),
+    });
+    TriedTarget {
+        service: target.service.clone(),
+        subset: target.subset.clone(),
+        datacenter: target.datacenter.clone(),
+        filter: target.filter.clone(),
+        only_passing: target.only_passing,
+        balancing: describe::balancing(target.balancing).into(),
+        serving: false,
+        instances: selected.chain(excluded).collect(),
+    }
+}
+
 struct Inquiry<'a> {
     table: &'a Table,
     health: &'a HealthBoard,
@@ -78,7 +107,7 @@ impl Inquiry<'_> {
     }
 
     fn split(&self, route: &Route, leg: &Leg) -> TakenSplit {
-        let mut targets: Vec<TriedTarget> = leg.targets().map(|target| self.target(target)).collect();
+        let mut targets: Vec<TriedTarget> = leg.targets().map(|target| survey(target, self.health, self.now)).collect();
         let first_with = |state| targets.iter().position(|target| target.has(state));
         let serving = first_with(State::In).or_else(|| first_with(State::LastResort));
         if let Some(serving) = serving {
@@ -91,34 +120,6 @@ impl Inquiry<'_> {
             actions: describe::edits(&leg.request_edits, &leg.response_edits),
             intention: self.access(callee).and_then(|access| self.intention(access, route, leg)),
             targets,
-        }
-    }
-
-    fn target(&self, target: &Target) -> TriedTarget {
-        let standings = self.health.standings(target, self.now);
-        let selected = target.endpoints.iter().zip(standings).map(|(endpoint, standing)| {
-            let (state, why) = match standing {
-                Standing::In { weight } => (State::In, format!("weight {weight}")),
-                Standing::LastResort { why, .. } => (State::LastResort, why),
-                Standing::Out { why } => (State::Out, why.into()),
-            };
-            SeenInstance { id: endpoint.id.to_string(), address: Some(endpoint.address.to_string()), state, why }
-        });
-        let excluded = target.excluded.iter().map(|instance| SeenInstance {
-            id: instance.id.to_string(),
-            address: None,
-            state: State::Out,
-            why: instance.why.into(),
-        });
-        TriedTarget {
-            service: target.service.clone(),
-            subset: target.subset.clone(),
-            datacenter: target.datacenter.clone(),
-            filter: target.filter.clone(),
-            only_passing: target.only_passing,
-            balancing: describe::balancing(target.balancing).into(),
-            serving: false,
-            instances: selected.chain(excluded).collect(),
         }
     }
 

@@ -1,6 +1,6 @@
 //! One thread with its own event loop, connection pools and counters.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -39,6 +39,7 @@ pub struct Worker {
     pub last_outbound: Cell<Instant>,
     pub callers: ConnectionMeter,
     pub peers: ConnectionMeter,
+    bare_meters: [OnceCell<Rc<Meter>>; 3],
     last_logged: RefCell<HashMap<Reason, (Instant, u64)>>,
 }
 
@@ -107,6 +108,7 @@ impl Worker {
             last_outbound: Cell::new(proxy.started),
             callers: connections("caller"),
             peers: connections("peer"),
+            bare_meters: Default::default(),
             last_logged: RefCell::default(),
             proxy,
         }
@@ -121,8 +123,9 @@ impl Worker {
     }
 
     /// For what fails before it has a target.
-    pub fn bare_meter(&self, direction: Direction) -> Meter {
-        self.proxy.telemetry.metrics.meter(direction, String::new(), String::new())
+    pub fn bare_meter(&self, direction: Direction) -> Rc<Meter> {
+        let create = || self.proxy.telemetry.metrics.meter(direction, String::new(), String::new());
+        self.bare_meters[direction as usize].get_or_init(|| Rc::new(create())).clone()
     }
 
     pub async fn reaches(&self, phase: Phase) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::{Access, Chain, Normalization, Protocol, RateRule, Route, Target};
 use crate::address::Address;
 use crate::identity::ServiceName;
+use crate::model::AccessLogs;
 
 #[derive(Clone, Debug, Default)]
 pub struct Table {
@@ -19,6 +20,8 @@ pub struct Table {
     /// The service that this proxy calls as.
     pub caller: Option<ServiceName>,
     pub tls: TlsPolicy,
+    /// `None` unless ProxyDefaults enables them.
+    pub access_logs: Option<AccessLogs>,
 }
 
 #[derive(Clone, Debug)]

@@ -1,14 +1,44 @@
 //! One line for each exchange.
 
 use std::cell::RefCell;
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
+
+use arc_swap::ArcSwapOption;
 
 use super::{Fact, LineWriter, Report};
 
+/// Off until it is opened.
+#[derive(Default)]
 pub struct AccessLog {
-    pub lines: LineWriter,
-    pub format: LogFormat,
+    /// Cheaper to read than `output`.
+    is_on: AtomicBool,
+    output: ArcSwapOption<Output>,
+    dropped: Arc<AtomicU64>,
+}
+
+struct Output {
+    lines: LineWriter,
+    format: LogFormat,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LogSink {
+    Stdout,
+    Stderr,
+    File(PathBuf),
+}
+
+/// Opened by the thread that writes, since opening can block too.
+struct LogFile {
+    path: PathBuf,
+    file: Option<File>,
+    has_warned: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -24,12 +54,77 @@ thread_local! {
 }
 
 impl AccessLog {
+    /// Lines go there from now on. Those that are pending still go where they were bound.
+    pub fn open(&self, wanted: Option<(LogSink, LogFormat)>) {
+        let start = |(sink, format): (LogSink, _)| {
+            let lines = LineWriter::start(sink.writer(), self.dropped.clone());
+            let lines = lines.inspect_err(|error| tracing::warn!("the access log cannot start: {error}")).ok()?;
+            Some(Arc::new(Output { lines, format }))
+        };
+        self.is_on.store(wanted.is_some(), Relaxed);
+        self.output.store(wanted.and_then(start));
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.dropped.load(Relaxed)
+    }
+
+    pub(super) fn is_on(&self) -> bool {
+        self.is_on.load(Relaxed)
+    }
+
     pub(super) fn write(&self, report: &Report) {
+        let Some(output) = &*self.output.load() else { return };
         LINE.with_borrow_mut(|line| {
             line.clear();
-            self.format.write(report, SystemTime::now(), line);
-            self.lines.push(line);
+            output.format.write(report, SystemTime::now(), line);
+            output.lines.push(line);
         });
+    }
+
+    pub(super) fn finish(&self) {
+        self.output.load().iter().for_each(|output| output.lines.finish());
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        self.lines.close();
+    }
+}
+
+impl LogSink {
+    /// Whether the file can be written. A pipe is taken on trust, since opening it waits for a reader.
+    pub fn check(path: &Path) -> io::Result<()> {
+        if path.metadata().is_ok_and(|found| found.file_type().is_fifo()) { Ok(()) } else { append_to(path).map(drop) }
+    }
+
+    fn writer(self) -> Box<dyn Write + Send> {
+        match self {
+            Self::Stdout => Box::new(io::stdout()),
+            Self::Stderr => Box::new(io::stderr()),
+            Self::File(path) => Box::new(LogFile { path, file: None, has_warned: false }),
+        }
+    }
+}
+
+fn append_to(path: &Path) -> io::Result<File> {
+    File::options().create(true).append(true).open(path)
+}
+
+impl Write for LogFile {
+    fn write(&mut self, lines: &[u8]) -> io::Result<usize> {
+        let file = self.file.take().map_or_else(|| append_to(&self.path), Ok);
+        let written = file.and_then(|file| self.file.insert(file).write(lines));
+        if let (Err(error), false) = (&written, self.has_warned) {
+            tracing::warn!("lines for the access log {} are dropped: {error}", self.path.display());
+        }
+        self.has_warned = written.is_err();
+        written
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -1,6 +1,7 @@
 //! Writes lines on a thread of its own, so that a blocked log never blocks traffic.
 
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -9,31 +10,32 @@ const MAX_PENDING: usize = 4 << 20;
 /// Lines gather for this long after a write, so that a busy log costs few system calls.
 const GATHER: Duration = Duration::from_millis(10);
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct LineWriter(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
     state: Mutex<State>,
     changed: Condvar,
+    dropped: Arc<AtomicU64>,
 }
 
 #[derive(Default)]
 struct State {
     pending: Vec<u8>,
     is_writing: bool,
-    dropped: u64,
+    is_closed: bool,
 }
 
 impl LineWriter {
-    pub fn start(mut sink: impl Write + Send + 'static) -> io::Result<Self> {
-        let writer = Self::default();
-        let shared = writer.0.clone();
+    /// Lines that cannot be written are added to `dropped`.
+    pub fn start(mut sink: impl Write + Send + 'static, dropped: Arc<AtomicU64>) -> io::Result<Self> {
+        let shared = Arc::new(Shared { dropped, ..Shared::default() });
+        let writer = Self(shared.clone());
         std::thread::Builder::new().name("log".into()).spawn(move || {
-            loop {
-                let lines = shared.take_lines();
+            while let Some(lines) = shared.take_lines() {
                 if sink.write_all(&lines).is_err() {
-                    shared.lock().dropped += memchr::memchr_iter(b'\n', &lines).count() as u64;
+                    shared.dropped.fetch_add(memchr::memchr_iter(b'\n', &lines).count() as u64, Relaxed);
                 }
                 std::thread::sleep(GATHER);
             }
@@ -45,7 +47,7 @@ impl LineWriter {
     pub fn push(&self, line: &[u8]) {
         let mut state = self.0.lock();
         if state.pending.len() + line.len() > MAX_PENDING {
-            state.dropped += 1;
+            self.0.dropped.fetch_add(1, Relaxed);
             return;
         }
         state.pending.extend_from_slice(line);
@@ -54,8 +56,10 @@ impl LineWriter {
         }
     }
 
-    pub fn dropped(&self) -> u64 {
-        self.0.lock().dropped
+    /// The thread ends once it has written what is pending.
+    pub fn close(&self) {
+        self.0.lock().is_closed = true;
+        self.0.changed.notify_all();
     }
 
     /// Waits briefly for what is pending, before the process exits.
@@ -65,14 +69,17 @@ impl LineWriter {
 }
 
 impl Shared {
-    fn take_lines(&self) -> Vec<u8> {
+    fn take_lines(&self) -> Option<Vec<u8>> {
         let mut state = self.lock();
         while state.pending.is_empty() {
             state.is_writing = false;
             self.changed.notify_all();
+            if state.is_closed {
+                return None;
+            }
             state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
-        std::mem::take(&mut state.pending)
+        Some(std::mem::take(&mut state.pending))
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

@@ -1,6 +1,7 @@
 //! What the proxy tells of its work: metrics, access logs and spans.
 
 mod access_log;
+mod history;
 mod lines;
 mod metrics;
 mod trace;
@@ -9,16 +10,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use access_log::{AccessLog, LogFormat};
+pub use access_log::{AccessLog, LogFormat, LogSink};
+pub use history::{History, Traffic};
 pub use lines::LineWriter;
-pub use metrics::{Direction, Meter, Metrics, Occurrence};
+pub use metrics::{Direction, Flow, Meter, Metrics, Occurrence};
 pub use trace::{Span, Tracer};
 
-use crate::message::{Fault, Head};
+use crate::message::{Fault, Head, Reason};
 
 pub struct Telemetry {
-    pub metrics: Arc<Metrics>,
-    pub access_log: Option<AccessLog>,
+    pub metrics: Metrics,
+    pub access_log: Arc<AccessLog>,
     pub tracer: Option<Arc<Tracer>>,
 }
 
@@ -46,12 +48,12 @@ pub struct Report<'a> {
 impl Telemetry {
     /// Whether anyone reads more of a [`Report`] than the metrics do.
     pub fn wants_details(&self) -> bool {
-        self.access_log.is_some() || self.tracer.is_some()
+        self.access_log.is_on() || self.tracer.is_some()
     }
 
     /// Waits briefly for pending lines and spans, before the process exits.
     pub async fn finish(&self, service: &str) {
-        self.access_log.iter().for_each(|log| log.lines.finish());
+        self.access_log.finish();
         if let Some(tracer) = &self.tracer {
             // Nobody is left to tell of a failure.
             let _ = tokio::time::timeout(Duration::from_secs(2), tracer.flush(service)).await;
@@ -59,16 +61,23 @@ impl Telemetry {
     }
 
     pub fn record(&self, report: &Report, span: Option<&Span>) {
-        match report.status {
-            Some(101) => report.meter.count_request(101, None, None),
-            Some(status) => report.meter.count_request(status, report.grpc_status, Some(report.duration)),
-            None => report.meter.count(Occurrence::TcpConnection),
+        let meter = report.meter;
+        meter.count(report.status.map_or(Occurrence::TcpConnection, Occurrence::Status));
+        // The length of a tunnel says nothing about latency.
+        if report.status.is_some_and(|status| status != 101) {
+            meter.count_duration(report.duration);
+        }
+        if let Some(grpc_status) = report.grpc_status {
+            meter.count(Occurrence::GrpcStatus(grpc_status));
         }
         if let Some(fault) = report.fault {
-            report.meter.count(Occurrence::Error(fault.reason));
+            meter.count(Occurrence::Error(fault.reason));
         }
-        if let Some(access_log) = &self.access_log {
-            access_log.write(report);
+        if report.is_failure() {
+            meter.count(Occurrence::Failure);
+        }
+        if self.access_log.is_on() {
+            self.access_log.write(report);
         }
         if let Some((tracer, span)) = self.tracer.as_ref().zip(span) {
             tracer.finish(span, report);
@@ -77,6 +86,13 @@ impl Telemetry {
 }
 
 impl Report<'_> {
+    /// A 5xx, a gRPC status that blames the server, or a fault other than the caller's leaving.
+    fn is_failure(&self) -> bool {
+        self.status.is_some_and(|status| status >= 500)
+            || matches!(self.grpc_status, Some(2 | 4 | 12..=15))
+            || self.fault.is_some_and(|fault| fault.reason != Reason::CallerGone)
+    }
+
     /// Each fact that applies, by name. The query is left out, since it may hold secrets.
     fn facts(&self, mut emit: impl FnMut(&'static str, Fact)) {
         let request = self.request.filter(|request| !request.is_tcp());

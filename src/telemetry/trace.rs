@@ -1,7 +1,7 @@
 //! Spans for sampled requests, in W3C trace context, exported as OTLP over HTTP in JSON.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
@@ -24,7 +24,8 @@ pub struct Tracer {
     exporting: tokio::sync::Mutex<()>,
     /// The share of requests without a trace for which one is begun.
     new_traces: f64,
-    waiting: Mutex<Vec<Value>>,
+    /// As JSON.
+    waiting: Mutex<Vec<String>>,
     has_spans: Notify,
     dropped: AtomicU64,
 }
@@ -66,12 +67,12 @@ impl Tracer {
     }
 
     pub(super) fn finish(&self, span: &Span, report: &Report) {
-        let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
-        if waiting.len() >= MAX_WAITING {
+        if self.waiting().len() >= MAX_WAITING {
             self.dropped.fetch_add(1, Relaxed);
             return;
         }
-        waiting.push(span.to_otlp(report, SystemTime::now()));
+        let span = span.to_otlp(report, SystemTime::now()).to_string();
+        self.waiting().push(span);
         self.has_spans.notify_one();
     }
 
@@ -92,7 +93,7 @@ impl Tracer {
     /// Sends what is waiting. A batch that fails is dropped and counted.
     pub async fn flush(&self, service: &str) -> anyhow::Result<()> {
         let _turn = self.exporting.lock().await;
-        let spans = std::mem::take(&mut *self.waiting.lock().unwrap_or_else(PoisonError::into_inner));
+        let spans = std::mem::take(&mut *self.waiting());
         let count = spans.len() as u64;
         if count == 0 {
             return Ok(());
@@ -102,16 +103,20 @@ impl Tracer {
         })
     }
 
-    async fn send(&self, service: &str, spans: Vec<Value>) -> anyhow::Result<()> {
+    async fn send(&self, service: &str, spans: Vec<String>) -> anyhow::Result<()> {
         let resource = json!({"attributes": [{"key": "service.name", "value": {"stringValue": service}}]});
         let scope = json!({"name": "pointsman", "version": env!("CARGO_PKG_VERSION")});
-        let batch =
-            json!({"resourceSpans": [{"resource": resource, "scopeSpans": [{"scope": scope, "spans": spans}]}]});
+        let scoped = format!(r#"{{"scope":{scope},"spans":[{}]}}"#, spans.join(","));
+        let batch = format!(r#"{{"resourceSpans":[{{"resource":{resource},"scopeSpans":[{scoped}]}}]}}"#);
         let request = http::Request::post(&self.url).header(http::header::CONTENT_TYPE, "application/json");
-        let sending = self.client.send(request.body(batch.to_string().into())?, MAX_REPLY_BYTES);
+        let sending = self.client.send(request.body(batch.into())?, MAX_REPLY_BYTES);
         let status = tokio::time::timeout(EXPORT_TIMEOUT, sending).await??.status();
         anyhow::ensure!(status.is_success(), "it answers {status}");
         Ok(())
+    }
+
+    fn waiting(&self) -> MutexGuard<'_, Vec<String>> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn dropped(&self) -> u64 {
@@ -140,7 +145,6 @@ impl Span {
             });
         });
         let end = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let failed = report.fault.is_some() || report.status.is_some_and(|status| status >= 500);
         json!({
             "traceId": format!("{:032x}", self.trace),
             "spanId": format!("{:016x}", self.id),
@@ -150,7 +154,7 @@ impl Span {
             "startTimeUnixNano": end.saturating_sub(report.duration).as_nanos().to_string(),
             "endTimeUnixNano": end.as_nanos().to_string(),
             "attributes": attributes,
-            "status": {"code": if failed { ERROR } else { 0 }},
+            "status": {"code": if report.is_failure() { ERROR } else { 0 }},
         })
     }
 }

@@ -82,11 +82,7 @@ fn leg_as_json(leg: &Leg) -> Value {
 
 fn as_tree(chain: &Chain, with_instances: bool) -> Tree {
     let route = |(index, route): (usize, &Route)| {
-        let title = match chain.routes().len() {
-            1 => "all traffic".into(),
-            count if index + 1 == count => "everything else".into(),
-            _ => format!("route {index}: {}", describe::matcher(&route.matcher)),
-        };
+        let title = describe::route(chain.routes(), index);
         let legs = route.legs.iter().map(|leg| leg_as_tree(leg, with_instances));
         Tree::new(paint(STRONG, title), describe::actions(route).into_iter().map(Tree::note).chain(legs))
     };

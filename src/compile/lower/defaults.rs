@@ -106,7 +106,11 @@ impl Lower for ProxyDefaults {
 pub fn proxy_registration(proxy: &Proxy, report: &mut Report) -> ProxySettings {
     report.within("proxy", |report| {
         check_modes(&proxy.mode, &proxy.mutual_tls_mode, &proxy.transparent_proxy, &proxy.mesh_gateway, report);
-        report.unsupported("access_logs", &proxy.access_logs.as_ref().is_some_and(|logs| logs.enabled), NO_EFFECT);
+        report.unsupported(
+            "access_logs",
+            &proxy.access_logs.as_ref().is_some_and(|logs| logs.enabled),
+            "enable them in ProxyDefaults",
+        );
         report.each("upstreams", &proxy.upstreams, |upstream, report| {
             let is_query = upstream.destination_type == "prepared_query";
             report.unsupported("destination_type", &is_query, "a prepared query gets no listener");
@@ -216,7 +220,8 @@ fn check_access_logs(logs: &AccessLogs, report: &mut Report) {
     );
     report.require(count_set(&[&logs.json_format, &logs.text_format]) <= 1, "", "set only one format");
     report.accept("jsonFormat", serde_json::from_str::<serde::de::IgnoredAny>(or(&logs.json_format, "{}")));
-    report.unsupported("enabled", &logs.enabled, NO_EFFECT);
+    report.unsupported("jsonFormat", &logs.json_format, "lines are JSON with Pointsman's own fields");
+    report.unsupported("textFormat", &logs.text_format, "lines are text with Pointsman's own fields");
 }
 
 fn exposed(expose: &Expose, report: &mut Report) -> Option<Vec<ExposedPath>> {

@@ -156,7 +156,7 @@ impl<'a> Relay<'a> {
                     }
                     Part::Data { bytes, .. } => {
                         self.request_bytes += bytes.len() as u64;
-                        self.meter.iter().for_each(|meter| meter.request_bytes.inc_by(bytes.len() as u64));
+                        self.meter.iter().for_each(|meter| meter.count_request_bytes(bytes.len()));
                     }
                     _ => {}
                 }
@@ -191,7 +191,7 @@ impl<'a> Relay<'a> {
                 }
                 Part::Data { ref bytes, .. } => {
                     self.response_bytes += bytes.len() as u64;
-                    self.meter.iter().for_each(|meter| meter.response_bytes.inc_by(bytes.len() as u64));
+                    self.meter.iter().for_each(|meter| meter.count_response_bytes(bytes.len()));
                 }
                 Part::Trailers(ref trailers) => self.grpc_status = grpc_status(trailers),
                 _ => {}

@@ -24,7 +24,7 @@ impl Exchange<'_> {
         if self.direction == Direction::Outbound && worker.proxy.options.is_sidecar {
             worker.last_outbound.set(now);
         }
-        let meter = relay.meter.clone().unwrap_or_else(|| worker.bare_meter(self.direction).into());
+        let meter = relay.meter.clone().unwrap_or_else(|| worker.bare_meter(self.direction));
         let callee = notes.last_choice.as_ref().map(|choice| choice.peer().identity());
         let status = relay.status.or(fault.map(|fault| fault.status));
         let report = Report {

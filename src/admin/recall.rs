@@ -1,0 +1,35 @@
+//! What the admin listener remembers while nobody looks, so that the dashboard opens on the last minutes.
+
+use std::cell::LazyCell;
+use std::collections::HashSet;
+use std::time::Instant;
+
+use crate::proxy::Proxy;
+use crate::telemetry::History;
+
+#[derive(Default)]
+pub struct Recall {
+    pub history: History,
+    /// The last problems with the configuration, and when they were last seen.
+    pub last_problems: Option<(Vec<String>, Instant)>,
+}
+
+impl Recall {
+    /// To be called once in each [`History::STEP`].
+    pub fn advance(&mut self, proxy: &Proxy, now: Instant) {
+        let metrics = &proxy.telemetry.metrics;
+        self.history.advance(metrics);
+        let configured = LazyCell::new(|| -> HashSet<_> {
+            let table = proxy.live.table.get().unwrap_or_default();
+            table.targets().map(|target| (target.service.to_string(), target.subset.clone())).collect()
+        });
+        metrics.expire(now, |flow| configured.contains(&(flow.service.clone(), flow.subset.clone())));
+        self.note(proxy.problems(), now);
+    }
+
+    pub fn note(&mut self, problems: Vec<String>, now: Instant) {
+        if !problems.is_empty() {
+            self.last_problems = Some((problems, now));
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The flags for access logs and spans, and the tasks that serve them.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use crate::live::Live;
+use crate::model::AccessLogs;
+use crate::telemetry::{AccessLog, LogFormat, LogSink, Metrics, Telemetry, Tracer};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Watching")]
+pub struct TelemetryFlags {
+    /// Append a line for each request to this file, or to stdout for - [default: as ProxyDefaults says]
+    #[arg(long, value_name = "FILE", env = "POINTSMAN_ACCESS_LOG")]
+    access_log: Option<PathBuf>,
+    /// The form of those lines [default: json]
+    #[arg(long, value_name = "FORMAT", env = "POINTSMAN_ACCESS_LOG_FORMAT")]
+    access_log_format: Option<LogFormat>,
+    /// Send spans of sampled requests to this OTLP/HTTP collector, such as http://localhost:4318
+    #[arg(long, value_name = "URL", env = "POINTSMAN_OTLP")]
+    otlp: Option<String>,
+    /// Begin a trace for this share of the requests that have none
+    #[arg(long, value_name = "PERCENT", env = "POINTSMAN_TRACE_PERCENT", default_value = "0", requires = "otlp")]
+    #[arg(value_parser = percentage)]
+    trace_percent: f64,
+}
+
+impl TelemetryFlags {
+    pub fn start(&self, live: &Arc<Live>) -> Result<Telemetry> {
+        let tracer = self.otlp.as_ref().map(|url| Tracer::new(url, self.trace_percent / 100.).context("--otlp"));
+        let tracer = tracer.transpose()?.map(Arc::new);
+        if let Some((tracer, live)) = tracer.clone().zip(Some(live.clone())) {
+            tokio::spawn(async move { tracer.export(|| own_name(&live)).await });
+        }
+        Ok(Telemetry { metrics: Metrics::new()?, access_log: self.start_access_log(live)?, tracer })
+    }
+
+    /// The log follows the configuration, and is opened anew on SIGHUP so that it can be rotated.
+    fn start_access_log(&self, live: &Arc<Live>) -> Result<Arc<AccessLog>> {
+        let sink = self.access_log.clone().map(|path| if path == *"-" { LogSink::Stdout } else { LogSink::File(path) });
+        if let Some(LogSink::File(path)) = &sink {
+            LogSink::check(path).with_context(|| format!("--access-log {}", path.display()))?;
+        }
+        let (mut tables, mut reloads) = (live.table.subscribe(), live.reload.subscribe());
+        let (live, format, log) = (live.clone(), self.access_log_format, Arc::<AccessLog>::default());
+        let wanted = move || match sink.clone() {
+            Some(sink) => Some((sink, format.unwrap_or(LogFormat::Json))),
+            None => live.table.get()?.access_logs.as_ref().map(|logs| configured(logs, format)),
+        };
+        let (mut open, following) = (wanted(), log.clone());
+        log.open(open.clone());
+        tokio::spawn(async move {
+            loop {
+                tokio::select! {
+                    _ = tables.changed() => if wanted() == open { continue },
+                    _ = reloads.changed() => {}
+                }
+                open = wanted();
+                following.open(open.clone());
+            }
+        });
+        Ok(log)
+    }
+}
+
+fn configured(logs: &AccessLogs, format: Option<LogFormat>) -> (LogSink, LogFormat) {
+    let sink = match &*logs.r#type {
+        "file" => LogSink::File(logs.path.as_str().into()),
+        "stderr" => LogSink::Stderr,
+        _ => LogSink::Stdout,
+    };
+    (sink, format.unwrap_or(if logs.text_format.is_empty() { LogFormat::Json } else { LogFormat::Text }))
+}
+
+/// The service that spans are filed under.
+pub fn own_name(live: &Live) -> String {
+    live.table.get().and_then(|table| table.caller.as_ref().map(ToString::to_string)).unwrap_or("pointsman".into())
+}
+
+fn percentage(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim_end_matches('%').parse().ok();
+    number.filter(|number| (0.0..=100.0).contains(number)).ok_or("expected a number from 0 to 100")
+}

@@ -1,0 +1,115 @@
+//! What a worker counts. Each counter has one writer, so counting needs neither a lock nor an atomic addition.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::Flow;
+use super::totals::{BUCKETS, Totals, bucket_of};
+use crate::message::Reason;
+
+/// One worker's counts of one flow.
+pub struct Meter {
+    pub(super) flow: Flow,
+    pub(super) counts: Arc<Counts>,
+    pub(super) one_writer: PhantomData<Cell<()>>,
+}
+
+/// Something that befell a request on its way to a target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occurrence {
+    Status(u16),
+    GrpcStatus(u8),
+    /// A request or connection ended badly, whoever was to blame. The dashboard shows these.
+    Failure,
+    TcpConnection,
+    Error(Reason),
+    /// Why: a reason's code, or `status`.
+    Retry(&'static str),
+    Ejection,
+    Failover,
+    Redistribution,
+    /// What became of the copy.
+    Mirror(&'static str),
+}
+
+#[derive(Default)]
+pub(super) struct Counts {
+    request_bytes: Counter,
+    response_bytes: Counter,
+    durations: [Counter; BUCKETS],
+    microseconds: Counter,
+    occurrences: OnceLock<Box<Tally>>,
+}
+
+/// A list that only grows, and so can be read while it does.
+struct Tally {
+    of: Occurrence,
+    count: Counter,
+    next: OnceLock<Box<Tally>>,
+}
+
+#[derive(Default)]
+struct Counter(AtomicU64);
+
+impl Meter {
+    pub fn count(&self, occurrence: Occurrence) {
+        let mut place = &self.counts.occurrences;
+        loop {
+            let new = || Box::new(Tally { of: occurrence, count: Counter::default(), next: OnceLock::new() });
+            let tally = place.get_or_init(new);
+            if tally.of == occurrence {
+                return tally.count.add(1);
+            }
+            place = &tally.next;
+        }
+    }
+
+    pub fn count_duration(&self, duration: Duration) {
+        self.counts.durations[bucket_of(duration)].add(1);
+        self.counts.microseconds.add(duration.as_micros() as u64);
+    }
+
+    pub fn count_request_bytes(&self, bytes: usize) {
+        self.counts.request_bytes.add(bytes as u64);
+    }
+
+    pub fn count_response_bytes(&self, bytes: usize) {
+        self.counts.response_bytes.add(bytes as u64);
+    }
+}
+
+impl Deref for Meter {
+    type Target = Flow;
+
+    fn deref(&self) -> &Flow {
+        &self.flow
+    }
+}
+
+impl Counts {
+    pub fn add_to(&self, totals: &mut Totals) {
+        totals.request_bytes += self.request_bytes.get();
+        totals.response_bytes += self.response_bytes.get();
+        totals.microseconds += self.microseconds.get();
+        for (total, bucket) in totals.durations.iter_mut().zip(&self.durations) {
+            *total += bucket.get();
+        }
+        for tally in std::iter::successors(self.occurrences.get(), |tally| tally.next.get()) {
+            totals.add(tally.of, tally.count.get());
+        }
+    }
+}
+
+impl Counter {
+    fn add(&self, amount: u64) {
+        self.0.store(self.get().wrapping_add(amount), Relaxed);
+    }
+
+    fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}

@@ -1,0 +1,181 @@
+//! Metrics. Every label's value is a configured name or comes from a fixed list.
+//!
+//! Workers count in meters of their own, and readers add those up, so that no request ever waits for a reader.
+
+mod families;
+mod meter;
+mod totals;
+
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+
+use prometheus::core::Collector;
+use prometheus::proto::MetricFamily;
+use prometheus::{IntCounterVec, IntGaugeVec, Opts};
+
+use meter::Counts;
+pub use meter::{Meter, Occurrence};
+pub use totals::{BUCKETS, SECONDS, Totals};
+
+/// The series of a target that has left the table stay this long, so that their last counts are scraped.
+const LINGER: Duration = Duration::from_secs(120);
+
+pub struct Metrics {
+    pub connections_opened: IntCounterVec,
+    pub connections_open: IntGaugeVec,
+    new_meters: mpsc::Sender<(Flow, Arc<Counts>)>,
+    /// Only readers lock it.
+    ledger: Mutex<Ledger>,
+}
+
+/// The traffic to one subset of a service. What fails before it has a target has neither.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Flow {
+    pub direction: Direction,
+    pub service: String,
+    pub subset: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Direction {
+    Outbound,
+    Inbound,
+    Mirror,
+}
+
+struct Ledger {
+    new_meters: mpsc::Receiver<(Flow, Arc<Counts>)>,
+    accounts: BTreeMap<Flow, Account>,
+}
+
+#[derive(Default)]
+struct Account {
+    open: Vec<Arc<Counts>>,
+    /// Of the meters that are gone.
+    closed: Totals,
+    unused_since: Option<Instant>,
+}
+
+impl Metrics {
+    pub fn new() -> prometheus::Result<Self> {
+        let opened = Opts::new("pointsman_connections_opened_total", "Connections accepted or dialled.");
+        let open = Opts::new("pointsman_connections_open", "Accepted connections that are open.");
+        let connections_opened = IntCounterVec::new(opened, &["kind"])?;
+        // Adding a series would have to wait for a scrape.
+        connections_opened.with_label_values(&["upstream"]);
+        let (sender, new_meters) = mpsc::channel();
+        Ok(Self {
+            connections_opened,
+            connections_open: IntGaugeVec::new(open, &["kind"])?,
+            new_meters: sender,
+            ledger: Mutex::new(Ledger { new_meters, accounts: BTreeMap::new() }),
+        })
+    }
+
+    /// To be kept, and not made for each request.
+    pub fn meter(&self, direction: Direction, service: String, subset: String) -> Meter {
+        let (flow, counts) = (Flow { direction, service, subset }, Arc::<Counts>::default());
+        // The receiver lives as long as we do.
+        let _ = self.new_meters.send((flow.clone(), counts.clone()));
+        Meter { flow, counts, one_writer: PhantomData }
+    }
+
+    /// Visits the flows in order.
+    pub fn read(&self, mut visit: impl FnMut(&Flow, Totals)) {
+        for (flow, account) in &self.ledger().accounts {
+            let mut totals = account.closed.clone();
+            account.open.iter().for_each(|counts| counts.add_to(&mut totals));
+            visit(flow, totals);
+        }
+    }
+
+    pub fn gather(&self) -> Vec<MetricFamily> {
+        let mut families = families::Families::default();
+        self.read(|flow, totals| families.add(flow, &totals));
+        families.finish().chain(self.connections_opened.collect()).chain(self.connections_open.collect()).collect()
+    }
+
+    /// Drops each flow that has long had no meter and not been `configured`.
+    pub fn expire(&self, now: Instant, mut configured: impl FnMut(&Flow) -> bool) {
+        self.ledger().accounts.retain(|flow, Account { open, closed, unused_since }| {
+            for counts in open.extract_if(.., |counts| Arc::get_mut(counts).is_some()) {
+                counts.add_to(closed);
+            }
+            *unused_since = unused_since.or(Some(now)).filter(|_| open.is_empty() && !configured(flow));
+            unused_since.is_none_or(|since| now - since < LINGER)
+        });
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        while let Ok((flow, counts)) = ledger.new_meters.try_recv() {
+            ledger.accounts.entry(flow).or_default().open.push(counts);
+        }
+        ledger
+    }
+}
+
+impl Direction {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Outbound => "outbound",
+            Self::Inbound => "inbound",
+            Self::Mirror => "mirror",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn counted(metrics: &Metrics, service: &str, subset: &str) -> Meter {
+        let meter = metrics.meter(Direction::Outbound, service.into(), subset.into());
+        meter.count(Occurrence::Status(200));
+        meter
+    }
+
+    fn counts(metrics: &Metrics) -> Vec<String> {
+        let mut counts = Vec::new();
+        metrics.read(|flow, totals| counts.push(format!("{}/{} {}", flow.service, flow.subset, totals.sum(|_| true))));
+        counts
+    }
+
+    #[test]
+    fn a_flow_expires_once_it_has_long_been_neither_configured_nor_in_use() {
+        let (metrics, start) = (Metrics::new().unwrap(), Instant::now());
+        let [_, _, _busy] = ["kept", "removed", "busy"]
+            .map(|subset| counted(&metrics, "shop", subset))
+            .map(|meter| (meter.subset == "busy").then_some(meter));
+        let counts_at = |now| {
+            metrics.expire(now, |flow| flow.subset == "kept");
+            counts(&metrics)
+        };
+        assert_eq!(counts_at(start), ["shop/busy 1", "shop/kept 1", "shop/removed 1"]);
+        assert_eq!(counts_at(start + LINGER / 2).len(), 3);
+        assert_eq!(counts_at(start + LINGER), ["shop/busy 1", "shop/kept 1"]);
+    }
+
+    #[test]
+    fn counts_outlive_their_meters_and_names_do_not_run_together() {
+        let metrics = Metrics::new().unwrap();
+        for (service, subset) in [("api", "v1"), ("api", "v1"), ("apiv", "1"), ("apiv1", "")] {
+            counted(&metrics, service, subset);
+            metrics.expire(Instant::now(), |_| true);
+        }
+        assert_eq!(counts(&metrics), ["api/v1 2", "apiv/1 1", "apiv1/ 1"]);
+    }
+
+    #[test]
+    fn counting_goes_on_while_a_reader_is_held_up() {
+        let metrics = Metrics::new().unwrap();
+        let known = counted(&metrics, "api", "");
+        metrics.read(|_, _| {
+            known.count(Occurrence::Status(503));
+            counted(&metrics, "new", "");
+        });
+        assert_eq!(counts(&metrics), ["api/ 2", "new/ 1"]);
+    }
+}

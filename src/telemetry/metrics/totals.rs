@@ -1,0 +1,40 @@
+//! The counts of one flow, summed over all workers.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::Occurrence;
+
+/// The upper bounds of the latency buckets. One more bucket takes the rest.
+pub const SECONDS: [f64; 16] =
+    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60.];
+pub const BUCKETS: usize = SECONDS.len() + 1;
+
+#[derive(Clone, Default)]
+pub struct Totals {
+    pub request_bytes: u64,
+    pub response_bytes: u64,
+    /// Not cumulative.
+    pub durations: [u64; BUCKETS],
+    pub microseconds: u64,
+    pub occurrences: SmallVec<[(Occurrence, u64); 2]>,
+}
+
+impl Totals {
+    pub(super) fn add(&mut self, occurrence: Occurrence, count: u64) {
+        match self.occurrences.iter_mut().find(|(known, _)| *known == occurrence) {
+            Some((_, total)) => *total += count,
+            None => self.occurrences.push((occurrence, count)),
+        }
+    }
+
+    pub fn sum(&self, of: impl Fn(Occurrence) -> bool) -> u64 {
+        self.occurrences.iter().filter(|(occurrence, _)| of(*occurrence)).map(|(_, count)| count).sum()
+    }
+}
+
+pub(super) fn bucket_of(duration: Duration) -> usize {
+    let seconds = duration.as_secs_f64();
+    SECONDS.iter().position(|bound| seconds <= *bound).unwrap_or(SECONDS.len())
+}
