@@ -1,6 +1,7 @@
 //! An instance: a service definition, a mock application and a real sidecar.
 
 use std::net::SocketAddr;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -12,10 +13,10 @@ pub struct Service<'a> {
     pub id: String,
     pub app: SocketAddr,
     pub inbound: SocketAddr,
+    pub upstreams: Vec<SocketAddr>,
+    pub definition: Value,
     mesh: &'a Mesh,
     name: String,
-    definition: Value,
-    upstreams: Vec<SocketAddr>,
     config: String,
     certs: String,
     flags: String,
@@ -90,16 +91,21 @@ impl<'a> Service<'a> {
 
     /// Issues a certificate if the service has none, and returns once the sidecar is ready.
     pub async fn start(self) -> Instance {
-        let Self { id, app, inbound, mesh, name, definition, upstreams, config, certs, flags } = self.register();
+        let service = self.register();
+        let Self { mesh, name, config, certs, .. } = &service;
         if !mesh.path(&format!("{certs}/{name}.pem")).exists() {
             mesh.run(&format!("ca issue {name} --certs {certs} --ca certs.ca")).await.success();
         }
+        let command = mesh.command(&format!("sidecar --config {config} --certs {certs}"));
+        service.start_with(command).await
+    }
+
+    /// `command` is `pointsman sidecar` with its source.
+    pub async fn start_with(self, mut command: Command) -> Instance {
+        let Self { id, app, inbound, mesh, definition, upstreams, flags, .. } = self;
         let (app, admin) = (App::start(&id, app), Admin(mesh.net.address()));
-        let arguments = format!(
-            "sidecar --for {id} --config {config} --certs {certs} --admin {} --exit-with-stdin {flags}",
-            admin.0
-        );
-        let sidecar = Process::spawn(&id, mesh.command(&arguments));
+        command.args(format!("--for {id} --admin {} --exit-with-stdin {flags}", admin.0).split_whitespace());
+        let sidecar = Process::spawn(&id, command);
         admin.wait_ready(&sidecar).await;
         Instance { id, app, sidecar, admin, inbound, upstreams, definition }
     }
