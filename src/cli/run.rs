@@ -101,6 +101,7 @@ impl ProxyFlags {
             _ = interrupt.recv() => return Ok(()),
         }
         tokio::spawn(crate::checks::run(live.clone()));
+        tokio::spawn(crate::source::expiry::warn_of_expiry(live.clone()));
         let listener = self.bind_admin().await?;
         let proxy = Proxy::start(live.clone(), self.telemetry.start(&live)?, options)?;
         tracing::info!("admin on http://{}/", listener.local_addr()?);

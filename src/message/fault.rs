@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use super::Fields;
+
 /// Names the [`Reason`] in every error response that the proxy makes.
 pub const REASON_HEADER: &str = "pointsman-reason";
 
@@ -103,6 +105,15 @@ impl Fault {
             429 | 502..=504 => 14,
             _ => 2,
         }
+    }
+
+    /// The end of a gRPC call, for its head or its trailers.
+    pub fn grpc_fields(&self) -> Fields {
+        let mut fields = Fields::default();
+        fields.append(REASON_HEADER, self.reason.code());
+        fields.append("grpc-status", self.grpc_status().to_string());
+        fields.append("grpc-message", self.to_string().replace(|c: char| c == '%' || !(' '..='~').contains(&c), "?"));
+        fields
     }
 
     pub fn with_delivery(self, delivery: Delivery) -> Self {

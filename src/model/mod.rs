@@ -22,6 +22,7 @@ mod entry;
 mod instance;
 mod intentions;
 mod origin;
+mod tls;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -34,6 +35,7 @@ pub use entry::*;
 pub use instance::*;
 pub use intentions::*;
 pub use origin::*;
+pub use tls::*;
 
 /// All that a source knows at one moment. Whatever did not change should be the same `Arc` as last time.
 #[derive(Clone, Debug, Default)]

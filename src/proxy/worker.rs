@@ -23,6 +23,7 @@ use crate::telemetry::{Direction, Meter};
 pub const DRAIN_POLL: Duration = Duration::from_millis(20);
 /// Tasks that run between two looks at the sockets. More makes for larger batches on the link.
 const TASKS_PER_TURN: u32 = 512;
+const RETURN_MEMORY: Duration = Duration::from_secs(2);
 
 pub struct Worker {
     pub proxy: Arc<Proxy>,
@@ -69,6 +70,7 @@ impl Worker {
                 let worker = Rc::new(Self::new(proxy));
                 spawn_local(worker.clone().follow_changes());
                 spawn_local(worker.clone().follow_phases(index));
+                spawn_local(return_memory());
                 if index == 0 {
                     spawn_local(listen::keep_listeners(worker.clone(), others));
                 }
@@ -182,6 +184,14 @@ impl Worker {
             self.proxy.drained[index].store(is_quiet && is_empty, SeqCst);
             tokio::time::sleep(DRAIN_POLL).await;
         }
+    }
+}
+
+/// The allocator gives freed pages back only while it is in use, so an idle worker would keep its peak.
+async fn return_memory() {
+    loop {
+        tokio::time::sleep(RETURN_MEMORY).await;
+        mimalloc::collect(false);
     }
 }
 

@@ -27,5 +27,5 @@ pub use matcher::{Condition, Matcher, Miss, PathMatch, Subject, Test};
 pub use normalize::{EscapedSlashes, Normalization, Normalized, Underscores};
 pub use retry::{MAX_RETRIES_IN_FLIGHT, RetryOn, RetryPolicy, back_off};
 pub use route::{Chain, InjectedFault, Leg, Mirror, Route, Share, Timeouts};
-pub use table::{Listener, LocalService, Role, Table, TlsPolicy, TlsVersion, TlsVersions};
+pub use table::{Listener, LocalService, Role, Table, TlsPolicy};
 pub use target::{Check, Endpoint, EndpointKey, Excluded, Limits, Probe, Protocol, Target, TargetSpec};

@@ -7,6 +7,7 @@ use super::{Access, Chain, Normalization, Protocol, RateRule, Route, Target};
 use crate::address::Address;
 use crate::identity::ServiceName;
 use crate::model::AccessLogs;
+use crate::model::TlsOffer;
 
 #[derive(Clone, Debug, Default)]
 pub struct Table {
@@ -65,21 +66,8 @@ pub struct LocalService {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TlsPolicy {
-    pub incoming: TlsVersions,
-    pub outgoing: TlsVersions,
-}
-
-/// Binds other proxies only. Two Pointsmans always use TLS 1.3.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct TlsVersions {
-    pub min: TlsVersion,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum TlsVersion {
-    #[default]
-    V1_2,
-    V1_3,
+    pub incoming: TlsOffer,
+    pub outgoing: TlsOffer,
 }
 
 impl Table {

@@ -2,5 +2,6 @@
 
 pub mod certs;
 pub mod consul;
+pub mod expiry;
 pub mod files;
 mod watch;

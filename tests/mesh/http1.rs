@@ -263,3 +263,24 @@ async fn an_h2c_offer_is_an_ordinary_request_and_connect_is_refused() {
     let connect = format!("CONNECT {0} HTTP/1.1\r\nHost: {0}\r\n\r\n", api.app.address);
     Raw::exchange(web.upstream(), connect).await.assert_error(501, "unsupported");
 }
+
+#[tokio::test]
+async fn server_sent_events_arrive_one_by_one_and_end_when_the_caller_leaves() {
+    for caller_speaks_http2 in [false, true] {
+        let ends = Ends::new("http").await;
+        let mut client = if caller_speaks_http2 { ends.web.http2().await } else { ends.web.http1().await };
+        let serve = async {
+            let mut app = ends.app.accept().await;
+            app.head().await;
+            app.send("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n").await;
+            app
+        };
+        let (mut events, mut app) = tokio::join!(client.open(get("/events")), serve);
+        for event in ["data: one\n\n", ": comment\n\n"] {
+            app.send(event).await;
+            assert_eq!(next_data(events.body_mut()).await, event);
+        }
+        drop(events);
+        app.assert_closed().await;
+    }
+}

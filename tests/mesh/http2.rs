@@ -36,6 +36,25 @@ async fn split_cookies_are_joined_for_an_http_1_application() {
 }
 
 #[tokio::test]
+async fn an_http_1_application_gets_the_length_of_an_empty_post_and_the_trailers_of_a_sized_one() {
+    let ends = Ends::new("http").await;
+    let mut caller = Frames::client(ends.web.raw().await).await;
+    let whole = Frames::END_HEADERS | Frames::END_STREAM;
+    caller.send(Frames::HEADERS, whole, 1, &Frames::request("POST", "/", &[])).await.unwrap();
+    let mut first = ends.app.accept().await;
+    assert!(first.head().await.contains("content-length: 0\r\n"));
+
+    let head = Frames::request("POST", "/", &[("content-length", "4"), ("trailer", "x-sum")]);
+    caller.send(Frames::HEADERS, Frames::END_HEADERS, 3, &head).await.unwrap();
+    caller.send(Frames::DATA, 0, 3, b"body").await.unwrap();
+    caller.send(Frames::HEADERS, whole, 3, &Frames::block(&[("x-sum", "7")])).await.unwrap();
+    let (mut second, mut trailers) = (ends.app.accept().await, HeaderMap::new());
+    second.head().await;
+    assert_eq!(second.chunks(&mut trailers).await, b"body");
+    assert_eq!(trailers, trailer("x-sum", 7));
+}
+
+#[tokio::test]
 async fn a_call_streams_both_ways_and_keeps_its_trailers_and_deadline() {
     let mesh = Mesh::new("grpc").await;
     let (web, api) = mesh.pair().await;

@@ -152,6 +152,29 @@ async fn other_proxies_may_use_tls_1_2_until_the_mesh_forbids_it() {
 }
 
 #[tokio::test]
+async fn the_mesh_caps_the_tls_version_and_picks_the_cipher_suites_of_each_direction() {
+    let suite = rustls::CipherSuite::TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256;
+    let agreed = |state: &rustls::CommonState| state.negotiated_cipher_suite().unwrap().suite();
+    for direction in ["incoming", "outgoing"] {
+        let mesh = Mesh::new("http").await;
+        let settings = format!("tls: {{{direction}: {{tlsMaxVersion: TLSv1_2, cipherSuites: [{suite:?}]}}}}");
+        mesh.entry("Mesh", "mesh", &settings);
+        let (api, other) = (mesh.service("api").start().await, mesh.service("other").register());
+        let web = mesh.service("web").upstream("api").upstream("other").start().await;
+        web.get("/").await.assert_ok();
+
+        let called = api.dial_inbound(&Identity::of(&mesh, "web").await.connector(&mesh)).await.unwrap();
+        assert_eq!(agreed(called.get_ref().1) == suite, direction == "incoming");
+
+        let (listener, acceptor) = (RawListener::bind(other.inbound), Identity::of(&mesh, "other").await.acceptor());
+        let mut caller = Raw::connect(web.upstreams[1]).await;
+        caller.send("GET / HTTP/1.1\r\nHost: other\r\n\r\n").await;
+        let calling = acceptor.accept(listener.accept().await.0).await.unwrap();
+        assert_eq!(agreed(calling.get_ref().1) == suite, direction == "outgoing");
+    }
+}
+
+#[tokio::test]
 async fn other_proxies_get_http_2_by_alpn() {
     let mesh = Mesh::new("http2").await;
     let api = mesh.service("api").start().await;

@@ -13,6 +13,7 @@ mod demo;
 mod explain;
 mod extensions;
 mod floods;
+mod grpc;
 mod http1;
 mod http2;
 mod identity;

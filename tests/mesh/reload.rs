@@ -56,7 +56,8 @@ async fn a_hundred_changes_under_load_fail_no_request_and_close_no_connection() 
     websocket::assert_echoes(&mut socket).await;
     for instance in instances {
         assert_eq!(instance.admin.counts("connections_opened_total kind=peer", 1).await, 1, "the link was not kept");
-        assert!(instance.app.connections() <= 8, "the pool was not kept: {}", instance.app.connections());
+        // A pause in an instance's traffic costs a new connection, and a lost pool one or more at each change.
+        assert!(instance.app.connections() < 50, "the pool was not kept: {}", instance.app.connections());
     }
 }
 

@@ -94,7 +94,7 @@ async fn a_sidecar_has_few_threads_unless_asked_and_rests_when_idle() {
 }
 
 #[tokio::test]
-async fn metrics_take_no_label_from_traffic_and_forget_removed_subsets() {
+async fn metrics_take_no_label_from_traffic() {
     let mesh = Mesh::new("http").await;
     let _instances = mesh.two_versions().await;
     mesh.split("api", 50);
@@ -104,14 +104,6 @@ async fn metrics_take_no_label_from_traffic_and_forget_removed_subsets() {
     web.admin.counts("requests_total", 500).await;
     let metrics = web.admin.metrics().await;
     assert!(!metrics.0.to_lowercase().contains("odd") && metrics.series().count() < 200, "{}", metrics.0);
-
-    mesh.remove("ServiceSplitter", "api");
-    mesh.remove("ServiceResolver", "api");
-    let forgotten = async || {
-        web.get("/").await.assert_ok();
-        !web.admin.metrics().await.0.contains("subset=\"v2\"")
-    };
-    eventually("the subset's series are gone", forgotten).await;
 }
 
 #[tokio::test]

@@ -109,17 +109,22 @@ impl Client {
         self.try_open(call).await.expect("the exchange failed")
     }
 
-    pub async fn try_open(&mut self, Call(mut request): Call) -> hyper::Result<Response<Incoming>> {
+    pub async fn try_open(&mut self, call: Call) -> hyper::Result<Response<Incoming>> {
+        soon("a response", self.open_patiently(call)).await
+    }
+
+    /// With no deadline.
+    pub async fn open_patiently(&mut self, Call(mut request): Call) -> hyper::Result<Response<Incoming>> {
         let host = request.headers_mut().remove("host").unwrap_or("example.test".parse().unwrap());
         match self {
             Self::Http1(sender) => {
                 request.headers_mut().insert("host", host);
-                soon("the connection", sender.ready()).await?;
-                soon("a response", sender.send_request(request)).await
+                sender.ready().await?;
+                sender.send_request(request).await
             }
             Self::Http2(sender) => {
                 *request.uri_mut() = format!("http://{}{}", host.to_str().unwrap(), request.uri()).parse().unwrap();
-                soon("a response", sender.send_request(request)).await
+                sender.send_request(request).await
             }
         }
     }

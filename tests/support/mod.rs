@@ -25,6 +25,7 @@ mod mesh;
 mod net;
 mod process;
 mod raw;
+mod rpc;
 mod tls;
 mod wait;
 
@@ -42,6 +43,7 @@ pub use mesh::{Local, Mesh};
 pub use net::Loopback;
 pub use process::{Finished, Process, binary, pointsman, run};
 pub use raw::{Raw, RawListener};
+pub use rpc::{EchoClient, EchoServer, Note, note};
 pub use tls::{Identity, Root};
 pub use tokio::time::sleep;
 pub use wait::{PATIENCE, eventually, ms, secs, soon};

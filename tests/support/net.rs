@@ -37,7 +37,15 @@ impl Loopback {
 }
 
 pub(super) fn listen(address: SocketAddr) -> tokio::net::TcpListener {
-    bind(address).and_then(|socket| socket.listen(4096)).unwrap_or_else(|error| panic!("listen on {address}: {error}"))
+    let start = std::time::Instant::now();
+    loop {
+        match bind(address).and_then(|socket| socket.listen(4096)) {
+            Ok(listener) => return listener,
+            // A child that another test is starting holds copies of our closed sockets until it executes.
+            Err(error) => assert!(start.elapsed() < super::PATIENCE, "listen on {address}: {error}"),
+        }
+        std::thread::sleep(super::ms(10));
+    }
 }
 
 fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {

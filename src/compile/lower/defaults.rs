@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::resolver::{check_failover_policy, check_locality};
 use super::{Lower, NO_EFFECT, Report, count_set, extensions, matching};
 use crate::model::*;
+use crate::model::{CIPHER_SUITES, TlsOffer};
+use crate::routing::TlsPolicy;
 use crate::routing::{EscapedSlashes, Normalization, PathMatch, Protocol, Rate, RateRule, Underscores};
-use crate::routing::{TlsPolicy, TlsVersion, TlsVersions};
 
 const NUMERIC_KEYS: [&str; 6] = [
     "local_connect_timeout_ms",
@@ -272,8 +273,8 @@ impl Lower for Mesh {
         report.unsupported("peering", &self.peering, NO_EFFECT);
         report.unsupported("validateClusters", &self.validate_clusters, "every chain is validated anyway");
         report.unsupported("transparentProxy", &self.transparent_proxy, "no traffic is captured");
-        let incoming = report.within("tls.incoming", |report| tls_versions(&self.tls.incoming, report));
-        let outgoing = report.within("tls.outgoing", |report| tls_versions(&self.tls.outgoing, report));
+        let incoming = report.within("tls.incoming", |report| tls_offer(&self.tls.incoming, report));
+        let outgoing = report.within("tls.outgoing", |report| tls_offer(&self.tls.outgoing, report));
         let written = &self.http.incoming.request_normalization;
         let normalization =
             report.within("http.incoming.requestNormalization", |report| normalization(written, report));
@@ -281,7 +282,7 @@ impl Lower for Mesh {
     }
 }
 
-fn tls_versions(tls: &TlsSettings, report: &mut Report) -> TlsVersions {
+fn tls_offer(tls: &TlsSettings, report: &mut Report) -> TlsOffer {
     let minors =
         [("TLS_AUTO", None), ("TLSv1_0", Some(0)), ("TLSv1_1", Some(1)), ("TLSv1_2", Some(2)), ("TLSv1_3", Some(3))];
     let min = report.choose("tlsMinVersion", &tls.tls_min_version, &minors).flatten();
@@ -289,9 +290,17 @@ fn tls_versions(tls: &TlsSettings, report: &mut Report) -> TlsVersions {
     report.require(min <= Some(max), "tlsMaxVersion", "it is below tlsMinVersion");
     report.require(tls.cipher_suites.is_empty() || min != Some(3), "cipherSuites", "TLS 1.3 has none to choose");
     report.unsupported("tlsMinVersion", &matches!(min, Some(0 | 1)), "the lowest version is TLS 1.2");
-    report.unsupported("tlsMaxVersion", &(max < 3), "TLS 1.3 is always offered");
-    report.unsupported("cipherSuites", &tls.cipher_suites, "the ECDHE suites with AES-GCM or ChaCha20 are offered");
-    TlsVersions { min: if min == Some(3) { TlsVersion::V1_3 } else { TlsVersion::V1_2 } }
+    report.require(max >= 2, "tlsMaxVersion", "the lowest version is TLS 1.2");
+    let slower = "the link between two Pointsmans needs TLS 1.3, so they treat each other as any other proxy";
+    report.unsupported("tlsMaxVersion", &(max == 2), slower);
+    report.each("cipherSuites", &tls.cipher_suites, |name, report| {
+        let only = "of TLS 1.2, only the ECDHE suites with AES-GCM or ChaCha20 are offered";
+        report.unsupported("", &!CIPHER_SUITES.contains(&name.as_str()), only);
+    });
+    let is_listed = |suite| tls.cipher_suites.is_empty() || tls.cipher_suites.iter().any(|name| name == suite);
+    let offer = TlsOffer { v1_3: max == 3, v1_2_suites: CIPHER_SUITES.map(|suite| min != Some(3) && is_listed(suite)) };
+    report.require(offer.v1_3 || offer.v1_2() || min == Some(3), "cipherSuites", "none of them is supported");
+    offer
 }
 
 fn normalization(written: &RequestNormalization, report: &mut Report) -> Normalization {

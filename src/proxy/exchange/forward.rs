@@ -164,6 +164,7 @@ impl Exchange<'_> {
             Some(lease) => lease,
             None => Box::pin(self.wait_for_lease(choice, request, leg, attempts)).await?,
         };
+        self.relay.vigil = choice.vigil(&self.origin.worker, &lease);
         lease.pipe().send_head(request);
         let response = self.relay.response_head(lease.pipe()).await?;
         Ok((lease, response))
@@ -207,16 +208,12 @@ impl Exchange<'_> {
 
     /// Passive health checking. What we or the callee's sidecar turned down says nothing against an instance.
     fn judge(&self, choice: &Choice, result: Result<&Head, &Fault>) {
-        use Reason::{Draining, NotReady, Overloaded, RefusedStream, StaleConnection, Unhealthy};
         let (worker, health) = (&self.origin.worker, &choice.peer().health);
         match result {
             _ if self.direction != Direction::Outbound => {}
             Ok(response) if response.status < 500 => health.record_success(),
             Err(fault) if fault.delivery == Delivery::Rejected => {}
-            Err(Fault {
-                reason: Draining | NotReady | Overloaded | RefusedStream | StaleConnection | Unhealthy,
-                ..
-            }) => {}
+            Err(fault) if !counts_towards_ejection(fault.reason, self.started) => {}
             _ if health.record_failure(&choice.state.target.ejection, Instant::now(), worker.random()) => {
                 choice.state.meter(worker, self.direction).count(Occurrence::Ejection);
                 tracing::warn!("{} of {} keeps failing and is ejected", choice.endpoint().id, **choice.state.target);
@@ -245,6 +242,18 @@ impl Exchange<'_> {
         self.relay.finish(lease.pipe(), &response).await?;
         lease.release();
         Ok(())
+    }
+}
+
+fn counts_towards_ejection(reason: Reason, started: Instant) -> bool {
+    use Reason::*;
+    match reason {
+        Draining | NotReady | Overloaded | RefusedStream | StaleConnection | Unhealthy => false,
+        // These take an instance out until it answers again, and an ejection would only delay its return.
+        ConnectFailed | ConnectTimeout | TlsFailed | PeerSilent => false,
+        // A quick refusal costs the request nothing, and the application may be just about to listen.
+        AppUnreachable => started.elapsed() >= SLOW_CONNECT,
+        _ => true,
     }
 }
 

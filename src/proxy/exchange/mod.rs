@@ -91,17 +91,13 @@ impl<'a> Exchange<'a> {
         if self.relay.status.is_some() || caller.carries_faults() || fault.reason == Reason::CallerGone {
             return caller.abort(fault);
         }
-        let mut fields = Fields::default();
-        fields.append(REASON_HEADER, fault.reason.code());
         if request.is_some_and(Head::is_grpc) {
+            let mut fields = fault.grpc_fields();
             fields.append("content-type", "application/grpc");
-            fields.append("grpc-status", fault.grpc_status().to_string());
-            fields.append(
-                "grpc-message",
-                fault.to_string().replace(|c: char| c == '%' || !(' '..='~').contains(&c), "?"),
-            );
             return self.answer(200, fields, String::new()).await;
         }
+        let mut fields = Fields::default();
+        fields.append(REASON_HEADER, fault.reason.code());
         fields.append("content-type", "text/plain; charset=utf-8");
         fields.append("x-content-type-options", "nosniff");
         self.answer(fault.status, fields, format!("{fault}\n")).await;

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use super::clock::Clock;
 use super::replay::Replay;
 use crate::message::{Delivery, Fault, Fields, Head, Known, Part, Reason};
+use crate::proxy::upstream::Vigil;
 use crate::routing::Route;
 use crate::telemetry::Meter;
 use crate::wire::Pipe;
@@ -24,6 +25,7 @@ pub struct Relay<'a> {
     pub request_bytes: u64,
     pub response_bytes: u64,
     pub replay: Replay,
+    pub vigil: Option<Box<Vigil>>,
     upload: Flow,
     download: Flow,
     /// The upstream takes no more of the request, and may still answer it.
@@ -59,6 +61,7 @@ impl<'a> Relay<'a> {
             request_bytes: 0,
             response_bytes: 0,
             replay,
+            vigil: None,
             upload,
             download,
             upload_refused,
@@ -184,6 +187,9 @@ impl<'a> Relay<'a> {
         let mut final_head = None;
         let pumped = self.download.pump(upstream, self.caller, cx, false, |part| {
             self.clock.data_moved();
+            if let Some(vigil) = &mut self.vigil {
+                vigil.hear();
+            }
             match part {
                 Part::Head(head) if !head.is_interim() => {
                     final_head = Some(head);
@@ -199,6 +205,12 @@ impl<'a> Relay<'a> {
             Some(part)
         });
         match pumped {
+            Ok(())
+                if let Some(vigil) = &mut self.vigil
+                    && let Poll::Ready(fault) = vigil.poll_dead(cx) =>
+            {
+                Err(if self.status.is_some() { fault.with_delivery(Delivery::Uncertain) } else { fault })
+            }
             Ok(()) => Ok(final_head),
             Err(Broken::Sink(fault)) => Err(self.end(fault)),
             // Many applications take a half-close for a caller that has left, and close in turn.

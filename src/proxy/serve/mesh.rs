@@ -10,7 +10,7 @@ use crate::message::{Fault, Reason};
 use crate::proxy::Phase;
 use crate::proxy::exchange::{self, local_service};
 use crate::proxy::trust::{self, LinkTrust};
-use crate::routing::{Status, TlsVersion};
+use crate::routing::Status;
 use crate::wire::link::{End, Event, Link, Notice};
 use crate::wire::tls::{self, Secured};
 use crate::wire::{Socket, Transport};
@@ -37,9 +37,9 @@ pub async fn serve(mut origin: Origin, socket: Socket) {
 async fn handshake(origin: &Origin, socket: Socket) -> Result<Secured, Fault> {
     let worker = &origin.worker;
     let credentials = worker.proxy.live.credentials.get().ok_or(Reason::NotReady)?;
-    let allow_1_2 = worker.table()?.tls.incoming.min == TlsVersion::V1_2;
+    let offer = worker.table()?.tls.incoming;
     tokio::select! {
-        secured = tls::accept(socket, credentials, allow_1_2) => secured,
+        secured = tls::accept(socket, credentials, offer) => secured,
         () = worker.reaches(Phase::Closing) => Err(Reason::Draining.into()),
         () = tokio::time::sleep(HANDSHAKE_TIMEOUT.min(worker.proxy.options.head_timeout)) => {
             Err(Reason::HeadTimeout.because("the TLS handshake did not finish in time"))

@@ -6,6 +6,7 @@ use std::time::Instant;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::pool::{Channel, Need};
+use super::vigil::{Subject, Vigil};
 use super::{Peer, TargetState};
 use crate::message::{Fault, Head, Reason};
 use crate::proxy::worker::Worker;
@@ -75,6 +76,14 @@ impl Choice {
 
     pub async fn lease(&self, worker: &Rc<Worker>, turn: Turn, request: &Head, fresh: bool) -> Result<Lease, Fault> {
         Ok(self.lend(self.peer().connect(worker, &self.state.target, self.need(request, fresh)).await?, turn))
+    }
+
+    /// Only another proxy needs one. A link watches over its own peer, and an application may be as slow as it likes.
+    pub fn vigil(&self, worker: &Rc<Worker>, lease: &Lease) -> Option<Box<Vigil>> {
+        let is_other_proxy = !matches!(lease.channel, Channel::Link(_)) && !lease.peer.identity().is_empty();
+        let subject =
+            || Subject { worker: worker.clone(), peer: lease.peer.clone(), target: self.state.target.clone() };
+        is_other_proxy.then(|| Vigil::over(subject()))
     }
 
     fn turn(&self) -> Result<Turn, Fault> {

@@ -5,6 +5,7 @@ mod limits;
 mod peer;
 mod pool;
 mod target;
+mod vigil;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -17,6 +18,7 @@ pub use lease::{Choice, Lease};
 pub use limits::SharedLimits;
 use peer::Peer;
 use target::TargetState;
+pub use vigil::Vigil;
 
 use super::worker::Worker;
 use crate::routing::{EndpointKey, Leg, LocalService, Status, Table, Target};

@@ -10,11 +10,12 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::pool::{Channel, Need, Pool, Pooled, Terms};
+use super::vigil::Pulse;
 use crate::message::{Delivery, Fault, Reason};
 use crate::proxy::listen::is_exhaustion;
 use crate::proxy::trust::LinkTrust;
 use crate::proxy::worker::Worker;
-use crate::routing::{EndpointKey, Health, Reach, Status, Target, TlsVersion};
+use crate::routing::{EndpointKey, Health, Reach, Status, Target};
 use crate::wire::http1::{self, Side};
 use crate::wire::link::{End, Link};
 use crate::wire::tls::{self, Secured};
@@ -30,6 +31,7 @@ pub struct Peer {
     identity: OnceCell<String>,
     pub health: Arc<Health>,
     pub(super) pool: Pool,
+    pub(super) pulse: Pulse,
     /// Whether the instance's proxy turned out not to be a Pointsman.
     is_other_proxy: Cell<bool>,
     /// Held while dialling a connection that all requests will share.
@@ -47,6 +49,7 @@ impl Peer {
             key,
             identity: OnceCell::new(),
             pool: Pool::default(),
+            pulse: Pulse::default(),
             is_other_proxy: Cell::new(false),
             dialling: Mutex::new(()),
             last_failure: RefCell::new(None),
@@ -97,7 +100,7 @@ impl Peer {
             let link = self.pool.link.borrow().clone().filter(|link| link.session().takes_streams());
             let dialled = match link {
                 // A link that has lain unused may be dead, and is asked before it is trusted with a request.
-                Some(link) => Ok(drop(self.hear_from(&link).await)),
+                Some(link) => self.hear_from(&link).await.or(Ok(())),
                 None => match self.dial(worker, target, need).await {
                     Ok(Some(channel)) => return Ok(channel),
                     shared => shared.map(drop),
@@ -120,7 +123,7 @@ impl Peer {
         })?;
         worker.proxy.telemetry.metrics.connections_opened.with_label_values(&["upstream"]).inc();
         let (transport, terms) = if self.key.mesh {
-            let secured = Box::pin(secure(worker, target, socket, need)).await?;
+            let secured = Box::pin(secure(worker, target, socket, need.http2)).await?;
             self.identity.get_or_init(|| secured.peer.id.to_string());
             match LinkTrust::of(secured) {
                 Ok((trust, transport)) => {
@@ -183,6 +186,18 @@ impl Peer {
         }
     }
 
+    /// A refusal is an answer too, since a proxy that drains has closed its listener.
+    pub(super) async fn answers_handshake(&self, worker: &Worker, target: &Target) -> bool {
+        let socket = match Socket::connect(&self.key.address).await {
+            Ok(socket) => socket,
+            Err(error) => return error.kind() == std::io::ErrorKind::ConnectionRefused || is_exhaustion(&error),
+        };
+        if let Ok(mut secured) = secure(worker, target, socket, false).await {
+            secured.transport.close(Duration::ZERO).await;
+        }
+        true
+    }
+
     /// Takes over what a link has learned about the instance.
     fn review(self: &Rc<Self>, worker: &Rc<Worker>, target: &Arc<Target>, link: &Link) {
         self.link_changed.notify_waiters();
@@ -212,7 +227,10 @@ impl Peer {
     pub fn suspect(self: &Rc<Self>, worker: &Rc<Worker>, target: &Arc<Target>, fault: &Fault) {
         match fault.reason {
             Reason::Overloaded | Reason::NotReady => return,
-            Reason::ConnectTimeout | Reason::PeerSilent => self.set_reach(Reach::Silent),
+            Reason::ConnectTimeout | Reason::PeerSilent => {
+                self.pool.forget_all_but_link();
+                self.set_reach(Reach::Silent);
+            }
             _ => self.set_reach(Reach::Unreachable(fault.to_string().into())),
         }
         self.probe_later(worker, target);
@@ -285,12 +303,12 @@ impl Drop for Peer {
     }
 }
 
-async fn secure(worker: &Worker, target: &Target, socket: Socket, need: Need) -> Result<Secured, Fault> {
+async fn secure(worker: &Worker, target: &Target, socket: Socket, http2: bool) -> Result<Secured, Fault> {
     let credentials = worker.proxy.live.credentials.get().ok_or(Reason::NotReady)?;
     let expected = credentials.own().id.sibling(&target.service, &target.datacenter);
     let sni = target.external_sni.clone().unwrap_or_else(|| expected.sni(&target.subset));
-    let allow_1_2 = worker.table()?.tls.outgoing.min == TlsVersion::V1_2;
-    tls::connect(socket, credentials, tls::Dial { expected: &expected, sni: &sni, http2: need.http2, allow_1_2 }).await
+    let offer = worker.table()?.tls.outgoing;
+    tls::connect(socket, credentials, tls::Dial { expected: &expected, sni: &sni, http2, offer }).await
 }
 
 fn terms_of(worker: &Worker, secured: &Secured) -> Terms {

@@ -73,6 +73,11 @@ impl Pool {
         None
     }
 
+    /// Exchanges that are under way keep their connections.
+    pub fn forget_all_but_link(&self) {
+        drop((self.http2.take(), self.idle.take()));
+    }
+
     pub fn add_http2(&self, client: Pooled<http2::Client>) {
         self.http2.borrow_mut().push(client);
     }

@@ -2,10 +2,12 @@
 
 use std::future::poll_fn;
 use std::io;
+use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::BytesMut;
+use tokio::time::{Sleep, sleep};
 
 use super::{Codec, Side};
 use crate::message::{Delivery, Fault, Fields, Head, Part, Reason};
@@ -16,6 +18,8 @@ pub const PROXY_LINE: &str = "proxy-line";
 
 /// How long a caller may go on sending a request that has been answered.
 const LINGER: Duration = Duration::from_secs(10);
+/// After the end of input no read reports a reset or a failed keepalive, so we ask this often.
+const LOOK_FOR_RESET: Duration = Duration::from_secs(1);
 
 pub struct Connection {
     transport: Transport,
@@ -24,6 +28,7 @@ pub struct Connection {
     is_raw: bool,
     owes_grant: bool,
     input_ended: bool,
+    next_look: Option<Pin<Box<Sleep>>>,
     shutdown: Shutdown,
     /// Reads go on after a failed write, since an early answer may be waiting.
     write_fault: Option<Box<Fault>>,
@@ -47,6 +52,7 @@ impl Connection {
             is_raw: false,
             owes_grant: false,
             input_ended: false,
+            next_look: None,
             shutdown: Shutdown::No,
             write_fault: None,
             written_before: 0,
@@ -158,7 +164,7 @@ impl Pipe for Connection {
             // The next request waits its turn, and early bytes of a tunnel wait for the grant.
             let is_between_messages = self.codec.has_read_all() && (!self.input().is_empty() || self.input_ended);
             if is_between_messages || self.is_raw && !self.answered {
-                return Poll::Pending;
+                return self.poll_cancelled(cx).map(Err);
             }
             let error = match ready!(self.transport.poll_chunk(cx)) {
                 Ok(chunk) if !chunk.is_empty() => {
@@ -218,6 +224,17 @@ impl Pipe for Connection {
             self.write_fault = Some(Box::new(fault.clone()));
             fault
         }))
+    }
+
+    fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<Fault> {
+        while self.input_ended {
+            ready!(self.next_look.get_or_insert_with(|| Box::pin(sleep(LOOK_FOR_RESET))).as_mut().poll(cx));
+            self.next_look = None;
+            if let Ok(Some(error)) = self.transport.socket().options().take_error() {
+                return Poll::Ready(self.lost(Some(error)));
+            }
+        }
+        Poll::Pending
     }
 
     fn abort(&mut self, fault: &Fault) {

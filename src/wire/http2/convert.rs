@@ -20,7 +20,12 @@ pub fn request_head(request: &request::Parts, has_body: bool) -> Result<Head, Fa
     if !(target.starts_with('/') || target == "*" && request.method == http::Method::OPTIONS) {
         return Err(bad("the path does not begin with a slash"));
     }
-    head.length = length_of(&head.fields, has_body).map_err(bad)?;
+    // HTTP/1 servers may answer 411 to these methods without it.
+    let may_have_body = matches!(head.method(), b"POST" | b"PUT" | b"PATCH");
+    if may_have_body && !has_body && head.fields.known(Known::ContentLength).is_none() {
+        head.fields.append("content-length", "0");
+    }
+    head.length = length_of(&mut head.fields, has_body).map_err(bad)?;
     Ok(head)
 }
 
@@ -32,7 +37,7 @@ pub fn response_head(response: &response::Parts, has_body: bool) -> Result<Head,
     let fields = fields_of(&response.headers, 0).ok_or_else(|| bad("its head is too large"))?;
     let phrase = response.status.canonical_reason().unwrap_or_default();
     let mut head = Head::response(response.status.as_u16(), phrase.as_bytes(), fields);
-    head.length = length_of(&head.fields, has_body).map_err(bad)?;
+    head.length = length_of(&mut head.fields, has_body).map_err(bad)?;
     Ok(head)
 }
 
@@ -43,8 +48,13 @@ pub fn trailers(headers: &HeaderMap) -> Option<Fields> {
     Some(trailers)
 }
 
-fn length_of(fields: &Fields, has_body: bool) -> Result<Length, &'static str> {
-    let declared = content_length(fields)?;
+fn length_of(fields: &mut Fields, has_body: bool) -> Result<Length, &'static str> {
+    let mut declared = content_length(fields)?;
+    // In HTTP/1 a message with a length cannot carry the trailers that this one announces. h2 holds it to its length.
+    if has_body && declared.is_some() && fields.values("trailer").next().is_some() {
+        fields.remove_known(Known::ContentLength);
+        declared = None;
+    }
     Ok(if has_body { declared.map_or(Length::Unknown, Length::Exact) } else { Length::Empty })
 }
 

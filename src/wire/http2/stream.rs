@@ -11,7 +11,7 @@ use h2::{RecvStream, SendStream};
 
 use super::client::Shared;
 use super::convert;
-use crate::message::{Delivery, Fault, Head, Part, Reason};
+use crate::message::{Delivery, Fault, Head, Length, Part, Reason};
 use crate::wire::Pipe;
 
 pub struct Stream {
@@ -20,6 +20,8 @@ pub struct Stream {
     outgoing: Option<SendStream<Bytes>>,
     /// Whether data was queued since the last flush, and more may follow.
     needs_window: bool,
+    /// Whether a gRPC response has begun that trailers could still end.
+    owes_status: bool,
     fault: Option<Fault>,
 }
 
@@ -38,7 +40,7 @@ impl Stream {
     }
 
     fn new(end: End, incoming: Option<RecvStream>) -> Self {
-        Self { end, incoming, outgoing: None, needs_window: false, fault: None }
+        Self { end, incoming, outgoing: None, needs_window: false, owes_status: false, fault: None }
     }
 
     fn try_send_head(&mut self, head: &Head) -> Result<(), Fault> {
@@ -48,6 +50,7 @@ impl Stream {
                 if head.is_interim() {
                     return respond.send_informational(response).map_err(|_| Reason::CallerGone.into());
                 }
+                self.owes_status = head.length == Length::Unknown && head.is_grpc();
                 let outgoing = respond.send_response(response, *is_head || head.is_whole_message());
                 self.outgoing = Some(outgoing.map_err(|_| Reason::CallerGone)?);
             }
@@ -171,6 +174,13 @@ impl Pipe for Stream {
     }
 
     fn abort(&mut self, fault: &Fault) {
+        // A reset would reach a gRPC caller as "internal", with no cause.
+        if self.owes_status && self.fault.is_none() {
+            self.send(Part::Trailers(fault.grpc_fields()));
+            if self.fault.is_none() {
+                return;
+            }
+        }
         let cancelled = fault.delivery == Delivery::Rejected || fault.status == 504;
         if let End::Server { respond, .. } = &mut self.end {
             respond.send_reset(if cancelled { h2::Reason::CANCEL } else { h2::Reason::INTERNAL_ERROR });

@@ -22,6 +22,7 @@ pub struct Credentials {
 #[derive(Clone, Debug)]
 pub struct Leaf {
     pub id: SpiffeId,
+    pub not_before: SystemTime,
     pub not_after: SystemTime,
     pub(super) key: Arc<CertifiedKey>,
 }
@@ -127,7 +128,8 @@ impl Credentials {
 impl Leaf {
     pub fn from_pem(chain: &[u8], key: &[u8]) -> Result<Self, InvalidCredentials> {
         let chain = certificates(chain).map_err(InvalidCredentials::Certificate)?;
-        let (id, not_after) = describe(&chain[0]).map_err(|error| InvalidCredentials::Certificate(error.0))?;
+        let (id, [not_before, not_after]) =
+            describe(&chain[0]).map_err(|error| InvalidCredentials::Certificate(error.0))?;
         let key = PrivateKeyDer::from_pem_slice(without_bom(key))
             .map_err(|error| InvalidCredentials::Key(error.to_string()))?;
         let key = CertifiedKey::from_der(chain, key, &provider()).map_err(|error| match error {
@@ -136,7 +138,7 @@ impl Leaf {
             }
             other => InvalidCredentials::Key(other.to_string()),
         })?;
-        Ok(Self { id, not_after, key: Arc::new(key) })
+        Ok(Self { id, not_before, not_after, key: Arc::new(key) })
     }
 
     pub fn is_same(&self, other: &Self) -> bool {
@@ -146,7 +148,7 @@ impl Leaf {
 
 impl PeerCertificate {
     pub(super) fn of_verified(chain: &[CertificateDer], role: Role, now: SystemTime) -> Result<Self, Untrusted> {
-        let (id, not_after) = describe(chain.first().ok_or_else(|| Untrusted("no certificate".into()))?)?;
+        let (id, [_, not_after]) = describe(chain.first().ok_or_else(|| Untrusted("no certificate".into()))?)?;
         let chain = chain.iter().map(|certificate| certificate.clone().into_owned()).collect();
         Ok(Self { id, not_after, chain, role, verified_at: now })
     }
@@ -168,8 +170,8 @@ fn without_bom(pem: &[u8]) -> &[u8] {
     pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }
 
-/// The one SPIFFE ID of a certificate, and its end.
-fn describe(der: &[u8]) -> Result<(SpiffeId, SystemTime), Untrusted> {
+/// The one SPIFFE ID of a certificate, and its start and end.
+fn describe(der: &[u8]) -> Result<(SpiffeId, [SystemTime; 2]), Untrusted> {
     let unreadable = |error: &dyn std::error::Error| Untrusted(error.to_string());
     let (_, certificate) = x509_parser::parse_x509_certificate(der).map_err(|error| unreadable(&error))?;
     let names = certificate.subject_alternative_name().map_err(|error| unreadable(&error))?;
@@ -179,8 +181,9 @@ fn describe(der: &[u8]) -> Result<(SpiffeId, SystemTime), Untrusted> {
     let [uri] = uris[..] else {
         return Err(Untrusted(format!("it has {} URI names, and needs exactly one: its SPIFFE ID", uris.len())));
     };
-    let end = certificate.validity().not_after.timestamp().try_into().unwrap_or(0);
-    Ok((uri.parse().map_err(|error| unreadable(&error))?, SystemTime::UNIX_EPOCH + Duration::from_secs(end)))
+    let validity = [certificate.validity().not_before, certificate.validity().not_after]
+        .map(|time| SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0)));
+    Ok((uri.parse().map_err(|error| unreadable(&error))?, validity))
 }
 
 impl From<webpki::Error> for Untrusted {

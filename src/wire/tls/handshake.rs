@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use rustls::client::Resumption;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
 use rustls::server::{Acceptor, NoServerSessionStorage};
 use rustls::sign::SingleCertAndKey;
+use rustls::version::{TLS12, TLS13};
 use rustls::{
     AlertDescription, CertificateError, ClientConfig, ProtocolVersion, ServerConfig, SupportedProtocolVersion,
 };
@@ -17,6 +19,7 @@ use super::verifier::Verifier;
 use super::{Binding, Credentials, Leaf, PeerCertificate, Role, provider};
 use crate::identity::SpiffeId;
 use crate::message::{Fault, Reason};
+use crate::model::TlsOffer;
 use crate::wire::{Socket, Transport, link};
 
 const H2: &[u8] = b"h2";
@@ -40,20 +43,20 @@ pub struct Dial<'a> {
     pub sni: &'a str,
     /// What to speak if the peer is not a Pointsman.
     pub http2: bool,
-    pub allow_1_2: bool,
+    pub offer: TlsOffer,
 }
 
 pub async fn connect(socket: Socket, credentials: Arc<Credentials>, dial: Dial<'_>) -> Result<Secured, Fault> {
     let own = credentials.own().clone();
     let verifier = Verifier { credentials: credentials.clone(), expected: Some(dial.expected.clone()) };
-    let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(versions(dial.allow_1_2));
+    let builder = ClientConfig::builder_with_provider(suites(dial.offer)).with_protocol_versions(&versions(dial.offer));
     let mut config = builder
         .map_err(|error| Reason::TlsFailed.because(error))?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier))
         .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own.key.clone())));
     config.resumption = Resumption::disabled();
-    config.alpn_protocols = vec![link::ALPN.into(), if dial.http2 { H2 } else { HTTP1 }.into()];
+    config.alpn_protocols = link_name(dial.offer).chain([if dial.http2 { H2 } else { HTTP1 }]).map(Vec::from).collect();
     // An IP address sends no server name, which suits the odd service whose name cannot be one.
     let name = ServerName::try_from(dial.sni.to_owned()).unwrap_or(std::net::Ipv4Addr::LOCALHOST.into());
     let limit = |connection: &mut rustls::ClientConnection| connection.set_buffer_limit(Some(WRITE_BYTES));
@@ -61,20 +64,20 @@ pub async fn connect(socket: Socket, credentials: Arc<Credentials>, dial: Dial<'
     secured(stream.into(), own, credentials, Role::Server)
 }
 
-pub async fn accept(socket: Socket, credentials: Arc<Credentials>, allow_1_2: bool) -> Result<Secured, Fault> {
+pub async fn accept(socket: Socket, credentials: Arc<Credentials>, offer: TlsOffer) -> Result<Secured, Fault> {
     let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await.map_err(failure)?;
     let hello = start.client_hello();
     let own = credentials.leaf_for_sni(hello.server_name()).clone();
     let verifier = Verifier { credentials: credentials.clone(), expected: None };
-    let builder = ServerConfig::builder_with_provider(provider()).with_protocol_versions(versions(allow_1_2));
+    let builder = ServerConfig::builder_with_provider(suites(offer)).with_protocol_versions(&versions(offer));
     let mut config = builder
         .map_err(|error| Reason::TlsFailed.because(error))?
         .with_client_cert_verifier(Arc::new(verifier))
         .with_cert_resolver(Arc::new(SingleCertAndKey::from(own.key.clone())));
     (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
     // A client that offers nothing that we know gets no ALPN, rather than a refusal.
-    let offered = |name: &&[u8]| hello.alpn().is_some_and(|mut offers| offers.any(|offer| offer == *name));
-    config.alpn_protocols = [link::ALPN, H2, HTTP1].into_iter().filter(offered).map(Vec::from).collect();
+    let offered = |name: &&[u8]| hello.alpn().is_some_and(|mut theirs| theirs.any(|their| their == *name));
+    config.alpn_protocols = link_name(offer).chain([H2, HTTP1]).filter(offered).map(Vec::from).collect();
     let limit = |connection: &mut rustls::ServerConnection| connection.set_buffer_limit(Some(WRITE_BYTES));
     let stream = start.into_stream_with(Arc::new(config), limit).await.map_err(failure)?;
     secured(stream.into(), own, credentials, Role::Client)
@@ -98,9 +101,22 @@ fn secured(
     Ok(Secured { transport: Transport::Tls(Box::new(stream)), peer, own, credentials, link })
 }
 
-fn versions(allow_1_2: bool) -> &'static [&'static SupportedProtocolVersion] {
-    static ONLY_1_3: &[&SupportedProtocolVersion] = &[&rustls::version::TLS13];
-    if allow_1_2 { rustls::ALL_VERSIONS } else { ONLY_1_3 }
+fn versions(offer: TlsOffer) -> Vec<&'static SupportedProtocolVersion> {
+    [offer.v1_3.then_some(&TLS13), offer.v1_2().then_some(&TLS12)].into_iter().flatten().collect()
+}
+
+fn suites(offer: TlsOffer) -> Arc<CryptoProvider> {
+    let mut provider = provider();
+    if offer != TlsOffer::default() {
+        Arc::make_mut(&mut provider).cipher_suites.retain(|suite| {
+            suite.tls13().is_some() || suite.suite().as_str().is_some_and(|name| offer.has_v1_2_suite(name))
+        });
+    }
+    provider
+}
+
+fn link_name(offer: TlsOffer) -> impl Iterator<Item = &'static [u8]> {
+    offer.v1_3.then_some(link::ALPN).into_iter()
 }
 
 fn failure(error: io::Error) -> Fault {
