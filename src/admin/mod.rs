@@ -1,5 +1,6 @@
 //! The admin listener. It is read-only, and shows no key or token.
 
+mod dashboard;
 mod recall;
 mod scrape;
 
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, HOST};
+use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, X_CONTENT_TYPE_OPTIONS};
 use http::uri::Authority;
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
@@ -102,7 +103,15 @@ impl Admin {
                 json(&json!({"version": version, "ready": proxy.readiness().is_ok(), "problems": proxy.problems()}))
             }
             "/explain" if request.method() == Method::POST => answer(request.into_body(), proxy).await,
-            _ => text(StatusCode::NOT_FOUND, "try GET /ready, /metrics or /status, or POST /explain"),
+            "/dashboard.json" if is_read => {
+                let mut recall = self.recall.lock().await;
+                recall.note(proxy.problems(), Instant::now());
+                json(&dashboard::state(proxy, &recall, request.uri().query().unwrap_or_default()))
+            }
+            path => match dashboard::file(path).filter(|_| is_read) {
+                Some((content_type, contents)) => typed(StatusCode::OK, content_type, contents),
+                None => text(StatusCode::NOT_FOUND, "try GET /, /ready, /metrics or /status, or POST /explain"),
+            },
         }
     }
 }
@@ -149,7 +158,13 @@ fn text(status: StatusCode, message: impl std::fmt::Display) -> Reply {
 fn typed(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(Full::new(body.into()));
     *reply.status_mut() = status;
-    reply.headers_mut().insert(CONTENT_TYPE, http::HeaderValue::from_static(content_type));
-    reply.headers_mut().insert("x-content-type-options", http::HeaderValue::from_static("nosniff"));
+    for (name, value) in [
+        (CONTENT_TYPE, content_type),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (CONTENT_SECURITY_POLICY, dashboard::POLICY),
+        (CACHE_CONTROL, "no-store"),
+    ] {
+        reply.headers_mut().insert(name, http::HeaderValue::from_static(value));
+    }
     reply
 }

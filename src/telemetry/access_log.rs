@@ -143,11 +143,29 @@ impl LogFormat {
             match fact {
                 Fact::Number(number) => line.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
                 Fact::Text(text) if !is_json && text.iter().all(is_bare) => line.extend_from_slice(text),
-                Fact::Text(text) => drop(serde_json::to_writer(&mut *line, &String::from_utf8_lossy(text))),
+                Fact::Text(text) => quote(text, line),
             }
         });
         line.extend_from_slice(if is_json { b"}\n" } else { b"\n" });
     }
+}
+
+/// As a JSON string in printable ASCII, so that neither a terminal nor a reader of lines finds a meaning in it.
+fn quote(text: &[u8], line: &mut Vec<u8>) {
+    let is_plain = |byte: &u8| matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\');
+    line.push(b'"');
+    if text.iter().all(is_plain) {
+        line.extend_from_slice(text);
+    } else {
+        for unit in String::from_utf8_lossy(text).encode_utf16() {
+            match u8::try_from(unit) {
+                Ok(byte) if is_plain(&byte) => line.push(byte),
+                Ok(byte @ (b'"' | b'\\')) => line.extend([b'\\', byte]),
+                _ => drop(write!(line, "\\u{unit:04x}")),
+            }
+        }
+    }
+    line.push(b'"');
 }
 
 fn is_bare(byte: &u8) -> bool {

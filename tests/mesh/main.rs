@@ -3,6 +3,8 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod access_log;
+mod admin;
 mod balancing;
 mod ca;
 mod canary;
@@ -20,6 +22,7 @@ mod identity;
 mod intentions;
 mod limits;
 mod local;
+mod metrics;
 mod reload;
 mod resolver;
 mod resources;
@@ -31,4 +34,5 @@ mod smuggling;
 mod splitter;
 mod tcp;
 mod timeouts;
+mod traces;
 mod websocket;

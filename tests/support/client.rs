@@ -52,7 +52,8 @@ pub fn grpc(path: &str) -> Call {
 
 impl Call {
     pub fn header(mut self, name: &str, value: impl fmt::Display) -> Self {
-        self.0.headers_mut().append(name.parse::<HeaderName>().unwrap(), value.to_string().parse().unwrap());
+        let value = http::HeaderValue::from_bytes(value.to_string().as_bytes()).unwrap();
+        self.0.headers_mut().append(name.parse::<HeaderName>().unwrap(), value);
         self
     }
 

@@ -1,0 +1,68 @@
+//! The dashboard: a static page in `page/`, and the JSON that it draws.
+
+mod picture;
+mod traffic;
+mod views;
+
+use std::time::{Instant, SystemTime};
+
+use serde_json::{Value, json};
+
+use super::recall::Recall;
+use crate::proxy::Proxy;
+use crate::telemetry::{Direction, Flow, History};
+use views::View;
+
+/// The page loads only its own files, and the browser refuses to make markup of any string.
+pub const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+/// Its type and contents.
+pub fn file(path: &str) -> Option<(&'static str, &'static str)> {
+    const SCRIPT: &str = "text/javascript; charset=utf-8";
+    Some(match path {
+        "/" => ("text/html; charset=utf-8", include_str!("page/index.html")),
+        "/page/style.css" => ("text/css; charset=utf-8", include_str!("page/style.css")),
+        "/page/icon.svg" => ("image/svg+xml", include_str!("page/icon.svg")),
+        "/page/chain.js" => (SCRIPT, include_str!("page/chain.js")),
+        "/page/dom.js" => (SCRIPT, include_str!("page/dom.js")),
+        "/page/explain.js" => (SCRIPT, include_str!("page/explain.js")),
+        "/page/format.js" => (SCRIPT, include_str!("page/format.js")),
+        "/page/main.js" => (SCRIPT, include_str!("page/main.js")),
+        "/page/traffic.js" => (SCRIPT, include_str!("page/traffic.js")),
+        _ => return None,
+    })
+}
+
+/// The proxy at a glance, and in full the view that `?view=ID` names, or else the first.
+pub fn state(proxy: &Proxy, Recall { history, last_problems }: &Recall, query: &str) -> Value {
+    let (live, now) = (&proxy.live, Instant::now());
+    let table = live.table.get().unwrap_or_default();
+    let views = views::of(&table);
+    let wanted = query.strip_prefix("view=").map(|id| percent_encoding::percent_decode_str(id).decode_utf8_lossy());
+    let shown = views.iter().find(|view| Some(&*view.id) == wanted.as_deref()).or(views.first());
+    let listed = |view: &View| {
+        let now = traffic::figures(history, &view.flows());
+        json!({"id": view.id, "group": view.group, "name": view.name, "rate": now["rate"], "errors": now["errors"]})
+    };
+    let stray = [Direction::Outbound, Direction::Inbound].map(|direction| Flow {
+        direction,
+        service: String::new(),
+        subset: String::new(),
+    });
+    let expiry = live.credentials.get().map(|credentials| credentials.own().not_after);
+    json!({
+        "name": table.caller,
+        "release": env!("CARGO_PKG_VERSION"),
+        "not_ready": proxy.readiness().err(),
+        "config": table.version,
+        "config_age": live.table.published_at().elapsed().unwrap_or_default().as_secs(),
+        "certificate_left": expiry.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default().as_secs()),
+        "problems": proxy.problems(),
+        "last_problems": last_problems.as_ref().map(|(lines, seen)| json!({"lines": lines, "age": (now - *seen).as_secs()})),
+        "step": History::STEP.as_secs(),
+        "stray": traffic::events(&proxy.telemetry.metrics, &stray).concat(),
+        "views": views.iter().map(listed).collect::<Value>(),
+        "view": shown.map(|view| picture::draw(view, proxy, history, now)),
+    })
+}

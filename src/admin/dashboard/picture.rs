@@ -1,0 +1,102 @@
+//! One view as routes, branches, targets and flows, each of which points to the next by position.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde_json::{Value, json};
+
+use super::traffic;
+use super::views::{View, flow};
+use crate::explain::{State, describe, survey};
+use crate::proxy::Proxy;
+use crate::routing::{Leg, Route, Target};
+use crate::telemetry::{Direction, Flow, History};
+
+const MAX_ROUTES: usize = 50;
+const MAX_INSTANCES: usize = 60;
+
+/// The targets and flows that have been pointed to so far.
+struct Picture<'a> {
+    direction: Direction,
+    targets: Vec<(&'a Target, Flow)>,
+}
+
+pub fn draw(view: &View, proxy: &Proxy, history: &History, now: Instant) -> Value {
+    let (routes, mut picture) = (view.routes, Picture { direction: view.direction, targets: Vec::new() });
+    let drawn = (0..routes.len()).filter(|index| index + 1 < MAX_ROUTES || index + 1 == routes.len());
+    let drawn: Vec<_> = drawn.map(|index| picture.route(routes, index)).collect();
+
+    let mut flows: Vec<_> = picture.targets.iter().map(|(_, flow)| flow.clone()).collect();
+    flows.sort();
+    flows.dedup();
+    let target = |(target, flow): &(&Target, Flow)| {
+        let mut seen = survey(target, &proxy.live.health, now);
+        let in_rotation = seen.instances.iter().filter(|instance| instance.state == State::In).count();
+        // Why the service's other instances are left out matters only if none is left.
+        seen.instances.retain(|instance| instance.address.is_some() || target.endpoints.is_empty());
+        seen.instances.sort_by_key(|instance| instance.state == State::In);
+        seen.instances.truncate(MAX_INSTANCES);
+        json!({"seen": seen, "flow": flows.binary_search(flow).ok(), "in": in_rotation, "of": target.endpoints.len()})
+    };
+    let flow = |(flow, events): (&Flow, _)| {
+        json!({
+            "service": flow.service,
+            "subset": flow.subset,
+            "is_mirror": flow.direction == Direction::Mirror,
+            "now": traffic::figures(history, std::slice::from_ref(flow)),
+            "curves": traffic::curves(history, flow),
+            "events": events,
+        })
+    };
+    json!({
+        "id": view.id,
+        "name": view.name,
+        "direction": view.direction.as_str(),
+        "protocol": view.protocol.as_str(),
+        "listener": view.listener.map(ToString::to_string),
+        "host": view.host,
+        "now": traffic::figures(history, &view.flows()),
+        "rollouts": [],
+        "routes_left_out": routes.len() - drawn.len(),
+        "routes": drawn,
+        "targets": picture.targets.iter().map(target).collect::<Value>(),
+        "flows": flows.iter().zip(traffic::events(&proxy.telemetry.metrics, &flows)).map(flow).collect::<Value>(),
+    })
+}
+
+impl<'a> Picture<'a> {
+    fn route(&mut self, routes: &'a [Route], index: usize) -> Value {
+        let route = &routes[index];
+        let mut branches = self.legs(route, 1.);
+        for mirror in &route.mirrors {
+            branches.extend(self.leg(&mirror.leg, "mirror", mirror.share.0, Direction::Mirror));
+        }
+        json!({"index": index, "title": describe::route(routes, index), "notes": describe::actions(route), "branches": branches})
+    }
+
+    /// `share` is the part of the requests that reaches this route.
+    fn legs(&mut self, route: &'a Route, share: f64) -> Vec<Value> {
+        let total = route.legs.iter().map(|leg| f64::from(leg.weight)).sum::<f64>().max(1.);
+        let branches = |leg: &'a Leg| self.leg(leg, "split", share * f64::from(leg.weight) / total, self.direction);
+        route.legs.iter().flat_map(branches).collect()
+    }
+
+    fn leg(&mut self, leg: &'a Leg, kind: &str, share: f64, direction: Direction) -> Vec<Value> {
+        let notes = describe::edits(&leg.request_edits, &leg.response_edits);
+        let first =
+            json!({"kind": kind, "share": share, "target": self.target(&leg.primary, direction), "notes": notes});
+        let failover =
+            |target| json!({"kind": "failover", "share": 0, "target": self.target(target, direction), "notes": []});
+        std::iter::once(first).chain(leg.failover.iter().map(failover)).collect()
+    }
+
+    fn target(&mut self, target: &'a Arc<Target>, direction: Direction) -> usize {
+        let is_it = |(known, flow): &(&Target, Flow)| {
+            known.fingerprint() == target.fingerprint() && flow.direction == direction
+        };
+        self.targets.iter().position(is_it).unwrap_or_else(|| {
+            self.targets.push((target, flow(direction, target)));
+            self.targets.len() - 1
+        })
+    }
+}

@@ -1,0 +1,90 @@
+//! What the dashboard can show of a table: one view for each set of routes.
+
+use std::collections::{BTreeSet, HashMap};
+
+use crate::address::Address;
+use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
+use crate::routing::{Chain, LocalService, Protocol, Role, Route, Table, Target};
+use crate::telemetry::{Direction, Flow};
+
+pub struct View<'a> {
+    pub id: String,
+    pub group: &'static str,
+    pub name: String,
+    pub protocol: Protocol,
+    pub listener: Option<&'a Address>,
+    /// A host that `explain` takes for this view.
+    pub host: String,
+    pub direction: Direction,
+    pub routes: &'a [Route],
+    pub chain: Option<&'a Chain>,
+}
+
+pub fn of(table: &Table) -> Vec<View<'_>> {
+    let (mut upstreams, mut others) = (Vec::new(), Vec::new());
+    for listener in &table.listeners {
+        let address = &listener.address;
+        match &listener.role {
+            Role::Upstream(chain) => upstreams.push(View::of_chain("Upstreams", chain, Some(address))),
+            Role::Exposed(chain) => {
+                others.push(View { host: address.to_string(), ..View::of_chain("Exposed", chain, Some(address)) });
+            }
+            Role::Inbound(services) => others.extend(services.iter().map(|own| View::of_own(own, address))),
+            Role::ByHost => {}
+        }
+    }
+    let listened: BTreeSet<_> = upstreams.iter().filter_map(|view| view.chain).map(|chain| &chain.service).collect();
+    let rest = table.chains.values().filter(|chain| !listened.contains(&chain.service));
+    upstreams.extend(rest.map(|chain| View::of_chain("Upstreams", chain, None)));
+    let (mut views, mut namesakes) = (upstreams.into_iter().chain(others).collect::<Vec<_>>(), HashMap::new());
+    for view in &mut views {
+        let id = format!("{}/{}", view.group.to_lowercase(), view.name);
+        let count: usize = *namesakes.entry(id.clone()).and_modify(|count| *count += 1).or_insert(1);
+        view.id = if count == 1 { id } else { format!("{id}#{count}") };
+    }
+    views
+}
+
+impl<'a> View<'a> {
+    fn of_chain(group: &'static str, chain: &'a Chain, listener: Option<&'a Address>) -> Self {
+        Self {
+            id: String::new(),
+            group,
+            name: chain.service.to_string(),
+            protocol: chain.protocol,
+            listener,
+            host: host_of(&chain.service),
+            direction: Direction::Outbound,
+            routes: chain.routes(),
+            chain: Some(chain),
+        }
+    }
+
+    fn of_own(own: &'a LocalService, listener: &'a Address) -> Self {
+        Self {
+            id: String::new(),
+            group: "Inbound",
+            name: own.name.to_string(),
+            protocol: own.protocol,
+            listener: Some(listener),
+            host: host_of(&own.name),
+            direction: Direction::Inbound,
+            routes: std::slice::from_ref(&own.route),
+            chain: None,
+        }
+    }
+
+    /// Those of its legs and their failovers, in order. Mirrors are no part of its traffic.
+    pub fn flows(&self) -> Vec<Flow> {
+        let targets = self.routes.iter().flat_map(|route| &route.legs).flat_map(|leg| leg.targets());
+        Vec::from_iter(targets.map(|target| flow(self.direction, target)).collect::<BTreeSet<_>>())
+    }
+}
+
+pub fn flow(direction: Direction, target: &Target) -> Flow {
+    Flow { direction, service: target.service.to_string(), subset: target.subset.clone() }
+}
+
+fn host_of(ServiceName { namespace, name }: &ServiceName) -> String {
+    if **namespace == *DEFAULT_NAMESPACE { name.to_string() } else { format!("{name}.{namespace}") }
+}

@@ -1,0 +1,10 @@
+//! Metrics and the dashboard, with real programs from PATH: `promtool`, `prometheus` and `chromium`.
+//!
+//! Run it with `cargo test --test watching`.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod browser;
+mod dashboard;
+mod metrics;
