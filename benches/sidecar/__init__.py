@@ -1,0 +1,1 @@
+"""Pointsman beside Envoy, HAProxy and nginx. `benches/README.md` is the manual."""

@@ -1,0 +1,63 @@
+"""Runs the same job through Pointsman and its peers, in turn, and compares what each request costs."""
+
+import json
+import sys
+from functools import partial
+
+from . import programs, rounds
+from .application import needs_traffic
+from .job import prepared
+from .measure import FAILURES, measure, serving
+from .proxies import PROXIES
+from .results import OURS, Result, best, ratio
+from .scenarios import SCENARIOS, Scenario
+
+
+def main() -> None:
+    parser = rounds.parser(__doc__, rounds=3, seconds=3)
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"by default all: {' '.join(SCENARIOS)}")
+    parser.add_argument("--custom", metavar="JSON", type=custom, help='one more, such as {"connections": 200}')
+    args = parser.parse_args()
+    known = SCENARIOS | ({"custom": args.custom} if args.custom else {})
+    titles = [*args.scenarios, *(["custom"] if args.custom else [])] or list(SCENARIOS)
+    if unknown := set(titles) - set(known):
+        parser.error(f"no scenario is named {', '.join(unknown)}")
+
+    # Builds come first, so that none heats the machine between two measurements.
+    if OURS in args.proxies:
+        programs.pointsman()
+    if any(needs_traffic(known[title]) for title in titles):
+        programs.traffic()
+    failed = False
+    for title in dict.fromkeys(titles):
+        results = compare(title, known[title], args.proxies, args.rounds, args.seconds)
+        lines = [r.json() for r in results] if args.json else [*(r.text() for r in results), verdict(results)]
+        print(*lines, sep="\n", flush=True)
+        failed |= not all(result.figures for result in results)
+    sys.exit(failed)
+
+
+def custom(text: str) -> Scenario:
+    return Scenario(**json.loads(text))
+
+
+def compare(title: str, scenario: Scenario, proxies: list[str], count: int, seconds: int) -> list[Result]:
+    names = [name for name in proxies if PROXIES[name].can_do(scenario)]
+    try:
+        with prepared(scenario) as job, serving(job):
+            return rounds.take_turns(title, names, count, partial(measure, job, seconds=seconds))
+    except FAILURES as failure:
+        sys.exit(f"{title}: {failure}")
+
+
+def verdict(results: list[Result]) -> str:
+    parts = []
+    for label, figure, family in (
+        ("cpu", "cpu_us", None),
+        ("Envoy's cpu", "cpu_us", "envoy"),
+        ("p99", "p99_us", None),
+        ("memory", "peak_mb", None),
+    ):
+        if (times := ratio(results, figure, family)) and (peer := best(results, figure, family)):
+            parts.append(f"{label} {times:.2f} ({peer.proxy})")
+    return f"{'':14}best peer / ours: {', '.join(parts)}\n" if parts else ""

@@ -1,0 +1,111 @@
+"""The job that all proxies share: its ports, certificates, rules and requests."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from .scenarios import Scenario
+
+BASE_PORT = int(os.environ.get("BASE_PORT", "21000"))
+OUTBOUND = BASE_PORT  # where the load goes
+INBOUND = {"v1": BASE_PORT + 1, "v2": BASE_PORT + 2}  # the callees' sidecars, in mutual TLS
+CALLER_INBOUND = BASE_PORT + 3
+APP_H1, APP_H2 = BASE_PORT + 10, BASE_PORT + 11
+ADMIN = {"caller": BASE_PORT + 20, "v1": BASE_PORT + 21, "v2": BASE_PORT + 22}
+
+WEIGHTS = {"v1": 90, "v2": 10}
+PATH = "/catalog/items/4711?lang=en"
+CALLER_ID = "spiffe://bench.consul/ns/default/dc/dc1/svc/web"
+HEADERS = {
+    "User-Agent": "checkout/4.2 (linux; x86_64) okhttp/4.12.0",
+    "Accept": "application/json",
+    "Accept-Encoding": "gzip",
+    "Authorization": "Bearer " + "aZ3x" * 40,
+    "X-Request-Id": "7b0c1f52-8d3e-4b6a-9c41-2f6e5d8a0b17",
+}
+
+Command = list[str]
+
+
+class RunFailed(Exception):
+    """A process did not start, or an answer was missing or wrong: the run has no figure."""
+
+
+@dataclass(frozen=True)
+class Job:
+    scenario: Scenario
+    folder: Path
+
+    @property
+    def app_port(self) -> int:
+        return APP_H2 if self.scenario.h2 else APP_H1
+
+    @property
+    def callee_host(self) -> str:
+        """To stand for many instances, a callee's sidecar must answer at all their addresses."""
+        return "0.0.0.0" if self.scenario.instances > len(INBOUND) else "127.0.0.1"
+
+    @property
+    def certs(self) -> Path:
+        return self.folder / "certs"
+
+    @property
+    def log(self) -> Path:
+        """All that the measured proxies print, their access logs included."""
+        return self.folder / "proxies.log"
+
+    def endpoints(self, version: str) -> list[tuple[str, int]]:
+        """What the caller's proxy dials for one version."""
+        port = self.app_port if self.scenario.layout == "local" else INBOUND[version]
+        return [(f"127.0.{n // 250}.{n % 250 + 1}", port) for n in range(self.scenario.instances // 2)]
+
+    def rules(self) -> list[tuple[str, str]]:
+        """Each rule's path prefix, value of `x-tenant` or path pattern, and its target."""
+        form = {"prefix": "/api/r{}/", "header": "tenant-{}", "regex": "/api/r{}/[0-9]+/[a-z]+"}[self.scenario.match]
+        return [(form.format(n), f"t{n}" if self.scenario.targets else "v2") for n in range(self.scenario.routes)]
+
+    def subsets(self) -> dict[str, str]:
+        """Each target, and the version whose instances it has."""
+        return {"v1": "v1", "v2": "v2"} | {target: "v2" for _, target in self.rules()}
+
+    def headers(self) -> dict[str, str]:
+        scenario, headers = self.scenario, dict(HEADERS)
+        if scenario.close:
+            headers["Connection"] = "close"
+        if scenario.match == "header":
+            headers["X-Tenant"] = "tenant-unknown"
+        if scenario.policies:
+            headers["X-Debug"] = "1"
+        if scenario.many_headers:
+            headers["Cookie"] = "; ".join(f"crumb{n:02}={'k7Qp' * 48}" for n in range(20))
+            headers |= {f"X-Context-{n}": f"value-{n}-{'m' * 24}" for n in range(39 - len(headers))}  # Host is the 40th
+        return headers
+
+    def write(self, name: str, text: str) -> str:
+        """Replaces a file in one step, and returns its path."""
+        path, draft = self.folder / name, self.folder / "draft"
+        path.parent.mkdir(exist_ok=True)
+        draft.write_text(text)
+        return str(draft.replace(path))
+
+
+@contextmanager
+def prepared(scenario: Scenario) -> Iterator[Job]:
+    """A job in a fresh folder, which holds a CA and a certificate for each party."""
+    key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+    script = f"openssl req -x509 {key} -subj /CN=ca -keyout ca.key -out ca.pem"
+    for name in ("web", "my-app", "localhost"):
+        script += f"""
+        openssl req -x509 {key} -subj /CN={name} -CA ca.pem -CAkey ca.key -keyout {name}.key -out {name}.pem \
+          -addext basicConstraints=critical,CA:FALSE -addext extendedKeyUsage=serverAuth,clientAuth \
+          -addext subjectAltName=DNS:{name},URI:{CALLER_ID.removesuffix("web")}{name}
+        cat {name}.pem {name}.key > {name}.both.pem"""
+    with tempfile.TemporaryDirectory() as folder:
+        job = Job(scenario, Path(folder))
+        job.certs.mkdir()
+        subprocess.run(["sh", "-ec", script], cwd=job.certs, check=True, capture_output=True)
+        yield job

@@ -1,0 +1,97 @@
+"""Offers a scenario's load with wrk, h2load or `traffic call`, and refuses a run in which a request failed."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+
+from . import programs
+from .job import OUTBOUND, PATH, Command, Job, RunFailed
+from .processes import LOAD_CORE, field
+
+MANY_USERS = """
+local requests, turn = {}, 0
+function init()
+  for user = 1, 1000 do
+    wrk.headers["X-User-Id"] = "user-" .. user
+    requests[user] = wrk.format()
+  end
+end
+function request()
+  turn = turn % #requests + 1
+  return requests[turn]
+end"""
+
+
+@dataclass(frozen=True)
+class Tally:
+    count: int  # of good answers
+    p50_us: float
+    p99_us: float
+
+
+def offer(job: Job, seconds: int) -> Tally:
+    if job.scenario.talk not in ("http", "tcp"):
+        return traffic(job, seconds)
+    return h2load(job, seconds) if job.scenario.h2 else wrk(job, seconds)
+
+
+def wrk(job: Job, seconds: int) -> Tally:
+    scenario, script = job.scenario, []
+    tool = [programs.system("wrk"), "-t1", f"-c{scenario.connections}", f"-d{seconds}", "--timeout", "10s", "--latency"]
+    if scenario.pause_ms:
+        script.append(f"function delay() return math.random(1, {2 * scenario.pause_ms - 1}) end")
+    if scenario.upload:
+        script.append(f'wrk.method = "POST"; wrk.body = string.rep("x", {scenario.upload})')
+    if scenario.policies:
+        script.append(MANY_USERS)
+    if script:
+        tool += ["-s", job.write("load.lua", "\n".join(script))]
+    out = run([*tool, *request(job)], seconds)
+    count = int(field(r"(\d+) requests in", out))
+
+    def quantity(pattern: str, units: dict[str, float]) -> float:
+        text = field(pattern, out)
+        unit = text.lstrip("0123456789.")
+        return float(text.removesuffix(unit)) * units[unit]
+
+    read = quantity(r"(\S+)B read", {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40})
+    is_short = read * 1.01 < count * scenario.body  # wrk rounds what it prints
+    if "Non-2xx" in out or "Socket errors" in out or not count or is_short:
+        raise RunFailed(f"requests failed:\n{out}")
+    p50, p99 = (quantity(rf" {share}%\s+(\S+)", {"us": 1, "ms": 1e3, "s": 1e6}) for share in (50, 99))
+    return Tally(count, p50, p99)
+
+
+def h2load(job: Job, seconds: int) -> Tally:
+    scenario, log = job.scenario, job.folder / "latency.tsv"
+    log.unlink(missing_ok=True)
+    tool = [programs.system("h2load"), "-c4", f"-m{scenario.connections // 4}", f"-D{seconds}", f"--log-file={log}"]
+    if scenario.upload:
+        tool += ["-d", job.write("upload", "x" * scenario.upload)]
+    out = run([*tool, *request(job)], seconds)
+    count = int(field(r"(\d+) succeeded", out))
+    is_short = int(field(r"\((\d+)\) data", out)) < count * scenario.body
+    if int(field(r"(\d+) failed", out)) or int(field(r"(\d+) 3xx", out)) or not count or is_short:
+        raise RunFailed(f"requests failed:\n{out}")
+    times = sorted(int(line.split()[2]) for line in log.read_text().splitlines())
+    return Tally(count, times[len(times) // 2], times[len(times) * 99 // 100])
+
+
+def traffic(job: Job, seconds: int) -> Tally:
+    scenario = job.scenario
+    flags = [f"--body={scenario.body}", f"--callers={scenario.connections}", f"--seconds={seconds}"]
+    return Tally(**json.loads(run([programs.traffic(), "call", scenario.talk, str(OUTBOUND), *flags], seconds)))
+
+
+def request(job: Job) -> list[str]:
+    origin = "https://localhost" if job.scenario.layout == "gateway" else "http://127.0.0.1"
+    headers = [word for name, value in job.headers().items() for word in ("-H", f"{name}: {value}")]
+    return [*headers, f"{origin}:{OUTBOUND}{PATH}"]
+
+
+def run(tool: Command, seconds: int) -> str:
+    pinned = ["taskset", "-c", LOAD_CORE, *tool]
+    done = subprocess.run(pinned, capture_output=True, text=True, timeout=seconds + 30, check=False)
+    if done.returncode:
+        raise RunFailed(f"{tool[0]} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout

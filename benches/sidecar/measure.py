@@ -1,0 +1,79 @@
+"""One round of one scenario through one kind of proxy."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from http.client import HTTPException
+from subprocess import SubprocessError
+
+from . import load, probe
+from .application import application
+from .chores import chores
+from .job import INBOUND, OUTBOUND, Job, RunFailed
+from .processes import LOAD_CORE, Server, cpu_seconds, megabytes, proxy_cores, running
+from .proxies import PROXIES, Proxy, nginx
+
+Figures = dict[str, float]
+FAILURES = (RunFailed, OSError, HTTPException, SubprocessError)
+
+
+def serving(job: Job) -> AbstractContextManager[list[int]]:
+    return running([application(job)], LOAD_CORE, job.folder / "app.log")
+
+
+def caller(job: Job, proxy: Proxy) -> list[Server]:
+    return [Server(proxy.caller(job), OUTBOUND)]
+
+
+def callees(job: Job, proxy: Proxy) -> list[Server]:
+    return [Server(proxy.callee(job, version), port) for version, port in INBOUND.items()]
+
+
+def cast(job: Job, proxy: Proxy) -> tuple[list[Server], list[Server]]:
+    """The proxies that are measured, and those that count as part of the load."""
+    match job.scenario.layout:
+        case "mesh" | "gateway":
+            return caller(job, proxy) + callees(job, proxy), []
+        case "local":
+            return caller(job, proxy), []
+        case "to-envoy":
+            return caller(job, proxy), callees(job, PROXIES["envoy"])
+        case "from-envoy":
+            return callees(job, proxy), caller(job, PROXIES["envoy"])
+        case "handshakes":
+            return callees(job, proxy), [Server(nginx.handshaker(job), OUTBOUND)]
+
+
+@contextmanager
+def started(job: Job, proxy: Proxy) -> Iterator[list[int]]:
+    measured, others = cast(job, proxy)
+    with (
+        running(others, LOAD_CORE, job.folder / "others.log"),
+        running(measured, proxy_cores(job.scenario.workers), job.log) as pids,
+    ):
+        yield pids
+
+
+def measure(job: Job, proxy: Proxy, seconds: int) -> Figures:
+    scenario = job.scenario
+    with started(job, proxy) as pids:
+        if scenario.targets:
+            probe.use_every_target(job)
+        load.offer(job, scenario.warm_up_seconds)
+        before = cpu_seconds(pids)
+        with chores(job, proxy, pids[0]):
+            tally = load.offer(job, seconds)
+        figures = {
+            "cpu_us": (cpu_seconds(pids) - before) / tally.count * 1e6,
+            "rps": tally.count / seconds,
+            "p50_us": tally.p50_us,
+            "p99_us": tally.p99_us,
+            "peak_mb": max(megabytes(pid, peak=True) for pid in pids),
+        }
+        probe.check_answers(job)
+        if scenario.access_log:
+            probe.check_access_log(job, tally.count)
+        if scenario.swaps:
+            figures["swaps_per_s"] = proxy.swaps_made(job) / seconds
+            if figures["swaps_per_s"] < scenario.swaps / 2:
+                raise RunFailed(f"only {figures['swaps_per_s']:.0f} of {scenario.swaps} swaps a second took effect")
+        return figures

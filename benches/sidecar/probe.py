@@ -1,0 +1,61 @@
+"""Single requests, which show that the proxies did the whole job. Load generators see only status and size."""
+
+import ssl
+import subprocess
+from contextlib import closing
+from http.client import HTTPConnection, HTTPResponse, HTTPSConnection
+
+from . import programs
+from .application import answer
+from .job import OUTBOUND, PATH, Job, RunFailed
+
+
+def connect(job: Job) -> HTTPConnection:
+    if job.scenario.layout != "gateway":
+        return HTTPConnection("127.0.0.1", OUTBOUND, timeout=20)
+    trust = ssl.create_default_context(cafile=job.certs / "ca.pem")
+    return HTTPSConnection("localhost", OUTBOUND, timeout=20, context=trust)
+
+
+def ask(job: Job, connection: HTTPConnection, path: str = PATH, status: int = 200) -> HTTPResponse:
+    upload = b"x" * job.scenario.upload or None
+    connection.request("POST" if upload else "GET", path, upload, job.headers())
+    response = connection.getresponse()
+    body = response.read()
+    if response.status != status or (status == 200 and body != answer(job.scenario)):
+        raise RunFailed(f"wrong answer to {path}: {response.status} with {len(body)} bytes, {body[:200]!r}")
+    return response
+
+
+def use_every_target(job: Job) -> None:
+    """A target may have no metrics before its first request."""
+    with closing(connect(job)) as connection:
+        for prefix, _ in job.rules():
+            ask(job, connection, prefix)
+
+
+def check_answers(job: Job) -> None:
+    scenario = job.scenario
+    if scenario.talk not in ("http", "tcp"):
+        return  # `traffic call` compares every message
+    if scenario.h2:
+        upload = ["-d", str(job.folder / "upload")] if scenario.upload else []
+        headers = [f"-H{name}: {value}" for name, value in job.headers().items()]
+        command = [programs.system("nghttp"), *upload, *headers, f"http://127.0.0.1:{OUTBOUND}{PATH}"]
+        if subprocess.check_output(command, timeout=20) != answer(scenario):
+            raise RunFailed("wrong answer over HTTP/2")
+        return
+    with closing(connect(job)) as connection:
+        response = ask(job, connection)
+        if scenario.policies:
+            if response.getheader("x-served-by") != "mesh":
+                raise RunFailed("the answer's headers were not edited")
+            ask(job, connection, "/admin/users", status=403)
+
+
+def check_access_log(job: Job, requests: int) -> None:
+    """Each request passes two sidecars. The lines of the warm-up make up for those still in a buffer."""
+    with job.log.open("rb") as log:
+        lines = sum(b"/catalog/items/" in line for line in log)
+    if lines < 2 * requests:
+        raise RunFailed(f"only {lines} lines were logged for {requests} requests")

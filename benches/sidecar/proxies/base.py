@@ -1,0 +1,49 @@
+"""What the benchmark needs of a proxy."""
+
+from abc import ABC, abstractmethod
+from contextlib import closing
+from http.client import HTTPConnection
+
+from ..job import ADMIN, Command, Job
+from ..scenarios import Scenario
+
+
+class Proxy(ABC):
+    metrics_path = "/metrics"
+
+    @abstractmethod
+    def caller(self, job: Job) -> Command:
+        """Writes the configuration of the proxy that the load meets first."""
+
+    @abstractmethod
+    def callee(self, job: Job, version: str) -> Command:
+        """Writes the configuration of the sidecar in front of the application."""
+
+    def can_do(self, scenario: Scenario) -> bool:
+        return True
+
+    def set_canary(self, job: Job, pid: int, percent: int) -> None:
+        """Changes v2's share in the running caller."""
+        raise NotImplementedError
+
+    def swaps_made(self, job: Job) -> int:
+        """How many of those changes the caller says that it put in force."""
+        raise NotImplementedError
+
+
+class Multiplexer(Proxy):
+    """A peer that is measured twice: with HTTP/1.1 between its sidecars, and with HTTP/2."""
+
+    def __init__(self, *, multiplex: bool = False) -> None:
+        self.multiplex = multiplex
+
+    def can_do(self, scenario: Scenario) -> bool:
+        if self.multiplex:
+            return scenario.talk != "tcp" and scenario.layout in ("mesh", "gateway")
+        return not (scenario.h2 and scenario.layout in ("mesh", "gateway"))
+
+
+def admin_page(path: str) -> bytes:
+    with closing(HTTPConnection("127.0.0.1", ADMIN["caller"], timeout=30)) as connection:
+        connection.request("GET", path)
+        return connection.getresponse().read()

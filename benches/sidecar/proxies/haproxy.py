@@ -1,0 +1,104 @@
+"""HAProxy."""
+
+import socket
+
+from .. import programs
+from ..job import ADMIN, INBOUND, OUTBOUND, WEIGHTS, Command, Job
+from ..scenarios import Scenario
+from .base import Multiplexer
+
+
+class HAProxy(Multiplexer):
+    swaps = 0
+
+    def caller(self, job: Job) -> Command:
+        self.swaps = 0
+        scenario, plain = job.scenario, cleartext(job.scenario)
+        edge = f"ssl crt {job.certs}/localhost.both.pem" if scenario.layout == "gateway" else plain
+        lines = [f"stats socket {job.folder}/haproxy.sock level admin"] if scenario.swaps else []
+        lines += [defaults(scenario), "frontend outbound", f"bind 127.0.0.1:{OUTBOUND} {edge}"]
+        if scenario.talk == "tcp":
+            lines += ["default_backend all", "backend all", *self.servers(job, "v1"), *self.servers(job, "v2")]
+            return command(job, "out", lines)
+        if scenario.routes:
+            # A map is a tree or, for patterns, a list with a cache: either beats a rule for each route.
+            lookup = {"prefix": "path,map_beg", "header": "req.hdr(x-tenant),map_str", "regex": "path,map_reg"}
+            form = "^{}$ {}\n" if scenario.match == "regex" else "{} {}\n"
+            table = job.write("routes.map", "".join(form.format(*rule) for rule in job.rules()))
+            lines.append(f"http-request set-var(req.target) {lookup[scenario.match]}({table})")
+            lines.append("use_backend %[var(req.target)] if { var(req.target) -m found }")
+        lines.append("use_backend v2 if { req.hdr(x-user-group) -m str beta }")
+        if scenario.policies:
+            lines += ["http-request set-header x-mesh bench", "http-request del-header x-debug"]
+            lines += ["http-response set-header x-served-by mesh"]
+            lines += [f"use_backend v2 if {{ rand(100) lt {WEIGHTS['v2']} }}", "default_backend v1"]
+        else:
+            lines += ["default_backend split", "backend split", "balance roundrobin"]
+            lines += [
+                f"{server} weight {WEIGHTS[version]}" for version in WEIGHTS for server in self.servers(job, version)
+            ]
+        for name, version in job.subsets().items():
+            lines += [f"backend {name}", *self.servers(job, version)]
+            if scenario.policies:
+                lines += ["balance hdr(x-user-id)", "hash-type consistent", "retries 2", "retry-on conn-failure 503"]
+        if scenario.targets:
+            lines += ["frontend metrics", f"bind 127.0.0.1:{ADMIN['caller']}"]
+            lines.append("http-request use-service prometheus-exporter")
+        return command(job, "out", lines)
+
+    def callee(self, job: Job, version: str) -> Command:
+        scenario = job.scenario
+        tls = f"ssl crt {job.certs}/my-app.both.pem ca-file {job.certs}/ca.pem verify required {self.alpn(scenario)}"
+        lines = []
+        if scenario.layout == "handshakes":  # nobody resumes, so sessions would be kept in vain
+            lines += ["tune.ssl.cachesize 0", "ssl-default-bind-options no-tls-tickets"]
+        lines += [defaults(scenario), "listen inbound", f"bind {job.callee_host}:{INBOUND[version]} {tls}"]
+        if scenario.policies:
+            lines.append("http-request deny unless { ssl_c_s_dn(cn) -m str web } { method GET } { path_beg /catalog/ }")
+        return command(job, version, [*lines, f"server app 127.0.0.1:{job.app_port} {cleartext(scenario)}"])
+
+    def servers(self, job: Job, version: str) -> list[str]:
+        tls = f"ssl crt {job.certs}/web.both.pem ca-file {job.certs}/ca.pem verify required sni str(my-app)"
+        how = cleartext(job.scenario) if job.scenario.layout == "local" else f"{tls} {self.alpn(job.scenario)}"
+        return [f"server {version}-{n} {host}:{port} {how}" for n, (host, port) in enumerate(job.endpoints(version))]
+
+    def alpn(self, scenario: Scenario) -> str:
+        return "" if scenario.talk == "tcp" else "alpn h2" if self.multiplex or scenario.h2 else "alpn http/1.1"
+
+    def set_canary(self, job: Job, pid: int, percent: int) -> None:
+        with socket.socket(socket.AF_UNIX) as admin:
+            admin.settimeout(10)
+            admin.connect(str(job.folder / "haproxy.sock"))
+            admin.sendall(f"set weight split/v1-0 {100 - percent}; set weight split/v2-0 {percent}\n".encode())
+            with admin.makefile("rb") as complaints:
+                self.swaps += not complaints.read().strip()
+
+    def swaps_made(self, job: Job) -> int:
+        return self.swaps
+
+
+def cleartext(scenario: Scenario) -> str:
+    return "proto h2" if scenario.h2 else ""
+
+
+def defaults(scenario: Scenario) -> str:
+    mode = "mode tcp" if scenario.talk == "tcp" else "mode http\nhttp-reuse always"
+    log = "log stdout format raw local0\noption httplog" if scenario.access_log else ""
+    return f"defaults\n{mode}\n{log}\ntimeout connect 5s\ntimeout client 60s\ntimeout server 60s"
+
+
+def command(job: Job, name: str, lines: list[str]) -> Command:
+    """`lines` begin inside the global section."""
+    scenario = job.scenario
+    head = [
+        "global",
+        f"nbthread {scenario.workers}",
+        f"maxconn {max(6000, scenario.connections + 100)}",
+        "no strict-limits",  # it asks for two files a connection, which idle ones do not need
+        "ssl-default-bind-ciphersuites TLS_AES_128_GCM_SHA256",
+        "tune.h2.initial-window-size 1048576",
+    ]
+    if scenario.bulk:
+        size = 262144 if max(scenario.body, scenario.upload) > 65536 else 65536
+        head += [f"tune.bufsize {size}", f"tune.h2.max-frame-size {size // 2}"]
+    return [programs.system("haproxy"), "-db", "-f", job.write(f"haproxy-{name}.cfg", "\n".join([*head, *lines, ""]))]

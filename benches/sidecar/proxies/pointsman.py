@@ -1,0 +1,106 @@
+"""Pointsman, on its default settings."""
+
+import json
+import os
+import signal
+from typing import Any
+
+from .. import programs
+from ..job import ADMIN, CALLER_INBOUND, INBOUND, OUTBOUND, WEIGHTS, Command, Job
+from .base import Proxy
+
+Json = dict[str, Any]
+
+
+class Pointsman(Proxy):
+    def caller(self, job: Job) -> Command:
+        if job.scenario.layout == "local":
+            return command(job, "caller", "local", "--listen", f"127.0.0.1:{OUTBOUND}", "--service", "my-app")
+        return command(job, "caller", "sidecar", "--for", "web-1", "--certs", str(job.certs))
+
+    def callee(self, job: Job, version: str) -> Command:
+        return command(job, version, "sidecar", "--for", f"my-app-{version}-0", "--certs", str(job.certs))
+
+    def set_canary(self, job: Job, pid: int, percent: int) -> None:
+        job.write("mesh-caller/splitter.json", json.dumps(splitter(percent)))
+        os.kill(pid, signal.SIGHUP)  # without it, changes this close together count as one
+
+    def swaps_made(self, job: Job) -> int:
+        return job.log.read_text().count(" is in force") - 1 - len(INBOUND)
+
+
+def command(job: Job, party: str, *words: str) -> Command:
+    """Each party has its own copy of the files, so that a change reaches the caller alone, as with the peers."""
+    mesh, scenario = f"mesh-{party}", job.scenario
+    job.write(f"{mesh}/entries.yaml", "\n---\n".join(map(json.dumps, entries(job))))
+    job.write(f"{mesh}/services.json", json.dumps({"services": services(job)}))
+    if scenario.talk != "tcp":
+        job.write(f"{mesh}/splitter.json", json.dumps(splitter(WEIGHTS["v2"])))
+    flags = ["--config", str(job.folder / mesh), "--workers", str(scenario.workers), "--admin", str(ADMIN[party])]
+    return [programs.pointsman(), *words, *flags, *(["--access-log", "-"] if scenario.access_log else [])]
+
+
+def entry(kind: str, **spec: Any) -> Json:
+    return {"apiVersion": "consul.hashicorp.com/v1alpha1", "kind": kind, "metadata": {"name": "my-app"}, "spec": spec}
+
+
+def splitter(canary: int) -> Json:
+    splits = [{"weight": 100 - canary, "serviceSubset": "v1"}, {"weight": canary, "serviceSubset": "v2"}]
+    return entry("ServiceSplitter", splits=splits)
+
+
+def entries(job: Job) -> list[Json]:
+    scenario = job.scenario
+    if scenario.talk == "tcp":
+        return [entry("ServiceDefaults", protocol="tcp")]
+    subsets = {name: {"filter": f'Service.Meta.version == "{version}"'} for name, version in job.subsets().items()}
+    resolver = entry("ServiceResolver", subsets=subsets)
+    defaults = entry("ServiceDefaults", protocol="grpc" if scenario.grpc else "http2" if scenario.h2 else "http")
+    if not scenario.policies:
+        return [defaults, resolver, router(job)]
+    by_user = [{"field": "header", "fieldValue": "x-user-id"}]
+    resolver["spec"]["loadBalancer"] = {"policy": "ring_hash", "hashPolicies": by_user}
+    permissions = [
+        {"action": "allow", "http": {"pathPrefix": "/catalog/", "methods": ["GET"]}},
+        {"action": "deny", "http": {"pathPrefix": "/"}},
+    ]
+    sources = [{"name": "web", "permissions": permissions}, {"name": "*", "action": "deny"}]
+    return [
+        defaults,
+        resolver,
+        router(job),
+        entry("ServiceIntentions", destination={"name": "my-app"}, sources=sources),
+    ]
+
+
+def router(job: Job) -> Json:
+    def route(match: Json, **destination: Any) -> Json:
+        return {"match": {"http": match}, "destination": destination}
+
+    def match(text: str) -> Json:
+        if job.scenario.match == "header":
+            return {"header": [{"name": "x-tenant", "exact": text}]}
+        return {"pathRegex" if job.scenario.match == "regex" else "pathPrefix": text}
+
+    routes = [route(match(text), serviceSubset=target) for text, target in job.rules()]
+    routes.append(route({"header": [{"name": "x-user-group", "exact": "beta"}]}, serviceSubset="v2"))
+    if job.scenario.policies:
+        retries = {"numRetries": 2, "retryOnConnectFailure": True, "retryOnStatusCodes": [503]}
+        request = {"set": {"x-mesh": "bench"}, "remove": ["x-debug"]}
+        response = {"set": {"x-served-by": "mesh"}}
+        routes.append(route({"pathPrefix": "/"}, **retries, requestHeaders=request, responseHeaders=response))
+    return entry("ServiceRouter", routes=routes)
+
+
+def services(job: Job) -> list[Json]:
+    def instance(name: str, address: str, sidecar: Json, **fields: Any) -> Json:
+        where = {"address": address, "port": job.app_port, "connect": {"sidecar_service": sidecar}}
+        return {"name": name, **where, **fields}
+
+    upstreams = [{"destination_name": "my-app", "local_bind_port": OUTBOUND}]
+    found = [instance("web", "127.0.0.1", {"port": CALLER_INBOUND, "proxy": {"upstreams": upstreams}}, id="web-1")]
+    for version, port in INBOUND.items():
+        sidecar = {"port": port, "proxy": {"config": {"bind_address": job.callee_host}}}
+        for n, (address, _) in enumerate(job.endpoints(version)):
+            found.append(instance("my-app", address, sidecar, id=f"my-app-{version}-{n}", meta={"version": version}))
+    return found
