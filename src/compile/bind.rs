@@ -55,7 +55,13 @@ pub fn bind(plan: &Plan, dialing: &Dialing, catalog: &Catalog, datacenter: &str)
         let mirror = Mirror { share: rule.share, leg: binder.leg(leg) };
         routes[rule.routes.clone()].iter_mut().for_each(|route| route.mirrors.push(mirror.clone()));
     }
-    Chain::new(plan.service.clone(), protocol, routes)
+    let mut chain = Chain::new(plan.service.clone(), protocol, routes);
+    for rollout in plan.splits.iter().rev().filter_map(|splits| splits.drawing.rollout.as_ref()) {
+        if !chain.rollouts.contains(rollout) {
+            chain.rollouts.push(rollout.clone());
+        }
+    }
+    chain
 }
 
 struct Binder<'a> {

@@ -169,6 +169,7 @@ impl Planner<'_> {
             }
             all.legs.extend(inner.legs.iter().map(|leg| leg.under(split)));
             all.drawing.sticky = all.drawing.sticky.or_else(|| inner.drawing.sticky.clone());
+            all.drawing.rollout = all.drawing.rollout.or_else(|| inner.drawing.rollout.clone());
             all.drawing.redistribute |= inner.drawing.redistribute;
         }
         path.pop();

@@ -41,6 +41,7 @@ pub enum Code {
     UnknownDocument,
     InvalidEntry,
     InvalidInstance,
+    InvalidRollout,
     Duplicate,
     ProtocolMismatch,
     ProtocolNotL7,

@@ -14,6 +14,7 @@ macro_rules! records {
     )*};
 }
 
+pub mod argo;
 mod chain;
 mod defaults;
 mod diagnostic;
@@ -23,6 +24,7 @@ mod instance;
 mod intentions;
 mod origin;
 mod tls;
+mod progress;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -36,6 +38,7 @@ pub use instance::*;
 pub use intentions::*;
 pub use origin::*;
 pub use tls::*;
+pub use progress::*;
 
 /// All that a source knows at one moment. Whatever did not change should be the same `Arc` as last time.
 #[derive(Clone, Debug, Default)]

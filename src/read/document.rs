@@ -55,8 +55,7 @@ fn kubernetes_object(file: &File, node: &Node, found: &mut Snapshot) -> Outcome 
     let mut reading = Reading::new(file, Code::InvalidEntry);
     // Two objects with no `---` between them: skipping the first would drop the second.
     if node.pairs().iter().filter(|(key, _)| key == "kind").count() > 1 {
-        let error = Diagnostic::error(Code::Syntax, "`kind` is set twice in one document");
-        return Err(error.at("kind").hint("is a `---` between two objects missing?").into());
+        return Err(kind_twice().into());
     }
     if let Some(items) = node.get("items").filter(|_| kind.ends_with("List")) {
         read(file, items, found);
@@ -86,6 +85,11 @@ fn kubernetes_object(file: &File, node: &Node, found: &mut Snapshot) -> Outcome 
         _ => ServiceName::new(DEFAULT_NAMESPACE, &name),
     };
     declare(reading, node, spec.map(|spec| Entry { name, meta, spec }), found)
+}
+
+pub(super) fn kind_twice() -> Diagnostic {
+    let error = Diagnostic::error(Code::Syntax, "`kind` is set twice in one document");
+    error.at("kind").hint("is a `---` between two objects missing?")
 }
 
 /// Objects of other API groups, such as Deployments, share folders with entries and are skipped.

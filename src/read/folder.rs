@@ -129,7 +129,7 @@ impl KnownFile {
     }
 }
 
-fn read_bytes(path: &Path) -> Result<Vec<u8>, Box<Diagnostic>> {
+pub(super) fn read_bytes(path: &Path) -> Result<Vec<u8>, Box<Diagnostic>> {
     let mut bytes = Vec::new();
     let size = fs::File::open(path).and_then(|file| match file.metadata()?.len() {
         size if size > MAX_FILE_BYTES => Ok(size),
@@ -145,7 +145,7 @@ fn read_bytes(path: &Path) -> Result<Vec<u8>, Box<Diagnostic>> {
     Ok(bytes)
 }
 
-fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
+pub(super) fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
     in_file(path, Diagnostic::error(Code::Unreadable, format!("cannot read it: {error}")))
 }
 

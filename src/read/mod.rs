@@ -2,6 +2,7 @@
 //!
 //! Each format is parsed into one [`tree`]. `document` tells what each document in it is, and `decode` fills the model.
 
+mod argo;
 mod decode;
 mod definition;
 mod document;
@@ -14,7 +15,9 @@ use std::borrow::Cow;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use argo::{add_manifests, manifests};
 pub use folder::{FileSet, walk};
+pub use tree::same_key;
 
 use crate::model::{Code, Diagnostic, Severity, Snapshot};
 use tree::{Lines, Node, SyntaxError};
@@ -43,11 +46,19 @@ impl Format {
 ///
 /// `unknown_fields` is an error for what people write, and a warning for what a newer Consul may send.
 pub fn read(name: &str, format: Format, bytes: &[u8], unknown_fields: Severity) -> Snapshot {
+    read_documents(name, format, bytes, unknown_fields, document::read_all)
+        .unwrap_or_else(|diagnostic| Snapshot { diagnostics: vec![*diagnostic], ..Snapshot::default() })
+}
+
+fn read_documents<T>(
+    name: &str,
+    format: Format,
+    bytes: &[u8],
+    unknown_fields: Severity,
+    read_all: impl FnOnce(&decode::File, &[Node]) -> T,
+) -> Result<T, Box<Diagnostic>> {
     let file: Arc<str> = name.into();
-    let only = |diagnostic| Snapshot {
-        diagnostics: vec![Diagnostic { file: Some(file.clone()), ..diagnostic }],
-        ..Snapshot::default()
-    };
+    let only = |diagnostic| Err(Box::new(Diagnostic { file: Some(file.clone()), ..diagnostic }));
     let (mut text, ..) = encoding_rs::UTF_8.decode(bytes);
     if text.contains('\r') {
         text = text.replace("\r\n", "\n").replace('\r', "\n").into();
@@ -68,7 +79,7 @@ pub fn read(name: &str, format: Format, bytes: &[u8], unknown_fields: Severity) 
         }
         Ok(documents) => {
             let file = decode::File { name: file, lines, repeats_merge: format == Format::Hcl, unknown_fields };
-            document::read_all(&file, &documents)
+            Ok(read_all(&file, &documents))
         }
         Err(SyntaxError { at, code, cause }) => {
             only(Diagnostic { line: Some(lines.of(at)), ..Diagnostic::error(code, cause) })

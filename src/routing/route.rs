@@ -10,11 +10,14 @@ use super::index::RouteIndex;
 use super::{HashPolicy, HeaderEdits, Matcher, Protocol, RetryPolicy, Subject, Target};
 use crate::identity::ServiceName;
 use crate::message::Head;
+use crate::model::Progress;
 
 #[derive(Debug)]
 pub struct Chain {
     pub service: ServiceName,
     pub protocol: Protocol,
+    /// Those that set its weights, the service's own first.
+    pub rollouts: Vec<Arc<Progress>>,
     routes: Vec<Route>,
     index: RouteIndex,
     targets: Vec<Arc<Target>>,
@@ -81,7 +84,7 @@ impl Chain {
         let all_targets = routes.iter().flat_map(Route::targets);
         let targets = all_targets.filter(|target| seen.insert(target.fingerprint())).cloned().collect();
         let index = RouteIndex::new(&routes.iter().map(|route| &route.matcher).collect::<Vec<_>>());
-        Self { service, protocol, routes, index, targets }
+        Self { service, protocol, rollouts: Vec::new(), routes, index, targets }
     }
 
     pub fn routes(&self) -> &[Route] {

@@ -4,7 +4,7 @@ mod chain;
 mod check;
 mod explain;
 mod instances;
-mod output;
+pub(super) mod output;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::{Report, invalid};
-use crate::model::{Entry, GoDuration, Kind, Reference};
+use crate::model::{Entry, GoDuration, Kind, Progress, Reference};
 use crate::routing::{InjectedFault, Route, Share, Subject};
 
 pub const STICKY: &str = "pointsman-sticky";
@@ -13,9 +13,10 @@ pub const MIRROR: &str = "pointsman-mirror";
 pub const FAULT: &str = "pointsman-fault";
 pub const FORWARD_ADDRESS: &str = "pointsman-forward-address";
 
-const KEYS: [(&str, Kind); 5] = [
+const KEYS: [(&str, Kind); 6] = [
     (STICKY, Kind::ServiceSplitter),
     (REDISTRIBUTE, Kind::ServiceSplitter),
+    (Progress::KEY, Kind::ServiceSplitter),
     (MIRROR, Kind::ServiceRouter),
     (FAULT, Kind::ServiceRouter),
     (FORWARD_ADDRESS, Kind::ServiceDefaults),
@@ -60,6 +61,11 @@ pub fn sticky(entry: &Entry, report: &mut Report) -> Option<Subject> {
         _ => Err("expected header:NAME or cookie:NAME"),
     };
     report.accept(&format!("meta.{STICKY}"), subject)
+}
+
+/// It is only shown, so one that cannot be read must not hold back the weights beside it.
+pub fn progress(entry: &Entry) -> Option<Progress> {
+    serde_json::from_str(entry.meta.get(Progress::KEY)?).ok()
 }
 
 pub fn mirrors(entry: &Entry, routes: usize, report: &mut Report) -> Vec<MirrorRule> {

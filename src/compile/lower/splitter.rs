@@ -1,7 +1,9 @@
 //! ServiceSplitter.
 
+use std::sync::Arc;
+
 use super::{Lower, Report, extensions, header_edits};
-use crate::model::{Entry, ServiceSplitter, Split, is_unset, referenced};
+use crate::model::{Entry, Progress, ServiceSplitter, Split, is_unset, referenced};
 use crate::routing::Subject;
 
 /// How a leg is drawn.
@@ -9,6 +11,8 @@ use crate::routing::Subject;
 pub struct Drawing {
     pub sticky: Option<Subject>,
     pub redistribute: bool,
+    /// The rollout that sets the weights.
+    pub rollout: Option<Arc<Progress>>,
 }
 
 impl Lower for ServiceSplitter {
@@ -35,6 +39,7 @@ impl Lower for ServiceSplitter {
         Drawing {
             sticky: extensions::sticky(entry, report),
             redistribute: extensions::switch(entry, extensions::REDISTRIBUTE, report),
+            rollout: extensions::progress(entry).map(Arc::new),
         }
     }
 }

@@ -1,0 +1,226 @@
+//! Argo's Rollout and AnalysisTemplate, as they are written.
+//!
+//! The numbers of a metric are text here, because `{{args.NAME}}` may stand in any of them.
+
+use std::collections::BTreeMap;
+
+use serde::de::IgnoredAny;
+
+use super::{Declared, Diagnostic, Labels, Subject};
+use crate::identity::ServiceName;
+
+/// Declares structs whose fields are all optional. Those after `..` are accepted and mean nothing to us.
+macro_rules! objects {
+    ($($(#[$doc:meta])* pub struct $name:ident {
+        $($(#[$attr:meta])* pub $field:ident: $type:ty,)* $(.. $($ignored:ident)*)?
+    })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Default, serde::Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        pub struct $name {
+            $($(#[$attr])* pub $field: $type,)*
+            $($(pub $ignored: Option<IgnoredAny>,)*)?
+        }
+    )*};
+}
+
+/// What some files hold.
+#[derive(Default)]
+pub struct Manifests {
+    pub rollouts: Vec<Declared<Object<Rollout>>>,
+    pub templates: Vec<Declared<Object<AnalysisTemplate>>>,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Object<T> {
+    pub kind: String,
+    pub name: String,
+    pub spec: T,
+    /// Each scalar of the document by its path, such as `metadata.labels.app`.
+    pub scalars: Labels,
+}
+
+impl<T> Subject for Object<T> {
+    fn title(&self) -> String {
+        format!("{} {}", self.kind, self.name)
+    }
+
+    fn owner(&self) -> Option<ServiceName> {
+        None
+    }
+}
+
+objects! {
+    pub struct Rollout {
+        pub strategy: Strategy,
+        pub paused: bool,
+        pub progress_deadline_seconds: u32,
+        pub revision_history_limit: Option<u32>,
+        .. analysis min_ready_seconds progress_deadline_abort replicas restart_at rollback_window selector template
+           workload_ref
+    }
+
+    pub struct Strategy {
+        pub canary: Option<Canary>,
+        pub blue_green: Option<BlueGreen>,
+    }
+
+    pub struct Canary {
+        pub steps: Vec<Step>,
+        pub stable_service: String,
+        pub canary_service: String,
+        pub traffic_routing: TrafficRouting,
+        pub analysis: Option<Analysis>,
+        .. abort_scale_down_delay_seconds anti_affinity canary_metadata dynamic_stable_scale max_surge max_unavailable
+           min_pods_per_replica_set ping_pong replica_progress_threshold scale_down_delay_revision_limit
+           scale_down_delay_seconds stable_metadata
+    }
+
+    pub struct BlueGreen {
+        pub active_service: String,
+        pub preview_service: String,
+        pub auto_promotion_enabled: Option<bool>,
+        pub auto_promotion_seconds: u32,
+        pub pre_promotion_analysis: Option<Analysis>,
+        pub post_promotion_analysis: Option<Analysis>,
+        .. abort_scale_down_delay_seconds active_metadata anti_affinity max_unavailable preview_metadata
+           preview_replica_count scale_down_delay_revision_limit scale_down_delay_seconds
+    }
+
+    pub struct TrafficRouting {
+        pub plugins: BTreeMap<String, super::FreeForm>,
+        pub nginx: Nginx,
+        pub max_traffic_weight: u32,
+        .. alb ambassador apisix app_mesh istio managed_routes smi traefik
+    }
+
+    pub struct Nginx {
+        pub annotation_prefix: String,
+        pub additional_ingress_annotations: Labels,
+        pub canary_ingress_annotations: Labels,
+        .. stable_ingress stable_ingresses
+    }
+
+    pub struct Step {
+        pub set_weight: Option<u32>,
+        pub pause: Option<Pause>,
+        pub analysis: Option<Analysis>,
+        pub set_header_route: Option<HeaderRoute>,
+        pub set_mirror_route: Option<MirrorRoute>,
+        .. set_canary_scale experiment plugin
+    }
+
+    pub struct Pause {
+        pub duration: String,
+    }
+
+    pub struct HeaderRoute {
+        pub name: String,
+        pub r#match: Vec<HeaderRule>,
+    }
+
+    pub struct HeaderRule {
+        pub header_name: String,
+        pub header_value: TextMatch,
+    }
+
+    pub struct TextMatch {
+        pub exact: String,
+        pub prefix: String,
+        pub regex: String,
+    }
+
+    pub struct MirrorRoute {
+        pub name: String,
+        pub r#match: Vec<MirrorRule>,
+        pub percentage: Option<f64>,
+    }
+
+    pub struct MirrorRule {
+        pub method: Option<TextMatch>,
+        pub path: Option<TextMatch>,
+        pub headers: BTreeMap<String, TextMatch>,
+    }
+
+    pub struct Analysis {
+        pub templates: Vec<TemplateReference>,
+        pub args: Vec<Argument>,
+        pub dry_run: Vec<DryRun>,
+        pub starting_step: u32,
+        .. analysis_run_metadata measurement_retention
+    }
+
+    pub struct TemplateReference {
+        pub template_name: String,
+        pub cluster_scope: bool,
+    }
+
+    pub struct Argument {
+        pub name: String,
+        pub value: Option<String>,
+        pub value_from: ValueFrom,
+    }
+
+    pub struct ValueFrom {
+        pub pod_template_hash_value: String,
+        pub field_ref: FieldRef,
+        .. secret_key_ref
+    }
+
+    pub struct FieldRef {
+        pub field_path: String,
+    }
+
+    pub struct DryRun {
+        pub metric_name: String,
+    }
+
+    pub struct AnalysisTemplate {
+        pub args: Vec<Argument>,
+        pub metrics: Vec<Metric>,
+        pub templates: Vec<TemplateReference>,
+        pub dry_run: Vec<DryRun>,
+        .. measurement_retention
+    }
+
+    pub struct Metric {
+        pub name: String,
+        pub provider: Provider,
+        pub success_condition: String,
+        pub failure_condition: String,
+        pub initial_delay: String,
+        pub interval: String,
+        pub count: String,
+        pub failure_limit: String,
+        pub inconclusive_limit: String,
+        pub consecutive_error_limit: String,
+        pub consecutive_success_limit: String,
+    }
+
+    pub struct Provider {
+        pub prometheus: Option<Prometheus>,
+        .. cloud_watch datadog graphite influxdb job kayenta new_relic plugin skywalking wavefront web
+    }
+
+    pub struct Prometheus {
+        pub address: String,
+        pub query: String,
+        pub timeout: String,
+        pub headers: Vec<Header>,
+        pub insecure: bool,
+        pub range_query: Option<RangeQuery>,
+        pub authentication: BTreeMap<String, super::FreeForm>,
+    }
+
+    pub struct Header {
+        pub key: String,
+        pub value: String,
+    }
+
+    pub struct RangeQuery {
+        pub start: String,
+        pub end: String,
+        pub step: String,
+    }
+}

@@ -1,0 +1,30 @@
+//! How far a rollout has come. Its runner leaves this on the splitter, so every source brings it to the proxies.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    pub name: String,
+    /// `Progressing`, `Paused`, `Healthy` or `Degraded`.
+    pub phase: String,
+    /// From 1.
+    pub step: usize,
+    pub steps: usize,
+    /// The canary's, in percent.
+    pub weight: f64,
+    /// The number of the stable revision.
+    pub revision: u32,
+    pub message: String,
+    /// When this step or phase began, in RFC 3339.
+    pub since: String,
+}
+
+impl Progress {
+    /// The annotation, or key of `Meta`, that holds it as JSON.
+    pub const KEY: &str = "pointsman-rollout";
+
+    pub fn is_under_way(&self) -> bool {
+        matches!(&*self.phase, "Progressing" | "Paused")
+    }
+}
