@@ -23,8 +23,8 @@ mod entry;
 mod instance;
 mod intentions;
 mod origin;
-mod tls;
 mod progress;
+mod tls;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -37,8 +37,8 @@ pub use entry::*;
 pub use instance::*;
 pub use intentions::*;
 pub use origin::*;
-pub use tls::*;
 pub use progress::*;
+pub use tls::*;
 
 /// All that a source knows at one moment. Whatever did not change should be the same `Arc` as last time.
 #[derive(Clone, Debug, Default)]
