@@ -38,7 +38,7 @@ pub struct Credentials {
 impl Authority {
     /// A new ECDSA P-256 root.
     pub fn generate(trust_domain: &str, lifetime: Duration) -> Result<Self> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         // Two roots are trusted side by side during a rotation, and OpenSSL tells them apart by name.
         let mut params = params(&format!("Pointsman CA {:016x}", fastrand::u64(..)), lifetime)?;
         params.subject_alt_names = vec![SanType::URI(format!("spiffe://{trust_domain}").try_into()?)];
@@ -77,7 +77,7 @@ impl Authority {
 
     /// A leaf with a new key.
     pub fn issue(&self, id: &SpiffeId, lifetime: Duration) -> Result<Credentials> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Credentials {
             certificate: self.sign(&key.subject_public_key_info(), id, lifetime)?,
             key: key.serialize_pem(),
@@ -120,6 +120,11 @@ impl Authority {
         verifier.verify_client_cert(leaf.der(), &[], UnixTime::now()).context("sidecars would refuse its leaves")?;
         Ok(())
     }
+}
+
+/// P-256 by name: rcgen's default is P-384, which is slower, and which a calling Envoy refuses by default.
+pub fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
 
 fn params(common_name: &str, lifetime: Duration) -> Result<CertificateParams> {

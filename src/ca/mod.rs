@@ -6,7 +6,7 @@ mod leaf;
 mod rotation;
 mod state;
 
-pub use authority::{Authority, Credentials};
+pub use authority::{Authority, Credentials, new_key};
 pub use folder::{Folder, MeshName};
 pub use leaf::Leaf;
 pub use rotation::{Signer, Stage};

@@ -107,7 +107,24 @@ impl<'a> State<'a> {
                 SyntaxError { at, code: Code::Limit, cause: too_many_aliases() }
             }
             Some(cause) => SyntaxError { at, code: Code::Limit, cause: cause.into() },
-            None => SyntaxError { at, code: Code::Syntax, cause: message.into() },
+            None => SyntaxError { at, code: Code::Syntax, cause: format!("{message}{}", self.likely_cause(at)) },
+        }
+    }
+
+    /// What copying from a page leaves in a line, and its reader cannot see or takes for granted.
+    fn likely_cause(&self, at: usize) -> &'static str {
+        let (before, after) = self.text.split_at_checked(at).unwrap_or_default();
+        let line = after.lines().next().unwrap_or_default();
+        if line.starts_with("```") {
+            "; this line is a Markdown fence"
+        } else if line.contains('\u{a0}') {
+            "; this line has a no-break space"
+        } else if before.lines().next_back().is_some_and(|previous| previous.contains('\u{a0}')) {
+            "; the line before has a no-break space"
+        } else if line.trim_start_matches(' ').starts_with('\t') && !self.text.trim_start().starts_with(['{', '[']) {
+            "; this line is indented with a tab, and YAML needs spaces"
+        } else {
+            ""
         }
     }
 

@@ -33,6 +33,9 @@ fn a_broken_file_is_named_with_its_line() {
     let two_objects = entry("Mesh", "mesh", "") + &entry("Mesh", "mesh", "")[4..];
     for (name, text, expected) in [
         ("a.yaml", "a: 1\nb: [\nc: }", "syntax a.yaml:3"),
+        ("a.yaml", "a:\n\tb: 1", "syntax a.yaml:2 …indented with a tab"),
+        ("a.yaml", "a:\u{a0}1\nb: 2", "syntax a.yaml:2 …no-break space"),
+        ("a.json", "```json\n{}\n```", "syntax a.json:1 …Markdown fence"),
         ("a.json", "{\n\"a\": 1\n\"b\": 2}", "syntax a.json:3"),
         ("a.hcl", "Kind = \"mesh\"\nTLS {\n", "syntax a.hcl:2 …never closed"),
         ("a.hcl", "\nKind = mesh", "syntax a.hcl:2 …needs quotes"),

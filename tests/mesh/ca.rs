@@ -24,6 +24,15 @@ fn files(mesh: &Mesh, folder: &str) -> Vec<String> {
 }
 
 #[tokio::test]
+async fn roots_and_leaves_have_p_256_keys() {
+    let mesh = Mesh::new("http").await;
+    mesh.run("ca issue web").await.success();
+    for file in ["ca.pem", "web.pem"] {
+        assert_eq!(inspect(&mesh, file, |certificate| certificate.public_key().parsed().unwrap().key_size()), 256);
+    }
+}
+
+#[tokio::test]
 async fn keys_are_private_and_the_cas_is_kept_apart() {
     let mesh = Mesh::new("http").await;
     mesh.run("ca issue web my.app").await.success();

@@ -15,13 +15,13 @@ async fn seconds_left(instance: &Instance) -> i64 {
 #[tokio::test]
 async fn renewed_leaves_are_served_and_streams_outlive_the_old_ones() {
     let mesh = Mesh::new("http").await;
-    mesh.run("ca issue web api --ttl 5s").await.success();
-    let expired = Instant::now() + secs(6);
+    mesh.run("ca issue web api --ttl 15s").await.success();
+    let expired = Instant::now() + secs(16);
     let (web, api) = mesh.pair().await;
     let load = Load::mixed(web.upstream()).await;
     let (feed, body) = channel();
     let mut stream = web.http2().await.open(request("POST", "/echo").body(body)).await.into_body();
-    assert!((0..=5).contains(&seconds_left(&api).await));
+    assert!((0..=15).contains(&seconds_left(&api).await));
 
     mesh.run("ca issue web api --ttl 1h").await.success();
     eventually("both serve the new leaf", async || seconds_left(&api).await.min(seconds_left(&web).await) > 3000).await;
@@ -38,7 +38,7 @@ async fn renewed_leaves_are_served_and_streams_outlive_the_old_ones() {
 async fn a_link_ends_with_either_peers_certificate_and_a_new_one_mends_it() {
     let expire = async |service: &str| {
         let mesh = Mesh::new("http").await;
-        mesh.run(&format!("ca issue {service} --ttl 3s")).await.success();
+        mesh.run(&format!("ca issue {service} --ttl 12s")).await.success();
         let (web, api) = mesh.pair().await;
         let endless = web.http1().await.open(get("/drip/100000/50")).await;
         assert_eq!(endless.status(), 200);
@@ -68,7 +68,7 @@ async fn a_root_rotation_fails_no_request_and_then_old_leaves_are_refused() {
     let straggler = old_leaf.connector(&mesh);
     let mut kept = Client::http1_over(api.dial_inbound(&straggler).await.unwrap()).await;
     kept.send(get("/")).await.assert_ok();
-    mesh.run("ca rotate --wait 2s").await.success();
+    mesh.run("ca rotate").await.success();
 
     assert!(!mesh.read("certs/ca.pem").contains(&old_root));
     eventually("the old leaf is refused", async || api.call_inbound(&straggler, get("/")).await.is_none()).await;

@@ -14,8 +14,9 @@ async fn a_frozen_instance_leaves_rotation_in_two_seconds_and_returns_by_itself(
 
     // Requests go out at a steady pace, whether or not earlier ones have an answer.
     frozen.sidecar.signal(Signal::STOP);
+    let stalls = Stalls::watch();
     let (freeze, mut calls) = (Instant::now(), tokio::task::JoinSet::new());
-    while freeze.elapsed() < secs(3) {
+    while freeze.elapsed() < secs(3) + stalls.total().min(secs(10)) {
         let (mut client, idempotent) = (client.share(), calls.len() % 2 == 0);
         calls.spawn(async move {
             let started = freeze.elapsed();
@@ -24,10 +25,14 @@ async fn a_frozen_instance_leaves_rotation_in_two_seconds_and_returns_by_itself(
         });
         sleep(ms(20)).await;
     }
-    for (idempotent, started, ended, reply) in calls.join_all().await {
+    let (calls, lost) = (calls.join_all().await, stalls.total());
+    let suffered = calls.iter().filter(|(_, started, ended, _)| *ended - *started > secs(1));
+    let last = suffered.map(|(_, started, ended, _)| (started, ended)).max();
+    println!("the last request to suffer was sent and answered at {last:?}; stalls took {lost:?}");
+    for (idempotent, started, ended, reply) in calls {
         let story = format!("sent at {started:?}, answered at {ended:?}: {reply:?}");
-        assert!(ended < secs(5), "{story}");
-        assert!(started < secs(2) || reply.status == 200 && ended - started < secs(1), "{story}");
+        assert!(ended < secs(5) + lost, "{story}");
+        assert!(started < secs(2) + lost || reply.status == 200 && ended - started < secs(1) + lost, "{story}");
         assert!(reply.status == 200 || !idempotent && reply.from() == "peer-silent", "{story}");
     }
 

@@ -12,11 +12,11 @@ fn certificate(name: &str, key: &str, issuer: &str, extension: &str) -> String {
 }
 
 #[tokio::test]
-async fn certificates_of_every_usual_key_type_work_behind_an_intermediate_and_renew_inside_a_link() {
+async fn certificates_of_every_usual_key_type_work_behind_an_intermediate_and_reload_under_load() {
     let mesh = Mesh::without_ca("http");
     let authorities = [("ca", ""), ("middle", "ca")];
     let authorities = authorities.map(|(name, issuer)| certificate(name, "rsa:2048", issuer, "keyUsage=keyCertSign"));
-    shell(&mesh, &format!("mkdir certs draft; cd draft; {} cp ca.pem ../certs", authorities.concat())).await.success();
+    shell(&mesh, &format!("mkdir certs made; cd made; {} cp ca.pem ../certs", authorities.concat())).await.success();
     let issue = async |key: &str| {
         for name in ["web", "api"] {
             let leaf = certificate(name, key, "middle", &format!("subjectAltName=URI:{}", Mesh::spiffe_id(name)));
@@ -24,7 +24,7 @@ async fn certificates_of_every_usual_key_type_work_behind_an_intermediate_and_re
             let form = if key == "ed25519" { "" } else { "-traditional" };
             let key = format!("openssl pkey -in {name}.key {form} -out ../certs/{name}.key");
             let chain = format!("cat {name}.pem middle.pem | sed 's/$/\\r/' >../certs/{name}.pem");
-            shell(&mesh, &format!("cd draft; {leaf} {key}; {chain}")).await.success();
+            shell(&mesh, &format!("cd made; {leaf} {key}; {chain}")).await.success();
         }
     };
     issue("rsa:2048").await;

@@ -48,4 +48,4 @@ pub use raw::{Raw, RawListener};
 pub use rpc::{EchoClient, EchoServer, Note, note};
 pub use tls::{Identity, Root};
 pub use tokio::time::sleep;
-pub use wait::{PATIENCE, eventually, ms, secs, soon};
+pub use wait::{PATIENCE, Stalls, eventually, ms, secs, soon};
