@@ -46,7 +46,7 @@ async fn it_follows_a_canary_and_explains_a_request() {
     mesh.entry("ServiceSplitter", "api", "splits: [{weight: 7}]");
     page.shows("#alerts", &["refused", "ServiceSplitter-api.yaml"]).await;
     mesh.split("api", 25);
-    page.shows("#alerts", &["was fixed"]).await;
+    page.shows("#fixed", &["was fixed"]).await;
     page.shows("#chain", &["75% v1 25% v2"]).await;
 
     let background = "getComputedStyle(document.body).backgroundColor";

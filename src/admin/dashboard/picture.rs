@@ -1,5 +1,6 @@
 //! One view as routes, branches, targets and flows, each of which points to the next by position.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -23,20 +24,25 @@ struct Picture<'a> {
 
 pub fn draw(view: &View, proxy: &Proxy, history: &History, now: Instant) -> Value {
     let (routes, mut picture) = (view.routes, Picture { direction: view.direction, targets: Vec::new() });
-    let drawn = (0..routes.len()).filter(|index| index + 1 < MAX_ROUTES || index + 1 == routes.len());
-    let drawn: Vec<_> = drawn.map(|index| picture.route(routes, index)).collect();
+    // The last route comes first, so that flows have the order and colours of its splits.
+    let last = routes.len().checked_sub(1).map(|last| picture.route(routes, last));
+    let earlier = 0..routes.len().min(MAX_ROUTES).saturating_sub(1);
+    let drawn: Vec<_> = earlier.map(|index| picture.route(routes, index)).chain(last).collect();
 
-    let mut flows: Vec<_> = picture.targets.iter().map(|(_, flow)| flow.clone()).collect();
-    flows.sort();
-    flows.dedup();
+    let mut known = BTreeSet::new();
+    let flows: Vec<_> =
+        picture.targets.iter().map(|(_, flow)| flow).filter(|flow| known.insert(*flow)).cloned().collect();
     let target = |(target, flow): &(&Target, Flow)| {
         let mut seen = survey(target, &proxy.live.health, now);
         let in_rotation = seen.instances.iter().filter(|instance| instance.state == State::In).count();
-        // Why the service's other instances are left out matters only if none is left.
-        seen.instances.retain(|instance| instance.address.is_some() || target.endpoints.is_empty());
+        let mut excluded = BTreeMap::<_, usize>::new();
+        for instance in seen.instances.extract_if(.., |instance| instance.address.is_none()) {
+            *excluded.entry(instance.why).or_default() += 1;
+        }
         seen.instances.sort_by_key(|instance| instance.state == State::In);
         seen.instances.truncate(MAX_INSTANCES);
-        json!({"seen": seen, "flow": flows.binary_search(flow).ok(), "in": in_rotation, "of": target.endpoints.len()})
+        let flow = flows.iter().position(|known| known == flow);
+        json!({"seen": seen, "excluded": excluded, "flow": flow, "in": in_rotation, "of": target.endpoints.len()})
     };
     let flow = |(flow, events): (&Flow, _)| {
         json!({

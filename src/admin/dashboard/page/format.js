@@ -4,6 +4,8 @@ const NONE = "–";
 const COLORS = 8;
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
+export const sum = (values) => values.reduce((total, value) => total + value, 0);
+
 export const number = (value) => (value == null ? NONE : short.format(value));
 
 /** Something is never rounded to nothing, nor nearly all to all. */
@@ -26,6 +28,8 @@ export function span(seconds) {
   const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([size]) => seconds >= 2 * size) ?? [1, "s"];
   return `${Math.max(0, Math.floor(seconds / size))} ${unit}`;
 }
+
+export const ago = (seconds) => `−${Math.floor(seconds / 60)}:${String(seconds % 60).padStart(2, "0")}`;
 
 export const events = (counts) => counts.map(([name, count]) => `${number(count)} × ${name}`);
 

@@ -34,8 +34,14 @@ async function poll() {
 
 function draw() {
   document.body.classList.toggle("lost", isLost);
-  show(byId("alerts"), isLost && alert("bad", "The proxy does not answer. This is what it last said.", []), state && problems());
+  const problems = state?.problems ?? [];
+  show(
+    byId("alerts"),
+    isLost && alert("The proxy does not answer. This is what it last said.", []),
+    problems.length > 0 && alert("Part of the newest configuration is refused. What was last good stays in force.", problems),
+  );
   if (!state) return;
+  show(byId("fixed"), problems.length === 0 && state.last_problems && fixed(state.last_problems));
   const { view } = state;
   document.title = [view?.name, "Pointsman"].filter(Boolean).join(" · ");
   byId("filter").hidden = state.views.length < 10;
@@ -51,14 +57,10 @@ function draw() {
   drawChain(view, explained?.service === view.name && explained.version === state.config ? explained.route?.index : null);
 }
 
-const lines = (texts) => texts.map((text) => el("pre", text));
-const alert = (tone, title, texts) => el(`div.alert.${tone}`, el("b", title), lines(texts));
-
-function problems() {
-  const { problems, last_problems: last } = state;
-  if (problems.length) return alert("bad", "Part of the newest configuration is refused. What was last good stays in force.", problems);
-  return last && el("details.alert.muted", el("summary", `The last configuration error was fixed ${span(last.age)} ago`), lines(last.lines));
-}
+const block = (text) => el("pre", text);
+const alert = (title, lines) => el("div.alert.bad", el("b", title), lines.map(block));
+const fixed = ({ lines, age }) =>
+  el("details.alert.muted", el("summary", `The last configuration error was fixed ${span(age)} ago`), lines.map(block));
 
 function views() {
   const found = state.views.filter(({ name }) => name.toLowerCase().includes(byId("filter").value.toLowerCase()));

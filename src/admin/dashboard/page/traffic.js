@@ -1,16 +1,15 @@
 // What each subset gets: a table for now, and charts for the last minutes.
 
 import { byId, el, show, svg } from "./dom.js";
-import { color, events, flowName, latency, number, percent, span, weight } from "./format.js";
+import { ago, color, events, flowName, latency, number, percent, sum, weight } from "./format.js";
 
 const MIN_STEPS = 30;
 const MAX_CURVES = 8;
-const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 export const rateUnit = (view) => (view.protocol === "tcp" ? "Connections/s" : "Requests/s");
 
 export function drawSubsets(view) {
-  const titles = ["Subset", "", "Configured", "Actual", rateUnit(view), "Errors", "p50", "p99"];
+  const titles = ["Subset", "Share", "Configured", "Actual", rateUnit(view), "Errors", "p50", "p99"];
   const cell = (column, content, classes) => el("td", { "data-title": titles[column], class: classes }, content);
   const row = (flow, index) => {
     const { configured, routes } = configuredShare(view, index);
@@ -57,6 +56,7 @@ export function drawCharts(view, step, pointer) {
   const known = busiest[0]?.finished.length ?? 0;
   const steps = Math.max(known, MIN_STEPS);
   const cursor = pointer == null ? null : Math.round(pointer * (steps - 1));
+  const isIdle = busiest.every(({ finished }) => sum(finished) === 0);
   const served = view.flows.filter((flow) => !flow.is_mirror);
   const total = (at) => sum(served.map((flow) => flow.curves.finished[at]));
   const chart = (title, format, least, value, isStacked) => {
@@ -68,18 +68,18 @@ export function drawCharts(view, step, pointer) {
     const top = isStacked ? 1 : roundUp(Math.max(least, ...lines.flatMap((line) => line.values)));
     const reading = (line) => el(`span.${line.color}`, { title: line.name }, el("i.swatch"), format(line.values[cursor]));
     return el("figure.card",
-      el("figcaption", el("h2", title), cursor != null && el("div.readings", lines.map(reading))),
+      el("figcaption", el("h2", title), isIdle ? el("span.note", "no traffic") : cursor != null && el("div.readings", lines.map(reading))),
       el("div.scale", el("span", format(top)), el("span", format(top / 2)), el("span", "0")),
       plot(title, isStacked ? areas(lines) : lines.map((line) => curve(line, top)), steps, cursor),
-      el("div.times", el("span", `${span(steps * step)} ago`), el("span", cursor == null ? "now" : `at −${(steps - 1 - cursor) * step} s`)),
+      el("div.times", el("span", ago(steps * step)), el("span", cursor == null ? "now" : `at ${ago((steps - 1 - cursor) * step)}`)),
     );
   };
   show(
     byId("charts"),
-    chart("Share", percent, 1, ({ finished }, at) => (total(at) ? finished[at] / total(at) : null), true),
+    served.length > 1 && chart("Share", percent, 1, ({ finished }, at) => (total(at) ? finished[at] / total(at) : null), true),
     chart(rateUnit(view), number, 1, ({ finished }, at) => finished[at] / step),
     chart("Errors", percent, 0.01, ({ finished, failed }, at) => (finished[at] ? Math.min(failed[at] / finished[at], 1) : null)),
-    chart("p99 latency", latency, 0.001, ({ p99 }, at) => p99[at]),
+    view.protocol !== "tcp" && chart("p99 latency", latency, 0.001, ({ p99 }, at) => p99[at]),
   );
 }
 
