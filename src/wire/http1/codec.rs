@@ -94,6 +94,10 @@ impl Codec {
         }
         match self.side {
             _ if self.input.len() < MAX_HEAD_BYTES => Ok(None),
+            Side::Server if !self.input[..MAX_HEAD_BYTES].contains(&b'\n') => Err(Fault {
+                status: 414,
+                ..Reason::HeadTooLarge.because(format_args!("the target is over {MAX_HEAD_BYTES} bytes"))
+            }),
             Side::Server => Err(Reason::HeadTooLarge.because(format_args!("the limit is {MAX_HEAD_BYTES} bytes"))),
             Side::Client => Err(Reason::BadResponse.because(format_args!("its head is over {MAX_HEAD_BYTES} bytes"))),
         }

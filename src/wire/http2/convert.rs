@@ -86,6 +86,10 @@ pub fn request(head: &Head, scheme: Scheme) -> Result<Request<()>, http::Error> 
 pub fn response(head: &Head) -> Result<Response<()>, http::Error> {
     let mut response = Response::builder().status(head.status).body(())?;
     *response.headers_mut() = header_map(&head.fields, head.is_request())?;
+    // Careless HTTP/1 servers send one, and strict HTTP/2 clients reset the stream for it.
+    if matches!(head.status, 100..=199 | 204) {
+        response.headers_mut().remove(http::header::CONTENT_LENGTH);
+    }
     Ok(response)
 }
 
