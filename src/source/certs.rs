@@ -27,6 +27,19 @@ pub fn start(folder: &Path, service: &ServiceName, live: Arc<Live>) -> anyhow::R
     })
 }
 
+/// Does nothing if they are in force already. `roots` says where the roots came from.
+pub fn publish(live: &Live, new: Credentials, roots: impl std::fmt::Display) {
+    if live.credentials.get().is_some_and(|old| old.has_same_roots(&new) && old.own().is_same(new.own())) {
+        return;
+    }
+    if let Err(why) = new.self_check(SystemTime::now()) {
+        tracing::warn!("peers that trust only {roots} will refuse the certificate of {}: {why}", new.own().id);
+    }
+    let expiry = humantime::format_rfc3339_seconds(new.own().not_after);
+    tracing::info!("the certificate of {} is in force until {expiry}", new.own().id);
+    live.credentials.publish(new);
+}
+
 struct Files {
     /// The roots, the chain and the key.
     paths: [PathBuf; 3],
@@ -35,22 +48,7 @@ struct Files {
 
 impl Files {
     fn publish(&self) -> anyhow::Result<()> {
-        let new = self.read()?;
-        let old = self.live.credentials.get();
-        if old.is_some_and(|old| old.has_same_roots(&new) && old.own().is_same(new.own())) {
-            return Ok(());
-        }
-        if let Err(why) = new.self_check(SystemTime::now()) {
-            tracing::warn!(
-                "peers that trust only {} will refuse {}: {why}",
-                self.paths[0].display(),
-                self.paths[1].display()
-            );
-        }
-        let expiry = humantime::format_rfc3339_seconds(new.own().not_after);
-        tracing::info!("the certificate of {} is in force until {expiry}", new.own().id);
-        self.live.credentials.publish(new);
-        Ok(())
+        self.read().map(|new| publish(&self.live, new, self.paths[0].display()))
     }
 
     fn read(&self) -> anyhow::Result<Credentials> {

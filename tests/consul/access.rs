@@ -40,6 +40,8 @@ async fn a_root_rotation_fails_no_request() {
     let (mesh, agent) = http_mesh("").await;
     let (web, api) = pair(&mesh, &agent).await;
     let load = Load::mixed(web.upstream()).await;
+    // Certificates are told apart below by their ends, which are in whole seconds.
+    sleep(secs(1)).await;
     let old_root = agent.get("connect/ca/roots").await["ActiveRootID"].take();
     let mut ca = agent.get("connect/ca/configuration").await;
     ca["Config"]["PrivateKey"] = KeyPair::generate().unwrap().serialize_pem().into();
@@ -76,7 +78,7 @@ async fn a_sidecars_token_is_enough_and_the_default_denies() {
     let web = agent.start_with(mesh.service("web").upstream("api"), from_file).await;
     assert_eq!(web.get("/").await.status, 403);
     let explain = async || run(holding(&web_token, agent.pointsman("explain http://api/ --from web"))).await.success();
-    assert!(explain().await.contains("denied"));
+    assert!(explain().await.contains("intention: deny"));
     agent.intention("web", "api", "allow").await;
     gets(&web, 200).await;
     assert!(explain().await.contains("web => api"));

@@ -39,6 +39,8 @@ async fn the_inspecting_commands_read_consul() {
         assert!(answer.contains("api-2") && answer.contains("web => api"), "{answer}");
     }
     agent.run("check --strict").await.success();
+    agent.write("service-resolver", "web", "Redirect: {Service: api}").await;
+    assert_eq!(json("instances web --json").await[0]["id"], "web-1-sidecar-proxy");
     let mistyped = format!("sidecar --for wbe-1 --admin {}", mesh.net.address());
     agent.run(&mistyped).await.assert_refused("did you mean `web-1`?");
 }

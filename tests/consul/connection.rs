@@ -53,7 +53,7 @@ async fn an_agent_is_reached_on_a_unix_socket() {
 }
 
 #[tokio::test]
-async fn an_entry_is_written_only_if_nobody_else_has_changed_it() {
+async fn an_entry_or_a_key_is_written_only_if_nobody_else_has_changed_it() {
     let agent = Agent::dev("").await;
     let api = Api::new(&agent.address.to_string()).unwrap();
     let entry = |protocol| json!({"Kind": "service-defaults", "Name": "api", "Protocol": protocol});
@@ -64,4 +64,10 @@ async fn an_entry_is_written_only_if_nobody_else_has_changed_it() {
     assert!(api.put_entry(&entry("http2"), first.modify_index).await.unwrap());
     assert!(!api.put_entry(&entry("grpc"), first.modify_index).await.unwrap());
     assert_eq!(api.entry(Kind::ServiceDefaults, "api").await.unwrap().unwrap().json["Protocol"], "http2");
+    api.delete_entry(Kind::ServiceDefaults, "api").await.unwrap();
+    assert!(api.entry(Kind::ServiceDefaults, "api").await.unwrap().is_none());
+
+    assert!(api.key("a b/c").await.unwrap().is_none() && api.put_key("a b/c", b"one".into(), 0).await.unwrap());
+    assert!(!api.put_key("a b/c", b"two".into(), 0).await.unwrap());
+    assert_eq!(api.key("a b/c").await.unwrap().unwrap().value, b"one");
 }

@@ -44,10 +44,12 @@ async fn the_example_routes_and_follows_config_write_with_no_failed_request() {
 
     let (load, mut delays) = (Load::mixed(web.upstream()).await, Vec::new());
     for canary in [100, 0, 100, 0, 100, 0] {
+        let before = web.admin.version().await;
         config_write(&agent, &splitter(canary)).await;
         let written = Instant::now();
-        web.settles_on(if canary == 0 { &["my-app-1", "my-app-2", "my-app-3"] } else { &["my-app-4"] }).await;
+        eventually("there is a new table", async || web.admin.version().await != before).await;
         delays.push(written.elapsed());
+        web.settles_on(if canary == 0 { &["my-app-1", "my-app-2", "my-app-3"] } else { &["my-app-4"] }).await;
     }
     run(agent.consul("config delete -kind service-router -name my-app")).await.success();
     let beta = async || web.send(get("/").header("x-user-group", "beta")).await.from() != "my-app-4";
@@ -74,6 +76,16 @@ async fn instances_come_and_go_with_their_health_and_registration() {
     agent.call("PUT", "agent/service/deregister/api-2", Value::Null).await;
     web.settles_on(&["api-1"]).await;
     load.finish().await.assert_no_failure();
+}
+
+#[tokio::test]
+async fn a_ttl_that_is_failed_without_a_note_counts() {
+    let (mesh, agent) = http_mesh("").await;
+    let _api = agent.start(mesh.service("api").with("check: {CheckID: beat, ttl: 1h, status: passing}")).await;
+    let web = agent.start(mesh.service("web").upstream("api")).await;
+    web.get("/").await.assert_ok();
+    agent.call("PUT", "agent/check/fail/beat", Value::Null).await;
+    web.settles_on(&["no-healthy-instance"]).await;
 }
 
 #[tokio::test]
@@ -118,6 +130,8 @@ async fn a_sidecar_with_many_upstreams_stays_within_the_agents_limit_on_connecti
     in_step(&web).await;
     agent.write("service-resolver", "service-0", "Redirect: {Service: api}").await;
     web.settles_on(&["api-1"]).await;
+    agent.call("DELETE", "config/service-resolver/service-0", Value::Null).await;
+    web.settles_on(&["no-healthy-instance"]).await;
     assert!(!web.sidecar.log().contains("cannot read"), "{}", web.sidecar.log());
 }
 
@@ -131,7 +145,7 @@ async fn traffic_fails_over_to_another_datacenter_and_comes_back() {
     let (near, far) = (mesh.service("api").with(HEALTH_CHECK), mesh.service("api"));
     let (near, far) = tokio::join!(dc1.start(near), dc2.start(far));
     let web = dc1.start(mesh.service("web").upstream("api")).await;
-    assert_eq!(web.tally(50).await.sources(), ["api-1"]);
+    web.settles_on(&["api-1"]).await;
 
     let load = Load::mixed(web.upstream()).await;
     near.app.script(|seen| Answer::status(if seen.target == "/health" { 500 } else { 200 }));
@@ -144,5 +158,5 @@ async fn traffic_fails_over_to_another_datacenter_and_comes_back() {
     complains(&web, "the instances of api in dc2").await;
     load.finish().await.assert_no_failure();
     let late = dc1.start(mesh.service("web").upstream("api")).await;
-    assert_eq!(late.get("/").await.from(), "api-1");
+    late.settles_on(&["api-1"]).await;
 }

@@ -179,7 +179,7 @@ impl Agent {
         if checks.is_null() {
             *checks = json!([
                 {"name": "listening", "tcp": service.inbound, "interval": "1s", "status": "passing"},
-                {"name": "alias", "alias_service": service.id},
+                {"name": "alias", "AliasService": service.id},
             ]);
         }
         self.call("PUT", "agent/service/register", definition).await;

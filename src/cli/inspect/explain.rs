@@ -15,6 +15,7 @@ use crate::explain::{Explanation, Question, State, TakenRoute, TakenSplit, Tried
 use crate::identity::ServiceName;
 use crate::model::{Snapshot, printable};
 use crate::routing::{Action, HealthBoard};
+use crate::source::consul::Survey;
 
 const ADMIN_VARIABLE: &str = "POINTSMAN_ADMIN";
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -99,8 +100,11 @@ impl Command {
             Some(sidecar) => sidecar,
             None => self.inspecting(question.candidates()?, question),
         };
-        let (snapshot, mut options) = match self.source.survey(Some(&asked))? {
-            Some(survey) => (survey.snapshot, survey.options),
+        let (snapshot, mut options) = match self.source.consul.api(&self.source.config)? {
+            Some(api) => {
+                let survey = block_on(async { Survey::of(&api, &asked).await?.with_intentions(&api).await })?;
+                (survey.snapshot, survey.options)
+            }
             None => {
                 let default_intention = if self.default_intention == "deny" { Action::Deny } else { Action::Allow };
                 let datacenter = self.source.datacenter.clone();
@@ -140,6 +144,10 @@ impl Command {
     }
 }
 
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
 fn ask_proxy(admin: SocketAddr, question: &Question) -> anyhow::Result<Explanation> {
     let request = http::Request::post(format!("http://{admin}/explain"))
         .header(http::header::CONTENT_TYPE, "application/json")
@@ -148,8 +156,7 @@ fn ask_proxy(admin: SocketAddr, question: &Question) -> anyhow::Result<Explanati
         let client = Client::new(Tls::default())?;
         tokio::time::timeout(ADMIN_TIMEOUT, client.send(request, MAX_ANSWER_BYTES)).await?
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let answer = runtime.block_on(exchange).with_context(|| format!("no answer from an admin listener at {admin}"))?;
+    let answer = block_on(exchange).with_context(|| format!("no answer from an admin listener at {admin}"))?;
     if !answer.status().is_success() {
         bail!("{admin} answers: {:.500}", printable(describe::text(answer.body()).trim()));
     }

@@ -9,7 +9,7 @@ use http::header::{AUTHORIZATION, RETRY_AFTER};
 use http::{HeaderMap, Method, Request, StatusCode};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::connection::Connection;
 use crate::model::printable;
@@ -30,6 +30,7 @@ pub struct Error {
     pub cause: String,
     /// Whether asking again is of no use until someone changes a token or a registration.
     pub is_refusal: bool,
+    pub lacks_rights: bool,
     pub retry_after: Option<Duration>,
 }
 
@@ -46,9 +47,6 @@ pub(super) struct Reply {
     pub body: Bytes,
     headers: HeaderMap,
 }
-
-/// A resource, the name of one, and the kind of access to it.
-pub(super) type Right<'a> = (&'a str, &'a str, &'a str);
 
 impl Api {
     /// `address` is `HOST:PORT` or a URL. The token and the TLS settings come from Consul's `CONSUL_*` variables.
@@ -81,27 +79,6 @@ impl Api {
     pub(super) async fn json<T: DeserializeOwned>(&self, call: Call) -> Result<T, Error> {
         self.send(call).await?.success()?.json()
     }
-
-    /// For replies that Consul would shorten without a word if a right were missing.
-    pub(super) async fn require(&self, rights: &[Right<'_>]) -> Result<(), Error> {
-        let question =
-            |&(resource, name, access): &Right| json!({"Resource": resource, "Segment": name, "Access": access});
-        let questions: Value = rights.iter().map(question).collect();
-        let reply = self.send(Call::new(Method::POST, &["internal", "acl", "authorize"]).json(&questions)).await?;
-        if reply.status == StatusCode::UNAUTHORIZED && reply.says("ACL support disabled") {
-            return Ok(());
-        }
-        let answers: Value = reply.success()?.json()?;
-        match rights.iter().enumerate().find(|(index, _)| answers[index]["Allow"] != true) {
-            None => Ok(()),
-            Some((_, (resource, "", access))) => {
-                Err(Error::refusal(format!("the token lacks {access} on every {resource}")))
-            }
-            Some((_, (resource, name, access))) => {
-                Err(Error::refusal(format!("the token lacks {access} on the {resource} {name}")))
-            }
-        }
-    }
 }
 
 impl Call {
@@ -119,6 +96,11 @@ impl Call {
         let separator = if self.target.contains('?') { '&' } else { '?' };
         let _ = write!(self.target, "{separator}{name}={}", utf8_percent_encode(&value.to_string(), ESCAPED));
         self
+    }
+
+    /// `None` is the agent's own.
+    pub fn in_datacenter(self, datacenter: Option<&str>) -> Self {
+        datacenter.into_iter().fold(self, |call, datacenter| call.with("dc", datacenter))
     }
 
     /// Lets Consul hold the request. It adds up to a sixteenth, to spread its wake-ups.
@@ -153,15 +135,22 @@ impl Reply {
         self.status == StatusCode::NOT_FOUND && self.index().is_some()
     }
 
+    /// Whether this Consul is older than the kind of entry that was asked for.
+    pub fn is_unknown_kind(&self) -> bool {
+        !self.status.is_success() && self.says("invalid config entry kind")
+    }
+
     pub fn success(self) -> Result<Self, Error> {
         if self.status.is_success() {
             return Ok(self);
         }
         let text = String::from_utf8_lossy(&self.body);
         let seconds = self.header(RETRY_AFTER.as_str()).and_then(|seconds| seconds.parse().ok());
+        // A server that cannot be reached also shows as 403 on some versions, as the token cannot be looked up.
+        let lacks_rights = matches!(self.status.as_u16(), 401 | 403) && !self.says("No cluster leader");
         Err(Error {
-            // A server that cannot be reached also shows as 403 on some versions, as the token cannot be looked up.
-            is_refusal: matches!(self.status.as_u16(), 401 | 403) && !self.says("No cluster leader"),
+            is_refusal: lacks_rights,
+            lacks_rights,
             retry_after: seconds.map(|seconds| Duration::from_secs(seconds).min(MAX_RETRY_AFTER)),
             ..Error::new(format_args!("{}: {:.300}", self.status, text.trim()))
         })
@@ -170,7 +159,7 @@ impl Reply {
     /// Fails unless the reply is all that Consul knows.
     pub fn whole(self) -> Result<Self, Error> {
         if self.header("x-consul-results-filtered-by-acls") == Some("true") {
-            return Err(Error::refusal("the reply was filtered by ACLs"));
+            return Err(Error::denial("the reply was filtered by ACLs"));
         }
         Ok(self)
     }
@@ -185,7 +174,11 @@ impl Reply {
 
 impl Error {
     pub(super) fn new(cause: impl Display) -> Self {
-        Self { cause: printable(&cause.to_string()), is_refusal: false, retry_after: None }
+        Self { cause: printable(&cause.to_string()), is_refusal: false, lacks_rights: false, retry_after: None }
+    }
+
+    pub(super) fn denial(cause: impl Display) -> Self {
+        Self { lacks_rights: true, ..Self::refusal(cause) }
     }
 
     pub(super) fn refusal(cause: impl Display) -> Self {

@@ -1,22 +1,23 @@
 //! Watches what one proxy wants, and publishes a table whenever enough of it is known.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::bail;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::api::{Api, Error};
 use super::replies;
-use super::resource::{Data, Resource, merge};
-use super::wants::{Importance, Known, Wants};
+use super::resource::{Data, Resource};
+use super::wants::{Importance, Known, Wants, snapshot};
 use super::watch::{Bells, Watch};
 use crate::compile::{Compiler, Options, Purpose};
 use crate::identity::ServiceName;
 use crate::live::Live;
 use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Labels, Snapshot};
 use crate::routing::{Action, Table};
+use crate::source::certs;
 use crate::wire::tls::Credentials;
 
 /// One write in Consul wakes several watches.
@@ -36,21 +37,11 @@ pub async fn start(api: Api, purpose: Purpose, live: Arc<Live>) -> anyhow::Resul
     while let Some(deadline) = follower.step() {
         follower.wait(Some(deadline)).await;
     }
-    if follower.compiled.is_none() {
-        let refusals = follower.failures(|resource, error| error.is_refusal && !resource.is_remote());
-        if !refusals.is_empty() {
-            let about_rights =
-                refusals.iter().any(|line| ["token", "403", "ACL"].iter().any(|word| line.contains(word)));
-            bail!(
-                "{}",
-                refusals
-                    .iter()
-                    .map(String::as_str)
-                    .chain(about_rights.then_some(RIGHTS))
-                    .collect::<Vec<_>>()
-                    .join("\n  ")
-            );
-        }
+    let mut refusals = follower.failures(|resource, error| error.is_refusal && !resource.is_remote());
+    if follower.compiled.is_none() && !refusals.is_empty() {
+        let denials = follower.failures(|_, error| error.lacks_rights);
+        refusals.extend((!denials.is_empty()).then(|| RIGHTS.into()));
+        bail!("{}", refusals.join("\n  "));
     }
     tokio::spawn(async move {
         loop {
@@ -99,7 +90,7 @@ impl Follower {
         let mut known: Known =
             states.iter().filter_map(|(it, state)| Some((it.clone(), state.data.clone()?))).collect();
         let wants = Wants::of(&self.purpose, &known, &mut self.compiler);
-        self.adjust_watches(&wants);
+        self.adjust_watches(&wants, &known);
         known.retain(|resource, _| self.watches.contains_key(resource));
         let patience = if self.compiled.is_some() { PATIENCE } else { FIRST_PATIENCE };
         let awaited =
@@ -107,37 +98,39 @@ impl Follower {
         let deadline = awaited.map(|(_, watch)| watch.started + patience).max().filter(|end| *end > Instant::now());
         if deadline.is_none() {
             self.publish(&wants, &known);
-            self.adjust_watches(&wants);
+            self.adjust_watches(&wants, &known);
         }
         deadline
     }
 
-    /// A chain that is kept as it last was still needs the news of its instances.
-    fn adjust_watches(&mut self, wants: &Wants) {
-        let in_use = self.compiled.iter().flat_map(|table| table.targets());
-        let in_use = in_use.filter(|target| target.mesh != wants.plain);
-        let in_use = in_use.filter_map(|target| wants.instances_of(&target.service, &target.datacenter));
+    /// The instances in the table in force. A chain that is kept as it last was still needs the news of its own.
+    fn in_use(&self, wants: &Wants) -> BTreeSet<Resource> {
+        let targets = self.compiled.iter().flat_map(|table| table.targets()).filter(|it| it.mesh != wants.plain);
+        targets.filter_map(|target| wants.instances_of(&target.service, &target.datacenter)).collect()
+    }
+
+    fn adjust_watches(&mut self, wants: &Wants, known: &Known) {
         let mut before = std::mem::take(&mut self.watches);
-        for resource in wants.resources.keys().cloned().chain(in_use) {
+        for resource in wants.to_read(known).cloned().chain(self.in_use(wants)) {
             let start = |it: &Resource| before.remove(it).unwrap_or_else(|| Watch::start(&self.api, it, &self.bells));
             self.watches.entry(resource).or_insert_with_key(start);
         }
     }
 
     fn publish(&mut self, wants: &Wants, known: &Known) {
-        let mut snapshot = merge(known.values().map(|data| &**data));
+        let (mut snapshot, in_use) = (snapshot(known), self.in_use(wants));
         for (resource, importance) in wants.resources.iter().filter(|(resource, _)| !known.contains_key(resource)) {
             match importance {
                 Importance::Everything => return,
                 _ if self.compiled.is_none() && !resource.is_remote() => return,
+                // There is no better chain to stay on.
+                _ if self.compiled.is_none() || in_use.contains(resource) => {}
                 Importance::Chains(kind, name) => hold_back(&mut snapshot, *kind, name, resource),
                 Importance::Nothing => {}
             }
         }
         self.publish_credentials(known);
-        let options = self.compiler.options();
-        options.datacenter = wants.datacenter.clone().unwrap_or_default();
-        options.default_intention = wants.default_intention.unwrap_or(Action::Deny);
+        self.compiler.options().default_intention = wants.default_intention.unwrap_or(Action::Deny);
         let compiled = self.compiler.compile(&snapshot);
         let is_new = |warning: &&Diagnostic| !warning.is_error() && self.diagnostics.binary_search(warning).is_err();
         compiled.diagnostics.iter().filter(is_new).for_each(|warning| tracing::warn!("{warning}"));
@@ -162,16 +155,9 @@ impl Follower {
         let (Data::Leaf { chain, key, .. }, Data::Roots(roots)) = (&**leaf, &**roots) else { return };
         let new = Credentials::from_pem(roots.as_bytes(), chain.as_bytes(), key.as_bytes());
         self.unusable_credentials = new.as_ref().err().map(|error| format!("from Consul's CA: {error}"));
-        let Ok(new) = new else { return };
-        if self.live.credentials.get().is_some_and(|old| old.has_same_roots(&new) && old.own().is_same(new.own())) {
-            return;
+        if let Ok(new) = new {
+            certs::publish(&self.live, new, "Consul's roots");
         }
-        if let Err(why) = new.self_check(SystemTime::now()) {
-            tracing::warn!("peers that trust only Consul's present roots will refuse our certificate: {why}");
-        }
-        let expiry = humantime::format_rfc3339_seconds(new.own().not_after);
-        tracing::info!("the certificate of {} is in force until {expiry}", new.own().id);
-        self.live.credentials.publish(new);
     }
 
     fn report(&self) {

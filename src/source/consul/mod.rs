@@ -10,6 +10,7 @@ mod reader;
 mod replies;
 mod resource;
 mod restart;
+mod rights;
 mod store;
 mod survey;
 mod wants;
@@ -17,5 +18,5 @@ mod watch;
 
 pub use api::{Api, Error};
 pub use follow::start;
-pub use store::{Condition, Key, Session, StoredEntry};
+pub use store::{Key, StoredEntry};
 pub use survey::Survey;

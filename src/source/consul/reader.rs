@@ -1,37 +1,35 @@
 //! Reads one resource, and then waits for each of its changes.
 
+use std::cmp::Ordering::{Equal, Greater, Less};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::Method;
-use serde_json::{Value, json};
 use xxhash_rust::xxh64::xxh64;
 
 use super::api::{Api, Call, Error, Reply};
 use super::replies;
 use super::resource::{Data, Instances, Resource};
-use super::restart::Grace;
-use crate::model::Snapshot;
+use super::restart::{Grace, hides_its_cause};
+use crate::model::{Declared, Entry, Snapshot};
 use crate::routing::Action;
 
 /// Also how long a connection that died without a word can go unnoticed.
 const WAIT: Duration = Duration::from_secs(120);
-/// While a check keeps its last result, which must end even if Consul has no news.
+/// While a [`Grace`] holds, which must end even if Consul has no news.
 const SHORT_WAIT: Duration = Duration::from_secs(5);
-
-/// A caller in a namespace that does not exist, whom no intention of Consul's names, not even `*`.
-pub const STRANGER_NAMESPACE: &str = "pointsman-default-policy";
 
 pub struct Reader {
     api: Api,
     resource: Resource,
-    /// `None` at first and after a failure, when nothing that was learnt before is relied on.
+    /// `None` at first and after a failure, when rights and settings are asked for again.
     position: Option<Position>,
     /// Of the last body that was turned into data.
     digest: Option<u64>,
     sidecar_id: String,
     default_intention: Action,
     grace: Grace,
+    /// Of a whole kind, as it last was.
+    listed: Vec<Arc<Declared<Entry>>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -44,10 +42,12 @@ pub enum Position {
     KindUnknown,
 }
 
+type Answer = Result<(Reply, Position), Error>;
+
 impl Reader {
     pub fn new(api: Api, resource: Resource) -> Self {
-        let (position, digest, sidecar_id, grace) = Default::default();
-        Self { api, resource, position, digest, sidecar_id, default_intention: Action::Deny, grace }
+        let (position, digest, sidecar_id, grace, listed) = Default::default();
+        Self { api, resource, position, digest, sidecar_id, default_intention: Action::Deny, grace, listed }
     }
 
     pub fn position(&self) -> Option<Position> {
@@ -56,128 +56,142 @@ impl Reader {
 
     /// The first call returns at once, with data. Later ones wait, and give `None` if nothing has changed.
     pub async fn next(&mut self) -> Result<Option<Data>, Error> {
-        let outcome = match self.position.take() {
-            Some(position) => self.after(position).await,
-            None => self.afresh().await,
+        let (reply, position) = match self.position.take() {
+            None | Some(Position::KindUnknown) => self.afresh().await?,
+            Some(position) => self.after(position).await?,
         };
-        if outcome.is_err() {
-            self.position = None;
-        }
-        outcome
-    }
-
-    async fn afresh(&mut self) -> Result<Option<Data>, Error> {
-        if self.digest.take().is_some() {
-            self.grace.note_reconnection(Instant::now());
-        }
-        match &self.resource {
-            Resource::Registration(id) => self.sidecar_id = self.find_sidecar(id).await?,
-            Resource::Intentions(service) => self.default_intention = self.default_policy(service).await?,
-            Resource::Instances(asked) => {
-                self.api.require(&[("service", &asked.service, "read"), ("node", "", "read")]).await?
-            }
-            _ => {}
-        }
-        let (mut reply, mut position) = self.ask(self.settled(self.call())).await?;
-        if matches!(self.resource, Resource::Intentions(_)) && reply.status.is_success() && reply.index().is_none() {
-            (reply, position) = self.match_after(self.settled(Resource::AllIntentions.call())).await?;
-        }
-        self.accept(reply, position).await
-    }
-
-    async fn after(&mut self, position: Position) -> Result<Option<Data>, Error> {
-        let wait = if self.grace.is_holding() { SHORT_WAIT } else { WAIT };
-        let call = match &position {
-            Position::Index(index) => self.call().with("index", index),
-            Position::Hash(hash) => self.call().with("hash", hash),
-            Position::IndexOfList(index) => Resource::AllIntentions.call().with("index", index),
-            Position::KindUnknown => return self.afresh().await,
-        };
-        let (reply, next) = match position {
-            Position::IndexOfList(_) => self.match_after(call.waiting(wait)).await?,
-            _ => self.ask(call.waiting(wait)).await?,
-        };
-        let is_answer = reply.status.is_success() || reply.is_absence();
-        match (position, &next) {
-            // A restored snapshot, or a server that has not caught up: only a consistent read can tell.
-            (Position::Index(old), Position::Index(new)) | (Position::IndexOfList(old), Position::IndexOfList(new))
-                if is_answer && *new < old =>
-            {
-                self.afresh().await
-            }
-            _ => self.accept(reply, next).await,
-        }
-    }
-
-    async fn ask(&self, call: Call) -> Result<(Reply, Position), Error> {
-        let reply = self.api.send(call).await?;
-        let position = match reply.header("x-consul-contenthash") {
-            Some(hash) => Position::Hash(hash.into()),
-            // With an index of 0, Consul would not wait.
-            None => Position::Index(reply.index().unwrap_or(0).max(1)),
-        };
-        Ok((reply, position))
-    }
-
-    async fn match_after(&self, list: Call) -> Result<(Reply, Position), Error> {
-        let index = self.api.send(list).await?.success()?.index().unwrap_or(0).max(1);
-        Ok((self.api.send(self.settled(self.call())).await?, Position::IndexOfList(index)))
-    }
-
-    async fn accept(&mut self, reply: Reply, position: Position) -> Result<Option<Data>, Error> {
         let is_entry = matches!(self.resource, Resource::Entry(..) | Resource::Entries(_));
-        if is_entry && !reply.status.is_success() && reply.says("invalid config entry kind") {
+        if is_entry && reply.is_unknown_kind() {
             self.position = Some(Position::KindUnknown);
             return Ok(Some(Data::Config(Snapshot::default())));
         }
-        let is_absent = matches!(self.resource, Resource::Entry(..)) && reply.is_absence();
-        let reply = if is_absent { reply } else { reply.success()?.whole()? };
-        if !self.resource.is_agents_own() && reply.header("x-consul-knownleader") == Some("false") {
-            return Err(Error::new("no leader vouches for the reply"));
-        }
-        let digest = Some(xxh64(&reply.body, 0));
-        let data = match is_absent {
+        let digest = digest(&reply);
+        let reply = match self.resource {
+            Resource::Entry(..) if reply.is_absence() => None,
+            // Of a kind, only the entries of services that the token may read are of use.
+            Resource::Entries(_) => Some(reply.success()?),
+            _ => Some(reply.success()?.whole()?),
+        };
+        let data = match reply {
             _ if digest == self.digest && !self.grace.is_holding() => None,
-            true => Some(Data::Config(Snapshot::default())),
-            false => Some(self.parse(&reply).await?),
+            None => Some(Data::Config(Snapshot::default())),
+            Some(reply) => Some(self.parse(&reply).await?),
         };
         (self.position, self.digest) = (Some(position), digest);
         Ok(data)
     }
 
-    async fn parse(&mut self, reply: &Reply) -> Result<Data, Error> {
+    async fn afresh(&mut self) -> Answer {
+        self.digest = None;
+        self.grace.note_outage();
         match &self.resource {
-            Resource::Registration(_) => replies::registration(reply).map(Data::Config),
-            Resource::Leaf(_) => replies::leaf(reply),
-            Resource::Roots => replies::roots(reply),
-            Resource::Intentions(service) => {
-                let matches: Value = reply.json()?;
-                let list = matches.get(&**service).ok_or_else(|| Error::new("the reply is about another service"))?;
-                Ok(Data::Intentions { entries: replies::intentions(list)?, default: self.default_intention })
+            Resource::Registration(id) => self.sidecar_id = self.find_sidecar(id).await?,
+            Resource::Intentions(service) => self.default_intention = self.api.default_policy(service).await?,
+            Resource::Instances(Instances { service, remote, .. }) => {
+                self.api.must_read(&[("service", service), ("node", "")], remote.as_deref()).await?;
             }
-            Resource::AllIntentions => replies::intentions(&reply.json()?).map(Data::Config),
-            Resource::Datacenter(_) => replies::datacenter(reply),
-            Resource::ServiceNames => replies::names(reply),
-            Resource::Entry(..) | Resource::Entries(_) => replies::entries(reply).map(Data::Config),
-            Resource::Instances(asked) => {
-                let mut instances = replies::instances(reply, asked)?;
-                if instances.is_empty() {
-                    self.confirm_none(asked).await?;
-                }
-                self.grace.apply(&mut instances, Instant::now());
-                Ok(Data::Config(Snapshot {
-                    instances: instances.into_iter().map(Arc::new).collect(),
-                    ..Snapshot::default()
-                }))
+            _ => {}
+        }
+        self.now().await
+    }
+
+    async fn now(&self) -> Answer {
+        let (reply, position) = self.ask(self.settled(self.call())).await?;
+        if matches!(self.resource, Resource::Intentions(_)) && reply.status.is_success() && reply.index().is_none() {
+            return self.match_after(self.settled(Resource::AllIntentions.call())).await;
+        }
+        Ok((reply, position))
+    }
+
+    async fn after(&self, old: Position) -> Answer {
+        let (asked_at, wait) = (Instant::now(), if self.grace.is_holding() { SHORT_WAIT } else { WAIT });
+        let call = match &old {
+            Position::Index(index) => self.call().with("index", index).waiting(wait),
+            Position::Hash(hash) => self.call().with("hash", hash).waiting(wait),
+            Position::IndexOfList(index) => {
+                return self.match_after(Resource::AllIntentions.call().with("index", index).waiting(wait)).await;
             }
+            Position::KindUnknown => return self.now().await,
+        };
+        let (reply, new) = self.ask(call.clone()).await?;
+        let is_answer = reply.status.is_success() || reply.is_absence();
+        let is_same = digest(&reply) == self.digest;
+        let (Position::Index(before), Position::Index(after), true) = (&old, &new, is_answer) else {
+            return Ok((reply, new));
+        };
+        let is_entry = matches!(self.resource, Resource::Entry(..)) && reply.status.is_success();
+        match after.cmp(before) {
+            // A server that has not caught up, or a catalog that was reset: only a consistent read can tell.
+            Less if !is_same => self.now().await,
+            // When a snapshot is restored, those who wait are sent what they already had.
+            Equal if is_same && asked_at.elapsed() < wait => self.now().await,
+            // When an entry is deleted, older versions send it to those who wait. Asked again, they know better.
+            Greater if is_same && is_entry => self.ask(call).await,
+            _ => Ok((reply, new)),
         }
     }
 
-    /// To a token that lacks a right, Consul may send an empty list with no mark on it.
-    async fn confirm_none(&self, Instances { service, plain, .. }: &Instances) -> Result<(), Error> {
-        let sidecar = format!("{service}-sidecar-proxy");
-        let rights = [("service", &**service, "read"), ("node", "", "read"), ("service", &sidecar, "read")];
-        self.api.require(&rights[..if *plain { 2 } else { 3 }]).await
+    async fn ask(&self, call: Call) -> Answer {
+        let reply = self.api.send(call).await?;
+        let position = match reply.header("x-consul-contenthash") {
+            Some(hash) => Position::Hash(hash.into()),
+            None => Position::Index(waitable_index(&reply)),
+        };
+        Ok((reply, position))
+    }
+
+    async fn match_after(&self, list: Call) -> Answer {
+        let index = waitable_index(&self.api.send(list).await?.success()?);
+        Ok((self.api.send(self.settled(self.call())).await?, Position::IndexOfList(index)))
+    }
+
+    async fn parse(&mut self, reply: &Reply) -> Result<Data, Error> {
+        Ok(match self.resource.clone() {
+            Resource::Registration(_) => Data::Config(replies::registration(reply)?),
+            Resource::Leaf(_) => replies::leaf(reply)?,
+            Resource::Roots => replies::roots(reply)?,
+            Resource::Intentions(service) => {
+                Data::Intentions { entries: replies::matches(reply, &service)?, default: self.default_intention }
+            }
+            Resource::AllIntentions => Data::Config(replies::intentions(&reply.json()?)?),
+            Resource::Datacenter(_) => replies::datacenter(reply)?,
+            Resource::ServiceNames => replies::names(reply)?,
+            Resource::Entry(..) => Data::Config(replies::entries(reply)?),
+            Resource::Entries(_) => Data::Config(self.whole_kind(reply).await?),
+            Resource::Instances(asked) => Data::Config(self.instances(reply, &asked).await?),
+        })
+    }
+
+    /// An entry that the token may no longer see has not been deleted, and stays as it was.
+    async fn whole_kind(&mut self, reply: &Reply) -> Result<Snapshot, Error> {
+        let mut found = replies::entries(reply)?;
+        let names: foldhash::HashSet<_> = found.entries.iter().map(|entry| entry.name.clone()).collect();
+        let gone: Vec<_> =
+            self.listed.iter().filter(|old| old.kind().fixed_name().is_none() && !names.contains(&old.name)).collect();
+        let services: Vec<_> = gone.iter().map(|old| ("service", &*old.name.name)).collect();
+        let hidden = gone.iter().zip(self.api.may_read(&services, None).await?).filter(|(_, may)| !may);
+        found.entries.extend(hidden.map(|(old, _)| Arc::clone(old)));
+        self.listed.clone_from(&found.entries);
+        Ok(found)
+    }
+
+    async fn instances(&mut self, reply: &Reply, asked: &Instances) -> Result<Snapshot, Error> {
+        let (instances, remote) = (replies::instances(reply, asked)?, asked.remote.as_deref());
+        let sidecar = format!("{}-sidecar-proxy", asked.service);
+        let mut rights = vec![("service", &*asked.service), ("node", "")];
+        rights.extend((!asked.plain).then_some(("service", &*sidecar)));
+        if instances.is_empty() {
+            self.api.must_read(&rights, remote).await?;
+            if remote.is_none() && self.grace.has_instances() {
+                self.grace.note_registered(&self.api.json(Call::get(&["agent", "services"])).await?);
+            }
+        }
+        let mut aliased = Vec::new();
+        if instances.iter().flat_map(|instance| &instance.checks).any(hides_its_cause) {
+            let call = Call::get(&["health", "checks", &asked.service]).in_datacenter(remote);
+            aliased = replies::checks(&self.api.send(call).await?.success()?)?;
+        }
+        Ok(Snapshot { instances: self.grace.apply(instances, &aliased, Instant::now()), ..Snapshot::default() })
     }
 
     async fn find_sidecar(&self, wanted: &str) -> Result<String, Error> {
@@ -187,21 +201,9 @@ impl Reader {
             Err(unknown) => unknown,
         };
         // The list leaves out what the token may not see.
-        self.api.require(&[("service", "", "read")]).await.map_err(|error| match error.is_refusal {
-            true => Error::refusal(format!("{error}, and {unknown}")),
-            false => error,
-        })?;
+        let hidden = |error: Error| Error { cause: format!("{error}, and {unknown}"), ..error };
+        self.api.must_read(&[("service", "")], None).await.map_err(hidden)?;
         Err(unknown)
-    }
-
-    /// Only the agent's verdict takes both `default_intention_policy` and the ACL default into account.
-    async fn default_policy(&self, service: &str) -> Result<Action, Error> {
-        let stranger = format!("spiffe://none.consul/ns/{STRANGER_NAMESPACE}/dc/none/svc/none");
-        let question = json!({"Target": service, "ClientCertURI": stranger});
-        let call = Call::new(Method::POST, &["agent", "connect", "authorize"]).json(&question);
-        let verdict: Value = self.api.json(call).await?;
-        let is_default = verdict["Reason"].as_str().is_some_and(|reason| !reason.starts_with("Matched"));
-        Ok(if is_default && verdict["Authorized"] == true { Action::Allow } else { Action::Deny })
     }
 
     fn call(&self) -> Call {
@@ -215,4 +217,13 @@ impl Reader {
     fn settled(&self, call: Call) -> Call {
         if self.resource.is_agents_own() { call } else { call.with("consistent", "") }
     }
+}
+
+fn digest(reply: &Reply) -> Option<u64> {
+    Some(xxh64(&reply.body, 0))
+}
+
+/// With an index of 0, Consul would not wait.
+fn waitable_index(reply: &Reply) -> u64 {
+    reply.index().unwrap_or(0).max(1)
 }

@@ -30,6 +30,11 @@ pub fn entries(reply: &Reply) -> Result<Snapshot, Error> {
     if found.entries.len() != expected { Err(unexpected("config entry")) } else { Ok(found) }
 }
 
+/// The intentions that apply to one destination.
+pub fn matches(reply: &Reply, service: &str) -> Result<Snapshot, Error> {
+    intentions(reply.json::<Value>()?.get(service).ok_or_else(|| unexpected("match for the service"))?)
+}
+
 /// Intentions of any age come in one shape, which is regrouped here into an entry for each destination.
 pub fn intentions(list: &Value) -> Result<Snapshot, Error> {
     let mut entries = BTreeMap::new();
@@ -125,6 +130,15 @@ fn adapt(Instance { node, service, .. }: &mut Instance, asked: &Instances) {
     } else if let Some(wan) = node.tagged_addresses.get("wan").filter(|_| service.address.is_empty()) {
         service.address.clone_from(wan);
     }
+}
+
+/// Only what tells a check's type.
+pub fn checks(reply: &Reply) -> Result<Vec<CheckState>, Error> {
+    let check = |item: &Value| {
+        let [node, name, r#type] = ["Node", "Name", "Type"].map(|key| item[key].as_str().unwrap_or_default().into());
+        CheckState { node, name, r#type, ..CheckState::default() }
+    };
+    Ok(items(&reply.json()?).ok_or_else(|| unexpected("list of checks"))?.iter().map(check).collect())
 }
 
 pub fn leaf(reply: &Reply) -> Result<Data, Error> {

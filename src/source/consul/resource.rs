@@ -20,7 +20,7 @@ pub enum Resource {
     Datacenter(Arc<str>),
     ServiceNames,
     Entry(Kind, Arc<str>),
-    Entries(&'static str),
+    Entries(Kind),
     Instances(Instances),
 }
 
@@ -56,10 +56,10 @@ impl Resource {
             Self::Datacenter(service) => Call::get(&["discovery-chain", service]),
             Self::ServiceNames => Call::get(&["catalog", "services"]),
             Self::Entry(kind, name) => Call::get(&["config", kind.native_name(), name]),
-            Self::Entries(kind) => Call::get(&["config", kind]),
+            Self::Entries(kind) => Call::get(&["config", kind.native_name()]),
             Self::Instances(Instances { service, remote, plain }) => {
-                let call = Call::get(&["health", if *plain { "service" } else { "connect" }, service]);
-                remote.iter().fold(call, |call, datacenter| call.with("dc", datacenter))
+                Call::get(&["health", if *plain { "service" } else { "connect" }, service])
+                    .in_datacenter(remote.as_deref())
             }
         }
     }
@@ -94,7 +94,7 @@ impl fmt::Display for Resource {
             Self::Datacenter(_) => "the name of the datacenter".into(),
             Self::ServiceNames => "the list of services".into(),
             Self::Entry(kind, name) => format!("the {} {name}", kind.native_name()),
-            Self::Entries(kind) => format!("the {kind} entries"),
+            Self::Entries(kind) => format!("the {} entries", kind.native_name()),
             Self::Instances(Instances { service, remote: None, .. }) => format!("the instances of {service}"),
             Self::Instances(Instances { service, remote: Some(datacenter), .. }) => {
                 format!("the instances of {service} in {datacenter}")

@@ -1,94 +1,148 @@
-//! An agent that restarts marks its checks critical until each has run once. That says nothing of the instances.
+//! What the catalog says while an agent restarts is about the agent, and says nothing of its instances.
+//!
+//! Its checks are critical until each has run once, and its node is dead or gone until it has rejoined.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use crate::model::{CheckState, Declared, Instance};
+use crate::model::{CheckState, Declared, Instance, Status};
 
-/// Three of the intervals that Consul gives a sidecar's check.
-const GRACE: Duration = Duration::from_secs(30);
+/// A check first runs within one interval, and an alias may learn of that a minute later.
+const FIRST_RUN: Duration = Duration::from_secs(120);
+const REJOIN: Duration = Duration::from_secs(15);
 
-/// Lets such checks keep their last result for a while.
+/// Bridges that time with what was known before.
 #[derive(Default)]
 pub struct Grace {
-    /// The checks that were not critical, by node and id.
-    healthy: HashMap<(String, String), String>,
-    holding_since: Option<Instant>,
-    reconnected_at: Option<Instant>,
+    last: Vec<Arc<Declared<Instance>>>,
+    /// Since when each check has been keeping its last result.
+    held: HashMap<(String, String), Instant>,
+    /// Whether nothing has been believed since Consul could not be read.
+    was_away: bool,
+    back_since: Option<Instant>,
 }
 
 impl Grace {
+    /// Whether the same reply may come to mean something else as time passes.
     pub fn is_holding(&self) -> bool {
-        self.holding_since.is_some()
+        !self.held.is_empty() || self.back_since.is_some()
     }
 
-    pub fn note_reconnection(&mut self, now: Instant) {
-        self.reconnected_at = Some(now);
+    pub fn note_outage(&mut self) {
+        (self.was_away, self.back_since) = (true, None);
     }
 
-    pub fn apply(&mut self, instances: &mut [Declared<Instance>], now: Instant) {
-        let is_recent = |then: Instant| now - then < GRACE;
-        let (may_hold, was_away) =
-            (self.holding_since.is_none_or(is_recent), self.reconnected_at.is_some_and(is_recent));
-        let (before, mut is_holding) = (std::mem::take(&mut self.healthy), false);
-        for check in instances.iter_mut().flat_map(|instance| &mut instance.value.checks) {
-            let key = (check.node.clone(), check.check_id.clone());
-            let held = before.get(&key).filter(|_| may_hold && has_not_run(check, was_away));
-            if let Some(status) = held {
-                check.status.clone_from(status);
-                is_holding = true;
-            }
+    /// An agent that leaves takes its instances out of the catalog before it stops answering. `registered` are the
+    /// services of our own, by id.
+    pub fn note_registered(&mut self, registered: &serde_json::Value) {
+        self.was_away |= self.last.iter().any(|instance| registered.get(&instance.service.id).is_some());
+    }
+
+    pub fn has_instances(&self) -> bool {
+        !self.last.is_empty()
+    }
+
+    /// `aliased` are the applications' checks, which matter only if one of `instances` [`hides_its_cause`].
+    pub fn apply(
+        &mut self,
+        mut instances: Vec<Declared<Instance>>,
+        aliased: &[CheckState],
+        now: Instant,
+    ) -> Vec<Arc<Declared<Instance>>> {
+        let is_rejoining = self.was_away && now - *self.back_since.get_or_insert(now) < REJOIN;
+        if is_rejoining && self.has_instances() && instances.iter().all(|instance| has_dead_agent(instance)) {
+            return self.last.clone();
+        }
+        let key = |check: &CheckState| (check.node.clone(), check.check_id.clone());
+        let usable = self.last.iter().filter(|instance| instance.status() != Status::Critical);
+        let before: HashMap<_, _> = usable.flat_map(|instance| &instance.checks).map(|old| (key(old), old)).collect();
+        let mut held = HashMap::default();
+        let checks = instances.iter_mut().flat_map(|instance| &mut instance.value.checks);
+        // A rejoining agent may bring a sidecar back before its application.
+        let in_doubt = |check: &CheckState| is_rejoining || self.held.contains_key(&key(check));
+        for check in checks.filter(|check| has_not_run(check, aliased).unwrap_or_else(|| in_doubt(check))) {
+            let Some(old) = before.get(&key(check)) else { continue };
             // Under `discard_check_output` no check has any, and its absence means nothing.
-            if held.is_some() || check.status != "critical" && !check.output.is_empty() {
-                self.healthy.insert(key, check.status.clone());
+            let since = self.held.get(&key(check)).copied().or((!old.output.is_empty()).then_some(now));
+            if let Some(since) = since.filter(|since| now - *since < FIRST_RUN) {
+                check.status.clone_from(&old.status);
+                held.insert(key(check), since);
             }
         }
-        self.holding_since = self.holding_since.or(Some(now)).filter(|_| is_holding);
+        *self = Self { last: instances.into_iter().map(Arc::new).collect(), held, ..Self::default() };
+        self.last.clone()
     }
 }
 
-/// A probe that has failed always says why. An alias may stand for a check that does not, such as a TTL.
-fn has_not_run(check: &CheckState, was_away: bool) -> bool {
-    check.status == "critical"
-        && match &*check.r#type {
-            "tcp" | "udp" | "http" | "grpc" | "h2ping" => check.output.is_empty(),
-            "alias" => was_away && (check.output.is_empty() || check.output.ends_with("failing: ")),
-            _ => false,
-        }
+/// An alias that fails for a check with no output. That may be a probe which has not run, or a TTL that was failed.
+pub fn hides_its_cause(check: &CheckState) -> bool {
+    check.r#type == "alias" && check.status == "critical" && check.output.ends_with("failing: ")
+}
+
+fn has_dead_agent(instance: &Instance) -> bool {
+    instance.checks.iter().any(|check| check.check_id == "serfHealth" && check.status == "critical")
+}
+
+/// A probe or an alias that has failed always says why. `None` if the check behind an alias is not known.
+fn has_not_run(check: &CheckState, aliased: &[CheckState]) -> Option<bool> {
+    let is_probe = |check: &CheckState| matches!(&*check.r#type, "tcp" | "udp" | "http" | "grpc" | "h2ping");
+    if hides_its_cause(check) {
+        let is_meant = |it: &&CheckState| it.node == check.node && check.output.contains(&format!("\"{}\"", it.name));
+        return aliased.iter().filter(is_meant).map(is_probe).min();
+    }
+    Some(check.status == "critical" && check.output.is_empty() && (is_probe(check) || check.r#type == "alias"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn status_after(grace: &mut Grace, now: Instant, [kind, status, output]: [&str; 3]) -> String {
-        let check =
-            CheckState { r#type: kind.into(), status: status.into(), output: output.into(), ..Default::default() };
-        let mut instances = [Declared::new(Instance { checks: vec![check], ..Default::default() })];
-        grace.apply(&mut instances, now);
-        instances[0].checks[0].status.clone()
+    const SILENT_ALIAS: &str = "Aliased check \"app\" failing: ";
+
+    fn check(kind: &str, status: &str, output: &str) -> CheckState {
+        let (name, r#type, status, output) = ("app".into(), kind.into(), status.into(), output.into());
+        CheckState { name, r#type, status, output, ..Default::default() }
+    }
+
+    fn status(grace: &mut Grace, now: Instant, check: CheckState, aliased: &[CheckState]) -> Status {
+        let instance = Declared::new(Instance { checks: vec![check], ..Default::default() });
+        grace.apply(vec![instance], aliased, now)[0].status()
     }
 
     #[test]
     fn a_result_is_kept_only_for_a_while() {
-        let (mut grace, start) = (Grace::default(), Instant::now());
-        status_after(&mut grace, start, ["tcp", "passing", "connected"]);
-        assert_eq!(status_after(&mut grace, start, ["tcp", "critical", ""]), "passing");
-        assert_eq!(status_after(&mut grace, start + GRACE / 2, ["tcp", "critical", ""]), "passing");
-        assert_eq!(status_after(&mut grace, start + GRACE, ["tcp", "critical", ""]), "critical");
-        assert_eq!(status_after(&mut grace, start + GRACE, ["tcp", "critical", ""]), "critical");
+        for (kind, output) in [("tcp", ""), ("alias", SILENT_ALIAS)] {
+            let (mut grace, start, aliased) = (Grace::default(), Instant::now(), [check("http", "critical", "")]);
+            status(&mut grace, start, check(kind, "passing", "ok"), &[]);
+            let mut after = |time| status(&mut grace, start + time, check(kind, "critical", output), &aliased);
+            assert_eq!([Duration::ZERO, FIRST_RUN / 2].map(&mut after), [Status::Passing; 2]);
+            assert_eq!([FIRST_RUN, FIRST_RUN].map(&mut after), [Status::Critical; 2]);
+        }
     }
 
     #[test]
     fn a_real_failure_counts_at_once() {
-        let alias = "Aliased check \"ttl\" failing: ";
         for [kind, before, after] in
-            [["tcp", "ok", "refused"], ["tcp", "", ""], ["ttl", "ok", ""], ["alias", "ok", alias]]
+            [["tcp", "ok", "refused"], ["tcp", "", ""], ["ttl", "ok", ""], ["alias", "ok", SILENT_ALIAS]]
         {
-            let (mut grace, now) = (Grace::default(), Instant::now());
-            status_after(&mut grace, now, [kind, "passing", before]);
-            assert_eq!(status_after(&mut grace, now, [kind, "critical", after]), "critical", "{kind}");
+            let (mut grace, now, aliased) = (Grace::default(), Instant::now(), [check("ttl", "critical", "")]);
+            status(&mut grace, now, check(kind, "passing", before), &[]);
+            grace.note_outage();
+            assert_eq!(status(&mut grace, now, check(kind, "critical", after), &aliased), Status::Critical, "{kind}");
         }
+    }
+
+    #[test]
+    fn an_empty_list_is_doubted_only_just_after_an_outage() {
+        let (mut grace, start) = (Grace::default(), Instant::now());
+        status(&mut grace, start, check("tcp", "passing", "ok"), &[]);
+        grace.note_outage();
+        assert_eq!(grace.apply(Vec::new(), &[], start).len(), 1);
+        assert_eq!(grace.apply(Vec::new(), &[], start + REJOIN / 2).len(), 1);
+        assert!(grace.is_holding() && grace.apply(Vec::new(), &[], start + REJOIN).is_empty() && !grace.is_holding());
+        status(&mut grace, start, check("tcp", "passing", "ok"), &[]);
+        assert!(grace.apply(Vec::new(), &[], start).is_empty());
     }
 }

@@ -1,19 +1,18 @@
 //! One reading of Consul, for the commands that inspect a configuration.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use super::api::{Api, Call, Error};
-use super::reader::{Reader, STRANGER_NAMESPACE};
+use super::reader::Reader;
 use super::replies;
 use super::resource::{Data, Instances, Resource, merge};
-use super::wants::{Known, Wants};
-use crate::compile::{Compiler, Options, Purpose};
-use crate::model::{Code, Diagnostic, Kind, Snapshot};
-use crate::routing::Action;
+use super::wants::{CONSUL, Known, Wants, snapshot};
+use crate::compile::{self, Compiler, Options, Purpose};
+use crate::model::{Code, Diagnostic, Kind, ServiceIntentions, Snapshot, SpecOf, WILDCARD};
 
 /// Kinds of entry that Pointsman does not act on, and what follows from that.
 const OTHER_KINDS: [(&str, &str); 6] = [
@@ -32,41 +31,54 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// What a proxy or a question with this purpose would use, and the intentions of its callees.
+    /// What a proxy or a question with this purpose would use, but for intentions.
     pub async fn of(api: &Api, purpose: &Purpose) -> Result<Self> {
         let options = Options::new(replies::purpose(purpose));
         let (mut known, mut compiler) = (Known::new(), Compiler::new(options.clone()));
         let mut wants = Wants::of(purpose, &known, &mut compiler);
-        while let Some(resource) = wants.resources.keys().find(|resource| !known.contains_key(resource)) {
-            let data = match resource {
+        while let Some(resource) = first_unknown(&wants, &known) {
+            let data = match &resource {
                 // The reader of a sidecar's chains need not be allowed to get its certificate.
                 Resource::Leaf(service) => {
                     let datacenter = datacenter(api, service).await?;
                     Data::Leaf { chain: String::new(), key: String::new(), datacenter }
                 }
                 Resource::Intentions(_) => Data::Config(Snapshot::default()),
-                _ => read(api, resource).await?,
+                _ => read(api, &resource).await?,
             };
-            known.insert(resource.clone(), Arc::new(data));
+            known.insert(resource, Arc::new(data));
             wants = Wants::of(purpose, &known, &mut compiler);
         }
         known.retain(|resource, _| wants.resources.contains_key(resource));
-        known.insert(Resource::AllIntentions, Arc::new(read(api, &Resource::AllIntentions).await?));
-        let snapshot = merge(known.values().map(|data| &**data));
-        let callee = crate::compile::services(&snapshot).pop_first().map_or("consul".into(), |service| service.name);
-        let (datacenter, default_intention) =
-            (wants.datacenter.unwrap_or_default(), default_policy(api, &callee).await?);
-        Ok(Self { snapshot, options: Options { datacenter, default_intention, ..options } })
+        let datacenter = wants.datacenter.unwrap_or_default();
+        Ok(Self { snapshot: snapshot(&known), options: Options { datacenter, ..options } })
+    }
+
+    /// Adds the intentions of each service that it holds, and the default policy.
+    pub async fn with_intentions(mut self, api: &Api) -> Result<Self> {
+        let (services, mut destinations) = (compile::services(&self.snapshot), BTreeMap::new());
+        for service in &services {
+            let reply = async { api.send(Resource::Intentions(service.name.clone()).call()).await?.success()?.whole() };
+            let found = reply.await.and_then(|reply| replies::matches(&reply, &service.name));
+            let found = found.with_context(|| format!("cannot read the intentions for {service} from Consul"))?;
+            destinations.extend(found.entries.into_iter().map(|entry| (entry.name.clone(), entry)));
+        }
+        let to_all = destinations.get(&WILDCARD.into()).and_then(|entry| ServiceIntentions::of(entry));
+        let is_masked = to_all.is_some_and(|to_all| to_all.sources.iter().any(|source| source.name == WILDCARD));
+        let policy = api.guess_default_policy(services.first().map_or(CONSUL, |service| &service.name), is_masked);
+        self.options.default_intention = policy.await.context("cannot read the default policy from Consul")?;
+        self.snapshot.entries.extend(destinations.into_values());
+        Ok(self)
     }
 
     /// Every entry and every sidecar of the agent's datacenter, with a warning for each other thing in use.
     pub async fn whole(api: &Api) -> Result<Self> {
-        api.require(&[("service", "", "read"), ("node", "", "read")])
+        api.must_read(&[("service", ""), ("node", ""), ("intention", "")], None)
             .await
             .context("cannot read the catalog from Consul")?;
         let mut parts = vec![read(api, &Resource::AllIntentions).await?];
         for kind in Kind::ALL.iter().filter(|kind| **kind != Kind::ServiceIntentions) {
-            parts.push(read(api, &Resource::Entries(kind.native_name())).await?);
+            parts.push(read(api, &Resource::Entries(*kind)).await?);
         }
         let Data::Names(names) = read(api, &Resource::ServiceNames).await? else { bail!("Consul lists no services") };
         for service in names {
@@ -84,11 +96,20 @@ impl Survey {
             .diagnostics
             .extend(in_use(api, &["peerings"], "peering", "nothing in a peer is reached or admitted").await);
         let purpose = Purpose::Inspect { services: Vec::new(), caller: None, plain: false };
-        Ok(Self {
-            snapshot,
-            options: Options { datacenter: datacenter(api, "consul").await?, ..Options::new(purpose) },
-        })
+        Ok(Self { snapshot, options: Options { datacenter: datacenter(api, CONSUL).await?, ..Options::new(purpose) } })
     }
+}
+
+impl Api {
+    /// The instances of a service in the agent's datacenter, as a sidecar sees them.
+    pub async fn instances(&self, service: &str) -> Result<Snapshot> {
+        let asked = Instances { service: service.into(), remote: None, plain: false };
+        Ok(merge([&read(self, &Resource::Instances(asked)).await?]))
+    }
+}
+
+fn first_unknown(wants: &Wants, known: &Known) -> Option<Resource> {
+    wants.to_read(known).find(|resource| !known.contains_key(resource)).cloned()
 }
 
 /// Another datacenter that does not answer is worth a warning, and no more.
@@ -110,17 +131,10 @@ async fn datacenter(api: &Api, service: &str) -> Result<String> {
     }
 }
 
-/// Unlike the question that a sidecar puts to its agent, this one needs only the right to read.
-async fn default_policy(api: &Api, callee: &str) -> Result<Action> {
-    let call = Call::get(&["connect", "intentions", "check"]).with("source", format!("{STRANGER_NAMESPACE}/none"));
-    let verdict: Value = api.json(call.with("destination", callee)).await.context("cannot read the default policy")?;
-    Ok(if verdict["Allowed"] == true { Action::Allow } else { Action::Deny })
-}
-
 async fn in_use(api: &Api, path: &[&str], kind: &str, consequence: &str) -> Vec<Diagnostic> {
     let list = async {
         let reply = api.send(Call::get(path)).await?;
-        if reply.status == 404 || !reply.status.is_success() && reply.says("invalid config entry kind") {
+        if reply.status == 404 || reply.is_unknown_kind() {
             return Ok::<_, Error>(Value::Null);
         }
         reply.success()?.whole()?.json()

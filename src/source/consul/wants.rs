@@ -6,13 +6,16 @@ use std::sync::Arc;
 use super::resource::{Data, Instances, Resource, merge};
 use crate::compile::{Compiler, Need, Purpose, Start};
 use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
-use crate::model::{Kind, ServiceDefaults, SpecOf, UpstreamConfig, or};
+use crate::model::{Kind, Snapshot, Upstream, or, referenced};
 use crate::routing::Action;
 
 pub type Known = BTreeMap<Resource, Arc<Data>>;
 
 /// The one service that every catalog has.
-const CONSUL: &str = "consul";
+pub const CONSUL: &str = "consul";
+/// Each query holds a connection, and an agent allows a host only 200. Past this many entries of one kind, the whole
+/// kind is read with one query.
+const MAX_SINGLE_ENTRIES: usize = 8;
 
 #[derive(Default)]
 pub struct Wants {
@@ -21,8 +24,6 @@ pub struct Wants {
     pub datacenter: Option<String>,
     pub default_intention: Option<Action>,
     pub plain: bool,
-    /// Whole kinds are read, rather than entry by entry.
-    in_bulk: bool,
 }
 
 /// What must wait for as long as a resource has never been read.
@@ -34,6 +35,15 @@ pub enum Importance {
     Everything,
 }
 
+/// The entries and instances of all that is known, each once.
+pub fn snapshot(known: &Known) -> Snapshot {
+    merge(known.iter().filter(|(resource, _)| !is_covered(resource, known)).map(|(_, data)| &**data))
+}
+
+fn is_covered<T>(resource: &Resource, among: &BTreeMap<Resource, T>) -> bool {
+    matches!(resource, Resource::Entry(kind, _) if among.contains_key(&Resource::Entries(*kind)))
+}
+
 impl Wants {
     pub fn of(purpose: &Purpose, known: &Known, compiler: &mut Compiler) -> Self {
         let mut wants = Self::default();
@@ -42,24 +52,42 @@ impl Wants {
             Purpose::Local { service, .. } => wants.named(service.as_ref().map(std::slice::from_ref), true, known),
             Purpose::Inspect { services, caller, plain } => {
                 caller.iter().for_each(|caller| wants.entry(Kind::ServiceDefaults, caller, Importance::Everything));
-                wants.named(Some(services), *plain, known)
+                let starts = wants.named(Some(services), *plain, known);
+                // Even those of a service whose chain leads elsewhere can be asked about.
+                for start in starts.iter().flatten() {
+                    let own = wants.instances_of(&start.service, &start.datacenter);
+                    own.into_iter().for_each(|own| wants.add(own, Importance::Nothing));
+                }
+                starts
             }
         };
-        let snapshot = merge(known.values().map(|data| &**data));
-        for need in compiler.needs(&snapshot, &starts.unwrap_or_default()) {
+        compiler.options().datacenter = wants.datacenter.clone().unwrap_or_default();
+        for need in compiler.needs(&snapshot(known), &starts.unwrap_or_default()) {
             match need {
                 Need::Entry(kind, name) => wants.entry(kind, &name, Importance::Chains(kind, name.clone())),
-                Need::Instances { service, datacenter, is_primary, has_failover } => {
-                    // A datacenter that does not answer is what failover is for.
-                    let is_spared = !is_primary || has_failover && wants.datacenter.as_ref() != Some(&datacenter);
-                    let chains = Importance::Chains(Kind::ServiceResolver, service.clone());
-                    if let Some(resource) = wants.instances_of(&service, &datacenter) {
-                        wants.add(resource, if is_spared { Importance::Nothing } else { chains });
-                    }
+                Need::Instances { service, datacenter, is_vital } => {
+                    let Some(resource) = wants.instances_of(&service, &datacenter) else { continue };
+                    let chains = Importance::Chains(Kind::ServiceResolver, service);
+                    wants.add(resource, if is_vital { chains } else { Importance::Nothing });
                 }
             }
         }
+        Kind::ALL.iter().for_each(|kind| wants.gather(*kind, known));
         wants
+    }
+
+    /// Not an entry that is about to come with its whole kind.
+    pub fn to_read<'a>(&'a self, known: &'a Known) -> impl Iterator<Item = &'a Resource> {
+        self.resources.keys().filter(|resource| known.contains_key(resource) || !is_covered(resource, &self.resources))
+    }
+
+    fn gather(&mut self, kind: Kind, known: &Known) {
+        let is_single = |resource: &Resource| matches!(resource, Resource::Entry(of, _) if *of == kind);
+        let is_known = known.contains_key(&Resource::Entries(kind));
+        if is_known || self.resources.keys().filter(|resource| is_single(resource)).count() > MAX_SINGLE_ENTRIES {
+            self.add(Resource::Entries(kind), Importance::Nothing);
+            self.resources.retain(|resource, _| !is_known || !is_single(resource));
+        }
     }
 
     /// `None` for peers, partitions and namespaces, which are out of reach.
@@ -82,37 +110,26 @@ impl Wants {
         for kind in [Kind::ProxyDefaults, Kind::Mesh] {
             self.entry(kind, &kind.fixed_name()?.into(), Importance::Everything);
         }
-        let defaults = self.essential(Resource::Entry(Kind::ServiceDefaults, service.name.clone()), known);
-        let Data::Leaf { datacenter, .. } = self.essential(Resource::Leaf(service.name), known)? else { return None };
+        self.entry(Kind::ServiceDefaults, &service, Importance::Everything);
+        let Data::Leaf { datacenter, .. } = self.essential(Resource::Leaf(service.name.clone()), known)? else {
+            return None;
+        };
         self.datacenter = Some(datacenter.clone());
-        let defaults = defaults?.snapshot()?.entries.first().and_then(|entry| ServiceDefaults::of(entry));
         let upstreams = own.service.proxy.iter().flat_map(|proxy| &proxy.upstreams).filter(|upstream| {
             let is_bound = upstream.local_bind_port != 0 || !upstream.local_bind_socket_path.is_empty();
             is_bound && upstream.destination_type != "prepared_query" && upstream.destination_peer.is_empty()
         });
-        let start = |upstream: &crate::model::Upstream| {
-            let central = defaults.into_iter().flat_map(|defaults| {
-                let overrides = defaults.upstream_config.overrides.iter();
-                let own = overrides.filter(|it| it.name == upstream.destination_name && it.peer.is_empty());
-                [&defaults.upstream_config.defaults].into_iter().chain(own)
-            });
-            let mut config = UpstreamConfig::default();
-            central.chain([&*upstream.config]).for_each(|layer| config.overlay(layer));
-            Start {
-                service: ServiceName::new(
-                    or(&upstream.destination_namespace, DEFAULT_NAMESPACE),
-                    &upstream.destination_name,
-                ),
-                datacenter: or(&upstream.datacenter, datacenter).into(),
-                as_tcp: config.protocol.eq_ignore_ascii_case("tcp"),
-            }
+        let start = |upstream: &Upstream| Start {
+            service: referenced(&service, &upstream.destination_namespace, &upstream.destination_name),
+            datacenter: or(&upstream.datacenter, datacenter).into(),
+            caller: Some((service.clone(), (*upstream.config).clone())),
         };
         Some(upstreams.map(start).collect())
     }
 
     /// `None` is every service.
     fn named(&mut self, services: Option<&[ServiceName]>, plain: bool, known: &Known) -> Option<Vec<Start>> {
-        (self.plain, self.in_bulk) = (plain, services.is_none());
+        self.plain = plain;
         let any = services.and_then(<[_]>::first).map_or(CONSUL.into(), |service| service.name.clone());
         let Data::Datacenter(datacenter) = self.essential(Resource::Datacenter(any), known)? else { return None };
         self.datacenter = Some(datacenter.clone());
@@ -120,13 +137,13 @@ impl Wants {
             Some(services) => services.to_vec(),
             None => self.every_service(known)?,
         };
-        let start = |service| Start { service, datacenter: datacenter.clone(), as_tcp: false };
+        let start = |service| Start { service, datacenter: datacenter.clone(), caller: None };
         Some(services.into_iter().map(start).collect())
     }
 
     fn every_service(&mut self, known: &Known) -> Option<Vec<ServiceName>> {
         let kinds = Kind::ALL.iter().filter(|kind| !matches!(kind, Kind::Mesh | Kind::ServiceIntentions));
-        let lists = kinds.filter_map(|kind| self.essential(Resource::Entries(kind.native_name()), known));
+        let lists = kinds.filter_map(|kind| self.essential(Resource::Entries(*kind), known));
         let mut services = crate::compile::services(&merge(lists));
         let Data::Names(names) = self.essential(Resource::ServiceNames, known)? else { return None };
         let applications = names.iter().filter(|name| &***name != CONSUL && !name.ends_with("-sidecar-proxy"));
@@ -141,7 +158,7 @@ impl Wants {
     }
 
     fn entry(&mut self, kind: Kind, name: &ServiceName, importance: Importance) {
-        if !self.in_bulk && &*name.namespace == DEFAULT_NAMESPACE {
+        if &*name.namespace == DEFAULT_NAMESPACE {
             self.add(Resource::Entry(kind, name.name.clone()), importance);
         }
     }

@@ -17,7 +17,7 @@ const BURST: u32 = 4;
 /// Between queries that come back early with no news.
 const FRUITLESS_SPACING: Duration = Duration::from_secs(1);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
-const MAX_BACKOFF: Duration = Duration::from_secs(8);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
 /// Dropping it ends its query.
 pub struct Watch {
@@ -94,6 +94,7 @@ async fn run(mut reader: Reader, shared: Arc<Mutex<State>>, bells: Arc<Bells>) {
         }
         if reader.position() == Some(Position::KindUnknown) {
             bells.recovered.notified().await;
+            sleep(FRUITLESS_SPACING).await;
         }
         turn = (turn + SPACING).max(Instant::now());
         sleep(turn.duration_since(Instant::now()).saturating_sub(SPACING * BURST)).await;
