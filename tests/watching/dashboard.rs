@@ -49,6 +49,11 @@ async fn it_follows_a_canary_and_explains_a_request() {
     page.shows("#fixed", &["was fixed"]).await;
     page.shows("#chain", &["75% v1 25% v2"]).await;
 
+    let progress =
+        json!({"name": "api", "phase": "Paused", "step": 2, "steps": 6, "weight": 25, "message": "<i>pause"});
+    mesh.annotated("ServiceSplitter", "api", &format!("pointsman-rollout: '{progress}'"), &Mesh::splits(25));
+    page.shows("#rollouts", &["Paused Rollout api <i>pause", "step 2 of 6", "canary at 25%"]).await;
+
     let background = "getComputedStyle(document.body).backgroundColor";
     let light = page.eval(background).await;
     page.call("Emulation.setEmulatedMedia", json!({"features": [{"name": "prefers-color-scheme", "value": "dark"}]}))

@@ -62,7 +62,7 @@ pub fn draw(view: &View, proxy: &Proxy, history: &History, now: Instant) -> Valu
         "listener": view.listener.map(ToString::to_string),
         "host": view.host,
         "now": traffic::figures(history, &view.flows()),
-        "rollouts": [],
+        "rollouts": view.chain.map_or(&[][..], |chain| &chain.rollouts),
         "routes_left_out": routes.len() - drawn.len(),
         "routes": drawn,
         "targets": picture.targets.iter().map(target).collect::<Value>(),
