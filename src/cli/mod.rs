@@ -3,6 +3,7 @@
 mod ca;
 mod consul;
 mod demo;
+mod gateway;
 mod inspect;
 mod local;
 mod run;
@@ -27,6 +28,7 @@ enum Command {
     Demo(demo::Command),
     Sidecar(sidecar::Command),
     Local(local::Command),
+    Gateway(gateway::Command),
     #[command(flatten)]
     Inspect(inspect::Command),
     Ca(ca::Command),
@@ -42,6 +44,7 @@ pub fn main() -> ExitCode {
         Command::Demo(command) => command.run(),
         Command::Sidecar(command) => command.run(),
         Command::Local(command) => command.run(),
+        Command::Gateway(command) => command.run(),
         Command::Inspect(command) => command.run(),
         Command::Ca(command) => command.run(),
         Command::Completions { shell } => print_completions(shell),

@@ -15,7 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::telemetry::{TelemetryFlags, own_name};
 use crate::admin::{Admin, Scope};
 use crate::live::Live;
-use crate::proxy::{Options, Proxy};
+use crate::proxy::{EdgeOptions, Options, Proxy};
 use crate::telemetry::LineWriter;
 
 const USUAL_ADMIN_PORT: u16 = 19000;
@@ -53,15 +53,22 @@ pub struct ProxyFlags {
     exit_with_stdin: bool,
     #[command(flatten)]
     telemetry: TelemetryFlags,
+    #[arg(skip)]
+    edge: Option<EdgeOptions>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Sidecar,
     Local,
+    Gateway { has_identity: bool },
 }
 
 impl ProxyFlags {
+    pub fn at_edge(self, edge: EdgeOptions) -> Self {
+        Self { edge: Some(edge), ..self }
+    }
+
     /// `start_sources` feeds the proxy. It runs inside a runtime that lasts as long as the process.
     pub fn run(
         self,
@@ -125,10 +132,12 @@ impl ProxyFlags {
 
     fn options(&self, kind: Kind) -> Options {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let cores = if self.edge.is_some() { cores } else { cores.min(MAX_SIDECAR_WORKERS) };
         let files = raise_file_limit();
         Options {
-            workers: self.workers.map_or(cores.min(MAX_SIDECAR_WORKERS), |workers| workers.get().into()),
-            needs_certificate: kind != Kind::Local,
+            workers: self.workers.map_or(cores, |workers| workers.get().into()),
+            needs_certificate: !matches!(kind, Kind::Local | Kind::Gateway { has_identity: false }),
+            edge: self.edge.clone(),
             is_sidecar: kind == Kind::Sidecar,
             head_timeout: self.head_timeout.into(),
             // The rest is for connections to upstreams, files and the admin listener.

@@ -90,6 +90,11 @@ impl Group {
         Self { members: join_proxies(usable.collect()), declared, diagnostics, digest: OnceLock::new() }
     }
 
+    /// An instance whose definition is invalid may have meant to.
+    pub fn asks_for_sidecar(&self) -> bool {
+        self.declared.iter().any(|instance| instance.mesh_address().is_some() || instance.has_errors())
+    }
+
     pub fn digest(&self) -> u64 {
         *self.digest.get_or_init(|| super::digest(&self.members.iter().map(|member| &member.value).collect::<Vec<_>>()))
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::catalog::{Catalog, distinct, registered_settings};
 use super::entries::{Entries, Found, mesh_wide};
+use super::gateway::{Resources, Scene};
 use super::plan::{Plan, plan};
 use crate::model::*;
 use crate::routing::{Matcher, PathMatch, Protocol};
@@ -51,6 +52,9 @@ pub fn check(snapshot: &Snapshot, datacenter: &str) -> Vec<Diagnostic> {
         };
         found.extend(attempt.errors.into_iter().map(hint));
     }
+    let mut resources = Resources::default();
+    resources.update(&snapshot.resources);
+    found.extend(Scene { resources: &resources, entries: &entries, catalog: &catalog, datacenter }.check());
     found.sort();
     found.dedup();
     found

@@ -7,6 +7,7 @@ mod bind;
 mod catalog;
 mod check;
 mod entries;
+mod gateway;
 mod lower;
 mod needs;
 mod pass;
@@ -17,6 +18,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use check::check;
+pub use gateway::{GatewayPurpose, gateways, statuses};
 pub use needs::{Need, Start};
 pub use pass::unknown_service;
 
@@ -26,6 +28,7 @@ use crate::model::{Declared, Diagnostic, Entry, Instance, Kind, Snapshot, Subjec
 use crate::routing::{Action, Table};
 use catalog::Catalog;
 use entries::Entries;
+use gateway::Resources;
 use pass::{Memory, Pass};
 
 #[derive(Clone, Debug)]
@@ -34,6 +37,8 @@ pub struct Options {
     /// The proxy's own, unless its instance names one, and that of every instance which names none.
     pub datacenter: String,
     pub default_intention: Action,
+    /// For [`Purpose::Inspect`], the name or number of the Service port whose routes count. Empty for the first.
+    pub port: String,
 }
 
 #[derive(Clone, Debug)]
@@ -42,6 +47,8 @@ pub enum Purpose {
     Sidecar { id: String },
     /// Plain text to the instances' own ports: of one service, or of whichever `Host` names.
     Local { listen: Address, service: Option<ServiceName> },
+    /// The listeners of one Gateway.
+    Gateway(GatewayPurpose),
     /// No listeners, only the chains that `caller` would use for `services`.
     Inspect { services: Vec<ServiceName>, caller: Option<ServiceName>, plain: bool },
 }
@@ -51,6 +58,7 @@ pub struct Compiler {
     options: Options,
     entries: Entries,
     catalog: Catalog,
+    resources: Resources,
     memory: Memory,
     table: Option<Arc<Table>>,
 }
@@ -64,7 +72,7 @@ pub struct Compiled {
 
 impl Options {
     pub fn new(purpose: Purpose) -> Self {
-        Self { purpose, datacenter: DEFAULT_DATACENTER.into(), default_intention: Action::Allow }
+        Self { purpose, datacenter: DEFAULT_DATACENTER.into(), default_intention: Action::Allow, port: String::new() }
     }
 }
 
@@ -80,6 +88,7 @@ impl Compiler {
             options,
             entries: Entries::default(),
             catalog: Catalog::default(),
+            resources: Resources::default(),
             memory: Memory::default(),
             table: None,
         }
@@ -90,10 +99,16 @@ impl Compiler {
         &mut self.options
     }
 
-    pub fn compile(&mut self, snapshot: &Snapshot) -> Compiled {
+    fn update(&mut self, snapshot: &Snapshot) {
         self.entries.update(&snapshot.entries);
         self.catalog.update(&snapshot.instances);
-        let (table, mut diagnostics) = Pass::run(&self.options, &self.entries, &self.catalog, &mut self.memory);
+        self.resources.update(&snapshot.resources);
+    }
+
+    pub fn compile(&mut self, snapshot: &Snapshot) -> Compiled {
+        self.update(snapshot);
+        let (table, mut diagnostics) =
+            Pass::run(&self.options, &self.entries, &self.catalog, &self.resources, &mut self.memory);
         diagnostics.extend_from_slice(&snapshot.diagnostics);
         diagnostics.sort();
         diagnostics.dedup();
@@ -109,7 +124,8 @@ impl Compiler {
 
     /// Independent of files, formats and the order of entries.
     fn version(&self) -> String {
-        let digests = self.entries.iter().map(|slot| slot.digest());
+        let digests =
+            self.entries.iter().map(|slot| slot.digest()).chain(self.resources.iter().map(|slot| slot.digest()));
         let sum = digests.chain(self.catalog.iter().map(|(_, group)| group.digest())).fold(0, u64::wrapping_add);
         format!("{:012x}", sum >> 16)
     }

@@ -33,7 +33,8 @@ impl Compiler {
         self.entries.update(&snapshot.entries);
         let Self { options, entries, catalog, .. } = &*self;
         let (before, after) = (Memory::default(), Memory::default());
-        let mut pass = Pass { options, entries, catalog, before, after, diagnostics: Vec::new() };
+        let mut pass =
+            Pass { options, entries, catalog, resources: &self.resources, before, after, diagnostics: Vec::new() };
         let mut needs = Vec::new();
         for start in starts {
             let mut dialing = Dialing::default();

@@ -9,6 +9,7 @@ use super::bind::{Dialing, bind};
 use super::catalog::Catalog;
 use super::check::permissions_without_http;
 use super::entries::{Entries, Found, Key, Slot, mesh_wide};
+use super::gateway::Resources;
 use super::lower::{Lower, ProxySettings};
 use super::plan::{Attempt, plan};
 use super::sidecar::OwnSide;
@@ -33,6 +34,7 @@ pub struct Pass<'a> {
     pub options: &'a Options,
     pub entries: &'a Entries,
     pub catalog: &'a Catalog,
+    pub resources: &'a Resources,
     pub before: Memory,
     pub after: Memory,
     pub diagnostics: Vec<Diagnostic>,
@@ -43,13 +45,16 @@ impl Pass<'_> {
         options: &Options,
         entries: &Entries,
         catalog: &Catalog,
+        resources: &Resources,
         memory: &mut Memory,
     ) -> (Option<Table>, Vec<Diagnostic>) {
         let before = std::mem::take(memory);
-        let mut pass = Pass { options, entries, catalog, before, after: Memory::default(), diagnostics: Vec::new() };
+        let mut pass =
+            Pass { options, entries, catalog, resources, before, after: Memory::default(), diagnostics: Vec::new() };
         let table = match &options.purpose {
             Purpose::Sidecar { id } => pass.sidecar(id),
             Purpose::Local { listen, service } => Some(pass.local(listen, service.as_ref())),
+            Purpose::Gateway(purpose) => Some(pass.gateway(purpose)),
             Purpose::Inspect { services, caller, plain } => Some(pass.inspect(services, caller.as_ref(), *plain)),
         };
         let table = table.map(|table| Table { access_logs: pass.access_logs(), ..table });
@@ -67,7 +72,8 @@ impl Pass<'_> {
         let dialing = Dialing { plain: true, at_least_http: only.is_none(), ..Dialing::default() };
         let mut table = Table::default();
         for service in services {
-            let chain = self.chain(&service, &self.options.datacenter, &dialing);
+            let routed = self.mesh_chain(None, &service, "", &dialing);
+            let chain = routed.unwrap_or_else(|| self.chain(&service, &self.options.datacenter, &dialing));
             table.chains.insert(service, chain);
         }
         let role = only.map_or(Role::ByHost, |only| Role::Upstream(table.chains[only].clone()));
@@ -78,7 +84,9 @@ impl Pass<'_> {
         let mut table = Table { caller: caller.cloned(), ..Table::default() };
         for service in services {
             let config = caller.map(|caller| self.upstream_config(caller, service)).unwrap_or_default();
-            let chain = self.chain(service, &self.options.datacenter, &Dialing { config, plain, at_least_http: plain });
+            let dialing = Dialing { config, plain, at_least_http: plain };
+            let routed = self.mesh_chain(caller, service, &self.options.port, &dialing);
+            let chain = routed.unwrap_or_else(|| self.chain(service, &self.options.datacenter, &dialing));
             table.chains.insert(service.clone(), chain);
         }
         if !plain {
@@ -96,20 +104,26 @@ impl Pass<'_> {
         let inputs = attempt.inputs.values().flatten().map(|slot| slot.digest());
         let inputs = inputs.chain(groups.iter().map(|group| group.digest())).fold(0, u64::wrapping_add);
         let key = digest(&(service, datacenter, dialing, inputs, attempt.is_valid()));
+        let (catalog, options) = (self.catalog, self.options);
         let build = || {
             if attempt.is_valid() {
-                return bind(&attempt.plan, dialing, self.catalog, &self.options.datacenter);
+                return bind(&attempt.plan, dialing, catalog, &options.datacenter);
             }
             let protocol = dialing.protocol_over(attempt.plan.protocol);
             let nowhere = TargetSpec { protocol, datacenter: datacenter.into(), ..TargetSpec::new(service.clone()) };
             Chain::new(service.clone(), protocol, vec![routing::Route::to(nowhere.build())])
         };
+        self.remembered(key, build)
+    }
+
+    /// The same chain as last time, if `key`, the digest of all that goes into it, is the same.
+    pub fn remembered(&mut self, key: u64, build: impl FnOnce() -> Chain) -> Arc<Chain> {
         let kept = self.before.chains.remove(&key);
         self.after.chains.entry(key).or_insert_with(|| kept.unwrap_or_else(|| Arc::new(build()))).clone()
     }
 
     /// An invalid attempt only if there never was a good one.
-    fn plan(&mut self, service: &ServiceName, datacenter: &str, as_tcp: bool) -> Arc<Attempt> {
+    pub fn plan(&mut self, service: &ServiceName, datacenter: &str, as_tcp: bool) -> Arc<Attempt> {
         let key = (service.clone(), datacenter.to_owned(), as_tcp);
         let last_good = self.before.plans.get(&key).cloned();
         let current = last_good.clone().filter(|attempt| attempt.is_current(self.entries));
@@ -211,6 +225,11 @@ pub fn is_same(old: &Table, new: &Table) -> bool {
         let listened = table.listeners.iter().flat_map(|listener| match &listener.role {
             Role::Upstream(chain) | Role::Exposed(chain) => vec![Arc::as_ptr(chain).cast()],
             Role::Inbound(services) => services.iter().map(|service| Arc::as_ptr(service).cast()).collect(),
+            Role::Edge(edge) => {
+                let certificates =
+                    edge.sites.iter().flat_map(|site| &site.certificates).map(|key| Arc::as_ptr(key).cast());
+                certificates.chain(listener.role.chains().map(|chain| Arc::as_ptr(chain).cast())).collect()
+            }
             Role::ByHost => Vec::new(),
         });
         let chains = table.chains.values().map(|chain| Arc::as_ptr(chain).cast());

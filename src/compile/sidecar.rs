@@ -77,7 +77,10 @@ impl Pass<'_> {
         };
         let mut config = self.upstream_config(&caller, &service);
         config.overlay(&upstream.config);
-        let chain = self.chain(&service, &datacenter, &Dialing { config, ..Dialing::default() });
+        let dialing = Dialing { config, ..Dialing::default() };
+        let is_here = datacenter == self.options.datacenter;
+        let routed = is_here.then(|| self.mesh_chain(Some(&caller), &service, &upstream.destination_port, &dialing));
+        let chain = routed.flatten().unwrap_or_else(|| self.chain(&service, &datacenter, &dialing));
         table.chains.entry(service).or_insert_with(|| chain.clone());
         table.listeners.push(Listener { address, role: Role::Upstream(chain) });
     }

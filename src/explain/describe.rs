@@ -26,6 +26,9 @@ pub fn target(service: &ServiceName, subset: &str, datacenter: &str) -> String {
 /// The heading of one of a chain's routes.
 pub fn route(routes: &[Route], index: usize) -> String {
     match (matcher(&routes[index].matcher), routes.len()) {
+        (conditions, _) if let Some(rule) = &routes[index].rule => {
+            format!("route {index}: {conditions} ({})", rule.name)
+        }
         (conditions, 1) if conditions == ANY_REQUEST => "all traffic".into(),
         (conditions, count) if conditions == ANY_REQUEST && index + 1 == count => "everything else".into(),
         (conditions, _) => format!("route {index}: {conditions}"),
@@ -36,6 +39,7 @@ pub fn matcher(matcher: &Matcher) -> String {
     let path = match &matcher.path {
         PathMatch::Any => None,
         PathMatch::Prefix(prefix) if prefix == "/" => None,
+        PathMatch::Segments(prefix) => (!prefix.is_empty()).then(|| format!("path is {prefix} or below it")),
         PathMatch::Exact(path) => Some(format!("path is {path}")),
         PathMatch::Prefix(prefix) => Some(format!("path starts with {prefix}")),
         PathMatch::Regex(pattern) => Some(format!("path matches {}", pattern.as_str())),
@@ -56,8 +60,7 @@ fn condition(Condition { subject: about, test, invert, ignore_case }: &Condition
         Test::Contains(text) => ("contains", "does not contain", text.as_str()),
         Test::Regex(pattern) => ("matches", "does not match", pattern.as_str()),
     };
-    let (Subject::Header(name) | Subject::Cookie(name) | Subject::Query(name)) = about;
-    let operand = unless_secret(name, operand);
+    let operand = unless_secret(about.name(), operand);
     format!("{} {} \"{operand}\"{}", subject(about), if *invert { inverted } else { plain }, any_case(*ignore_case))
 }
 
@@ -77,6 +80,7 @@ fn subject(subject: &Subject) -> String {
         Subject::Header(name) => format!("header {name}"),
         Subject::Cookie(name) => format!("cookie {name}"),
         Subject::Query(name) => format!("query parameter {name}"),
+        Subject::Hostname => "host".into(),
     }
 }
 
@@ -109,6 +113,7 @@ pub fn actions(route: &Route) -> Vec<String> {
     let settings = [
         route.prefix_rewrite.as_ref().map(|to| format!("rewrite {} to {to}", route.matcher.path.literal())),
         route.timeouts.request.map(|timeout| format!("request timeout {}", duration(timeout))),
+        route.retry.attempt_timeout.map(|timeout| format!("timeout for each attempt {}", duration(timeout))),
         route.timeouts.idle.map(|timeout| format!("idle timeout {}", duration(timeout))),
         route.retry.is_active().then(|| {
             format!("retries: {}, on {}", route.retry.retries, list(route.retry.on.iter().map(retry_condition)))
@@ -125,7 +130,43 @@ pub fn actions(route: &Route) -> Vec<String> {
         format!("inject {} into {}", list(parts.into_iter().flatten()), percent(*share))
     });
     let edits = edits(&route.request_edits, &route.response_edits);
-    settings.into_iter().flatten().chain(edits).chain(mirrors).chain(faults).collect()
+    let filters = route.rule.iter().flat_map(|rule| filters(&rule.filters));
+    settings.into_iter().flatten().chain(edits).chain(mirrors).chain(faults).chain(filters).collect()
+}
+
+pub fn filters(filters: &[Filter]) -> Vec<String> {
+    let changes = |hostname: &Option<String>, path: &Option<NewPath>| {
+        let path = path.as_ref().map(|path| match path {
+            NewPath::Whole(new) => format!("path {new}"),
+            NewPath::Prefix { old, new } => format!("{new}/ in place of {old}/"),
+        });
+        hostname.iter().map(|hostname| format!("host {hostname}")).chain(path).collect::<Vec<_>>()
+    };
+    let lines = |filter: &Filter| match filter {
+        Filter::RequestHeaders(request) => edits(request, &HeaderEdits::default()),
+        Filter::ResponseHeaders(response) => edits(&HeaderEdits::default(), response),
+        Filter::Rewrite { hostname, path } => vec![format!("rewrite: {}", changes(hostname, path).join(", "))],
+        Filter::Redirect(Redirect { status, to_tls, hostname, port, path }) => {
+            let scheme = to_tls.map(|to_tls| format!("scheme http{}", if to_tls { "s" } else { "" }));
+            let parts = [format!("status {status}")].into_iter().chain(scheme).chain(changes(hostname, path));
+            vec![format!("redirect: {}", list(parts.chain(port.map(|port| format!("port {port}")))))]
+        }
+        Filter::Cors(cors) => vec![format!("CORS for {}", cors.origins.join(", "))],
+        Filter::Unresolved(why) => vec![why.clone()],
+    };
+    filters.iter().flat_map(lines).collect()
+}
+
+/// A backend's share of its rule's requests, in percent.
+pub fn share(rule: &Rule, backend: &Backend) -> f64 {
+    let total: f64 = rule.backends.iter().map(|backend| f64::from(backend.weight)).sum();
+    (f64::from(backend.weight) / total.max(1.0) * 10_000.0).round() / 100.0
+}
+
+/// Such as `listener web (HTTP, port 80, *.shop.test)`.
+pub fn site(edge: &Edge, site: &Site) -> String {
+    let (protocol, port) = (if edge.front.is_tls { "HTTPS" } else { "HTTP" }, edge.front.port.unwrap_or_default());
+    format!("listener {} ({protocol}, port {port}, {})", site.name, crate::model::or(&site.hostname.0, "any host"))
 }
 
 pub fn edits(request: &HeaderEdits, response: &HeaderEdits) -> Vec<String> {

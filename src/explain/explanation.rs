@@ -13,8 +13,14 @@ pub struct Explanation {
     pub service: ServiceName,
     pub protocol: String,
     pub missed: Vec<MissedRoute>,
-    /// Only a listener for exposed paths can have no route for a request.
+    /// Exposed paths and Gateway API routes may have none for a request.
     pub route: Option<TakenRoute>,
+    /// At a gateway, the listener that the request belongs to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listener: Option<String>,
+    /// What a gateway answers in place of taking any route.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,6 +39,29 @@ pub struct TakenRoute {
     /// Whether a sticky value fixes the split.
     pub pinned: bool,
     pub splits: Vec<TakenSplit>,
+    /// A route from Gateway API has this in place of splits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rule: Option<TakenRule>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TakenRule {
+    pub name: String,
+    /// What the proxy itself answers, if the rule has no backend to draw.
+    pub answer: Option<String>,
+    pub backends: Vec<TakenBackend>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TakenBackend {
+    pub name: String,
+    /// In percent.
+    pub chance: f64,
+    pub actions: Vec<String>,
+    /// What the proxy itself answers, if the request goes no further.
+    pub answer: Option<String>,
+    /// Its way through the backend's own chain.
+    pub onward: Option<Explanation>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

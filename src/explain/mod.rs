@@ -3,6 +3,7 @@
 pub mod describe;
 mod explanation;
 mod question;
+mod rule;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Instant;
@@ -11,8 +12,10 @@ pub use explanation::*;
 pub use question::{Question, Unanswerable};
 
 use crate::identity::ServiceName;
-use crate::message::Head;
-use crate::routing::{Access, Action, EditContext, HealthBoard, Leg, Protocol, Route, Standing, Table, Target};
+use crate::message::{Fault, Head};
+use crate::routing::{
+    Access, Action, Chain, Edge, EditContext, HealthBoard, Leg, Protocol, Route, Standing, Table, Target,
+};
 use question::Entrance;
 
 pub fn explain(
@@ -21,28 +24,34 @@ pub fn explain(
     now: Instant,
     question: &Question,
 ) -> Result<Explanation, Unanswerable> {
+    if let Some((request, edge)) = question.at_edge(table)? {
+        return Ok(at_edge(table, health, now, request, edge));
+    }
     let (request, entrance) = question.locate(table)?;
-    let (service, protocol, routes, selected) = match entrance {
-        Entrance::Chain(chain) => (&chain.service, chain.protocol, chain.routes(), chain.select(&request)),
-        Entrance::Inbound(own) => (&own.name, own.protocol, std::slice::from_ref(&own.route), Some((0, &own.route))),
-    };
     let is_inbound = matches!(entrance, Entrance::Inbound(_));
     let caller = question.caller.as_ref().or(table.caller.as_ref().filter(|_| !is_inbound));
-    let earlier = &routes[..selected.map_or(routes.len(), |(index, _)| index)];
-    let missed = earlier.iter().enumerate().filter_map(|(index, route)| {
-        let why = describe::miss(&route.matcher, route.matcher.miss(&request)?, &request);
-        Some(MissedRoute { index, conditions: describe::matcher(&route.matcher), why })
-    });
-    let inquiry = Inquiry { table, health, now, request: &request, caller, protocol, entrance };
-    Ok(Explanation {
-        version: table.version.clone(),
-        request: format!("{} {}", describe::text(request.method()), describe::text(request.target())),
-        caller: caller.cloned(),
-        service: service.clone(),
-        protocol: protocol.as_str().into(),
-        missed: missed.collect(),
-        route: selected.map(|(index, route)| inquiry.route(index, route)),
-    })
+    Ok(Inquiry { table, health, now, request: &request, caller, entrance }.answer())
+}
+
+/// The caller is taken to have named the same host in its handshake.
+fn at_edge(table: &Table, health: &HealthBoard, now: Instant, mut request: Head, edge: &Edge) -> Explanation {
+    let server_name = describe::text(request.domain());
+    let received = edge.receive(&mut request, Some(&server_name));
+    let refused = |fault: Fault| Some(format!("{} {fault}", fault.status));
+    let nowhere = Chain::new(table.caller.clone().unwrap_or_else(|| "".into()), Protocol::Http, Vec::new());
+    let (site, refusal) = match received {
+        Ok(Some(site)) => {
+            let rule = site.chain.select(&request).and_then(|(_, route)| route.rule.as_ref());
+            let checked = rule.filter(|_| !edge.normalization.keep_path).map(|rule| site.chain.confirm(&request, rule));
+            (Some(site), checked.and_then(Result::err).and_then(refused))
+        }
+        Ok(None) => (None, Some(format!("307 to {}", describe::text(request.target())))),
+        Err(fault) => (None, refused(fault)),
+    };
+    let chain = site.filter(|_| refusal.is_none()).map_or(&nowhere, |site| &site.chain);
+    let (caller, entrance) = (table.caller.as_ref(), Entrance::Chain(chain));
+    let answer = Inquiry { table, health, now, request: &request, caller, entrance }.answer();
+    Explanation { caller: None, listener: site.map(|site| describe::site(edge, site)), refusal, ..answer }
 }
 
 /// A target, and how each instance of its service stands now.
@@ -74,17 +83,48 @@ pub fn survey(target: &Target, health: &HealthBoard, now: Instant) -> TriedTarge
     }
 }
 
+#[derive(Clone, Copy)]
 struct Inquiry<'a> {
     table: &'a Table,
     health: &'a HealthBoard,
     now: Instant,
     request: &'a Head,
     caller: Option<&'a ServiceName>,
-    protocol: Protocol,
     entrance: Entrance<'a>,
 }
 
 impl Inquiry<'_> {
+    fn answer(&self) -> Explanation {
+        let request = self.request;
+        let (service, routes, selected) = match self.entrance {
+            Entrance::Chain(chain) => (&chain.service, chain.routes(), chain.select(request)),
+            Entrance::Inbound(own) => (&own.name, std::slice::from_ref(&own.route), Some((0, &own.route))),
+        };
+        let earlier = &routes[..selected.map_or(routes.len(), |(index, _)| index)];
+        let missed = earlier.iter().enumerate().filter_map(|(index, route)| {
+            let why = describe::miss(&route.matcher, route.matcher.miss(request)?, request);
+            Some(MissedRoute { index, conditions: describe::matcher(&route.matcher), why })
+        });
+        Explanation {
+            version: self.table.version.clone(),
+            request: format!("{} {}", describe::text(request.method()), describe::text(request.target())),
+            caller: self.caller.cloned(),
+            service: service.clone(),
+            protocol: self.protocol().as_str().into(),
+            missed: missed.collect(),
+            route: selected.map(|(index, route)| self.route(index, route)),
+            listener: None,
+            refusal: None,
+        }
+    }
+
+    fn protocol(&self) -> Protocol {
+        match self.entrance {
+            Entrance::Chain(chain) => chain.protocol,
+            Entrance::Inbound(own) => own.protocol,
+        }
+    }
+
     fn route(&self, index: usize, route: &Route) -> TakenRoute {
         let mut splits: Vec<TakenSplit> = route.legs.iter().map(|leg| self.split(route, leg)).collect();
         let has = |state| -> Vec<bool> { splits.iter().map(|split| split.weight > 0.0 && split.has(state)).collect() };
@@ -103,6 +143,7 @@ impl Inquiry<'_> {
             actions: describe::actions(route),
             pinned: pinned.is_some(),
             splits,
+            rule: route.rule.as_ref().map(|rule| self.rule(rule)),
         }
     }
 
@@ -118,7 +159,10 @@ impl Inquiry<'_> {
             weight: f64::from(leg.weight) / 100.0,
             chance: 0.0,
             actions: describe::edits(&leg.request_edits, &leg.response_edits),
-            intention: self.access(callee).and_then(|access| self.intention(access, route, leg)),
+            intention: self
+                .access(callee)
+                .filter(|_| leg.primary.mesh || matches!(self.entrance, Entrance::Inbound(_)))
+                .and_then(|access| self.intention(access, route, leg)),
             targets,
         }
     }
@@ -151,7 +195,7 @@ impl Inquiry<'_> {
         if let Err(fault) = normalization.apply(&mut arriving) {
             return verdict(Action::Deny, None, fault.to_string());
         }
-        let decision = access.decide(caller, self.protocol.is_http().then_some(&arriving));
+        let decision = access.decide(caller, self.protocol().is_http().then_some(&arriving));
         let why = match (decision.intention, decision.permission) {
             _ if decision.ambiguous_path => "the application could read the path as one that is denied".into(),
             (None, _) => DEFAULT_DECIDES.into(),
@@ -159,7 +203,7 @@ impl Inquiry<'_> {
                 format!("permissions[{at}] matches: {}", describe::matcher(&intention.permissions[at].matcher))
             }
             (Some(intention), None) if intention.action.is_some() => "it is the most specific intention".into(),
-            (Some(_), None) if !self.protocol.is_http() => "permissions cannot admit a TCP connection".into(),
+            (Some(_), None) if !self.protocol().is_http() => "permissions cannot admit a TCP connection".into(),
             (Some(_), None) => "no permission matches, so the default decides".into(),
         };
         verdict(decision.action, decision.intention.map(|intention| intention.label.clone()), why)

@@ -8,7 +8,7 @@ use crate::address::Address;
 use crate::identity::ServiceName;
 use crate::message::{Fields, Head, MAX_FIELDS};
 use crate::model::{did_you_mean, or};
-use crate::routing::{Chain, Listener, LocalService, Role, Table};
+use crate::routing::{Chain, Edge, Listener, LocalService, Role, Table};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -47,6 +47,30 @@ impl Question {
             ]
         });
         Ok(readings.flatten().collect())
+    }
+
+    /// The port that its URL names, if any.
+    pub fn port(&self) -> Option<u16> {
+        self.request().ok()?.1.port_u16()
+    }
+
+    /// In a gateway's table, the port that the URL means: by its own number, or by the one that is bound.
+    pub(super) fn at_edge<'a>(&self, table: &'a Table) -> Result<Option<(Head, &'a Edge)>, Unanswerable> {
+        let (request, url) = self.request()?;
+        let edges = table.listeners.iter().filter_map(|listener| match &listener.role {
+            Role::Edge(edge) => Some((listener.address.port(), &**edge)),
+            _ => None,
+        });
+        let is_tls = url.scheme_str() == Some("https");
+        let port = url.port_u16().or(Some(if is_tls { 443 } else { 80 }));
+        let by_port = edges.clone().find(|(bound, edge)| *bound == port || edge.front.port == port);
+        let by_scheme = || edges.clone().find(|(_, edge)| url.port().is_none() && edge.front.is_tls == is_tls);
+        let ports: Vec<_> = edges.clone().filter_map(|(_, edge)| Some(edge.front.port?.to_string())).collect();
+        match by_port.or_else(by_scheme) {
+            Some((_, edge)) => Ok(Some((request, edge))),
+            None if ports.is_empty() => Ok(None),
+            None => Err(Unanswerable(format!("the gateway has no such port; it has {}", ports.join(", ")))),
+        }
     }
 
     pub(super) fn locate<'a>(&self, table: &'a Table) -> Result<(Head, Entrance<'a>), Unanswerable> {
@@ -106,6 +130,6 @@ fn entrance(listener: &Listener) -> Option<Entrance<'_>> {
     match &listener.role {
         Role::Upstream(chain) | Role::Exposed(chain) => Some(Entrance::Chain(chain)),
         Role::Inbound(services) => services.first().map(|own| Entrance::Inbound(own)),
-        Role::ByHost => None,
+        Role::ByHost | Role::Edge(_) => None,
     }
 }

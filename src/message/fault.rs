@@ -55,6 +55,7 @@ reasons! {
     Unsupported "unsupported" 501 12 Rejected "The request uses CONNECT or an unknown transfer coding",
     CallerGone "caller-gone" 499 1 Rejected "The caller left or cancelled",
     NoRoute "no-route" 404 12 Rejected "No service or route takes the request",
+    Misdirected "misdirected" 421 14 Rejected "The connection was made for another listener than the Host belongs to",
     InvalidBackend "invalid-backend" 500 14 Rejected "The route names a backend that cannot be used",
     Denied "denied" 403 7 Rejected "Intentions do not allow the caller",
     RateLimited "rate-limited" 429 8 Rejected "The instance's rate limit is reached",
@@ -76,6 +77,7 @@ reasons! {
     UpstreamReset "upstream-reset" 503 14 Uncertain "The upstream closed or reset before its response was complete",
     BadResponse "bad-response" 502 13 Uncertain "The response is malformed or over a size limit",
     RequestTimeout "request-timeout" 504 4 Uncertain "The route's request timeout passed",
+    AttemptTimeout "attempt-timeout" 504 4 Uncertain "The route's timeout for one attempt passed",
     IdleTimeout "idle-timeout" 504 4 Uncertain "No data moved for the route's idle timeout",
 }
 

@@ -96,6 +96,12 @@ impl Head {
         }
     }
 
+    /// The hostname without a dot at its end, which names the same host.
+    pub fn domain(&self) -> &[u8] {
+        let hostname = self.hostname();
+        hostname.strip_suffix(b".").unwrap_or(hostname)
+    }
+
     pub fn size(&self) -> usize {
         self.method.len() + self.text.len() + self.fields.size()
     }

@@ -109,6 +109,7 @@ records! { "snake_case";
         pub destination_namespace: String,
         pub destination_partition: String,
         pub destination_peer: String,
+        pub destination_port: String,
         pub datacenter: String,
         pub local_bind_address: String,
         pub local_bind_port: u16,

@@ -20,6 +20,7 @@ mod defaults;
 mod diagnostic;
 mod duration;
 mod entry;
+pub mod gateway;
 mod instance;
 mod intentions;
 mod origin;
@@ -45,6 +46,7 @@ pub use tls::*;
 pub struct Snapshot {
     pub entries: Vec<Arc<Declared<Entry>>>,
     pub instances: Vec<Arc<Declared<Instance>>>,
+    pub resources: Vec<Arc<Declared<gateway::Resource>>>,
     /// What went wrong outside any one entry or instance, such as a file that does not parse.
     pub diagnostics: Vec<Diagnostic>,
 }

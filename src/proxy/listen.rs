@@ -1,6 +1,6 @@
 //! Keeps a socket open for each listener of the table, and deals its connections out to the workers.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::{JoinHandle, spawn_local};
 
+use super::clients::Clients;
 use super::worker::Worker;
 use super::{Phase, serve};
 use crate::address::Address;
@@ -26,7 +27,8 @@ const REBIND_AFTER: Duration = Duration::from_secs(1);
 pub struct Arrival {
     pub listener: Address,
     pub remote: SocketAddr,
-    _counted: GaugeHold,
+    /// Among all connections, and at a gateway among those of its client.
+    _counted: (GaugeHold, Option<GaugeHold>),
 }
 
 pub struct Handoff {
@@ -38,13 +40,19 @@ struct Dealer {
     worker: Rc<Worker>,
     others: Vec<UnboundedSender<Handoff>>,
     turn: Cell<usize>,
+    clients: RefCell<Clients>,
     /// Closed for a moment when descriptors run out, so that a caller can be accepted and told so.
     spare_descriptor: Cell<Option<File>>,
 }
 
 pub async fn keep_listeners(worker: Rc<Worker>, others: Vec<UnboundedSender<Handoff>>) {
-    let dealer =
-        Rc::new(Dealer { worker: worker.clone(), others, turn: Cell::new(0), spare_descriptor: spare().into() });
+    let dealer = Rc::new(Dealer {
+        worker: worker.clone(),
+        others,
+        turn: Cell::new(0),
+        clients: RefCell::default(),
+        spare_descriptor: spare().into(),
+    });
     let mut tables = worker.proxy.live.table.subscribe();
     let mut accepting = BTreeMap::new();
     loop {
@@ -131,7 +139,11 @@ impl Dealer {
             let fault = Reason::Overloaded.because(format_args!("--max-connections ({limit}) is reached"));
             return self.turn_away(socket, listener, &fault);
         };
-        let arrival = Arrival { listener: listener.clone(), remote, _counted: counted };
+        let of_client = match self.count_client(remote, limit) {
+            Ok(of_client) => of_client,
+            Err(fault) => return self.turn_away(socket, listener, &fault),
+        };
+        let arrival = Arrival { listener: listener.clone(), remote, _counted: (counted, of_client) };
         let turn = self.turn.replace((self.turn.get() + 1) % (self.others.len() + 1));
         let Some(other) = self.others.get(turn) else { return serve::spawn(&self.worker, socket, arrival) };
         match socket.detach() {
@@ -139,6 +151,14 @@ impl Dealer {
             Ok(socket) => drop(other.send(Handoff { socket, arrival })),
             Err(error) => self.worker.log(&Reason::Overloaded.because(error), listener),
         }
+    }
+
+    fn count_client(&self, remote: SocketAddr, limit_of_all: u32) -> Result<Option<GaugeHold>, Fault> {
+        let edge = self.worker.proxy.options.edge.as_ref();
+        let Some(edge) = edge.filter(|edge| !edge.trusts(remote.ip())) else { return Ok(None) };
+        let limit = edge.max_connections_per_client.unwrap_or(limit_of_all.div_ceil(2));
+        let over = || Reason::Overloaded.because(format_args!("{} has its limit of {limit} connections", remote.ip()));
+        self.clients.borrow_mut().hold(remote.ip(), limit).map(Some).ok_or_else(over)
     }
 
     /// Holds nothing, not even for a moment, since that is what has run out.

@@ -7,6 +7,7 @@
 //! 3. `exchange` routes or authorises it, makes attempts, and relays the bodies.
 //! 4. `upstream` picks an instance and lends a connection to it.
 
+mod clients;
 mod exchange;
 mod listen;
 mod serve;
@@ -23,6 +24,7 @@ use tokio::sync::{mpsc, watch};
 use crate::live::Live;
 use crate::routing::Gauge;
 use crate::telemetry::Telemetry;
+pub use clients::EdgeOptions;
 use upstream::SharedLimits;
 use worker::Worker;
 
@@ -38,6 +40,8 @@ pub struct Options {
     pub max_connections: u32,
     pub drain_lead: Duration,
     pub drain_deadline: Duration,
+    /// `Some` in a gateway.
+    pub edge: Option<EdgeOptions>,
 }
 
 /// What all workers of a process share.

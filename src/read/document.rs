@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::decode::{File, Reading};
-use super::definition;
 use super::tree::{Node, Value, same_key};
+use super::{definition, resource};
 use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Labels, Snapshot, Spec, likely, or};
 
@@ -59,6 +59,10 @@ fn kubernetes_object(file: &File, node: &Node, found: &mut Snapshot) -> Outcome 
     }
     if let Some(items) = node.get("items").filter(|_| kind.ends_with("List")) {
         read(file, items, found);
+        return Ok(());
+    }
+    if let Some(kind) = resource::kind_of(node) {
+        resource::read(file, node, kind, found);
         return Ok(());
     }
     let group = api_version.split('/').next().unwrap_or_default();

@@ -49,6 +49,7 @@ impl FileSet {
             file.refresh(&path);
             all.entries.extend_from_slice(&file.contents.entries);
             all.instances.extend_from_slice(&file.contents.instances);
+            all.resources.extend_from_slice(&file.contents.resources);
             all.diagnostics.extend_from_slice(&file.contents.diagnostics);
             self.files.insert(path, file);
         }
@@ -115,12 +116,14 @@ impl KnownFile {
             return;
         }
         let mut new = read(&path.to_string_lossy(), Format::of(path).unwrap_or(Format::Yaml), &bytes, Severity::Error);
-        let had_contents = !self.contents.entries.is_empty() || !self.contents.instances.is_empty();
+        let Snapshot { entries, instances, resources, .. } = &self.contents;
+        let had_contents = !entries.is_empty() || !instances.is_empty() || !resources.is_empty();
         for emptied in new.diagnostics.iter_mut().filter(|problem| had_contents && problem.code == Code::EmptyFile) {
             emptied.severity = Severity::Error;
         }
         if had_contents && new.diagnostics.iter().any(Diagnostic::is_error) {
             let inner = new.entries.iter().map(|entry| &entry.diagnostics);
+            let inner = inner.chain(new.resources.iter().map(|resource| &resource.diagnostics));
             let inner = inner.chain(new.instances.iter().map(|instance| &instance.diagnostics)).flatten();
             self.contents.diagnostics = new.diagnostics.iter().chain(inner).cloned().collect();
         } else {

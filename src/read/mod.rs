@@ -8,6 +8,8 @@ mod definition;
 mod document;
 mod folder;
 mod hcl;
+pub mod pem;
+mod resource;
 mod serial;
 mod tree;
 

@@ -114,6 +114,7 @@ fn keys_of(matcher: &Matcher) -> Vec<Vec<u8>> {
     let condition_keys = matcher.conditions.iter().filter(|condition| !condition.invert).filter_map(|condition| {
         let (kind, name) = match &condition.subject {
             subject if subject.is_host() => (HEADER, "host"),
+            Subject::Hostname => (HEADER, "host"),
             Subject::Header(name) if name.starts_with(':') => return None,
             Subject::Header(name) => (HEADER, name.as_str()),
             Subject::Cookie(name) => (COOKIE, name.as_str()),

@@ -23,6 +23,8 @@ pub enum PathMatch {
     Exact(String),
     /// Plain text, so `/api` takes `/apiary`.
     Prefix(String),
+    /// Whole segments, written with no slash at the end, so `/api` takes `/api/v1` and not `/apiary`.
+    Segments(String),
     Regex(Pattern),
 }
 
@@ -41,6 +43,8 @@ pub enum Subject {
     Header(String),
     Cookie(String),
     Query(String),
+    /// `Host` without its port.
+    Hostname,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -88,6 +92,7 @@ impl PathMatch {
             Self::Exact(text) => same(Some(path), text, ignore_case),
             // `OPTIONS *` has no path, and a catch-all still takes it.
             Self::Prefix(text) => same(path.get(..text.len()), text, ignore_case) || text == "/",
+            Self::Segments(text) => matches!(path.strip_prefix(text.as_bytes()), Some([] | [b'/', ..])),
             Self::Regex(pattern) => pattern.is_match(path),
         }
     }
@@ -95,7 +100,7 @@ impl PathMatch {
     /// The text of an exact path or a prefix.
     pub fn literal(&self) -> &str {
         match self {
-            Self::Exact(text) | Self::Prefix(text) => text,
+            Self::Exact(text) | Self::Prefix(text) | Self::Segments(text) => text,
             Self::Any | Self::Regex(_) => "",
         }
     }
@@ -121,8 +126,7 @@ impl Condition {
             return true;
         }
         if self.subject.is_host() {
-            let hostname = request.hostname();
-            return !self.invert && self.accepts(hostname.strip_suffix(b".").unwrap_or(hostname));
+            return !self.invert && self.accepts(request.domain());
         }
         // An inverted test of one list item would deny the very value that the rule spells out.
         let any_item = |line| !self.invert && list_items(line).any(|item| self.accepts(item));
@@ -161,11 +165,19 @@ impl Subject {
             },
             Self::Cookie(name) => first(request.cookies(), name),
             Self::Query(name) => first(request.query(), name),
+            Self::Hostname => Some(request.domain().into()),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Header(name) | Self::Cookie(name) | Self::Query(name) => name,
+            Self::Hostname => "host",
         }
     }
 
     pub(super) fn is_host(&self) -> bool {
-        self.is_header("host") || self.is_header(":authority")
+        matches!(self, Self::Hostname) || self.is_header("host") || self.is_header(":authority")
     }
 
     pub(super) fn is_header(&self, wanted: &str) -> bool {

@@ -2,9 +2,13 @@
 //!
 //! In order: [`Chain::select`] picks a route, [`Route::draw_leg`] a leg, and a [`Balancer`] an instance of the leg's
 //! first target that has one. At the callee, [`Access::admit`] decides. Time and randomness are arguments.
+//!
+//! A route from Gateway API has a [`Rule`] in place of legs, which leads on to the chain of one of its backends.
 
 mod access;
 mod balance;
+mod cors;
+mod edge;
 mod edits;
 mod hash;
 mod health;
@@ -14,18 +18,22 @@ mod matcher;
 mod normalize;
 mod retry;
 mod route;
+mod rule;
 mod table;
 mod target;
 
 pub use access::{Access, Action, Decision, Intention, Permission};
 pub use balance::{Balancer, Balancing, Candidate};
+pub use cors::Cors;
+pub use edge::{Edge, Hostname, Site};
 pub use edits::{EditContext, HeaderEdits, InvalidEdit, Template};
 pub use hash::{GeneratedCookie, HashPolicy, HashSource, RequestHash, hash_request};
 pub use health::{Ejection, Health, HealthBoard, Reach, Standing, Status};
 pub use limit::{Gauge, GaugeHold, Rate, RateRule, TokenBucket};
 pub use matcher::{Condition, Matcher, Miss, PathMatch, Subject, Test};
-pub use normalize::{EscapedSlashes, Normalization, Normalized, Underscores};
+pub use normalize::{EscapedSlashes, Normalization, Normalized, Underscores, normal_spelling};
 pub use retry::{MAX_RETRIES_IN_FLIGHT, RetryOn, RetryPolicy, back_off};
 pub use route::{Chain, InjectedFault, Leg, Mirror, Route, Share, Timeouts};
+pub use rule::{Answer, Backend, Filter, Front, NewPath, Redirect, Rule};
 pub use table::{Listener, LocalService, Role, Table, TlsPolicy};
 pub use target::{Check, Endpoint, EndpointKey, Excluded, Limits, Probe, Protocol, Target, TargetSpec};

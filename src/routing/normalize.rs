@@ -77,6 +77,11 @@ impl Normalization {
     }
 }
 
+/// A configured path as a request for it reads once it is normalised.
+pub fn normal_spelling(path: &str) -> String {
+    String::from_utf8_lossy(&decode(path.as_bytes(), is_unreserved)).into_owned()
+}
+
 /// The path as the most forgiving application reads it: escapes decoded, `;parameters` dropped and slashes merged.
 /// `None` if applications could take it to mean almost any path.
 pub(super) fn loosest_reading(path: &[u8]) -> Option<Cow<'_, [u8]>> {

@@ -12,6 +12,10 @@ pub const MAX_RETRIES_IN_FLIGHT: u32 = 3;
 pub struct RetryPolicy {
     pub retries: u32,
     pub on: Vec<RetryOn>,
+    /// Added to each back-off.
+    pub least_wait: Duration,
+    /// For each attempt, the first included, from sending its request to the end of its response.
+    pub attempt_timeout: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

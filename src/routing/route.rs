@@ -7,7 +7,7 @@ use foldhash::{HashSet, HashSetExt};
 use xxhash_rust::xxh64::{Xxh64, xxh64};
 
 use super::index::RouteIndex;
-use super::{HashPolicy, HeaderEdits, Matcher, Protocol, RetryPolicy, Subject, Target};
+use super::{HashPolicy, HeaderEdits, Matcher, Protocol, RetryPolicy, Rule, Subject, Target};
 use crate::identity::ServiceName;
 use crate::message::Head;
 use crate::model::Progress;
@@ -27,6 +27,8 @@ pub struct Chain {
 pub struct Route {
     pub matcher: Matcher,
     pub legs: Vec<Leg>,
+    /// A route with one has nothing else but its matcher.
+    pub rule: Option<Arc<Rule>>,
     /// Requests that carry this value take the same leg on every sidecar.
     pub sticky: Option<Subject>,
     /// A leg with no usable instance gives its share to the others, and a retry may change leg.
@@ -110,7 +112,8 @@ impl Route {
     }
 
     pub fn targets(&self) -> impl Iterator<Item = &Arc<Target>> {
-        self.legs.iter().chain(self.mirrors.iter().map(|mirror| &mirror.leg)).flat_map(Leg::targets)
+        let onward = self.rule.iter().flat_map(|rule| rule.chains()).flat_map(|chain| chain.targets());
+        self.legs.iter().chain(self.mirrors.iter().map(|mirror| &mirror.leg)).flat_map(Leg::targets).chain(onward)
     }
 
     /// Draws one of the `eligible` legs in proportion to its weight, and gives its position.
@@ -120,13 +123,7 @@ impl Route {
             let ranked = legs().map(|(position, leg)| (position, leg.rank(user, position, &self.legs)));
             return ranked.min_by(|one, other| one.1.total_cmp(&other.1)).map(|(position, _)| position);
         }
-        let total: u64 = legs().map(|(_, leg)| u64::from(leg.weight)).sum();
-        let point = ((u128::from(random) * u128::from(total)) >> 64) as u64;
-        let mut reached = 0;
-        legs().find_map(|(position, leg)| {
-            reached += u64::from(leg.weight);
-            (point < reached).then_some(position)
-        })
+        draw_weighted(legs().map(|(position, leg)| (position, leg.weight)), random)
     }
 
     /// `Some` if the request's leg does not depend on chance.
@@ -174,6 +171,17 @@ impl Share {
     pub fn includes(self, random: u64) -> bool {
         unit_interval(random) < self.0
     }
+}
+
+/// Of positions with their weights, one in proportion to its weight.
+pub(super) fn draw_weighted(mut choices: impl Iterator<Item = (usize, u32)> + Clone, random: u64) -> Option<usize> {
+    let total: u64 = choices.clone().map(|(_, weight)| u64::from(weight)).sum();
+    let point = ((u128::from(random) * u128::from(total)) >> 64) as u64;
+    let mut reached = 0;
+    choices.find_map(|(position, weight)| {
+        reached += u64::from(weight);
+        (point < reached).then_some(position)
+    })
 }
 
 /// Strictly between 0 and 1.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Access, Chain, Normalization, Protocol, RateRule, Route, Target};
+use super::{Access, Chain, Edge, Normalization, Protocol, RateRule, Route, Target};
 use crate::address::Address;
 use crate::identity::ServiceName;
 use crate::model::AccessLogs;
@@ -39,6 +39,8 @@ pub enum Role {
     Exposed(Arc<Chain>),
     /// Plain HTTP to whichever of [`Table::chains`] its `Host` names.
     ByHost,
+    /// HTTP or HTTPS from outside the mesh, to what a Gateway's routes name.
+    Edge(Arc<Edge>),
     /// Mutual TLS from other sidecars. A caller that names no service or port gets the first.
     Inbound(Vec<Arc<LocalService>>),
 }
@@ -70,6 +72,18 @@ pub struct TlsPolicy {
     pub outgoing: TlsOffer,
 }
 
+impl Role {
+    /// The chains that it holds itself.
+    pub fn chains(&self) -> impl Iterator<Item = &Arc<Chain>> {
+        let (own, sites) = match self {
+            Self::Upstream(chain) | Self::Exposed(chain) => (Some(chain), &[][..]),
+            Self::Edge(edge) => (None, &edge.sites[..]),
+            _ => (None, &[][..]),
+        };
+        own.into_iter().chain(sites.iter().map(|site| &site.chain))
+    }
+}
+
 impl Table {
     pub fn role(&self, address: &Address) -> Option<&Role> {
         self.listeners.iter().find(|listener| listener.address == *address).map(|listener| &listener.role)
@@ -96,10 +110,7 @@ impl Table {
 
     /// Every target that a request can reach, some more than once.
     pub fn targets(&self) -> impl Iterator<Item = &Arc<Target>> {
-        let own_chains = self.listeners.iter().filter_map(|listener| match &listener.role {
-            Role::Upstream(chain) | Role::Exposed(chain) => Some(chain),
-            Role::ByHost | Role::Inbound(_) => None,
-        });
+        let own_chains = self.listeners.iter().flat_map(|listener| listener.role.chains());
         let chained = self.chains.values().chain(own_chains).flat_map(|chain| chain.targets());
         chained.chain(self.local_services().flat_map(|service| service.route.targets()))
     }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 
 use super::watch::Watch;
-use crate::compile::{self, Compiled, Compiler, Options};
+use crate::compile::{self, Compiled, Compiler, GatewayPurpose, Options, Purpose};
+use crate::identity::ServiceName;
 use crate::live::Live;
 use crate::model::{Diagnostic, Snapshot};
 use crate::read::{FileSet, Format};
@@ -29,6 +30,35 @@ pub fn start_sidecar(paths: Vec<PathBuf>, certs: &Path, mut options: Options, li
             tracing::warn!("the certificate is that of {id}, but callers expect {service} in {datacenter}");
         }
         options.datacenter = id.datacenter.to_string();
+        Ok(options)
+    })
+}
+
+/// `name` may be left out where the files hold one Gateway. Its certificate says which datacenter this is.
+pub fn start_gateway(
+    paths: Vec<PathBuf>,
+    certs: Option<&Path>,
+    name: Option<ServiceName>,
+    purpose: impl FnOnce(ServiceName) -> GatewayPurpose,
+    live: Arc<Live>,
+) -> anyhow::Result<()> {
+    follow(paths, live.clone(), |snapshot| {
+        let known = compile::gateways(snapshot);
+        let name = match (name, &known[..]) {
+            (Some(name), _) => name,
+            (None, [only]) => only.clone(),
+            (None, []) => {
+                let errors = snapshot.diagnostics.iter().filter(|problem| problem.is_error());
+                bail!("the files hold no Gateway{}", errors.map(|error| format!("\n  {error}")).collect::<String>())
+            }
+            (None, [one, other, ..]) => bail!("there are several Gateways, such as {one} and {other}; add --gateway"),
+        };
+        let mut options = Options::new(Purpose::Gateway(purpose(name.clone())));
+        if let Some(certs) = certs.filter(|_| known.contains(&name)) {
+            super::certs::start(certs, &name, live.clone())?;
+            options.datacenter =
+                live.credentials.get().context("there is no certificate")?.own().id.datacenter.to_string();
+        }
         Ok(options)
     })
 }

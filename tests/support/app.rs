@@ -214,9 +214,9 @@ impl Answer {
         Self { delay, ..self }
     }
 
-    pub fn header(mut self, name: &'static str, value: &str) -> Self {
+    pub fn header(mut self, name: &str, value: &str) -> Self {
         if let Some(response) = &mut self.response {
-            response.headers_mut().append(name, value.parse().unwrap());
+            response.headers_mut().append(name.parse::<http::HeaderName>().unwrap(), value.parse().unwrap());
         }
         self
     }

@@ -19,6 +19,7 @@ mod body;
 mod client;
 mod consul;
 mod frames;
+mod gateway;
 mod instance;
 mod load;
 mod mesh;
@@ -38,6 +39,7 @@ pub use body::{Body, Checker, Feed, channel, full, next_data, payload, payload_b
 pub use client::{Call, Client, Reply, Tally, get, grpc, post, request};
 pub use consul::{Agent, with_consul, without_consul_variables};
 pub use frames::Frames;
+pub use gateway::Gateway;
 pub use instance::{Instance, Service};
 pub use load::{Load, Report};
 pub use mesh::{Local, Mesh};

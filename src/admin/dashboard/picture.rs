@@ -10,7 +10,7 @@ use super::traffic;
 use super::views::{View, flow};
 use crate::explain::{State, describe, survey};
 use crate::proxy::Proxy;
-use crate::routing::{Leg, Route, Target};
+use crate::routing::{Backend, Leg, Route, Target};
 use crate::telemetry::{Direction, Flow, History};
 
 const MAX_ROUTES: usize = 50;
@@ -73,11 +73,40 @@ pub fn draw(view: &View, proxy: &Proxy, history: &History, now: Instant) -> Valu
 impl<'a> Picture<'a> {
     fn route(&mut self, routes: &'a [Route], index: usize) -> Value {
         let route = &routes[index];
-        let mut branches = self.legs(route, 1.);
-        for mirror in &route.mirrors {
-            branches.extend(self.leg(&mirror.leg, "mirror", mirror.share.0, Direction::Mirror));
+        let mut branches = self.branches(route, 1.);
+        for (rule, backend) in route.rule.iter().flat_map(|rule| rule.backends.iter().map(move |it| (rule, it))) {
+            branches.extend(self.backend(backend, describe::share(rule, backend) / 100.));
         }
         json!({"index": index, "title": describe::route(routes, index), "notes": describe::actions(route), "branches": branches})
+    }
+
+    /// The branches of every route of its chain, each marked with the route that leads to it.
+    fn backend(&mut self, backend: &'a Backend, share: f64) -> Vec<Value> {
+        let routes = match &backend.chain {
+            Ok(chain) => chain.routes(),
+            Err(why) => return vec![json!({"kind": "split", "share": share, "target": null, "notes": [why]})],
+        };
+        let mut all = Vec::new();
+        for index in (0..routes.len()).filter(|index| index + 1 < MAX_ROUTES || index + 1 == routes.len()) {
+            let when = (routes.len() > 1).then(|| format!("{}, {}", backend.name, describe::route(routes, index)));
+            let notes = when.into_iter().chain(describe::filters(&backend.filters));
+            let notes: Vec<Value> = notes.chain(describe::actions(&routes[index])).map(Value::from).collect();
+            for mut branch in self.branches(&routes[index], share) {
+                if let Some(own) = branch["notes"].as_array_mut() {
+                    own.splice(..0, notes.iter().cloned());
+                }
+                all.push(branch);
+            }
+        }
+        all
+    }
+
+    fn branches(&mut self, route: &'a Route, share: f64) -> Vec<Value> {
+        let mut branches = self.legs(route, share);
+        for mirror in &route.mirrors {
+            branches.extend(self.leg(&mirror.leg, "mirror", share * mirror.share.0, Direction::Mirror));
+        }
+        branches
     }
 
     /// `share` is the part of the requests that reaches this route.

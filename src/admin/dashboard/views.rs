@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use crate::address::Address;
 use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
-use crate::routing::{Chain, LocalService, Protocol, Role, Route, Table, Target};
+use crate::model::or;
+use crate::routing::{Chain, Edge, LocalService, Protocol, Role, Route, Site, Subject, Table, Target, Test};
 use crate::telemetry::{Direction, Flow};
 
 pub struct View<'a> {
@@ -21,7 +22,7 @@ pub struct View<'a> {
 }
 
 pub fn of(table: &Table) -> Vec<View<'_>> {
-    let (mut upstreams, mut others) = (Vec::new(), Vec::new());
+    let (mut sites, mut upstreams, mut others) = (Vec::new(), Vec::new(), Vec::new());
     for listener in &table.listeners {
         let address = &listener.address;
         match &listener.role {
@@ -30,13 +31,15 @@ pub fn of(table: &Table) -> Vec<View<'_>> {
                 others.push(View { host: address.to_string(), ..View::of_chain("Exposed", chain, Some(address)) });
             }
             Role::Inbound(services) => others.extend(services.iter().map(|own| View::of_own(own, address))),
+            Role::Edge(edge) => sites.extend(edge.sites.iter().map(|site| View::of_site(edge, site, address))),
             Role::ByHost => {}
         }
     }
     let listened: BTreeSet<_> = upstreams.iter().filter_map(|view| view.chain).map(|chain| &chain.service).collect();
     let rest = table.chains.values().filter(|chain| !listened.contains(&chain.service));
     upstreams.extend(rest.map(|chain| View::of_chain("Upstreams", chain, None)));
-    let (mut views, mut namesakes) = (upstreams.into_iter().chain(others).collect::<Vec<_>>(), HashMap::new());
+    let (mut views, mut namesakes) =
+        (sites.into_iter().chain(upstreams).chain(others).collect::<Vec<_>>(), HashMap::new());
     for view in &mut views {
         let id = format!("{}/{}", view.group.to_lowercase(), view.name);
         let count: usize = *namesakes.entry(id.clone()).and_modify(|count| *count += 1).or_insert(1);
@@ -60,6 +63,17 @@ impl<'a> View<'a> {
         }
     }
 
+    fn of_site(edge: &Edge, site: &'a Site, listener: &'a Address) -> Self {
+        let conditions = site.chain.routes().iter().flat_map(|route| &route.matcher.conditions);
+        let mut named = conditions.filter_map(|condition| match (&condition.subject, &condition.test) {
+            (Subject::Hostname, Test::Exact(name)) => Some(name.clone()),
+            _ => None,
+        });
+        let hostname = named.next().unwrap_or_else(|| or(&site.hostname.0, "localhost").replace('*', "www"));
+        let host = format!("{hostname}:{}", edge.front.port.unwrap_or_default());
+        Self { name: site.name.clone(), host, ..Self::of_chain("Listeners", &site.chain, Some(listener)) }
+    }
+
     fn of_own(own: &'a LocalService, listener: &'a Address) -> Self {
         Self {
             id: String::new(),
@@ -76,7 +90,9 @@ impl<'a> View<'a> {
 
     /// Those of its legs and their failovers, in order. Mirrors are no part of its traffic.
     pub fn flows(&self) -> Vec<Flow> {
-        let targets = self.routes.iter().flat_map(|route| &route.legs).flat_map(|leg| leg.targets());
+        let backends = self.routes.iter().flat_map(|route| &route.rule).flat_map(|rule| rule.chains());
+        let routes = self.routes.iter().chain(backends.flat_map(|chain| chain.routes()));
+        let targets = routes.flat_map(|route| &route.legs).flat_map(|leg| leg.targets());
         Vec::from_iter(targets.map(|target| flow(self.direction, target)).collect::<BTreeSet<_>>())
     }
 }

@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 
 use super::output::{self, DOUBTFUL, FAINT, Format, PLAIN, STRONG, Tree, count, paint};
 use super::{Source, warn_if_unknown};
-use crate::compile::{self, Compiler, Options, Purpose};
+use crate::compile::{self, Compiler, GatewayPurpose, Options, Purpose};
 use crate::explain::describe;
 use crate::identity::ServiceName;
 use crate::model::{HttpMatch, ServiceRouter, Snapshot, SpecOf};
-use crate::routing::{Balancing, Chain, Leg, Route, Target};
+use crate::routing::{Backend, Balancing, Chain, Leg, Role, Route, Table, Target};
 
-/// Draw the compiled chain of a service, with effective weights
+/// Draw the compiled chain of a service or the routes of a Gateway, with effective weights
 #[derive(clap::Args)]
 #[command(override_usage = "pointsman chain [OPTIONS] <SERVICE> <--config <PATH>...|--consul <ADDR>>")]
 #[command(after_help = "Examples:
@@ -21,6 +21,12 @@ use crate::routing::{Balancing, Chain, Leg, Route, Target};
 pub struct Command {
     /// NAME or NAMESPACE/NAME
     service: Option<String>,
+    /// The calling service, whose namespace may have HTTPRoutes of its own for this one
+    #[arg(long, value_name = "SERVICE", env = "POINTSMAN_FROM")]
+    from: Option<ServiceName>,
+    /// The name or number of the Service's port, where HTTPRoutes tell them apart [default: the first]
+    #[arg(long, value_name = "PORT")]
+    port: Option<String>,
     #[command(flatten)]
     source: Source,
     #[command(flatten)]
@@ -34,28 +40,64 @@ impl Command {
         // The whole set counts, as it does when Consul is given it, but only this chain's warnings are of interest.
         let mut diagnostics = compile::check(&snapshot, &self.source.datacenter);
         diagnostics.retain(|problem| problem.is_error() || problem.service.as_ref() == Some(&service));
-        diagnostics.extend(warn_if_unknown(&snapshot, &service).filter(|_| diagnostics.is_empty()));
+        let unknown = warn_if_unknown(&snapshot, &service);
+        let is_gateway = unknown.is_some() && compile::gateways(&snapshot).contains(&service);
+        diagnostics.extend(unknown.filter(|_| diagnostics.is_empty() && !is_gateway));
         if output::report(&diagnostics)? {
             return Ok(ExitCode::FAILURE);
         }
-        let purpose = Purpose::Inspect { services: vec![service.clone()], caller: None, plain: false };
-        let options = Options { datacenter: self.source.datacenter, ..Options::new(purpose) };
+        let purpose = match is_gateway {
+            true => Purpose::Gateway(GatewayPurpose::new(service.clone())),
+            false => Purpose::Inspect { services: vec![service.clone()], caller: self.from, plain: false },
+        };
+        let options = Options {
+            datacenter: self.source.datacenter,
+            port: self.port.unwrap_or_default(),
+            ..Options::new(purpose)
+        };
         let table = Compiler::new(options).compile(&snapshot).table.unwrap_or_default();
-        let chain = &table.chains[&service];
-        if self.format.json {
-            output::print_json(&as_json(chain, &snapshot))?;
-        } else {
-            as_tree(chain, !snapshot.instances.is_empty()).print()?;
+        let with_instances = !snapshot.instances.is_empty();
+        let listener_as_json = |(name, chain)| json!({"listener": name, "routes": as_json(chain, &snapshot)["routes"]});
+        let listener_as_tree = |(name, chain)| Tree::new(paint(STRONG, name), routes_as_trees(chain, with_instances));
+        match (is_gateway, self.format.json) {
+            (true, true) => output::print_json(&sites(&table).map(listener_as_json).collect::<Value>())?,
+            (true, false) => {
+                Tree::new(paint(STRONG, format!("Gateway {service}")), sites(&table).map(listener_as_tree)).print()?
+            }
+            (false, true) => output::print_json(&as_json(&table.chains[&service], &snapshot))?,
+            (false, false) => as_tree(&table.chains[&service], with_instances).print()?,
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
+fn sites(table: &Table) -> impl Iterator<Item = (String, &Chain)> {
+    let edges = table.listeners.iter().filter_map(|it| if let Role::Edge(edge) = &it.role { Some(edge) } else { None });
+    edges.flat_map(|edge| edge.sites.iter().map(|site| (describe::site(edge, site), &*site.chain)))
+}
+
+/// `None` for a route of Consul's.
+fn rule_as_json(route: &Route, snapshot: &Snapshot) -> Option<Value> {
+    let backend = |Backend { name, weight, filters, chain }: &Backend| {
+        let (chain, error) = (chain.as_ref().ok().map(|chain| as_json(chain, snapshot)), chain.as_ref().err());
+        json!({"name": name, "weight": weight, "filters": describe::filters(filters), "chain": chain, "error": error})
+    };
+    let rule = route.rule.as_ref()?;
+    let (conditions, backends) =
+        (describe::matcher(&route.matcher), rule.backends.iter().map(backend).collect::<Value>());
+    Some(
+        json!({"rule": rule.name, "conditions": conditions, "filters": describe::filters(&rule.filters), "backends": backends}),
+    )
+}
+
 fn as_json(chain: &Chain, snapshot: &Snapshot) -> Value {
+    if let Some(rules) = chain.routes().iter().map(|route| rule_as_json(route, snapshot)).collect::<Option<Value>>() {
+        return json!({"protocol": chain.protocol.as_str(), "routes": rules});
+    }
     let own = snapshot.entries.iter().filter(|entry| entry.name == chain.service);
     let written = own.filter_map(|entry| ServiceRouter::of(entry)).flat_map(|router| &router.routes);
     let catch_all = HttpMatch { path_prefix: "/".into(), ..HttpMatch::default() };
-    let matches = written.map(|route| &route.r#match.http).chain([&catch_all]);
+    let matches = written.take(chain.routes().len() - 1).map(|route| &route.r#match.http).chain([&catch_all]);
     let route = |(route, http): (&Route, &HttpMatch)| {
         let http = HttpMatch { methods: route.matcher.methods.clone(), ..http.clone() };
         json!({"match": http, "targets": route.legs.iter().map(leg_as_json).collect::<Value>()})
@@ -81,13 +123,32 @@ fn leg_as_json(leg: &Leg) -> Value {
 }
 
 fn as_tree(chain: &Chain, with_instances: bool) -> Tree {
+    let title = format!("{} ({})", paint(STRONG, &chain.service), chain.protocol.as_str());
+    Tree::new(title, routes_as_trees(chain, with_instances))
+}
+
+fn routes_as_trees(chain: &Chain, with_instances: bool) -> Vec<Tree> {
     let route = |(index, route): (usize, &Route)| {
         let title = describe::route(chain.routes(), index);
         let legs = route.legs.iter().map(|leg| leg_as_tree(leg, with_instances));
-        Tree::new(paint(STRONG, title), describe::actions(route).into_iter().map(Tree::note).chain(legs))
+        let backends = route.rule.iter().flat_map(|rule| {
+            rule.backends.iter().map(|backend| backend_as_tree(backend, describe::share(rule, backend), with_instances))
+        });
+        Tree::new(
+            paint(STRONG, title),
+            describe::actions(route).into_iter().map(Tree::note).chain(legs).chain(backends),
+        )
     };
-    let title = format!("{} ({})", paint(STRONG, &chain.service), chain.protocol.as_str());
-    Tree::new(title, chain.routes().iter().enumerate().map(route))
+    chain.routes().iter().enumerate().map(route).collect()
+}
+
+fn backend_as_tree(backend: &Backend, share: f64, with_instances: bool) -> Tree {
+    let onward = match &backend.chain {
+        Ok(chain) => routes_as_trees(chain, with_instances),
+        Err(why) => vec![Tree::leaf(paint(DOUBTFUL, format!("answered with 500: {why}")))],
+    };
+    let line = format!("{} backend {}", paint(STRONG, format!("{share}%")), paint(PLAIN, &backend.name));
+    Tree::new(line, describe::filters(&backend.filters).into_iter().map(Tree::note).chain(onward))
 }
 
 fn leg_as_tree(leg: &Leg, with_instances: bool) -> Tree {

@@ -36,12 +36,16 @@ impl Command {
         let snapshot = self.source.load(None)?;
         let diagnostics = compile::check(&snapshot, &self.source.datacenter);
         let errors = diagnostics.iter().filter(|diagnostic| diagnostic.is_error()).count();
+        let of_gateway_api = snapshot.resources.iter().filter(|resource| !resource.kind().group().is_empty()).count();
         let (entries, instances, warnings) =
-            (snapshot.entries.len(), snapshot.instances.len(), diagnostics.len() - errors);
+            (snapshot.entries.len() + of_gateway_api, snapshot.instances.len(), diagnostics.len() - errors);
         let is_valid = errors == 0 && (warnings == 0 || !self.strict);
         if self.format.json {
-            let report =
+            let mut report =
                 json!({"valid": is_valid, "entries": entries, "instances": instances, "diagnostics": diagnostics});
+            if of_gateway_api > 0 {
+                report["status"] = json!(compile::statuses(&snapshot, &self.source.datacenter));
+            }
             output::print_json(&report)?;
         } else {
             output::report(&diagnostics)?;

@@ -10,8 +10,10 @@ use super::output::{self, BAD, DOUBTFUL, FAINT, Format, GOOD, PLAIN, STRONG, Tre
 use super::{Source, warn_if_unknown};
 use crate::cli::run::socket_address;
 use crate::client::{Client, Tls};
-use crate::compile::{self, Compiler, Options, Purpose};
-use crate::explain::{Explanation, Question, State, TakenRoute, TakenSplit, TriedTarget, describe, explain};
+use crate::compile::{self, Compiler, GatewayPurpose, Options, Purpose};
+use crate::explain::{
+    Explanation, Question, State, TakenBackend, TakenRoute, TakenSplit, TriedTarget, describe, explain,
+};
 use crate::identity::ServiceName;
 use crate::model::{Snapshot, printable};
 use crate::routing::{Action, HealthBoard};
@@ -49,6 +51,9 @@ pub struct Command {
     /// Answer as the sidecar of this instance would
     #[arg(long = "for", value_name = "ID", env = "POINTSMAN_FOR")]
     instance: Option<String>,
+    /// Answer as this Gateway would [default: the only one, if the host is no service]
+    #[arg(long, value_name = "NAME", env = "POINTSMAN_GATEWAY", conflicts_with_all = ["instance", "local", "consul"])]
+    gateway: Option<ServiceName>,
     /// Answer as `pointsman local` would: instances need no sidecar, and intentions do not apply
     #[arg(long)]
     local: bool,
@@ -108,12 +113,13 @@ impl Command {
             None => {
                 let default_intention = if self.default_intention == "deny" { Action::Deny } else { Action::Allow };
                 let datacenter = self.source.datacenter.clone();
-                (self.source.files(), Options { purpose: asked, datacenter, default_intention })
+                (self.source.files(), Options { datacenter, default_intention, ..Options::new(asked) })
             }
         };
         if self.sidecar().is_none() {
             options.purpose = self.purpose(question, &snapshot)?;
         }
+        options.port = question.port().map(|port| port.to_string()).unwrap_or_default();
         let compiled = Compiler::new(options).compile(&snapshot);
         match (output::report(&compiled.diagnostics)?, compiled.table) {
             (false, Some(table)) => Ok(explain(&table, &HealthBoard::default(), Instant::now(), question)?),
@@ -131,7 +137,12 @@ impl Command {
 
     fn purpose(&self, question: &Question, snapshot: &Snapshot) -> anyhow::Result<Purpose> {
         let (mut services, known) = (question.candidates()?, compile::services(snapshot));
-        let Some(service) = services.iter().find(|service| known.contains(service)) else {
+        let service = services.iter().find(|service| known.contains(service));
+        let only = <[_; 1]>::try_from(compile::gateways(snapshot)).ok().filter(|_| service.is_none());
+        if let Some(name) = self.gateway.clone().or(only.map(|[only]| only)) {
+            return Ok(Purpose::Gateway(GatewayPurpose::new(name)));
+        }
+        let Some(service) = service else {
             let unread = snapshot.instances.iter().flat_map(|instance| &instance.diagnostics);
             let unread: Vec<_> =
                 unread.chain(&snapshot.diagnostics).filter(|found| found.is_error()).cloned().collect();
@@ -164,25 +175,42 @@ fn ask_proxy(admin: SocketAddr, question: &Question) -> anyhow::Result<Explanati
 }
 
 fn as_tree(explanation: &Explanation) -> Tree {
-    let Explanation { version, request, caller, service, protocol, missed, route } = explanation;
+    let Explanation { version, request, caller, service, protocol, listener, .. } = explanation;
     let from = caller.as_ref().map(|caller| format!(" from {caller}")).unwrap_or_default();
     let title = paint(STRONG, format!("{request}{from} to {service}"));
+    let title = format!("{title} {}", paint(FAINT, format!("({protocol}, config version {version})")));
+    Tree::new(title, listener.iter().map(Tree::note).chain(routes_as_trees(explanation)))
+}
+
+fn routes_as_trees(Explanation { missed, route, refusal, .. }: &Explanation) -> Vec<Tree> {
     let missed = missed.iter().map(|route| {
         let line = format!("route {} {}: {}", route.index, paint(DOUBTFUL, "missed"), paint(PLAIN, &route.conditions));
         Tree::new(line, [Tree::note(&route.why)])
     });
-    let taken = route.as_ref().map_or_else(|| Tree::leaf(paint(BAD, "no route matches")), route_as_tree);
-    Tree::new(
-        format!("{title} {}", paint(FAINT, format!("({protocol}, config version {version})"))),
-        missed.chain([taken]),
-    )
+    let untaken = || refusal.as_ref().map_or_else(|| Tree::leaf(paint(BAD, "no route matches")), answer_as_tree);
+    missed.chain([route.as_ref().map_or_else(untaken, route_as_tree)]).collect()
+}
+
+fn answer_as_tree(answer: &String) -> Tree {
+    Tree::leaf(format!("the proxy answers {}", paint(STRONG, answer)))
+}
+
+fn backend_as_tree(TakenBackend { name, chance, actions, answer, onward }: &TakenBackend) -> Tree {
+    let notes = actions.iter().map(Tree::note).chain(answer.iter().map(answer_as_tree));
+    let line = format!("{} backend {}", paint(STRONG, format!("{chance}%")), paint(PLAIN, name));
+    let sent = onward.iter().map(|onward| Tree::note(format!("as {}", onward.request)));
+    Tree::new(line, notes.chain(sent).chain(onward.iter().flat_map(routes_as_trees)))
 }
 
 fn route_as_tree(route: &TakenRoute) -> Tree {
     let rewritten = route.rewritten_path.iter().map(|path| Tree::note(format!("the path becomes {path}")));
     let splits = route.splits.iter().map(|split| split_as_tree(split, route.pinned));
     let line = format!("route {} {}: {}", route.index, paint(GOOD, "matched"), paint(STRONG, &route.conditions));
-    Tree::new(line, route.actions.iter().map(Tree::note).chain(rewritten).chain(splits))
+    let named = route.rule.iter().map(|rule| Tree::note(&rule.name));
+    let answer = route.rule.iter().flat_map(|rule| &rule.answer).map(answer_as_tree);
+    let backends = route.rule.iter().flat_map(|rule| &rule.backends).map(backend_as_tree);
+    let notes = named.chain(route.actions.iter().map(Tree::note)).chain(rewritten);
+    Tree::new(line, notes.chain(splits).chain(answer).chain(backends))
 }
 
 fn split_as_tree(split: &TakenSplit, pinned: bool) -> Tree {

@@ -7,7 +7,7 @@ use crate::model::{Code, Diagnostic, HeaderMatch, HttpMatch, QueryMatch};
 use crate::pattern::Pattern;
 use crate::routing::{Condition, Matcher, PathMatch, Subject, Test};
 
-const METHODS: [&str; 9] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "CONNECT", "OPTIONS", "TRACE"];
+pub const METHODS: [&str; 9] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "CONNECT", "OPTIONS", "TRACE"];
 
 pub fn matcher(http: &HttpMatch, report: &mut Report) -> Matcher {
     let path = path(&http.path_exact, &http.path_prefix, &http.path_regex, report);
@@ -67,13 +67,12 @@ fn query(QueryMatch { name, present, exact, regex }: &QueryMatch, report: &mut R
 }
 
 fn condition(subject: Subject, literal: Option<Test>, regex: &str, report: &mut Report) -> Condition {
-    let (Subject::Header(name) | Subject::Cookie(name) | Subject::Query(name)) = &subject;
-    report.require(!name.is_empty(), "name", "the name is missing");
+    report.require(!subject.name().is_empty(), "name", "the name is missing");
     let test = pattern("regex", regex, report).map(Test::Regex).or(literal);
     Condition::new(subject, test.unwrap_or(Test::Present))
 }
 
-fn pattern(field: &str, regex: &str, report: &mut Report) -> Option<Pattern> {
+pub fn pattern(field: &str, regex: &str, report: &mut Report) -> Option<Pattern> {
     let compiled = (!regex.is_empty()).then(|| Pattern::whole(regex))?;
     report.accept(field, compiled.map_err(|error| format!("not a usable regular expression: {error}")))
 }

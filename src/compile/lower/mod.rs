@@ -2,9 +2,11 @@
 
 mod defaults;
 mod extensions;
+mod http_route;
 mod intentions;
 mod matching;
 mod resolver;
+mod route_filters;
 mod router;
 mod splitter;
 
@@ -13,6 +15,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 pub use defaults::{ProxySettings, protocol, proxy_registration};
+pub use http_route::{LoweredBackend, LoweredRoute, LoweredRule, grpc_route, http_route, listener_hostname};
 pub use router::{Routes, header_edits};
 pub use splitter::Drawing;
 

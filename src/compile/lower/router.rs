@@ -66,7 +66,7 @@ fn retry(to: &RouteDestination, report: &mut Report) -> RetryPolicy {
         let warning = Diagnostic::warning(Code::NoEffect, "nothing says when to retry");
         report.add("numRetries", warning.hint("set retryOn, retryOnStatusCodes or retryOnConnectFailure"));
     }
-    RetryPolicy { retries: if on.is_empty() { 0 } else { to.num_retries.max(1) }, on }
+    RetryPolicy { retries: if on.is_empty() { 0 } else { to.num_retries.max(1) }, on, ..RetryPolicy::default() }
 }
 
 pub fn header_edits(modifiers: &HeaderModifiers, report: &mut Report) -> HeaderEdits {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::message::{Fault, Reason};
-use crate::routing::Timeouts;
+use crate::routing::{Route, Timeouts};
 
 /// After one side has shut its direction, this much silence means that the pair was abandoned.
 const HALF_CLOSED_SILENCE: Duration = Duration::from_secs(120);
@@ -17,12 +17,24 @@ pub struct Clock {
     timeouts: Timeouts,
     request_deadline: Option<Instant>,
     idle_deadline: Option<Instant>,
+    attempt_timeout: Option<Duration>,
+    attempt_deadline: Option<Instant>,
+    /// Stands in for the idle timeout while it is the caller who holds things up.
+    pub caller_patience: Option<Duration>,
     timer: Option<Pin<Box<Sleep>>>,
 }
 
 impl Clock {
-    pub fn new(timeouts: Timeouts) -> Self {
-        Self { timeouts, ..Self::default() }
+    pub fn start(&mut self, route: &Route) {
+        (self.timeouts, self.attempt_timeout) = (route.timeouts, route.retry.attempt_timeout);
+    }
+
+    pub fn attempt_began(&mut self) {
+        self.attempt_deadline = self.attempt_timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    }
+
+    pub fn attempt_ended(&mut self) {
+        self.attempt_deadline = None;
     }
 
     pub fn request_ended(&mut self) {
@@ -32,7 +44,7 @@ impl Clock {
     }
 
     pub fn tunnel_opened(&mut self) {
-        (self.timeouts.request, self.request_deadline) = (None, None);
+        (self.timeouts.request, self.request_deadline, self.attempt_deadline) = (None, None, None);
     }
 
     pub fn half_closed(&mut self) {
@@ -43,11 +55,12 @@ impl Clock {
         self.idle_deadline = None;
     }
 
-    pub fn poll_expired(&mut self, cx: &mut Context) -> Poll<Fault> {
-        if let (Some(idle), None) = (self.timeouts.idle, self.idle_deadline) {
-            self.idle_deadline = Instant::now().checked_add(idle);
-        }
-        let Some(deadline) = self.request_deadline.into_iter().chain(self.idle_deadline).min() else {
+    pub fn poll_expired(&mut self, cx: &mut Context, waits_for_caller: bool) -> Poll<Fault> {
+        let idle = self.timeouts.idle.or(self.caller_patience.filter(|_| waits_for_caller));
+        self.idle_deadline = idle.and_then(|idle| self.idle_deadline.or_else(|| Instant::now().checked_add(idle)));
+        let Some(deadline) =
+            self.request_deadline.into_iter().chain(self.idle_deadline).chain(self.attempt_deadline).min()
+        else {
             return Poll::Pending;
         };
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
@@ -55,8 +68,10 @@ impl Clock {
             timer.as_mut().reset(deadline);
         }
         ready!(timer.as_mut().poll(cx));
-        Poll::Ready(
-            if self.request_deadline == Some(deadline) { Reason::RequestTimeout } else { Reason::IdleTimeout }.into(),
-        )
+        Poll::Ready(match Some(deadline) {
+            passed if passed == self.request_deadline => Reason::RequestTimeout.into(),
+            passed if passed == self.attempt_deadline => Reason::AttemptTimeout.into(),
+            _ => Reason::IdleTimeout.into(),
+        })
     }
 }

@@ -233,6 +233,7 @@ impl Exchange<'_> {
         let context = EditContext { caller: self.origin.remote(), request: &request.fields };
         leg.response_edits.apply(&mut response.fields, context);
         route.response_edits.apply(&mut response.fields, context);
+        self.filter_response(request, &mut response.fields);
         for cookie in &hash.new_cookies {
             response.fields.append("set-cookie", cookie);
         }
@@ -303,6 +304,6 @@ impl Attempts {
         }
         self.retries += 1;
         self.passed.refused.clear();
-        Again::After(back_off(self.retries - 1, worker.random()))
+        Again::After(route.retry.least_wait + back_off(self.retries - 1, worker.random()))
     }
 }

@@ -8,7 +8,7 @@ use tokio::task::spawn_local;
 
 use super::{Exchange, supply_host};
 use crate::address::Address;
-use crate::message::{Fault, Fields, Head, Known, Reason};
+use crate::message::{Fault, Head, Known, Reason};
 use crate::proxy::serve::{MeshCaller, Origin, serve_http};
 use crate::proxy::trust;
 use crate::routing::{LocalService, Normalized, Role, Status, Table};
@@ -44,10 +44,7 @@ impl Exchange<'_> {
             return Box::pin(self.serve_http_in_tunnel(request)).await;
         }
         if service.protocol.is_http() && service.normalization.apply(request)? == Normalized::Redirect {
-            let mut fields = Fields::default();
-            fields.append("location", request.target());
-            Box::pin(self.answer(307, fields, String::new())).await;
-            return Ok(());
+            return Box::pin(self.redirect_to_normal_form(request)).await;
         }
         // Before the rules, so that none can be met with a forged value.
         describe_caller(request, service, caller, origin.remote());

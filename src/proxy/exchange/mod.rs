@@ -1,12 +1,14 @@
 //! One request and its response, or one TCP connection, from the first head to the count in the metrics.
 
 mod clock;
+mod edge;
 mod forward;
 mod inbound;
 mod mirror;
 mod relay;
 mod replay;
 mod report;
+mod rule;
 
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -16,7 +18,7 @@ use std::time::{Duration, Instant};
 pub use inbound::local_service;
 use relay::Relay;
 
-use super::serve::Origin;
+use super::serve::{Origin, Outsider};
 use crate::message::{Fault, Fields, Head, Known, Length, Part, REASON_HEADER, Reason};
 use crate::routing::{Chain, Role, Table};
 use crate::telemetry::{Direction, Tracer};
@@ -31,11 +33,13 @@ struct Exchange<'a> {
     relay: Relay<'a>,
     started: Instant,
     notes: report::Notes,
+    response_filters: Option<rule::ResponseFilters>,
 }
 
 /// `port` is the application's port that a link's stream names, or 0.
 pub async fn run(origin: &Rc<Origin>, caller: &mut dyn Pipe, request: Result<Head, Fault>, port: u16) {
     let _counted = origin.worker.exchanges.enter();
+    let _active = origin.outsider.as_deref().map(Outsider::activity);
     let mut exchange = Exchange::new(origin, origin.direction, caller);
     let (request, outcome) = match request {
         Ok(mut request) => {
@@ -52,7 +56,14 @@ pub async fn run(origin: &Rc<Origin>, caller: &mut dyn Pipe, request: Result<Hea
 
 impl<'a> Exchange<'a> {
     fn new(origin: &'a Rc<Origin>, direction: Direction, caller: &'a mut dyn Pipe) -> Self {
-        Self { origin, direction, relay: Relay::new(caller), started: Instant::now(), notes: Default::default() }
+        Self {
+            origin,
+            direction,
+            relay: Relay::new(caller),
+            started: Instant::now(),
+            notes: Default::default(),
+            response_filters: None,
+        }
     }
 
     async fn dispatch(&mut self, request: &mut Head, port: u16) -> Result<(), Fault> {
@@ -63,6 +74,7 @@ impl<'a> Exchange<'a> {
             let begin = |tracer: &Arc<Tracer>| tracer.begin(request, &mut self.origin.worker.random.borrow_mut());
             self.notes.span = telemetry.tracer.as_ref().and_then(begin).map(Box::new);
         }
+        let mut must_confirm = false;
         let chain = match table.role(self.origin.listener()) {
             Some(Role::Inbound(_)) => {
                 let service = local_service(&table, self.origin, port)?.clone();
@@ -70,6 +82,13 @@ impl<'a> Exchange<'a> {
                 return self.admit(request, &service, port).await;
             }
             Some(Role::Upstream(chain) | Role::Exposed(chain)) => chain.clone(),
+            Some(Role::Edge(edge)) => {
+                let Some(site) = self.receive(request, edge)? else {
+                    return Box::pin(self.redirect_to_normal_form(request)).await;
+                };
+                must_confirm = !edge.normalization.keep_path;
+                site.chain.clone()
+            }
             Some(Role::ByHost) => chain_for_host(&table, request)?.clone(),
             None => {
                 self.relay.caller.close_after_response();
@@ -77,8 +96,17 @@ impl<'a> Exchange<'a> {
             }
         };
         drop(table);
-        let (position, route) = chain.select(request).ok_or(Reason::NoRoute)?;
+        let (position, mut route) = chain.select(request).ok_or(Reason::NoRoute)?;
         self.notes.route = Some(position);
+        if let Some(rule) = &route.rule {
+            if must_confirm {
+                chain.confirm(request, rule)?;
+            }
+            route = match self.follow(request, rule)? {
+                Ok(onward) => onward,
+                Err(answer) => return Box::pin(self.answer_for_filter(request, answer)).await,
+            };
+        }
         // Only a callee's sidecar may say who is calling.
         request.fields.remove_known(Known::ClientCert);
         supply_host(request, &chain.service.name);
@@ -87,20 +115,31 @@ impl<'a> Exchange<'a> {
 
     /// Tells the caller, as an error response if it is not too late for one.
     async fn fail(&mut self, request: Option<&Head>, fault: &Fault) {
-        let caller = &mut *self.relay.caller;
+        // The details name instances and addresses, which are for our log and not for the public.
+        let public = self.origin.outsider.as_ref().map(|_| Fault { detail: Box::default(), ..fault.clone() });
+        let (caller, fault) = (&mut *self.relay.caller, public.as_ref().unwrap_or(fault));
         if self.relay.status.is_some() || caller.carries_faults() || fault.reason == Reason::CallerGone {
             return caller.abort(fault);
         }
         if request.is_some_and(Head::is_grpc) {
             let mut fields = fault.grpc_fields();
             fields.append("content-type", "application/grpc");
+            request.iter().for_each(|request| self.filter_response(request, &mut fields));
             return self.answer(200, fields, String::new()).await;
         }
         let mut fields = Fields::default();
         fields.append(REASON_HEADER, fault.reason.code());
+        request.iter().for_each(|request| self.filter_response(request, &mut fields));
         fields.append("content-type", "text/plain; charset=utf-8");
         fields.append("x-content-type-options", "nosniff");
         self.answer(fault.status, fields, format!("{fault}\n")).await;
+    }
+
+    async fn redirect_to_normal_form(&mut self, request: &Head) -> Result<(), Fault> {
+        let mut fields = Fields::default();
+        fields.append("location", request.target());
+        self.answer(307, fields, String::new()).await;
+        Ok(())
     }
 
     /// Sends a response of the proxy's own.

@@ -33,7 +33,7 @@ pub struct Relay<'a> {
     hung_up: bool,
     /// The caller or the clock has ended the exchange.
     is_over: bool,
-    clock: Clock,
+    pub clock: Clock,
 }
 
 /// One direction.
@@ -72,7 +72,7 @@ impl<'a> Relay<'a> {
     }
 
     pub fn begin(&mut self, request: &Head, route: &Route) {
-        self.clock = Clock::new(route.timeouts);
+        self.clock.start(route);
         self.upload.is_done = request.is_whole_message();
         if self.upload.is_done {
             self.clock.request_ended();
@@ -90,9 +90,10 @@ impl<'a> Relay<'a> {
     /// Awaits something else, unless the caller leaves or time runs out.
     pub async fn wait<T>(&mut self, future: impl Future<Output = T>) -> Result<T, Fault> {
         let mut future = pin!(future);
+        self.clock.attempt_ended();
         let waited = poll_fn(|cx| match future.as_mut().poll(cx) {
             Poll::Ready(output) => Poll::Ready(Ok(output)),
-            Poll::Pending if let Poll::Ready(fault) = self.clock.poll_expired(cx) => Poll::Ready(Err(fault)),
+            Poll::Pending if let Poll::Ready(fault) = self.clock.poll_expired(cx, false) => Poll::Ready(Err(fault)),
             Poll::Pending => self.caller.poll_cancelled(cx).map(Err),
         });
         waited.await.inspect_err(|_| self.is_over = true)
@@ -104,11 +105,14 @@ impl<'a> Relay<'a> {
             upstream.send(part.clone());
         }
         (self.upload.is_unflushed, self.upload.is_blocked, self.upload_refused) = (true, false, false);
+        self.clock.attempt_began();
         poll_fn(move |cx| {
             self.poll_upload(upstream, cx)?;
             match self.poll_download(upstream, cx)? {
                 Some(head) => Poll::Ready(Ok(head)),
-                None => self.clock.poll_expired(cx).map(|fault| Err(self.end(fault))),
+                None => self
+                    .poll_expired(cx)
+                    .map(|fault| Err(if fault.reason == Reason::AttemptTimeout { fault } else { self.end(fault) })),
             }
         })
     }
@@ -144,8 +148,15 @@ impl<'a> Relay<'a> {
             if is_tunnel && (self.upload.is_done || self.download.is_done) {
                 self.clock.half_closed();
             }
-            self.clock.poll_expired(cx).map(Err)
+            self.poll_expired(cx).map(Err)
         })
+    }
+
+    fn poll_expired(&mut self, cx: &mut Context) -> Poll<Fault> {
+        // While a response streams, the request may be a stream too, and as quiet as it likes.
+        let is_streaming = self.status.is_some_and(|status| status == 101 || !self.download.is_done);
+        let owes_request = !self.upload.is_done && !self.upload.is_blocked && !is_streaming;
+        self.clock.poll_expired(cx, owes_request || self.download.is_blocked)
     }
 
     fn poll_upload(&mut self, upstream: &mut dyn Pipe, cx: &mut Context) -> Result<(), Fault> {

@@ -15,6 +15,9 @@ use crate::proxy::{Phase, exchange};
 use crate::wire::http1::{self, Side};
 use crate::wire::{Pipe, Transport, http2};
 
+const MAX_STREAMS: u32 = 4096;
+const MAX_OUTSIDER_STREAMS: u32 = 256;
+
 /// An idle connection holds only this future, so whatever is large in it is boxed while it runs.
 pub async fn serve_http(origin: Rc<Origin>, transport: Transport) {
     let mut connection = http1::Connection::new(transport, Side::Server);
@@ -77,11 +80,18 @@ fn next_request(
 }
 
 async fn serve_http2(origin: Rc<Origin>, transport: Transport, input: BytesMut) {
-    let handshake = timeout(origin.worker.proxy.options.head_timeout, http2::Server::handshake(transport, input));
+    let patience = origin.worker.proxy.options.head_timeout;
+    let max_streams = if origin.outsider.is_some() { MAX_OUTSIDER_STREAMS } else { MAX_STREAMS };
+    let handshake = timeout(patience, http2::Server::handshake(transport, input, max_streams));
     let Ok(Some(server)) = handshake.await else { return };
     let on_request = |mut stream: http2::Stream, request| {
         let origin = origin.clone();
         spawn_local(async move { exchange::run(&origin, &mut stream, request, 0).await });
     };
-    server.serve(origin.retired(Phase::Draining), on_request).await;
+    let serve = server.serve(origin.retired(Phase::Draining), on_request);
+    match &origin.outsider {
+        // Being sent away needs the caller's answer, which it may withhold.
+        Some(outsider) => outsider.until_idle(patience, serve).await,
+        None => serve.await,
+    }
 }

@@ -10,6 +10,7 @@ use crate::message::{Fault, Reason};
 use crate::proxy::Phase;
 use crate::proxy::exchange::{self, local_service};
 use crate::proxy::trust::{self, LinkTrust};
+use crate::proxy::worker::Worker;
 use crate::routing::Status;
 use crate::wire::link::{End, Event, Link, Notice};
 use crate::wire::tls::{self, Secured};
@@ -38,8 +39,12 @@ async fn handshake(origin: &Origin, socket: Socket) -> Result<Secured, Fault> {
     let worker = &origin.worker;
     let credentials = worker.proxy.live.credentials.get().ok_or(Reason::NotReady)?;
     let offer = worker.table()?.tls.incoming;
+    in_time(worker, tls::accept(socket, credentials, offer)).await
+}
+
+pub(super) async fn in_time<T>(worker: &Worker, handshake: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
     tokio::select! {
-        secured = tls::accept(socket, credentials, offer) => secured,
+        secured = handshake => secured,
         () = worker.reaches(Phase::Closing) => Err(Reason::Draining.into()),
         () = tokio::time::sleep(HANDSHAKE_TIMEOUT.min(worker.proxy.options.head_timeout)) => {
             Err(Reason::HeadTimeout.because("the TLS handshake did not finish in time"))

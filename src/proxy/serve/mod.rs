@@ -1,5 +1,6 @@
 //! Serves one accepted connection in the protocol that its listener and its caller call for.
 
+mod edge;
 mod http;
 mod mesh;
 mod origin;
@@ -8,6 +9,7 @@ use std::rc::Rc;
 
 use tokio::task::spawn_local;
 
+pub use edge::Outsider;
 pub use http::serve_http;
 pub use origin::{MeshCaller, Origin};
 
@@ -24,6 +26,7 @@ pub fn spawn(worker: &Rc<Worker>, socket: Socket, arrival: Arrival) {
     let origin = Origin::new(worker.clone(), arrival, role);
     match role {
         Role::Inbound(_) => drop(spawn_local(mesh::serve(origin, socket))),
+        Role::Edge(port) => drop(spawn_local(edge::serve(origin, socket, port.front.is_tls))),
         _ if speaks_plain_http(role) => drop(spawn_local(serve_http(Rc::new(origin), Transport::Plain(socket)))),
         _ => drop(spawn_local(async move { serve_tcp(&Rc::new(origin), Transport::Plain(socket)).await })),
     }
@@ -34,6 +37,7 @@ pub fn speaks_plain_http(role: &Role) -> bool {
     match role {
         Role::Upstream(chain) => chain.protocol.is_http(),
         Role::Exposed(_) | Role::ByHost => true,
+        Role::Edge(edge) => !edge.front.is_tls,
         Role::Inbound(_) => false,
     }
 }

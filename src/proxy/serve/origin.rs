@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
+use super::Outsider;
 use crate::address::Address;
 use crate::identity::{ServiceName, SpiffeId};
 use crate::message::Fault;
@@ -24,6 +25,7 @@ pub struct Origin {
     /// `Some` if a drain closes this connection.
     front: Option<Counted>,
     pub mesh: Option<Box<MeshCaller>>,
+    pub outsider: Option<Box<Outsider>>,
 }
 
 /// A caller that has shown a certificate.
@@ -43,7 +45,7 @@ impl Origin {
         let direction =
             if matches!(role, Role::Inbound(_) | Role::Exposed(_)) { Direction::Inbound } else { Direction::Outbound };
         let front = listen::faces_callers(&worker, role).then(|| worker.front_connections.enter());
-        let origin = Self { worker, arrival, direction, front, mesh: None };
+        let origin = Self { worker, arrival, direction, front, mesh: None, outsider: None };
         origin.connections().opened.inc();
         origin.connections().open.inc();
         origin
@@ -62,7 +64,7 @@ impl Origin {
         self.front.is_some() && self.worker.phase.get() != Phase::Serving || self.time_left() == Some(Duration::ZERO)
     }
 
-    /// Completes when a drain reaches `phase`, or the caller's certificate is about to end.
+    /// Completes when a drain reaches `phase`, the caller's certificate is about to end, or an outsider rests too long.
     pub async fn retired(&self, phase: Phase) {
         let drained = async {
             if self.front.is_none() {
@@ -70,9 +72,10 @@ impl Origin {
             }
             self.worker.reaches(phase).await;
         };
-        match self.time_left() {
-            Some(left) => drop(Box::pin(tokio::time::timeout(left, drained)).await),
-            None => drained.await,
+        match (self.time_left(), &self.outsider) {
+            (Some(left), _) => drop(Box::pin(tokio::time::timeout(left, drained)).await),
+            (_, Some(outsider)) => Box::pin(outsider.until_idle(Duration::ZERO, drained)).await,
+            _ => drained.await,
         }
     }
 

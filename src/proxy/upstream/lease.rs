@@ -101,8 +101,11 @@ impl Choice {
     }
 
     fn need(&self, request: &Head, fresh: bool) -> Need {
+        // A route can send gRPC to an application that has declared no protocol.
+        let protocol = self.state.target.protocol;
+        let speaks_http2 = protocol.is_http2() || !protocol.is_http() && request.is_grpc();
         Need {
-            http2: self.state.target.protocol.is_http2() && !request.asks_for_tunnel(),
+            http2: speaks_http2 && !request.asks_for_tunnel(),
             fresh: fresh || request.is_tcp(),
             can_resend: request.is_idempotent(),
             app_port: self.endpoint().app_port,

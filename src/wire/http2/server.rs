@@ -12,8 +12,6 @@ use super::{CONNECTION_WINDOW, DATA_FRAME_BUDGET, MAX_HEADER_LIST, STREAM_WINDOW
 use crate::message::{Fault, Head};
 use crate::wire::Transport;
 
-const MAX_STREAMS: u32 = 4096;
-
 pub struct Server {
     connection: Connection<Batch, Bytes>,
     batch: Batch,
@@ -21,13 +19,13 @@ pub struct Server {
 
 impl Server {
     /// `input` is what has been read from the transport already.
-    pub async fn handshake(transport: Transport, input: BytesMut) -> Option<Self> {
+    pub async fn handshake(transport: Transport, input: BytesMut, max_streams: u32) -> Option<Self> {
         let batch = Batch::new(transport, input);
         let mut builder = Builder::new();
         builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
         // Twice our limit, so that we, and not h2, turn down a head that is a little too large, and say why.
         builder.max_header_list_size(2 * MAX_HEADER_LIST).data_frame_budget(DATA_FRAME_BUDGET);
-        builder.max_concurrent_streams(MAX_STREAMS).max_send_buffer_size(STREAM_WINDOW as usize);
+        builder.max_concurrent_streams(max_streams).max_send_buffer_size(STREAM_WINDOW as usize);
         // h2's default of 20 would take an honest burst of cancellations for a flood.
         builder.max_pending_accept_reset_streams(512);
         let connection = batch.drive(builder.handshake(batch.clone())).await?.ok()?;

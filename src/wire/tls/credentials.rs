@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, TrustAnchor, UnixTime};
+use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
 use rustls::sign::CertifiedKey;
 use webpki::{EndEntityCert, KeyUsage};
 use x509_parser::extensions::GeneralName;
 
 use super::provider;
 use crate::identity::{ServiceName, SpiffeId};
+use crate::read::pem::{certificates, with_key};
 
 #[derive(Clone, Debug)]
 pub struct Credentials {
@@ -130,15 +130,7 @@ impl Leaf {
         let chain = certificates(chain).map_err(InvalidCredentials::Certificate)?;
         let (id, [not_before, not_after]) =
             describe(&chain[0]).map_err(|error| InvalidCredentials::Certificate(error.0))?;
-        let key = PrivateKeyDer::from_pem_slice(without_bom(key))
-            .map_err(|error| InvalidCredentials::Key(error.to_string()))?;
-        let key = CertifiedKey::from_der(chain, key, &provider()).map_err(|error| match error {
-            rustls::Error::InconsistentKeys(_) => {
-                InvalidCredentials::Key("it does not belong to the certificate".into())
-            }
-            other => InvalidCredentials::Key(other.to_string()),
-        })?;
-        Ok(Self { id, not_before, not_after, key: Arc::new(key) })
+        Ok(Self { id, not_before, not_after, key: with_key(chain, key).map_err(InvalidCredentials::Key)? })
     }
 
     pub fn is_same(&self, other: &Self) -> bool {
@@ -158,16 +150,6 @@ impl PeerCertificate {
         let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.chain[0]);
         digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
     }
-}
-
-fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
-    let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(pem)).collect();
-    let all = all.map_err(|error| error.to_string())?;
-    if all.is_empty() { Err("no PEM certificate was found".into()) } else { Ok(all) }
-}
-
-fn without_bom(pem: &[u8]) -> &[u8] {
-    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }
 
 /// The one SPIFFE ID of a certificate, and its start and end.

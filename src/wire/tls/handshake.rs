@@ -22,10 +22,10 @@ use crate::message::{Fault, Reason};
 use crate::model::TlsOffer;
 use crate::wire::{Socket, Transport, link};
 
-const H2: &[u8] = b"h2";
-const HTTP1: &[u8] = b"http/1.1";
+pub(super) const H2: &[u8] = b"h2";
+pub(super) const HTTP1: &[u8] = b"http/1.1";
 /// How much is encrypted for one write.
-const WRITE_BYTES: usize = 256 * 1024;
+pub(super) const WRITE_BYTES: usize = 256 * 1024;
 
 pub struct Secured {
     pub transport: Transport,
@@ -119,7 +119,7 @@ fn link_name(offer: TlsOffer) -> impl Iterator<Item = &'static [u8]> {
     offer.v1_3.then_some(link::ALPN).into_iter()
 }
 
-fn failure(error: io::Error) -> Fault {
+pub(super) fn failure(error: io::Error) -> Fault {
     match tls_error(&error) {
         Some(rustls::Error::InvalidCertificate(CertificateError::Other(why))) => {
             Reason::TlsFailed.because(format_args!("the peer's certificate is refused: {}", why.0))

@@ -5,6 +5,7 @@
 mod credentials;
 mod handshake;
 mod proof;
+mod public;
 mod verifier;
 
 use std::sync::{Arc, LazyLock};
@@ -12,6 +13,7 @@ use std::sync::{Arc, LazyLock};
 pub use credentials::{Credentials, InvalidCredentials, Leaf, PeerCertificate, Role, Untrusted};
 pub use handshake::{Dial, Secured, accept, connect, is_certificate_refusal};
 pub use proof::Binding;
+pub use public::accept_public;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
 /// The one crypto provider, with the cheapest sound choices first.

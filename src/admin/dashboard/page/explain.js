@@ -30,19 +30,28 @@ function header(line) {
 const step = (tag, tone, ...content) => el("li", el("span.tag", { class: tone }, tag), el("div", content));
 const note = (text) => el("div.note", text);
 
-function answer({ request, caller, service, version, missed, route }) {
+function answer({ request, caller, service, version, listener, ...way }) {
   return [
     el("p", el("b", request), caller && ` from ${caller}`, ` to ${service} `, el("span.note", `config ${version}`)),
-    el("ol",
-      missed.map(({ index, conditions, why }) => step("missed", "muted", `route ${index}: ${conditions}`, note(why))),
-      route ? taken(route) : step("refused", "bad", "no route matches"),
-    ),
+    listener && note(listener),
+    steps(way),
   ];
 }
 
-function taken({ index, conditions, actions, rewritten_path, pinned, splits }) {
-  const remarks = [...actions, rewritten_path && `the path becomes ${rewritten_path}`, pinned && "the sticky value decides the split"];
-  return [step("matched", "good", el("b", `route ${index}: ${conditions}`), remarks.filter(Boolean).map(note)), splits.map(split)];
+function steps({ missed, route, refusal }) {
+  return el("ol",
+    missed.map(({ index, conditions, why }) => step("missed", "muted", `route ${index}: ${conditions}`, note(why))),
+    route ? taken(route) : step("refused", "bad", refusal ?? "no route matches"),
+  );
+}
+
+function taken({ index, conditions, actions, rewritten_path, pinned, splits, rule }) {
+  const remarks = [rule?.name, ...actions, rule?.answer && `the proxy answers ${rule.answer}`, rewritten_path && `the path becomes ${rewritten_path}`, pinned && "the sticky value decides the split"];
+  return [step("matched", "good", el("b", `route ${index}: ${conditions}`), remarks.filter(Boolean).map(note)), splits.map(split), rule?.backends.map(backend)];
+}
+
+function backend({ name, chance, actions, answer: own, onward }) {
+  return step(weight(chance / 100), "plain", `backend ${name}`, actions.map(note), own && note(`the proxy answers ${own}`), onward && steps(onward));
 }
 
 function split({ weight: configured, chance, actions, targets, intention }) {

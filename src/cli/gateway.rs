@@ -1,0 +1,77 @@
+//! `pointsman gateway`.
+
+use std::net::IpAddr;
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::ensure;
+use ipnet::IpNet;
+
+use super::run::{Kind, ProxyFlags};
+use crate::compile::GatewayPurpose;
+use crate::identity::ServiceName;
+use crate::live::Live;
+use crate::proxy::EdgeOptions;
+use crate::source::files;
+
+/// Run a Gateway: HTTP and HTTPS from outside, along its routes into the mesh
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  pointsman ca issue edge
+  pointsman gateway --config config/canary config/gateway --certs certs --port 80=8000
+  curl -H 'Host: my-app' http://127.0.0.1:8000/")]
+pub struct Command {
+    /// The Gateway, as NAME or NAMESPACE/NAME [default: the only one]
+    #[arg(long, value_name = "NAME", env = "POINTSMAN_GATEWAY")]
+    gateway: Option<ServiceName>,
+    /// Files or folders with the Gateway, its routes and Secrets, config entries and service definitions
+    #[arg(long, value_name = "PATH", env = "POINTSMAN_CONFIG", num_args = 1.., required = true)]
+    config: Vec<PathBuf>,
+    /// The folder with ca.pem, and NAME.pem and NAME.key for the Gateway. Backends with sidecars need it
+    #[arg(long, value_name = "DIR", env = "POINTSMAN_CERTS")]
+    certs: Option<PathBuf>,
+    /// The address to listen on
+    #[arg(long, value_name = "IP", env = "POINTSMAN_BIND", default_value = "0.0.0.0")]
+    bind: IpAddr,
+    /// Bind another port in place of a listener's own, such as 80=8000. May be repeated
+    #[arg(long, value_name = "PORT=BOUND", env = "POINTSMAN_PORT", value_delimiter = ',', value_parser = port_pair)]
+    port: Vec<(u16, u16)>,
+    /// Believe the forwarding headers of callers at this address or network. May be repeated
+    #[arg(long, value_name = "CIDR", env = "POINTSMAN_TRUSTED_PROXY", value_delimiter = ',', value_parser = network)]
+    trusted_proxy: Vec<IpNet>,
+    /// How long a connection may rest, or a caller stall its request or its response
+    #[arg(long, value_name = "TIME", env = "POINTSMAN_IDLE_TIMEOUT", default_value = "5m")]
+    idle_timeout: humantime::Duration,
+    /// Connections from one address, unless it is a trusted proxy [default: half of --max-connections]
+    #[arg(long, value_name = "N", env = "POINTSMAN_MAX_CONNECTIONS_PER_CLIENT")]
+    max_connections_per_client: Option<u32>,
+    #[command(flatten)]
+    proxy: ProxyFlags,
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        ensure!(!self.idle_timeout.is_zero(), "--idle-timeout must be more than 0");
+        let edge = EdgeOptions {
+            idle_timeout: self.idle_timeout.into(),
+            max_connections_per_client: self.max_connections_per_client,
+            trusted_proxies: self.trusted_proxy,
+        };
+        let (bind, has_identity) = (self.bind, self.certs.is_some());
+        let purpose = move |name| GatewayPurpose { name, bind, ports: self.port.into_iter().collect(), has_identity };
+        self.proxy.at_edge(edge).run(Kind::Gateway { has_identity }, async |live: &Arc<Live>| {
+            files::start_gateway(self.config, self.certs.as_deref(), self.gateway, purpose, live.clone())
+        })
+    }
+}
+
+fn port_pair(text: &str) -> Result<(u16, u16), &'static str> {
+    let port = |text: &str| text.parse().ok().map(NonZeroU16::get);
+    text.split_once('=').and_then(|(own, bound)| port(own).zip(port(bound))).ok_or("expected two ports, as in 80=8000")
+}
+
+fn network(text: &str) -> Result<IpNet, ipnet::AddrParseError> {
+    text.parse::<IpAddr>().map(IpNet::from).or_else(|_| text.parse())
+}

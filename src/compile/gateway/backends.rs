@@ -1,0 +1,69 @@
+//! What the references of a route mean.
+
+use super::Scene;
+use super::resources::Slot;
+use crate::compile::plan::Plan;
+use crate::identity::ServiceName;
+use crate::model::gateway::*;
+use crate::model::{Kind, or, referenced};
+
+/// A port of a Service that a route may send to.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Destination {
+    pub service: ServiceName,
+    pub port: u16,
+    pub needs_http2: bool,
+}
+
+impl Scene<'_> {
+    /// `None` if there is no such service. Without a Service object it has one port, 0, which answers to any number.
+    pub fn ports(self, service: &ServiceName) -> Option<Vec<ServicePort>> {
+        if let Some(declared) = self.resources.service(service) {
+            return Some(declared.ports.iter().filter(|port| or(&port.protocol, "TCP") == "TCP").cloned().collect());
+        }
+        let kinds = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
+        let has_chain = kinds.into_iter().any(|kind| self.entries.slot(&(kind, service.clone())).is_some());
+        (has_chain || self.catalog.group(service).is_some()).then(|| vec![ServicePort::default()])
+    }
+
+    pub fn resolve(self, route: &Slot, to: &ObjectRef, field: &str, at_edge: bool) -> Result<Destination, Refusal> {
+        if !to.group.is_empty() || or(&to.kind, "Service") != "Service" {
+            return Err(Refusal::new("InvalidKind", field, "a backend must be a Service"));
+        }
+        let service = referenced(&route.name, &to.namespace, &to.name);
+        if at_edge {
+            self.resources.permit(route, ResourceKind::Service, &service, field)?;
+        }
+        let refuse = |reason, why: String| Refusal::new(reason, field, format!("the Service {service} {why}"));
+        // It could point anywhere, such as at the gateway's own admin listener.
+        if self.resources.service(&service).is_some_and(|it| it.r#type == "ExternalName") {
+            return Err(refuse("InvalidKind", "is an ExternalName".into()));
+        }
+        let ports = self.ports(&service).ok_or_else(|| refuse("BackendNotFound", "does not exist".into()))?;
+        let port = ports.iter().find(|port| [0, to.port].contains(&port.port));
+        let port = port.ok_or_else(|| refuse("BackendNotFound", format!("has no TCP port {}", to.port)))?;
+        let needs_http2 = match &*port.app_protocol.to_ascii_lowercase() {
+            "kubernetes.io/h2c" | "h2c" | "http2" | "grpc" => true,
+            "" | "http" | "tcp" | "ws" | "kubernetes.io/ws" => route.kind() == ResourceKind::GrpcRoute,
+            other => return Err(refuse("UnsupportedProtocol", format!("has the appProtocol {other}"))),
+        };
+        Ok(Destination { port: to.port, service, needs_http2 })
+    }
+
+    /// One instance that asks for a sidecar, anywhere in the chain, rules plain text out for all of it.
+    pub fn takes_plain_text(self, plan: &Plan) -> bool {
+        let groups: Vec<_> = plan.places().filter_map(|resolved| self.catalog.group(&resolved.place.service)).collect();
+        !groups.is_empty() && !groups.iter().any(|group| group.asks_for_sidecar())
+    }
+}
+
+impl Slot {
+    /// The backends and mirrors of its valid rules, each with its field.
+    pub fn references(&self) -> impl Iterator<Item = (&ObjectRef, &str)> {
+        self.route().rules.iter().flat_map(|rule| {
+            let mirrors = rule.all_filters().flat_map(|filters| &filters.mirrors);
+            let backends = rule.backends.iter().map(|backend| (&backend.to, &*backend.field));
+            backends.chain(mirrors.map(|mirror| (&mirror.to, &*mirror.field)))
+        })
+    }
+}

@@ -1,0 +1,184 @@
+//! What becomes of each Gateway and route: as status conditions, and as diagnostics that point into the files.
+
+use std::collections::BTreeSet;
+
+use super::Scene;
+use super::listeners::{Served, ServedListener};
+use super::resources::Slot;
+use crate::compile::plan::plan;
+use crate::model::gateway::*;
+use crate::model::{Code, Diagnostic, Kind, Severity};
+
+/// True if some backend of the route is reached without mutual TLS.
+const PLAIN_TEXT: &str = "pointsman.dev/PlainText";
+
+/// What one parent makes of a route.
+struct Verdict<'a> {
+    parent: &'a ParentRef,
+    refusal: Option<Refusal>,
+    unresolved: Vec<Refusal>,
+    at_edge: bool,
+    /// That it takes the place of a ServiceRouter.
+    remark: Option<Refusal>,
+}
+
+impl<'a> Scene<'a> {
+    pub fn served(self) -> Vec<Served<'a>> {
+        self.resources.gateways().map(|(slot, gateway)| Served::new(self.resources, slot, gateway)).collect()
+    }
+
+    pub fn statuses(self) -> Statuses {
+        let served = self.served();
+        let route = |route: &Slot| {
+            let parents = self.verdicts(route, &served).map(|verdict| self.parent_status(route, verdict));
+            RouteStatus { kind: route.kind(), name: route.name.clone(), parents: parents.collect() }
+        };
+        let routes = self.resources.routes().map(|slot| route(slot)).collect();
+        Statuses { gateways: served.iter().map(Served::status).collect(), routes }
+    }
+
+    /// For a whole set. A set with no service at all is checked for a mesh whose services come from elsewhere.
+    pub fn check(self) -> Vec<Diagnostic> {
+        let served = self.served();
+        let mut found: Vec<_> = self.resources.iter().flat_map(|slot| &slot.misread).cloned().collect();
+        found.extend(served.iter().flat_map(|gateway| gateway.problems(Severity::Error)));
+        for route in self.resources.routes() {
+            found.extend(self.route_problems(route, &served, Severity::Error));
+            let verdicts = self.verdicts(route, &served).count();
+            if verdicts == 0 && !served.is_empty() {
+                let warning = Diagnostic::warning(Code::NotAttached, "it names no Service, and no Gateway of this set");
+                found.push(route.locate(warning.at("parentRefs").hint("a Service as the parent needs group: \"\"")));
+            }
+        }
+        if self.catalog.iter().next().is_none() && !self.resources.iter().any(|it| it.kind() == ResourceKind::Service) {
+            found.retain(|problem| !problem.cause.ends_with("does not exist"));
+        }
+        found
+    }
+
+    /// `invalid` is the severity of what is wrong in the route itself. No such problem may hold up other routes.
+    pub fn route_problems(self, route: &Slot, served: &[Served], invalid: Severity) -> Vec<Diagnostic> {
+        let own = route.route().diagnostics.iter().cloned();
+        let mut found: Vec<_> = own.map(|it| Diagnostic { severity: it.severity.max(invalid), ..it }).collect();
+        for Verdict { refusal, unresolved, remark, .. } in self.verdicts(route, served) {
+            let unattached = refusal.filter(|refusal| Some(refusal) != route.route().refusal.as_ref());
+            found.extend(unattached.map(|refusal| warning(Code::NotAttached, &refusal)));
+            found.extend(unresolved.iter().map(|refusal| warning(Code::UnresolvedReference, refusal)));
+            found.extend(remark.map(|remark| warning(Code::NoEffect, &remark)));
+        }
+        found.into_iter().map(|problem| route.locate(problem)).chain(route.misread.iter().cloned()).collect()
+    }
+
+    /// One for each parent that is a Service or among `served`.
+    fn verdicts(self, route: &'a Slot, served: &[Served]) -> impl Iterator<Item = Verdict<'a>> {
+        route.parents().iter().enumerate().filter_map(move |(index, parent)| {
+            let (kind, name) = parent.target(&route.name)?;
+            let at_edge = kind == ResourceKind::Gateway;
+            let refusal = match at_edge {
+                true => served.iter().find(|gateway| gateway.slot.name == name)?.refusal_of(route, index).cloned(),
+                false => self.mesh_refusal(route, index, &name),
+            };
+            let backends = route.references().filter_map(|(to, field)| self.resolve(route, to, field, at_edge).err());
+            let filters = route.route().rules.iter().flat_map(|rule| rule.all_filters());
+            let unresolved = backends.chain(filters.flat_map(|filters| filters.unresolved.clone())).collect();
+            let has_router = self.entries.slot(&(Kind::ServiceRouter, name.clone())).is_some();
+            let remark = (!at_edge && refusal.is_none() && has_router).then(|| {
+                let message = format!("in sidecars this route takes the place of the ServiceRouter {name}");
+                Refusal::new("Accepted", format!("parentRefs[{index}]"), message)
+            });
+            Some(Verdict { parent, refusal, unresolved, at_edge, remark })
+        })
+    }
+
+    fn parent_status(self, route: &Slot, verdict: Verdict) -> ParentStatus {
+        let mut accepted = StatusCondition::unless("Accepted", verdict.refusal.as_ref());
+        accepted.message.extend(verdict.remark.map(|remark| remark.message));
+        let mut conditions = vec![accepted, StatusCondition::unless("ResolvedRefs", verdict.unresolved.first())];
+        let dropped: Vec<_> = route.route().dropped.iter().map(Refusal::to_string).collect();
+        let plain = self.plain_text_backends(route, verdict.at_edge);
+        if verdict.refusal.is_none() && !dropped.is_empty() {
+            let message = format!("Dropped Rule: {:.2000}", dropped.join("; "));
+            conditions.push(StatusCondition::new("PartiallyInvalid", true, "UnsupportedValue", message));
+        }
+        if verdict.refusal.is_none() && !plain.is_empty() {
+            let message = format!("requests go in plain text to {}: no instance asks for a sidecar", plain.join(", "));
+            conditions.push(StatusCondition::new(PLAIN_TEXT, true, "NoSidecar", message));
+        }
+        ParentStatus { parent_ref: verdict.parent.clone(), conditions }
+    }
+
+    fn plain_text_backends(self, route: &Slot, at_edge: bool) -> Vec<String> {
+        let resolved = route.references().filter_map(|(to, field)| self.resolve(route, to, field, at_edge).ok());
+        let services: BTreeSet<_> = resolved.map(|destination| destination.service).collect();
+        let is_plain = |service: &&_| self.takes_plain_text(&plan(self.entries, service, self.datacenter, false).plan);
+        services.iter().filter(is_plain).map(ToString::to_string).collect()
+    }
+}
+
+impl Served<'_> {
+    /// `invalid` is the severity of what makes a listener or the whole Gateway unusable.
+    pub fn problems(&self, invalid: Severity) -> Vec<Diagnostic> {
+        let refused = self.listeners.iter().flat_map(|listener| listener.refusal.iter().chain(&listener.conflict));
+        let refused = refused.chain(self.refusal.iter().filter(|_| !self.slot.has_errors()));
+        let mut found: Vec<_> =
+            refused.map(|it| Diagnostic { severity: invalid, ..warning(Code::InvalidEntry, it) }).collect();
+        let unresolved = self.listeners.iter().flat_map(|listener| &listener.unresolved);
+        found.extend(unresolved.map(|refusal| warning(Code::UnresolvedReference, refusal)));
+        if let Body::Gateway(gateway) = &self.slot.body {
+            let has_options = gateway.listeners.iter().flat_map(|it| &it.tls).any(|tls| !tls.options.is_empty());
+            let ignored = [
+                ("tls.backend", gateway.tls.backend.is_some()),
+                ("defaultScope", !matches!(&*gateway.default_scope, "" | "None")),
+                ("allowedListeners", gateway.allowed_listeners.is_some()),
+                ("listeners.tls.options", has_options),
+            ];
+            let warn = |field| Diagnostic::warning(Code::Unsupported, "not supported: it has no effect").at(field);
+            found.extend(ignored.into_iter().filter(|(_, is_set)| *is_set).map(|(field, _)| warn(field)));
+        }
+        found.into_iter().map(|problem| self.slot.locate(problem)).chain(self.slot.misread.iter().cloned()).collect()
+    }
+
+    fn status(&self) -> GatewayStatus {
+        let invalid: Vec<_> = self.listeners.iter().filter(|it| !it.is_valid()).map(|it| &*it.spec.name).collect();
+        let accepted = match &self.refusal {
+            None if !invalid.is_empty() => {
+                let message = format!("these listeners are not valid: {}", invalid.join(", "));
+                StatusCondition::new("Accepted", invalid.len() < self.listeners.len(), "ListenersNotValid", message)
+            }
+            refusal => StatusCondition::unless("Accepted", refusal.as_ref()),
+        };
+        let is_served = self.refusal.is_none() && self.listeners.iter().any(ServedListener::is_programmed);
+        let unserved = (!is_served).then(|| Refusal::new("Invalid", "", "no listener can be served"));
+        GatewayStatus {
+            name: self.slot.name.clone(),
+            conditions: vec![accepted, StatusCondition::unless("Programmed", unserved.as_ref())],
+            listeners: self.listeners.iter().map(|listener| listener.status(is_served)).collect(),
+        }
+    }
+}
+
+impl ServedListener<'_> {
+    fn status(&self, has_gateway: bool) -> ListenerStatus {
+        let unserved = Refusal::new("Invalid", "", "it is not served; the other conditions say why");
+        let conflicted = match &self.conflict {
+            Some(conflict) => StatusCondition::new("Conflicted", true, conflict.reason, conflict.to_string()),
+            None => StatusCondition::new("Conflicted", false, "NoConflicts", ""),
+        };
+        let kind = |kind: &ResourceKind| RouteKind { group: Some(GROUP.into()), kind: kind.name().into() };
+        ListenerStatus {
+            name: self.spec.name.clone(),
+            supported_kinds: self.kinds.iter().map(kind).collect(),
+            attached_routes: self.routes.len(),
+            conditions: vec![
+                StatusCondition::unless("Accepted", self.refusal.as_ref().or(self.conflict.as_ref())),
+                StatusCondition::unless("Programmed", (!has_gateway || !self.is_programmed()).then_some(&unserved)),
+                StatusCondition::unless("ResolvedRefs", self.unresolved.first()),
+                conflicted,
+            ],
+        }
+    }
+}
+
+fn warning(code: Code, refusal: &Refusal) -> Diagnostic {
+    Diagnostic::warning(code, &refusal.message).at(&refusal.field)
+}

@@ -1,0 +1,147 @@
+//! Gateway API objects, and the few core objects that they refer to. The fields are as Kubernetes spells them.
+
+mod listeners;
+mod routes;
+mod status;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use listeners::*;
+pub use routes::*;
+pub use status::*;
+
+use super::{Labels, Subject};
+use crate::identity::ServiceName;
+
+pub const GROUP: &str = "gateway.networking.k8s.io";
+/// What a GatewayClass of ours names.
+pub const CONTROLLER_NAME: &str = "pointsman.dev/gateway";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Resource {
+    /// A GatewayClass or a Namespace counts as being in the default namespace.
+    pub name: ServiceName,
+    /// In seconds since 1970. One without counts as the newest.
+    pub created: Option<i64>,
+    #[serde(flatten)]
+    pub body: Body,
+}
+
+macro_rules! resource_kinds {
+    ($($kind:ident = $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum ResourceKind { $(#[serde(rename = $name)] $kind,)* }
+
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(tag = "kind", content = "spec")]
+        pub enum Body { $(#[serde(rename = $name)] $kind(Box<$kind>),)* }
+
+        impl ResourceKind {
+            pub const ALL: &[Self] = &[$(Self::$kind,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$kind => $name,)* }
+            }
+
+            pub fn deserialize_body<'de, D: serde::Deserializer<'de>>(self, from: D) -> Result<Body, D::Error> {
+                match self { $(Self::$kind => Deserialize::deserialize(from).map(Body::$kind),)* }
+            }
+        }
+
+        impl Resource {
+            pub fn kind(&self) -> ResourceKind {
+                match self.body { $(Body::$kind(_) => ResourceKind::$kind,)* }
+            }
+        }
+    };
+}
+
+resource_kinds! {
+    GatewayClass = "GatewayClass",
+    Gateway = "Gateway",
+    HttpRoute = "HTTPRoute",
+    GrpcRoute = "GRPCRoute",
+    ReferenceGrant = "ReferenceGrant",
+    Namespace = "Namespace",
+    Service = "Service",
+    Secret = "Secret",
+}
+
+records! { "camelCase";
+    pub struct ReferenceGrant {
+        pub from: Vec<GrantFrom>,
+        pub to: Vec<GrantTo>,
+    }
+
+    pub struct GrantFrom {
+        pub group: String,
+        pub kind: String,
+        pub namespace: String,
+    }
+
+    pub struct GrantTo {
+        pub group: String,
+        pub kind: String,
+        pub name: String,
+    }
+
+    pub struct Namespace {
+        pub labels: Labels,
+    }
+
+    pub struct Service {
+        pub r#type: String,
+        #[serde(rename = "clusterIP")]
+        pub cluster_ip: String,
+        pub ports: Vec<ServicePort>,
+    }
+
+    pub struct ServicePort {
+        pub name: String,
+        pub port: u16,
+        pub protocol: String,
+        pub app_protocol: String,
+    }
+}
+
+/// A certificate chain and its key, in PEM.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Secret {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Secret").finish_non_exhaustive()
+    }
+}
+
+impl ResourceKind {
+    /// Empty for the core group.
+    pub fn group(self) -> &'static str {
+        if matches!(self, Self::Namespace | Self::Service | Self::Secret) { "" } else { GROUP }
+    }
+
+    pub fn is_namespaced(self) -> bool {
+        !matches!(self, Self::GatewayClass | Self::Namespace)
+    }
+}
+
+impl fmt::Display for ResourceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl Subject for Resource {
+    fn title(&self) -> String {
+        format!("{} {}", self.kind(), self.name)
+    }
+
+    fn owner(&self) -> Option<ServiceName> {
+        Some(self.name.clone())
+    }
+}

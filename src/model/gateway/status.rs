@@ -1,0 +1,91 @@
+//! What becomes of Gateways and routes, in the shape of their `status`.
+
+use serde::Serialize;
+
+use super::{ParentRef, ResourceKind, RouteKind};
+use crate::identity::ServiceName;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Statuses {
+    pub gateways: Vec<GatewayStatus>,
+    /// Every route, even one with no parent of ours.
+    pub routes: Vec<RouteStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct GatewayStatus {
+    pub name: ServiceName,
+    pub conditions: Vec<StatusCondition>,
+    pub listeners: Vec<ListenerStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ListenerStatus {
+    pub name: String,
+    pub supported_kinds: Vec<RouteKind>,
+    pub attached_routes: usize,
+    pub conditions: Vec<StatusCondition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct RouteStatus {
+    pub kind: ResourceKind,
+    pub name: ServiceName,
+    pub parents: Vec<ParentStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ParentStatus {
+    pub parent_ref: ParentRef,
+    pub conditions: Vec<StatusCondition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct StatusCondition {
+    pub r#type: &'static str,
+    /// `True` or `False`.
+    pub status: &'static str,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+/// Why a condition does not hold.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Refusal {
+    pub reason: &'static str,
+    /// The field to blame, below `spec`.
+    pub field: String,
+    pub message: String,
+}
+
+impl StatusCondition {
+    pub fn new(r#type: &'static str, holds: bool, reason: &'static str, message: impl Into<String>) -> Self {
+        Self { r#type, status: if holds { "True" } else { "False" }, reason, message: message.into() }
+    }
+
+    /// True, with its type as its reason, unless there is a refusal.
+    pub fn unless(r#type: &'static str, refusal: Option<&Refusal>) -> Self {
+        match refusal {
+            Some(refusal) => Self::new(r#type, false, refusal.reason, refusal.to_string()),
+            None => Self::new(r#type, true, r#type, ""),
+        }
+    }
+
+    pub fn holds(&self) -> bool {
+        self.status == "True"
+    }
+}
+
+impl Refusal {
+    pub fn new(reason: &'static str, field: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { reason, field: field.into(), message: message.into() }
+    }
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}{}{}", self.field, if self.field.is_empty() { "" } else { ": " }, self.message)
+    }
+}

@@ -1,0 +1,40 @@
+//! A route that came from Gateway API: its filters, a backend, and then a route of that backend's own chain.
+
+use std::sync::Arc;
+
+use super::Exchange;
+use crate::message::{Fault, Fields, Head, Reason};
+use crate::routing::{Answer, Route, Rule};
+
+/// The rule and the backend whose filters every response to this request must pass.
+pub(super) type ResponseFilters = (Arc<Rule>, Option<usize>);
+
+impl Exchange<'_> {
+    /// The route that takes the request on, or what a filter answers in its place.
+    pub(super) fn follow<'r>(
+        &mut self,
+        request: &mut Head,
+        rule: &'r Arc<Rule>,
+    ) -> Result<Result<&'r Route, Answer>, Fault> {
+        let backend = rule.draw_backend(self.origin.worker.random());
+        if rule.edits_responses(backend) {
+            self.response_filters = Some((rule.clone(), backend));
+        }
+        Ok(match rule.admit(backend, request)? {
+            Ok(chain) => Ok(chain.select(request).ok_or(Reason::NoRoute)?.1),
+            Err(answer) => Err(answer),
+        })
+    }
+
+    pub(super) async fn answer_for_filter(&mut self, request: &Head, mut answer: Answer) -> Result<(), Fault> {
+        self.filter_response(request, &mut answer.fields);
+        self.answer(answer.status, answer.fields, String::new()).await;
+        Ok(())
+    }
+
+    pub(super) fn filter_response(&self, request: &Head, response: &mut Fields) {
+        if let Some((rule, backend)) = &self.response_filters {
+            rule.edit_response(*backend, request, response);
+        }
+    }
+}

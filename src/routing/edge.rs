@@ -1,0 +1,89 @@
+//! One port of a gateway: which of its listeners a request belongs to, and the route that it takes there.
+
+use std::sync::Arc;
+
+use rustls::sign::CertifiedKey;
+
+use super::normalize::loosest_reading;
+use super::{Chain, Front, Normalization, Normalized, Rule};
+use crate::message::{Fault, Head, Reason};
+
+#[derive(Debug)]
+pub struct Edge {
+    pub front: Front,
+    /// The most specific first.
+    pub sites: Vec<Site>,
+    pub normalization: Normalization,
+}
+
+/// One listener of a Gateway.
+#[derive(Debug)]
+pub struct Site {
+    pub name: String,
+    pub hostname: Hostname,
+    pub certificates: Vec<Arc<CertifiedKey>>,
+    /// It has no catch-all.
+    pub chain: Arc<Chain>,
+}
+
+/// A name, a wildcard such as `*.shop.test`, or empty for any. In lower case.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
+pub struct Hostname(pub String);
+
+impl Edge {
+    pub fn site(&self, hostname: &[u8]) -> Option<&Site> {
+        self.sites.iter().find(|site| site.hostname.takes(hostname))
+    }
+
+    /// Normalises the request and finds its listener. `None` asks for a redirect to the normalised target.
+    pub fn receive(&self, request: &mut Head, server_name: Option<&str>) -> Result<Option<&Site>, Fault> {
+        if self.normalization.apply(request)? == Normalized::Redirect {
+            return Ok(None);
+        }
+        let site = self.site(request.domain()).ok_or(Reason::NoRoute)?;
+        let by_handshake = || self.site(server_name.unwrap_or_default().as_bytes());
+        if self.front.is_tls && !by_handshake().is_some_and(|shown| std::ptr::eq(shown, site)) {
+            return Err(Reason::Misdirected.into());
+        }
+        Ok(Some(site))
+    }
+}
+
+impl Chain {
+    /// Refuses a path that an application could read as one which `rule`, having matched it, does not expose.
+    pub fn confirm(&self, request: &Head, rule: &Arc<Rule>) -> Result<(), Fault> {
+        let reading = loosest_reading(request.path()).ok_or(Reason::AmbiguousPath)?;
+        if *reading == *request.path() {
+            return Ok(());
+        }
+        let mut as_read = request.clone();
+        as_read.set_path(&reading);
+        let other = self.select(&as_read).and_then(|(_, route)| route.rule.as_ref());
+        if other.is_some_and(|other| Arc::ptr_eq(other, rule)) { Ok(()) } else { Err(Reason::AmbiguousPath.into()) }
+    }
+}
+
+impl Hostname {
+    /// `.shop.test` for `*.shop.test`.
+    pub fn wildcard_suffix(&self) -> Option<&str> {
+        self.0.strip_prefix('*')
+    }
+
+    pub fn takes(&self, name: &[u8]) -> bool {
+        match self.wildcard_suffix() {
+            Some(end) => name.len() > end.len() && name[name.len() - end.len()..].eq_ignore_ascii_case(end.as_bytes()),
+            None => self.0.is_empty() || name.eq_ignore_ascii_case(self.0.as_bytes()),
+        }
+    }
+
+    /// The names that both take.
+    pub fn intersect<'a>(&'a self, other: &'a Self) -> Option<&'a Self> {
+        let (narrow, wide) = if self.specificity() >= other.specificity() { (self, other) } else { (other, self) };
+        wide.takes(narrow.0.as_bytes()).then_some(narrow)
+    }
+
+    /// An exact name is above every wildcard, and a longer wildcard above a shorter.
+    pub fn specificity(&self) -> (bool, usize) {
+        (!self.0.is_empty() && self.wildcard_suffix().is_none(), self.0.len())
+    }
+}
