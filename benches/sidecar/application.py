@@ -13,7 +13,7 @@ LONGEST_NGINX_LITERAL = 4000
 
 def needs_traffic(scenario: Scenario) -> bool:
     """nginx answers an upload without reading it, and makes neither chunks nor messages."""
-    return scenario.talk not in ("http", "tcp") or scenario.upload > 0 or scenario.chunks > 0
+    return scenario.talk != "http" or scenario.upload > 0 or scenario.chunks > 0
 
 
 def answer(scenario: Scenario) -> bytes:

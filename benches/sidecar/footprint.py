@@ -46,7 +46,7 @@ def footprint(job: Job, proxy: Proxy, seconds: int, connections: int) -> Figures
             time.sleep(seconds)
             figures["idle_cpu_percent"] = (cpu_seconds([pid]) - before) / seconds * 100
             figures["idle_mb"] = megabytes(pid)
-            load.offer(job, 2)
+            load.wrk(job, 2)
             figures["busy_mb"] = megabytes(pid, peak=True)
 
         # Growth counts from the small configuration, since some proxies allocate for their limit at the start.

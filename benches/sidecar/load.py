@@ -2,6 +2,8 @@
 
 import json
 import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from . import programs
@@ -29,10 +31,30 @@ class Tally:
     p99_us: float
 
 
-def offer(job: Job, seconds: int) -> Tally:
-    if job.scenario.talk not in ("http", "tcp"):
-        return traffic(job, seconds)
-    return h2load(job, seconds) if job.scenario.h2 else wrk(job, seconds)
+@contextmanager
+def warmed_up(job: Job, seconds: int) -> Iterator[Callable[[], Tally]]:
+    """Yields, after the warm-up, the load that counts."""
+    scenario = job.scenario
+    if scenario.talk == "http":
+        tool = h2load if scenario.h2 else wrk
+        tool(job, scenario.warm_up_seconds)
+        yield lambda: tool(job, seconds)
+        return
+    # One process does both, since a new tunnel would cost the peers a handshake that is not part of a message.
+    flags = [f"--body={scenario.body}", f"--callers={scenario.connections}", f"--seconds={seconds}"]
+    command = ["taskset", "-c", LOAD_CORE, programs.traffic(), "call", scenario.talk, str(OUTBOUND), *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as traffic:
+        assert traffic.stdout
+        output = traffic.stdout
+        first_line = output.readline()
+
+        def finish() -> Tally:
+            rest = output.read()
+            if traffic.wait():
+                raise RunFailed(f"messages failed:\n{first_line}{rest}")
+            return Tally(**json.loads(rest))
+
+        yield finish
 
 
 def wrk(job: Job, seconds: int) -> Tally:
@@ -75,12 +97,6 @@ def h2load(job: Job, seconds: int) -> Tally:
         raise RunFailed(f"requests failed:\n{out}")
     times = sorted(int(line.split()[2]) for line in log.read_text().splitlines())
     return Tally(count, times[len(times) // 2], times[len(times) * 99 // 100])
-
-
-def traffic(job: Job, seconds: int) -> Tally:
-    scenario = job.scenario
-    flags = [f"--body={scenario.body}", f"--callers={scenario.connections}", f"--seconds={seconds}"]
-    return Tally(**json.loads(run([programs.traffic(), "call", scenario.talk, str(OUTBOUND), *flags], seconds)))
 
 
 def request(job: Job) -> list[str]:

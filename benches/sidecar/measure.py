@@ -58,10 +58,9 @@ def measure(job: Job, proxy: Proxy, seconds: int) -> Figures:
     with started(job, proxy) as pids:
         if scenario.targets:
             probe.use_every_target(job)
-        load.offer(job, scenario.warm_up_seconds)
-        before = cpu_seconds(pids)
-        with chores(job, proxy, pids[0]):
-            tally = load.offer(job, seconds)
+        with load.warmed_up(job, seconds) as offer, chores(job, proxy, pids[0]):
+            before = cpu_seconds(pids)
+            tally = offer()
         figures = {
             "cpu_us": (cpu_seconds(pids) - before) / tally.count * 1e6,
             "rps": tally.count / seconds,

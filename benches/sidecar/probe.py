@@ -36,7 +36,7 @@ def use_every_target(job: Job) -> None:
 
 def check_answers(job: Job) -> None:
     scenario = job.scenario
-    if scenario.talk not in ("http", "tcp"):
+    if scenario.talk != "http":
         return  # `traffic call` compares every message
     if scenario.h2:
         upload = ["-d", str(job.folder / "upload")] if scenario.upload else []

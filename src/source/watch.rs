@@ -70,39 +70,44 @@ impl Watch {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
         let follow = async move {
             loop {
-                let is_requested = tokio::select! {
-                    Ok(()) = requests.changed() => true,
-                    () = self.events.arrived.notified() => false,
-                    () = tokio::time::sleep(POLL_INTERVAL) => false,
-                };
-                if self.settle() || is_requested {
-                    reload();
+                tokio::select! {
+                    // Whoever signals has finished saving.
+                    Ok(()) = requests.changed() => self.settle(Duration::ZERO).await,
+                    () = self.next_change() => {}
                 }
+                reload();
             }
         };
         std::thread::Builder::new().name(name.into()).spawn(move || runtime.block_on(follow))?;
         Ok(())
     }
 
-    /// Waits until the files are at rest, and tells whether they have changed.
-    fn settle(&mut self) -> bool {
+    async fn next_change(&mut self) {
+        loop {
+            tokio::time::timeout(POLL_INTERVAL, self.events.arrived.notified()).await.ok();
+            if self.survey() != self.seen {
+                return self.settle(QUIET).await;
+            }
+            // A busy neighbour of our files must not keep us surveying.
+            tokio::time::sleep(LOOK_INTERVAL).await;
+        }
+    }
+
+    /// Waits until the files have rested for `quiet`, and nobody is writing to them.
+    async fn settle(&mut self, quiet: Duration) {
         let start = Instant::now();
         let (mut survey, mut changed_at) = (self.survey(), start);
-        if survey == self.seen {
-            // A busy neighbour of our files must not keep us surveying.
-            std::thread::sleep(LOOK_INTERVAL);
-            return false;
-        }
-        while start.elapsed() < MAX_SETTLING && (changed_at.elapsed() < QUIET || self.events.has_writer(&survey)) {
-            std::thread::sleep(LOOK_INTERVAL);
+        while start.elapsed() < MAX_SETTLING && (changed_at.elapsed() < quiet || self.events.has_writer(&survey)) {
+            tokio::time::sleep(LOOK_INTERVAL).await;
             let next = self.survey();
             if next != survey {
                 (survey, changed_at) = (next, Instant::now());
             }
         }
         self.events.writers().clear();
-        self.accept(survey);
-        true
+        if survey != self.seen {
+            self.accept(survey);
+        }
     }
 
     fn accept(&mut self, survey: Survey) {

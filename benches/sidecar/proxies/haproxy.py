@@ -82,9 +82,9 @@ def cleartext(scenario: Scenario) -> str:
 
 
 def defaults(scenario: Scenario) -> str:
-    mode = "mode tcp" if scenario.talk == "tcp" else "mode http\nhttp-reuse always"
+    mode = "mode tcp" if scenario.talk == "tcp" else "mode http\nhttp-reuse always\ndefault-server pool-purge-delay 1h"
     log = "log stdout format raw local0\noption httplog" if scenario.access_log else ""
-    return f"defaults\n{mode}\n{log}\ntimeout connect 5s\ntimeout client 60s\ntimeout server 60s"
+    return f"defaults\n{mode}\n{log}\ntimeout connect 5s\ntimeout client 1h\ntimeout server 1h"
 
 
 def command(job: Job, name: str, lines: list[str]) -> Command:

@@ -135,7 +135,8 @@ def http_block(job: Job, text: str, *, log: bool = False) -> str:
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     temp = "".join(f"{kind}_temp_path {job.folder}/tmp;\n" for kind in kinds)
     access_log = f"{job.log} combined buffer=64k flush=1s" if log else "off"
-    return f"http {{ access_log {access_log}; keepalive_requests 1000000000; client_max_body_size 0;\n{temp}{text} }}"
+    limits = "keepalive_requests 1000000000; keepalive_timeout 1h; client_max_body_size 0;"
+    return f"http {{ access_log {access_log}; {limits}\n{temp}{text} }}"
 
 
 def command(job: Job, name: str, blocks: str, connections: int, workers: int = 1) -> Command:

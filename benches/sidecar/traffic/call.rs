@@ -9,6 +9,7 @@ use http::uri::PathAndQuery;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio_tungstenite::tungstenite::Message;
@@ -16,26 +17,31 @@ use tokio_tungstenite::tungstenite::Message;
 use crate::{Codec, Options, STREAMING, Talk, UNARY, websocket_config};
 
 const CHANNELS: usize = 4;
+const WARM_UP: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(10);
 
 type Channel = tonic::client::Grpc<Client<HttpConnector, tonic::body::Body>>;
 
 pub async fn run(options: &'static Options) -> anyhow::Result<()> {
     let channels = (0..CHANNELS).map(|_| channel(options)).collect::<anyhow::Result<Vec<_>>>()?;
-    let end = Instant::now() + Duration::from_secs(options.seconds);
+    let start = Instant::now() + WARM_UP;
+    let end = start + Duration::from_secs(options.seconds);
     let mut callers = JoinSet::new();
     for channel in channels.into_iter().cycle().take(options.callers) {
-        let mut caller = Caller { payload: options.payload(), end, latencies: Vec::new() };
+        let mut caller = Caller { payload: options.payload(), start, end, latencies: Vec::new() };
         callers.spawn(tokio::time::timeout_at((end + PATIENCE).into(), async move {
             match options.talk {
                 Talk::Grpc => caller.unary(channel).await?,
                 Talk::GrpcStream => caller.streaming(channel).await?,
                 Talk::Websocket => caller.websocket(options).await?,
+                Talk::Tcp => caller.tcp(options).await?,
                 Talk::Http | Talk::Http2 => bail!("wrk and h2load make that load"),
             }
             Ok(caller.latencies)
         }));
     }
+    tokio::time::sleep_until(start.into()).await;
+    println!("warm");
     let mut latencies = Vec::new();
     while let Some(outcome) = callers.join_next().await {
         latencies.extend(outcome?.context("an echo never came")??);
@@ -56,6 +62,7 @@ fn channel(options: &Options) -> anyhow::Result<Channel> {
 
 struct Caller {
     payload: Bytes,
+    start: Instant,
     end: Instant,
     latencies: Vec<Duration>,
 }
@@ -100,13 +107,27 @@ impl Caller {
         Ok(socket.close(None).await?)
     }
 
+    async fn tcp(&mut self, options: &Options) -> anyhow::Result<()> {
+        let (mut socket, mut echo) = (TcpStream::connect(options.address()).await?, vec![0; options.body]);
+        socket.set_nodelay(true)?;
+        let (mut reader, mut writer) = socket.split();
+        while let Some((message, sent)) = self.next() {
+            tokio::try_join!(writer.write_all(&message), reader.read_exact(&mut echo))?;
+            self.record(&echo, sent)?;
+        }
+        Ok(())
+    }
+
     fn next(&self) -> Option<(Bytes, Instant)> {
         let now = Instant::now();
         (now < self.end).then(|| (self.payload.clone(), now))
     }
 
     fn record(&mut self, echo: &[u8], sent: Instant) -> anyhow::Result<()> {
-        self.latencies.push(sent.elapsed());
+        let now = Instant::now();
+        if now >= self.start {
+            self.latencies.push(now - sent.max(self.start));
+        }
         ensure!(echo == self.payload, "a wrong echo, of {} bytes", echo.len());
         Ok(())
     }

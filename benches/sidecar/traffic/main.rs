@@ -41,7 +41,7 @@ struct Options {
 #[derive(Clone, Copy, ValueEnum)]
 enum Role {
     Serve,
-    /// Prints the count of echoes and their latency as JSON, or fails at the first wrong one
+    /// Prints a line when a second of warm-up is over, and at the end the count and latency of echoes as JSON
     Call,
 }
 
@@ -52,6 +52,7 @@ enum Talk {
     Grpc,
     GrpcStream,
     Websocket,
+    Tcp,
 }
 
 impl Options {

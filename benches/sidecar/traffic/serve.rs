@@ -12,6 +12,7 @@ use hyper::body::{Frame, Incoming};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::io::BufReader;
 use tokio::net::{TcpListener, TcpStream};
 use tonic::body::Body;
 use tonic::server::{Grpc, StreamingService, UnaryService};
@@ -29,13 +30,17 @@ pub async fn run(options: &'static Options) -> anyhow::Result<()> {
     }
 }
 
-async fn serve(socket: TcpStream, options: &'static Options, payload: Bytes) -> anyhow::Result<()> {
+async fn serve(mut socket: TcpStream, options: &'static Options, payload: Bytes) -> anyhow::Result<()> {
     let plain = service_fn(|request| answer(request, options, payload.clone()));
     let h2 = http2::Builder::new(TokioExecutor::new());
     match options.talk {
         Talk::Http => http1::Builder::new().serve_connection(TokioIo::new(socket), plain).await?,
         Talk::Http2 => h2.serve_connection(TokioIo::new(socket), plain).await?,
         Talk::Grpc | Talk::GrpcStream => h2.serve_connection(TokioIo::new(socket), service_fn(echo_call)).await?,
+        Talk::Tcp => {
+            let (reader, mut writer) = socket.split();
+            tokio::io::copy_buf(&mut BufReader::with_capacity(256 * 1024, reader), &mut writer).await?;
+        }
         Talk::Websocket => {
             let mut socket = tokio_tungstenite::accept_async_with_config(socket, websocket_config()).await?;
             while let Some(message) = socket.next().await.transpose()?.filter(|message| message.is_binary()) {
