@@ -70,6 +70,32 @@ async fn it_follows_a_canary_and_explains_a_request() {
 }
 
 #[tokio::test]
+async fn a_gateway_shows_a_backends_split_apart_from_its_other_routes() {
+    let mesh = Mesh::without_ca("http");
+    mesh.subsets("api", "");
+    let progress = "pointsman-rollout: '{\"name\": \"api\", \"phase\": \"Degraded\"}'";
+    mesh.annotated("ServiceSplitter", "api", progress, &Mesh::splits(0));
+    let beta = "{match: {http: {header: [{name: x-group, exact: beta}]}}, destination: {serviceSubset: v2}}";
+    mesh.entry("ServiceRouter", "api", &format!("routes: [{beta}]"));
+    let _apps = [mesh.service("api").version("v1"), mesh.service("api").version("v2"), mesh.service("cart")]
+        .map(|service| service.with("connect: null").start_app());
+    let rule =
+        |path, to| format!("{{matches: [{{path: {{value: {path}}}}}], backendRefs: [{{name: {to}, port: 80}}]}}");
+    mesh.http_route("shop", &[rule("/api", "api"), rule("/lost", "nobody"), rule("/", "cart")].join(", "));
+    let edge = mesh.edge("").await;
+    let _load = Load::start(edge.http(), 1, |id| get(if id % 2 == 0 { "/api" } else { "/delay/20" })).await;
+
+    let mut page = Page::open(&mesh, edge.admin).await;
+    page.shows("#chain", &["path is /api", r#"if header x-group is "beta""#, "nobody", "cart-1"]).await;
+    page.shows("#subsets", &["api · v1 100% 100%", "api · v2 also by route 1 0% 0%", "cart by route 2 – –"]).await;
+    page.shows("#rollouts", &["Degraded Rollout api"]).await;
+    explain(&mut page, "").await;
+    page.shows("#answer", &["matched route 2", "backend", "cart-1"]).await;
+    assert_eq!(page.eval("document.querySelectorAll('.route.faded').length").await, 2);
+    assert_eq!(page.complaints, [""; 0]);
+}
+
+#[tokio::test]
 async fn markup_in_names_stays_text() {
     let markup = format!("<img src=x onerror=alert(1)>{}&amp;#%", "long".repeat(20));
     let mesh = Mesh::without_ca("http");

@@ -24,10 +24,7 @@ struct Picture<'a> {
 
 pub fn draw(view: &View, proxy: &Proxy, history: &History, now: Instant) -> Value {
     let (routes, mut picture) = (view.routes, Picture { direction: view.direction, targets: Vec::new() });
-    // The last route comes first, so that flows have the order and colours of its splits.
-    let last = routes.len().checked_sub(1).map(|last| picture.route(routes, last));
-    let earlier = 0..routes.len().min(MAX_ROUTES).saturating_sub(1);
-    let drawn: Vec<_> = earlier.map(|index| picture.route(routes, index)).chain(last).collect();
+    let drawn = each_route(routes, |index| picture.route(routes, index));
 
     let mut known = BTreeSet::new();
     let flows: Vec<_> =
@@ -57,12 +54,13 @@ pub fn draw(view: &View, proxy: &Proxy, history: &History, now: Instant) -> Valu
     json!({
         "id": view.id,
         "name": view.name,
+        "site": view.site,
         "direction": view.direction.as_str(),
         "protocol": view.protocol.as_str(),
         "listener": view.listener.map(ToString::to_string),
         "host": view.host,
         "now": traffic::figures(history, &view.flows()),
-        "rollouts": view.chain.map_or(&[][..], |chain| &chain.rollouts),
+        "rollouts": view.rollouts(),
         "routes_left_out": routes.len() - drawn.len(),
         "routes": drawn,
         "targets": picture.targets.iter().map(target).collect::<Value>(),
@@ -70,10 +68,16 @@ pub fn draw(view: &View, proxy: &Proxy, history: &History, now: Instant) -> Valu
     })
 }
 
+/// In order, but the last route is drawn first, so that flows have the order and colours of its splits.
+fn each_route<T>(routes: &[Route], mut draw: impl FnMut(usize) -> T) -> Vec<T> {
+    let last = routes.len().checked_sub(1).map(&mut draw);
+    (0..routes.len().min(MAX_ROUTES).saturating_sub(1)).map(draw).chain(last).collect()
+}
+
 impl<'a> Picture<'a> {
     fn route(&mut self, routes: &'a [Route], index: usize) -> Value {
         let route = &routes[index];
-        let mut branches = self.branches(route, 1.);
+        let mut branches = self.branches(route, "split", 1.);
         for (rule, backend) in route.rule.iter().flat_map(|rule| rule.backends.iter().map(move |it| (rule, it))) {
             branches.extend(self.backend(backend, describe::share(rule, backend) / 100.));
         }
@@ -86,34 +90,30 @@ impl<'a> Picture<'a> {
             Ok(chain) => chain.routes(),
             Err(why) => return vec![json!({"kind": "split", "share": share, "target": null, "notes": [why]})],
         };
-        let mut all = Vec::new();
-        for index in (0..routes.len()).filter(|index| index + 1 < MAX_ROUTES || index + 1 == routes.len()) {
-            let when = (routes.len() > 1).then(|| format!("{}, {}", backend.name, describe::route(routes, index)));
-            let notes = when.into_iter().chain(describe::filters(&backend.filters));
-            let notes: Vec<Value> = notes.chain(describe::actions(&routes[index])).map(Value::from).collect();
-            for mut branch in self.branches(&routes[index], share) {
-                if let Some(own) = branch["notes"].as_array_mut() {
-                    own.splice(..0, notes.iter().cloned());
-                }
-                all.push(branch);
+        let draw = |index: usize| {
+            let (route, is_last) = (&routes[index], index + 1 == routes.len());
+            let when = (!is_last).then(|| format!("if {}", describe::matcher(&route.matcher)));
+            let notes = when.into_iter().chain(describe::filters(&backend.filters)).chain(describe::actions(route));
+            let mut branches = self.branches(route, if is_last { "split" } else { "conditional" }, share);
+            if let Some(own) = branches.first_mut().and_then(|first| first["notes"].as_array_mut()) {
+                own.splice(..0, notes.map(Value::from));
             }
-        }
-        all
+            branches
+        };
+        each_route(routes, draw).concat()
     }
 
-    fn branches(&mut self, route: &'a Route, share: f64) -> Vec<Value> {
-        let mut branches = self.legs(route, share);
+    /// `share` is the part of the requests that reaches this route.
+    fn branches(&mut self, route: &'a Route, kind: &str, share: f64) -> Vec<Value> {
+        let total = route.legs.iter().map(|leg| f64::from(leg.weight)).sum::<f64>().max(1.);
+        let mut branches = Vec::new();
+        for leg in &route.legs {
+            branches.extend(self.leg(leg, kind, share * f64::from(leg.weight) / total, self.direction));
+        }
         for mirror in &route.mirrors {
             branches.extend(self.leg(&mirror.leg, "mirror", share * mirror.share.0, Direction::Mirror));
         }
         branches
-    }
-
-    /// `share` is the part of the requests that reaches this route.
-    fn legs(&mut self, route: &'a Route, share: f64) -> Vec<Value> {
-        let total = route.legs.iter().map(|leg| f64::from(leg.weight)).sum::<f64>().max(1.);
-        let branches = |leg: &'a Leg| self.leg(leg, "split", share * f64::from(leg.weight) / total, self.direction);
-        route.legs.iter().flat_map(branches).collect()
     }
 
     fn leg(&mut self, leg: &'a Leg, kind: &str, share: f64, direction: Direction) -> Vec<Value> {

@@ -1,10 +1,11 @@
 //! What the dashboard can show of a table: one view for each set of routes.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::address::Address;
+use crate::explain::describe;
 use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
-use crate::model::or;
+use crate::model::{Progress, or};
 use crate::routing::{Chain, Edge, LocalService, Protocol, Role, Route, Site, Subject, Table, Target, Test};
 use crate::telemetry::{Direction, Flow};
 
@@ -16,6 +17,8 @@ pub struct View<'a> {
     pub listener: Option<&'a Address>,
     /// A host that `explain` takes for this view.
     pub host: String,
+    /// A gateway's listener, in the words of `explain`.
+    pub site: Option<String>,
     pub direction: Direction,
     pub routes: &'a [Route],
     pub chain: Option<&'a Chain>,
@@ -57,6 +60,7 @@ impl<'a> View<'a> {
             protocol: chain.protocol,
             listener,
             host: host_of(&chain.service),
+            site: None,
             direction: Direction::Outbound,
             routes: chain.routes(),
             chain: Some(chain),
@@ -71,7 +75,12 @@ impl<'a> View<'a> {
         });
         let hostname = named.next().unwrap_or_else(|| or(&site.hostname.0, "localhost").replace('*', "www"));
         let host = format!("{hostname}:{}", edge.front.port.unwrap_or_default());
-        Self { name: site.name.clone(), host, ..Self::of_chain("Listeners", &site.chain, Some(listener)) }
+        Self {
+            name: site.name.clone(),
+            host,
+            site: Some(describe::site(edge, site)),
+            ..Self::of_chain("Listeners", &site.chain, Some(listener))
+        }
     }
 
     fn of_own(own: &'a LocalService, listener: &'a Address) -> Self {
@@ -82,16 +91,25 @@ impl<'a> View<'a> {
             protocol: own.protocol,
             listener: Some(listener),
             host: host_of(&own.name),
+            site: None,
             direction: Direction::Inbound,
             routes: std::slice::from_ref(&own.route),
             chain: None,
         }
     }
 
+    pub fn rollouts(&self) -> Vec<&'a Progress> {
+        let all = self.chain.into_iter().chain(self.backends()).flat_map(|chain| &chain.rollouts);
+        all.map(|progress| (&progress.name, &**progress)).collect::<BTreeMap<_, _>>().into_values().collect()
+    }
+
+    fn backends(&self) -> impl Iterator<Item = &'a Chain> {
+        self.routes.iter().flat_map(|route| &route.rule).flat_map(|rule| rule.chains()).map(|chain| &**chain)
+    }
+
     /// Those of its legs and their failovers, in order. Mirrors are no part of its traffic.
     pub fn flows(&self) -> Vec<Flow> {
-        let backends = self.routes.iter().flat_map(|route| &route.rule).flat_map(|rule| rule.chains());
-        let routes = self.routes.iter().chain(backends.flat_map(|chain| chain.routes()));
+        let routes = self.routes.iter().chain(self.backends().flat_map(|chain| chain.routes()));
         let targets = routes.flat_map(|route| &route.legs).flat_map(|leg| leg.targets());
         Vec::from_iter(targets.map(|target| flow(self.direction, target)).collect::<BTreeSet<_>>())
     }

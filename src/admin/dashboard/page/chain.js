@@ -32,9 +32,9 @@ const half = (titles, ...rows) => el("div.half", el("div.row", titles.map((title
 const notes = (lines) => lines.filter(Boolean).map((line) => el("div.note", line));
 
 function routeRow(view, route, isFaded) {
-  const [, number, conditions] = route.title.match(/^(?:(route \d+): )?(.*)$/s);
+  const [, number, conditions, rule] = route.title.match(/^(?:(route \d+): )?(.*?)(?: \((\w+Route .*)\))?$/s);
   return el("div.row.route", { class: isFaded && "faded" },
-    el("div.node", number && el("div.note", number), el("div.name", conditions), notes(route.notes)),
+    el("div.node", number && el("div.note", number, rule && ` · ${rule}`), el("div.name", conditions), notes(route.notes)),
     el("div.branches", route.branches.map((branch) => branchNode(view, branch))),
   );
 }

@@ -53,8 +53,9 @@ function draw() {
   show(byId("rollouts"), view.rollouts.map(rollout));
   drawSubsets(view);
   drawCharts(view, state.step, pointer);
+  const isAboutView = view.site ? explained?.listener === view.site : explained?.service === view.name;
   // An answer about another configuration may mean another route by its index.
-  drawChain(view, explained?.service === view.name && explained.version === state.config ? explained.route?.index : null);
+  drawChain(view, isAboutView && explained.version === state.config ? explained.route?.index : null);
 }
 
 const block = (text) => el("pre", text);
@@ -77,19 +78,19 @@ function status() {
   const fact = (title, ...value) => el("div", el("dt", title), el("dd", ...value));
   const [tone, health] = isLost ? ["out", "no answer"] : not_ready ? ["last-resort", not_ready] : ["in", "ready"];
   return [
-    fact(name ? `Sidecar of ${name}` : "Proxy", { class: tone }, el("i.lamp"), health),
+    fact(name ? `Proxy of ${name}` : "Proxy", { class: tone }, el("i.lamp"), health),
     config && fact("Configuration", el("code", config), el("span.note", ` ${span(config_age)} old`)),
     left != null && fact("Certificate", { class: !left && "bad" }, left ? `${span(left)} left` : "expired"),
-    stray.length > 0 && fact("Refused before routing", events(stray).map((event) => el("div", event))),
+    stray.length > 0 && fact("Ended with no target", events(stray).map((event) => el("div", event))),
     fact("Release", release, " · ", el("a", { href: "metrics" }, "metrics")),
   ];
 }
 
 function summary(view) {
-  const { name, direction, protocol, listener, now } = view;
+  const { name, site, direction, protocol, listener, now } = view;
   const figure = (title, value, tone) => el("div", el("dt", title), el("dd", { class: tone }, value));
   return [
-    el("div", el("h1", name), el("p.muted", [direction, protocol, listener].filter(Boolean).join(" · "))),
+    el("div", el("h1", name), el("p.muted", [site ?? `${direction} · ${protocol}`, listener].filter(Boolean).join(" · "))),
     el("dl", { title: "Over the last 10 seconds" },
       figure(rateUnit(view), number(now.rate)),
       figure("Errors", percent(now.errors), now.errors > 0 && "bad"),
@@ -109,7 +110,7 @@ function rollout({ name, phase, step, steps, weight, revision, message, since })
     phase !== "Healthy" && `step ${step} of ${steps}`,
     !isOver && `canary at ${weight}%`,
     `stable is revision ${revision}`,
-    !Number.isNaN(time) && (isOver ? `${span(time)} ago` : `for ${span(time)}`),
+    !Number.isNaN(time) && (isOver ? `${span(time)} ago` : `${span(time)} in this step`),
   ];
   return el("section.card.rollout", { "data-tone": PHASES[phase] },
     el("div", el("span.tag", phase), el("b", `Rollout ${name}`), el("span", message)),

@@ -12,12 +12,11 @@ export function drawSubsets(view) {
   const titles = ["Subset", "Share", "Configured", "Actual", rateUnit(view), "Errors", "p50", "p99"];
   const cell = (column, content, classes) => el("td", { "data-title": titles[column], class: classes }, content);
   const row = (flow, index) => {
-    const { configured, routes } = configuredShare(view, index);
-    const actual = view.now.rate > 0 ? flow.now.rate / view.now.rate : null;
+    const { configured, actual, routes } = shares(view, index);
     const remarks = [routes.length > 0 && `${configured == null ? "" : "also "}by route ${routes.join(", ")}`, ...events(flow.events)];
     return el(`tr.${color(index)}`,
-      el("th", { scope: "row" }, el("i.swatch"), flowName(view, flow), el("span.note", remarks.filter(Boolean).join(" · "))),
-      el("td.bar", bar(configured, actual)),
+      el("th", { scope: "row" }, el("i.swatch"), flowName(view, flow), " ", el("span.note", remarks.filter(Boolean).join(" · "))),
+      el("td.bar", (configured ?? actual) != null && bar(configured, actual)),
       cell(2, configured == null ? "–" : weight(configured), "muted"),
       cell(3, percent(actual), "strong"),
       cell(4, number(flow.now.rate)),
@@ -30,14 +29,27 @@ export function drawSubsets(view) {
   show(byId("subsets"), el("table", head, el("tbody", view.flows.map(row))));
 }
 
-/** A flow's weight in the last route, and the earlier routes that lead to it as well. */
-function configuredShare(view, flow) {
-  const shares = (route) => route.branches
-    .filter((branch) => branch.kind !== "failover" && view.targets[branch.target]?.flow === flow)
-    .map((branch) => branch.share);
-  const last = shares(view.routes.at(-1));
-  const routes = view.routes.slice(0, -1).filter((route) => sum(shares(route)) > 0).map((route) => route.index);
-  return { configured: last.length ? sum(last) : null, routes: routes.length > 4 ? [...routes.slice(0, 3), "…"] : routes };
+/**
+ * A flow's weight in the last split that names it, its real share beside the other flows of that split, and the
+ * routes that lead to it besides. Where nothing is split, the real share is of all requests.
+ */
+function shares(view, flow) {
+  const flowOf = (branch) => view.targets[branch.target]?.flow;
+  const ofKind = (route, kind) => route.branches.filter((branch) => branch.kind === kind);
+  const kind = view.flows[flow].is_mirror ? "mirror" : "split";
+  const own = (route) => ofKind(route, kind).filter((branch) => flowOf(branch) === flow);
+  const splits = view.routes.filter((route) => kind === "mirror" || ofKind(route, "split").length > 1);
+  const split = splits.findLast((route) => own(route).length > 0);
+  const rivals = split ? [...new Set(ofKind(split, "split").map(flowOf))] : [];
+  const whole = splits.length ? sum(rivals.map((rival) => view.flows[rival]?.now.rate ?? 0)) : view.now.rate;
+  const leadsHere = (route) => route.branches.some((branch) =>
+    flowOf(branch) === flow && branch.share > 0 && (route !== split || branch.kind === "conditional"));
+  const routes = view.routes.length > 1 ? view.routes.filter(leadsHere).map((route) => route.index) : [];
+  return {
+    configured: split && sum(own(split).map((branch) => branch.share)),
+    actual: whole > 0 ? view.flows[flow].now.rate / whole : null,
+    routes: routes.length > 4 ? [...routes.slice(0, 3), "…"] : routes,
+  };
 }
 
 function bar(configured, actual) {
