@@ -8,7 +8,7 @@ from html import escape
 
 from .results import FAMILIES, OURS, Result, ratio
 
-WIDTH, LEFT, RIGHT, TOP, ROW = 760, 130, 670, 84, 22
+WIDTH, LEFT, RIGHT, TOP, ROW = 760, 130, 645, 84, 22
 INK = "#777f89"
 GRID, OUR_LINE, END = f'stroke="{INK}" opacity="0.22"', 'stroke="#1f9d55" stroke-width="2.5"', 'text-anchor="end"'
 MARKS = {

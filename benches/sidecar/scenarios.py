@@ -78,4 +78,5 @@ SCENARIOS = {
     "targets": Scenario(routes=1000, targets=True),
     "scraped": Scenario(routes=1000, targets=True, scrape=True),
     "local": Scenario(layout="local"),
+    "gateway": Scenario(layout="gateway"),
 }

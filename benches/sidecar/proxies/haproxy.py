@@ -97,6 +97,8 @@ def command(job: Job, name: str, lines: list[str]) -> Command:
         "no strict-limits",  # it asks for two files a connection, which idle ones do not need
         "ssl-default-bind-ciphersuites TLS_AES_128_GCM_SHA256",
         "tune.h2.initial-window-size 1048576",
+        "tune.pool-low-fd-ratio 90",  # or it stops reusing connections when a fifth of its files are open
+        "tune.pool-high-fd-ratio 95",
     ]
     if scenario.bulk:
         size = 262144 if max(scenario.body, scenario.upload) > 65536 else 65536

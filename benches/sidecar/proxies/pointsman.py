@@ -1,5 +1,6 @@
 """Pointsman, on its default settings."""
 
+import base64
 import json
 import os
 import signal
@@ -16,6 +17,9 @@ class Pointsman(Proxy):
     def caller(self, job: Job) -> Command:
         if job.scenario.layout == "local":
             return command(job, "caller", "local", "--listen", f"127.0.0.1:{OUTBOUND}", "--service", "my-app")
+        if job.scenario.layout == "gateway":
+            job.write("mesh-caller/gateway.json", json.dumps(gateway(job)))
+            return command(job, "caller", "gateway", "--bind", "127.0.0.1", "--certs", str(job.certs))
         return command(job, "caller", "sidecar", "--for", "web-1", "--certs", str(job.certs))
 
     def callee(self, job: Job, version: str) -> Command:
@@ -90,6 +94,22 @@ def router(job: Job) -> Json:
         response = {"set": {"x-served-by": "mesh"}}
         routes.append(route({"pathPrefix": "/"}, **retries, requestHeaders=request, responseHeaders=response))
     return entry("ServiceRouter", routes=routes)
+
+
+def gateway(job: Job) -> list[Json]:
+    """It bears the caller's name, and so uses the caller's certificate in the mesh."""
+
+    def resource(kind: str, **spec: Any) -> Json:
+        return {"apiVersion": "gateway.networking.k8s.io/v1", "kind": kind, "metadata": {"name": "web"}, "spec": spec}
+
+    files = {"tls.crt": "localhost.pem", "tls.key": "localhost.key"}
+    data = {key: base64.b64encode((job.certs / file).read_bytes()).decode() for key, file in files.items()}
+    listener = {"name": "https", "port": OUTBOUND, "protocol": "HTTPS", "tls": {"certificateRefs": [{"name": "web"}]}}
+    return [
+        {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "web"}, "data": data},
+        resource("Gateway", gatewayClassName="pointsman", listeners=[listener]),
+        resource("HTTPRoute", parentRefs=[{"name": "web"}], rules=[{"backendRefs": [{"name": "my-app", "port": 80}]}]),
+    ]
 
 
 def services(job: Job) -> list[Json]:
