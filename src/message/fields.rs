@@ -39,34 +39,40 @@ pub enum Known {
 }
 
 impl Known {
+    /// The fields that describe one connection and must not travel further.
+    pub const HOP_BY_HOP: [Self; 6] =
+        [Self::TransferEncoding, Self::Connection, Self::KeepAlive, Self::ProxyConnection, Self::Te, Self::Upgrade];
+
+    /// `name` must be free of control characters.
+    #[inline]
     pub fn of(name: &[u8]) -> Self {
-        let (spelling, known): (&[u8], _) = match (name.len(), name.first().map_or(0, |first| first | 0x20)) {
-            (2, b't') => (b"te", Self::Te),
-            (4, b'h') => (b"host", Self::Host),
-            (6, b'e') => (b"expect", Self::Expect),
-            (7, b'u') => (b"upgrade", Self::Upgrade),
-            (10, b'c') => (b"connection", Self::Connection),
-            (10, b'k') => (b"keep-alive", Self::KeepAlive),
-            (11, b'g') => (b"grpc-status", Self::GrpcStatus),
-            (12, b'c') => (b"content-type", Self::ContentType),
-            (14, b'c') => (b"content-length", Self::ContentLength),
-            (16, b'p') => (b"proxy-connection", Self::ProxyConnection),
-            (17, b't') => (b"transfer-encoding", Self::TransferEncoding),
-            (23, b'x') => {
+        // With no early exit, each comparison is a few vector instructions.
+        fn is<const N: usize>(name: &[u8], lower: &[u8; N]) -> bool {
+            name.iter().zip(lower).fold(0, |differs, (byte, wanted)| differs | (byte | 0x20) ^ wanted) == 0
+        }
+        match name.len() {
+            2 if is(name, b"te") => Self::Te,
+            4 if is(name, b"host") => Self::Host,
+            6 if is(name, b"expect") => Self::Expect,
+            7 if is(name, b"upgrade") => Self::Upgrade,
+            10 if is(name, b"connection") => Self::Connection,
+            10 if is(name, b"keep-alive") => Self::KeepAlive,
+            11 if is(name, b"grpc-status") => Self::GrpcStatus,
+            12 if is(name, b"content-type") => Self::ContentType,
+            14 if is(name, b"content-length") => Self::ContentLength,
+            16 if is(name, b"proxy-connection") => Self::ProxyConnection,
+            17 if is(name, b"transfer-encoding") => Self::TransferEncoding,
+            23 => {
                 // Applications behind CGI-style servers cannot tell an underscore from a hyphen.
-                let fold = |byte: &u8| if *byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
-                let same = name.iter().map(fold).eq(*b"x-forwarded-client-cert");
-                return if same { Self::ClientCert } else { Self::Other };
+                let folded: [u8; 23] = std::array::from_fn(|at| if name[at] == b'_' { b'-' } else { name[at] });
+                if is(&folded, b"x-forwarded-client-cert") { Self::ClientCert } else { Self::Other }
             }
-            _ => return Self::Other,
-        };
-        if name.eq_ignore_ascii_case(spelling) { known } else { Self::Other }
+            _ => Self::Other,
+        }
     }
 
-    /// Whether the field describes one connection and must not travel further.
     pub fn is_hop_by_hop(self) -> bool {
-        use Known::*;
-        matches!(self, TransferEncoding | Connection | KeepAlive | ProxyConnection | Te | Upgrade)
+        Self::HOP_BY_HOP.contains(&self)
     }
 
     /// Whether only the proxy may write the field, since message boundaries depend on it.
@@ -89,11 +95,14 @@ impl Fields {
     }
 
     /// Adds a field that a parser found in the text given to [`Fields::over`].
+    #[inline]
     pub fn mark(&mut self, name: Range<usize>, value: Range<usize>) {
         let tidy = self.bytes[name.end..value.start] == *b": " && self.bytes[value.end..].starts_with(b"\r\n");
-        if tidy {
-            return self.push_line(name.start, name.end, value.end + 2);
-        }
+        if tidy { self.push_line(name.start, name.end, value.end + 2) } else { self.respell(name, value) }
+    }
+
+    #[cold]
+    fn respell(&mut self, name: Range<usize>, value: Range<usize>) {
         let (name, value) = (self.bytes[name].to_vec(), self.bytes[value].to_vec());
         self.append(name, value);
     }
@@ -107,6 +116,7 @@ impl Fields {
         self.push_line(start, start + name.len(), self.bytes.len());
     }
 
+    #[inline]
     fn push_line(&mut self, start: usize, colon: usize, end: usize) {
         let known = Known::of(&self.bytes[start..colon]);
         self.seen |= 1 << known as u16;
@@ -181,7 +191,7 @@ impl Fields {
         }
     }
 
-    fn may_have(&self, known: Known) -> bool {
+    pub fn may_have(&self, known: Known) -> bool {
         self.seen & 1 << known as u16 != 0
     }
 

@@ -15,6 +15,8 @@ const COOKIE: u8 = 2;
 const QUERY: u8 = 3;
 const END_OF_NAME: &[u8] = b"\0";
 const ROOT: usize = 0;
+/// Trying this many is quicker than walking the trie, so they all stay at its root.
+const FEW_ROUTES: usize = 3;
 
 #[derive(Debug)]
 pub(super) struct RouteIndex {
@@ -39,7 +41,7 @@ impl RouteIndex {
         }
         let mut index = Self { nodes: vec![Node::default()] };
         for (position, choices) in keys.iter().enumerate() {
-            let rarest = choices.iter().min_by_key(|key| sharers[&key[..]]);
+            let rarest = choices.iter().min_by_key(|key| sharers[&key[..]]).filter(|_| keys.len() > FEW_ROUTES);
             index.file(rarest.map_or(&[], |key| key), position as u32);
         }
         index

@@ -1,6 +1,6 @@
 //! Tells when files have changed and then settled.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -8,8 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use notify::event::{AccessKind, AccessMode, ModifyKind};
-use notify::{Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+use notify::{Event, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::Notify;
 
 use crate::live::Live;
@@ -35,14 +34,16 @@ pub struct Watch {
 #[derive(Default)]
 struct Events {
     arrived: Notify,
-    /// Wanted files that have been written to and not yet closed.
-    being_written: Mutex<BTreeSet<PathBuf>>,
+    /// By inode: how each file stood when it was last closed or moved, or `None` if it has only been created.
+    finished: Mutex<BTreeMap<u64, Option<Stamp>>>,
 }
+
+/// A file's inode, size and time of change.
+type Stamp = [u64; 4];
 
 #[derive(Default, PartialEq)]
 struct Survey {
-    /// Each file's inode, size and time of change.
-    files: Vec<(PathBuf, [u64; 4])>,
+    files: Vec<(PathBuf, Stamp)>,
     /// Watching folders, not files, also sees a rename and the swap of a symlink.
     folders: BTreeSet<PathBuf>,
 }
@@ -51,13 +52,11 @@ impl Watch {
     /// Watches each root that is a file, and the wanted files below each that is a folder.
     pub fn new(roots: Vec<PathBuf>, is_wanted: fn(&Path) -> bool) -> anyhow::Result<Self> {
         let events = Arc::new(Events::default());
-        let (sink, names) = (events.clone(), roots.clone());
-        let handler = move |event: notify::Result<Event>| {
-            let is_ours =
-                |path: &Path| is_wanted(path) || names.iter().any(|root| root.file_name() == path.file_name());
-            sink.record(event.unwrap_or_default(), is_ours);
-        };
-        let config = notify::Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
+        let sink = events.clone();
+        let handler = move |event: notify::Result<Event>| sink.record(event.unwrap_or_default());
+        // Not writes, or a log in a watched folder would wake us for each of its lines.
+        let kinds = (EventKindMask::CORE - EventKindMask::MODIFY_DATA) | EventKindMask::ACCESS_CLOSE;
+        let config = notify::Config::default().with_event_kinds(kinds);
         let watcher = RecommendedWatcher::new(handler, config).context("cannot watch files")?;
         let mut watch = Self { roots, is_wanted, watcher, events, seen: Survey::default() };
         watch.accept(watch.survey());
@@ -85,9 +84,11 @@ impl Watch {
     async fn next_change(&mut self) {
         loop {
             tokio::time::timeout(POLL_INTERVAL, self.events.arrived.notified()).await.ok();
+            let earlier = self.events.finished().clone();
             if self.survey() != self.seen {
                 return self.settle(QUIET).await;
             }
+            self.events.finished().retain(|inode, stamp| earlier.get(inode) != Some(stamp));
             // A busy neighbour of our files must not keep us surveying.
             tokio::time::sleep(LOOK_INTERVAL).await;
         }
@@ -97,14 +98,16 @@ impl Watch {
     async fn settle(&mut self, quiet: Duration) {
         let start = Instant::now();
         let (mut survey, mut changed_at) = (self.survey(), start);
-        while start.elapsed() < MAX_SETTLING && (changed_at.elapsed() < quiet || self.events.has_writer(&survey)) {
+        while start.elapsed() < MAX_SETTLING
+            && (changed_at.elapsed() < quiet || self.events.has_writer(&survey, &self.seen))
+        {
             tokio::time::sleep(LOOK_INTERVAL).await;
             let next = self.survey();
             if next != survey {
                 (survey, changed_at) = (next, Instant::now());
             }
         }
-        self.events.writers().clear();
+
         if survey != self.seen {
             self.accept(survey);
         }
@@ -142,9 +145,7 @@ impl Watch {
                 {
                     let target = entry.path_is_symlink().then(|| fs::canonicalize(path).ok()).flatten();
                     survey.folders.extend(target.and_then(|target| real_parent(&target)));
-                    survey
-                        .files
-                        .push((path.into(), [stat.ino(), stat.size(), stat.ctime() as u64, stat.ctime_nsec() as u64]));
+                    survey.files.push((path.into(), stamp(&stat)));
                 }
             }
         }
@@ -153,24 +154,32 @@ impl Watch {
 }
 
 impl Events {
-    fn record(&self, event: Event, is_ours: impl Fn(&Path) -> bool) {
-        match (event.kind, event.paths.into_iter().next()) {
-            (EventKind::Modify(ModifyKind::Data(_)), Some(path)) if !is_ours(&path) => return,
-            (EventKind::Modify(ModifyKind::Data(_)), Some(path)) => drop(self.writers().insert(path)),
-            (EventKind::Access(AccessKind::Close(AccessMode::Write)) | EventKind::Remove(_), Some(path)) => {
-                self.writers().remove(&path);
-            }
-            _ => {}
+    fn record(&self, event: Event) {
+        for path in event.paths {
+            let Ok(stat) = fs::metadata(&path) else { continue };
+            // A link is whole from the start.
+            let is_begun = event.kind.is_create() && stat.nlink() == 1 && !path.is_symlink();
+            self.finished().insert(stat.ino(), (!is_begun).then(|| stamp(&stat)));
         }
         self.arrived.notify_one();
     }
 
-    fn has_writer(&self, survey: &Survey) -> bool {
-        let is_surveyed = |stat: fs::Metadata| survey.files.iter().any(|(_, [inode, ..])| *inode == stat.ino());
-        self.writers().iter().any(|path| fs::metadata(path).is_ok_and(is_surveyed))
+    /// Whether a file has been begun or changed in place, and not closed since.
+    fn has_writer(&self, now: &Survey, before: &Survey) -> bool {
+        let finished = self.finished();
+        let before: BTreeMap<_, _> = before.files.iter().map(|(path, stamp)| ((path, stamp[0]), stamp)).collect();
+        now.files.iter().any(|(path, stamp)| match finished.get(&stamp[0]) {
+            _ if before.get(&(path, stamp[0])) == Some(&stamp) => false,
+            Some(closed) => *closed != Some(*stamp),
+            None => before.contains_key(&(path, stamp[0])),
+        })
     }
 
-    fn writers(&self) -> std::sync::MutexGuard<'_, BTreeSet<PathBuf>> {
-        self.being_written.lock().unwrap_or_else(PoisonError::into_inner)
+    fn finished(&self) -> std::sync::MutexGuard<'_, BTreeMap<u64, Option<Stamp>>> {
+        self.finished.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn stamp(stat: &fs::Metadata) -> Stamp {
+    [stat.ino(), stat.size(), stat.ctime() as u64, stat.ctime_nsec() as u64]
 }

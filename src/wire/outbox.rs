@@ -1,5 +1,6 @@
 //! Bytes that wait for one write.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -12,6 +13,14 @@ use tokio::io::AsyncWrite;
 /// Below this, a copy is cheaper than another slice in a vectored write.
 const COPY_BELOW: usize = 4096;
 const MAX_SLICES: usize = 64;
+
+/// Enough for most heads with a small body.
+const USUAL_TAIL: usize = 2048;
+
+thread_local! {
+    /// The buffer of the last small write, which is still in the cache.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// Holds no memory while it is empty.
 #[derive(Default)]
@@ -28,7 +37,11 @@ impl Outbox {
     /// The end of the queue, to append to.
     pub fn tail(&mut self) -> &mut Vec<u8> {
         if self.tail.capacity() == 0 {
-            self.tail.reserve(if self.sealed.is_empty() { self.tail_hint.max(2048) } else { 64 });
+            let wanted = if self.sealed.is_empty() { self.tail_hint.max(USUAL_TAIL) } else { 64 };
+            if wanted == USUAL_TAIL {
+                self.tail = SPARE.take();
+            }
+            self.tail.reserve(wanted);
         }
         &mut self.tail
     }
@@ -84,8 +97,13 @@ impl Outbox {
     fn advance(&mut self, mut count: usize) {
         self.written += count as u64;
         if count == self.len() {
-            self.tail_hint = (self.tail.len() * 2).min(64 * 1024);
-            (self.sealed, self.sealed_bytes, self.tail) = Default::default();
+            let mut tail = std::mem::take(&mut self.tail);
+            self.tail_hint = (tail.len() + tail.len() / 4).min(128 * 1024);
+            (self.sealed, self.sealed_bytes) = Default::default();
+            if tail.capacity() == USUAL_TAIL {
+                tail.clear();
+                SPARE.set(tail);
+            }
             return;
         }
         self.seal_tail();

@@ -4,14 +4,17 @@ use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
+use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendFlags};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 
 use crate::address::Address;
@@ -29,6 +32,7 @@ pub struct Socket {
     /// TLS asks for 4 KiB at a time, which must not mean a system call each.
     read_ahead: BytesMut,
     close_is_reset: Cell<bool>,
+    send_flags: Cell<SendFlags>,
 }
 
 enum Stream {
@@ -48,11 +52,14 @@ macro_rules! with_stream {
 impl Socket {
     pub async fn connect(address: &Address) -> io::Result<Self> {
         let stream = match address {
-            Address::Ip(address) => TcpStream::connect(address).await?,
-            Address::Host(host, port) => TcpStream::connect((&**host, *port)).await?,
+            Address::Ip(address) => tuned_socket(address)?.connect(*address).await?,
+            Address::Host(host, port) => {
+                let stream = TcpStream::connect((&**host, *port)).await?;
+                tune(&SockRef::from(&stream))?;
+                stream
+            }
             Address::Unix(path) => return Ok(Stream::Unix(UnixStream::connect(path).await?).into()),
         };
-        tune(&SockRef::from(&stream))?;
         Ok(Stream::Tcp(stream).into())
     }
 
@@ -94,6 +101,28 @@ impl Socket {
         }
     }
 
+    /// Promises a close right after what is written next, so that the kernel sends both in one packet.
+    pub fn expect_close(&self) {
+        #[cfg(target_os = "linux")]
+        self.send_flags.set(SendFlags::MORE);
+    }
+
+    /// Tries before it asks the event loop, since a socket nearly always has room.
+    fn poll_send(
+        &self,
+        cx: &mut Context,
+        send: impl Fn(BorrowedFd, SendFlags) -> Result<usize, Errno>,
+    ) -> Poll<io::Result<usize>> {
+        with_stream!(&self.stream, stream => loop {
+            match send(stream.as_fd(), self.send_flags.get()) {
+                // The event loop runs on this thread, so no event can have come since.
+                Err(Errno::AGAIN) => drop(stream.try_io(Interest::WRITABLE, || Err::<(), _>(Errno::AGAIN.into()))),
+                sent => return Poll::Ready(Ok(sent?)),
+            }
+            ready!(stream.poll_write_ready(cx))?;
+        })
+    }
+
     pub fn options(&self) -> SockRef<'_> {
         with_stream!(&self.stream, stream => SockRef::from(stream))
     }
@@ -101,7 +130,12 @@ impl Socket {
 
 impl From<Stream> for Socket {
     fn from(stream: Stream) -> Self {
-        Self { stream, read_ahead: BytesMut::new(), close_is_reset: Cell::new(false) }
+        Self {
+            stream,
+            read_ahead: BytesMut::new(),
+            close_is_reset: Cell::new(false),
+            send_flags: SendFlags::empty().into(),
+        }
     }
 }
 
@@ -123,14 +157,16 @@ pub(super) fn hand_out(source: &mut BytesMut, buffer: &mut ReadBuf) {
 }
 
 impl AsyncWrite for Socket {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        with_stream!(&mut self.stream, stream => Pin::new(stream).poll_write(cx, bytes))
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_send(cx, |socket, flags| rustix::net::send(socket, bytes, flags))
     }
 
-    fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context, slices: &[IoSlice]) -> Poll<io::Result<usize>> {
+    fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, slices: &[IoSlice]) -> Poll<io::Result<usize>> {
         match slices {
             [only] => self.poll_write(cx, only),
-            _ => with_stream!(&mut self.stream, stream => Pin::new(stream).poll_write_vectored(cx, slices)),
+            _ => self.poll_send(cx, |socket, flags| {
+                rustix::net::sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), flags)
+            }),
         }
     }
 
@@ -180,10 +216,9 @@ impl ListeningSocket {
                 return UnixListener::bind(path).map(Self::Unix);
             }
         };
-        let socket = if local.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        // Accepted sockets inherit its options, which saves system calls on each.
+        let socket = tuned_socket(&local)?;
         socket.set_reuseaddr(true)?;
-        // Accepted sockets inherit these options, which saves system calls on each.
-        tune(&SockRef::from(&socket))?;
         socket.bind(local)?;
         socket.listen(BACKLOG).map(Self::Tcp)
     }
@@ -198,6 +233,17 @@ impl ListeningSocket {
             Self::Unix(listener) => (Stream::Unix(listener.accept().await?.0).into(), (Ipv4Addr::LOCALHOST, 0).into()),
         })
     }
+}
+
+fn tuned_socket(address: &SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    tune(&SockRef::from(&socket))?;
+    #[cfg(target_os = "linux")]
+    if address.ip().is_loopback() {
+        // Loopback has no congestion for BBR to model and pace. Where this is refused, the host's choice serves.
+        let _ = SockRef::from(&socket).set_tcp_congestion(b"reno");
+    }
+    Ok(socket)
 }
 
 fn tune(socket: &socket2::Socket) -> io::Result<()> {

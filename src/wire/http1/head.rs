@@ -91,7 +91,10 @@ pub fn check_request(request: &Head) -> Result<(), Fault> {
         return Err(Reason::Unsupported.because("CONNECT is not supported"));
     }
     let mut hosts = request.fields.known_values(Known::Host);
-    let allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b".-:_[]~%!$&'()*+;=".contains(byte);
+    let allowed = |byte: &u8| {
+        byte.is_ascii_alphanumeric()
+            || matches!(byte, b'$'..=b'+' | b'.' | b'-' | b':' | b'_' | b'[' | b']' | b'~' | b'!' | b';' | b'=')
+    };
     if !hosts.next().unwrap_or_default().iter().all(allowed) || hosts.next().is_some() {
         return Err(Reason::BadRequest.because("the Host header is repeated or is not a host"));
     }
@@ -133,7 +136,8 @@ pub fn parse_response(text: &[u8]) -> Result<Option<Parsed>, Fault> {
     let status =
         response.code.filter(|code| *code >= 100).ok_or_else(|| Reason::BadResponse.because("invalid status"))?;
     let mut fields = fields_of(&text[..size], response.headers);
-    if response.headers.iter().any(|header| memchr::memchr(b'\n', header.value).is_some()) {
+    // Each header has a line of its own, besides the first and the last, unless one is folded.
+    if memchr::memchr_iter(b'\n', &text[..size]).count() != response.headers.len() + 2 {
         fields = unfolded(&fields);
     }
     let (hop, length) =
@@ -196,6 +200,12 @@ const UNKNOWN_CODING: &str = "the only transfer coding supported is chunked";
 /// Reads the framing fields and removes the hop-by-hop ones.
 fn take_hop(fields: &mut Fields, is_1_0: bool) -> Result<(Hop, Option<u64>), &'static str> {
     let length = content_length(fields)?;
+    if let Some(length) = length.filter(|_| fields.known_values(Known::ContentLength).nth(1).is_some()) {
+        fields.set("Content-Length", length.to_string());
+    }
+    if !Known::HOP_BY_HOP.into_iter().any(|known| fields.may_have(known)) {
+        return Ok((Hop { is_1_0, close: is_1_0, ..Hop::default() }, length));
+    }
     let mut codings = fields.known_values(Known::TransferEncoding);
     let chunked = match (codings.next(), codings.next()) {
         (None, _) => false,
@@ -229,9 +239,6 @@ fn take_hop(fields: &mut Fields, is_1_0: bool) -> Result<(Hop, Option<u64>), &'s
     });
     if wants_trailers {
         fields.append("TE", "trailers");
-    }
-    if let Some(length) = length.filter(|_| fields.known_values(Known::ContentLength).nth(1).is_some()) {
-        fields.set("Content-Length", length.to_string());
     }
     Ok((Hop { is_1_0, close: close || is_1_0 && !keep_alive, chunked, keep_alive: hint }, length))
 }

@@ -213,6 +213,10 @@ impl Pipe for Connection {
         if let Some(fault) = &self.write_fault {
             return Poll::Ready(Err(Fault::clone(fault)));
         }
+        let is_last_write = self.codec.will_close() && self.codec.has_read_all() && self.codec.has_written_all();
+        if is_last_write && self.codec.side() == Side::Server {
+            self.transport.socket().expect_close();
+        }
         let mut flushed = ready!(self.transport.poll_write(&mut self.codec.output, cx));
         if flushed.is_ok() && self.shutdown == Shutdown::Wanted {
             flushed = ready!(self.transport.poll_shutdown(cx));
