@@ -37,7 +37,9 @@ def warmed_up(job: Job, seconds: int) -> Iterator[Callable[[], Tally]]:
     scenario = job.scenario
     if scenario.talk == "http":
         tool = h2load if scenario.h2 else wrk
-        tool(job, scenario.warm_up_seconds)
+        answered = tool(job, scenario.warm_up_seconds).count
+        while answered < 50 * (scenario.instances - 2):  # many instances mean many pools to fill
+            answered += tool(job, 1).count
         yield lambda: tool(job, seconds)
         return
     # One process does both, since a new tunnel would cost the peers a handshake that is not part of a message.

@@ -29,9 +29,9 @@ class Result:
 
 
 def best(results: list[Result], figure: str, family: str | None = None) -> Result | None:
-    """The lowest of one family, such as `envoy` and `envoy-h2`, or else of all peers."""
+    """The lowest of one family, such as `envoy` and `envoy-h2`, or else of all peers. Unknown if one of them failed."""
     chosen = [r for r in results if (r.proxy.startswith(family) if family else r.proxy != OURS)]
-    return min((r for r in chosen if figure in r.figures), key=lambda r: r.figures[figure], default=None)
+    return min(chosen, key=lambda r: r.figures[figure], default=None) if all(r.figures for r in chosen) else None
 
 
 def ratio(results: list[Result], figure: str, family: str | None = None) -> float | None:

@@ -44,7 +44,7 @@ class Scenario:
     @property
     def warm_up_seconds(self) -> int:
         """Long enough to fill the pools."""
-        return 1 + self.connections // 250 + self.instances // 100
+        return 1 + self.connections // 250
 
 
 SCENARIOS = {

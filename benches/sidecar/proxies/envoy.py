@@ -30,7 +30,7 @@ class Envoy(Multiplexer):
             if scenario.swaps:
                 watched = {"path_config_source": {"path": publish_routes(job, WEIGHTS["v2"])}}
                 source = {"rds": {"route_config_name": "mesh", "config_source": watched}}
-            network = http_manager(job, [], **source)
+            network = http_manager(job, [], use_remote_address=scenario.layout == "gateway", **source)
         clusters = [cluster(name, where, self.multiplex or scenario.h2) | fields for name, where in endpoints.items()]
         return command(job, "caller", address("127.0.0.1", OUTBOUND), {"filters": [network], **edge}, clusters)
 
@@ -94,7 +94,7 @@ def tcp_proxy(target: str) -> Json:
     return extension("extensions.filters.network.tcp_proxy.v3.TcpProxy", stat_prefix="mesh", cluster=target)
 
 
-def http_manager(job: Job, filters: list[Json], **routes: Any) -> Json:
+def http_manager(job: Job, filters: list[Json], **fields: Any) -> Json:
     router = extension("extensions.filters.http.router.v3.Router", dynamic_stats=False, suppress_envoy_headers=True)
     log = extension("extensions.access_loggers.file.v3.FileAccessLog", path=str(job.log))
     return extension(
@@ -105,7 +105,7 @@ def http_manager(job: Job, filters: list[Json], **routes: Any) -> Json:
         http2_protocol_options={"allow_connect": True},
         access_log=[log] if job.scenario.access_log else [],
         http_filters=[*filters, router],
-        **routes,
+        **fields,
     )
 
 

@@ -20,6 +20,8 @@ class HAProxy(Multiplexer):
         if scenario.talk == "tcp":
             lines += ["default_backend all", "backend all", *self.servers(job, "v1"), *self.servers(job, "v2")]
             return command(job, "out", lines)
+        if scenario.layout == "gateway":
+            lines += ["option forwardfor", "http-request set-header x-forwarded-proto https"]
         if scenario.routes:
             # A map is a tree or, for patterns, a list with a cache: either beats a rule for each route.
             lookup = {"prefix": "path,map_beg", "header": "req.hdr(x-tenant),map_str", "regex": "path,map_reg"}

@@ -45,6 +45,8 @@ class Nginx(Proxy):
         exceptions = "".join(f"if ({condition}) {{ {to('v2')} }} " for condition in to_v2)
         locations.append(f"location / {{ {exceptions}{to('v1' if scenario.policies else 'split')} }}")
         is_edge = scenario.layout == "gateway"
+        if is_edge:
+            top.append("proxy_set_header X-Forwarded-For $remote_addr; proxy_set_header X-Forwarded-Proto https;")
         edge = listen(job, "127.0.0.1", OUTBOUND, "localhost" if is_edge else None)
         return sidecar(job, "out", "\n".join([*top, f"server {{ {edge}", *locations, "}"]))
 
