@@ -91,6 +91,40 @@ async fn a_sidecars_token_is_enough_and_the_default_denies() {
 }
 
 #[tokio::test]
+async fn read_on_just_the_upstreams_is_enough() {
+    let (mesh, agent) = http_mesh(Agent::ACLS).await;
+    agent.intention("web", "api-0", "allow").await;
+    let _api = agent.start_with(mesh.service("api-0"), holding(Agent::ROOT, agent.pointsman("sidecar"))).await;
+    let rules = r#"service_prefix "web" { policy = "write" }
+        service_prefix "api-" { policy = "read" }
+        node_prefix "" { policy = "read" }"#;
+    let sidecar = holding(&agent.token_with("narrow", rules).await, agent.pointsman("sidecar"));
+    agent.write("service-defaults", "hidden", "Protocol: http").await;
+    // So many that entries are read by the kind.
+    let web = (0..10).fold(mesh.service("web"), |web, number| web.upstream(&format!("api-{number}")));
+    assert_eq!(agent.start_with(web, sidecar).await.get("/").await.from(), "api-0-1");
+}
+
+#[tokio::test]
+async fn a_sidecars_token_reaches_another_datacenter_only_if_it_is_valid_there() {
+    let (mesh, dc1) = http_mesh(Agent::ACLS).await;
+    let replicating = Agent::ACLS.replace("master:", "replication:");
+    let dc2 = Agent::dev(&format!("datacenter: dc2, retry_join_wan: ['{}'], {replicating}", dc1.address.ip())).await;
+    dc1.intention("web", "api", "allow").await;
+    dc1.write("service-resolver", "api", "Failover: {'*': {Datacenters: [dc2]}}").await;
+    dc2.shows("config/service-resolver/api", "dc2").await;
+    let _api = dc2.start_with(mesh.service("api"), holding(Agent::ROOT, dc2.pointsman("sidecar"))).await;
+    let web = async |token: &str| {
+        dc1.start_with(mesh.service("web").upstream("api"), holding(token, dc1.pointsman("sidecar"))).await
+    };
+    web(&dc1.sidecar_token("web").await).await.settles_on(&["api-1"]).await;
+
+    let at_home = json!({"ServiceIdentities": [{"ServiceName": "web", "Datacenters": ["dc1"]}]});
+    let at_home = dc1.call("PUT", "acl/token", at_home).await;
+    complains(&web(at_home["SecretID"].as_str().unwrap()).await, "api in dc2 from Consul: the token lacks").await;
+}
+
+#[tokio::test]
 async fn a_token_that_falls_short_is_named_as_the_cause() {
     let (mesh, agent) = http_mesh(Agent::ACLS).await;
     agent.register(&mesh.service("web").upstream("api")).await;

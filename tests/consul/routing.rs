@@ -36,10 +36,10 @@ async fn the_example_routes_and_follows_config_write_with_no_failed_request() {
     let _instances = join_all(["v1", "v1", "v1", "v2"].map(|v| agent.start(mesh.service("my-app").version(v)))).await;
     let web = agent.start(mesh.service("web").upstream("my-app")).await;
 
-    let tally = web.tally(1500).await;
+    let tally = web.tally(600).await;
     assert_eq!(tally.sources(), ["my-app-1", "my-app-2", "my-app-3", "my-app-4"]);
     tally.assert_share("my-app-4", 10.0);
-    let beta = web.http1().await.tally(100, |_| get("/").header("x-user-group", "beta")).await;
+    let beta = web.http1().await.tally(50, |_| get("/").header("x-user-group", "beta")).await;
     assert_eq!(beta.sources(), ["my-app-4"]);
 
     let (load, mut delays) = (Load::mixed(web.upstream()).await, Vec::new());

@@ -18,7 +18,7 @@ async fn no_failure_is_taken_for_no_instances_or_no_intentions() {
             (Canned::status(500, "No cluster leader"), "No cluster leader"),
             (Canned::ok(20, empty).header("x-consul-results-filtered-by-acls", "true"), "filtered by ACLs"),
             (Canned::ok(20, "<html>"), "not what Consul sends"),
-            (Canned::ok(20, "{}"), "the reply is no"),
+            (Canned::ok(20, "[{}]"), "the reply is no"),
         ]
     };
     let case = async |((instances, cause), (matches, _))| {

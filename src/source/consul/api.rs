@@ -8,6 +8,7 @@ use bytes::Bytes;
 use http::header::{AUTHORIZATION, RETRY_AFTER};
 use http::{HeaderMap, Method, Request, StatusCode};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -164,7 +165,7 @@ impl Reply {
         Ok(self)
     }
 
-    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
+    pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Error> {
         // Serde's own message may quote the body, which can hold a key.
         serde_json::from_slice(&self.body).map_err(|error| {
             Error::new(format_args!("the reply is not what Consul sends, at {}:{}", error.line(), error.column()))

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use xxhash_rust::xxh64::xxh64;
 
 use super::api::{Api, Call, Error, Reply};
-use super::replies;
+use super::replies::{self, InstanceCache};
 use super::resource::{Data, Instances, Resource};
 use super::restart::{Grace, hides_its_cause};
 use crate::model::{Declared, Entry, Snapshot};
@@ -27,6 +27,7 @@ pub struct Reader {
     digest: Option<u64>,
     sidecar_id: String,
     default_intention: Action,
+    cache: InstanceCache,
     grace: Grace,
     /// Of a whole kind, as it last was.
     listed: Vec<Arc<Declared<Entry>>>,
@@ -46,8 +47,8 @@ type Answer = Result<(Reply, Position), Error>;
 
 impl Reader {
     pub fn new(api: Api, resource: Resource) -> Self {
-        let (position, digest, sidecar_id, grace, listed) = Default::default();
-        Self { api, resource, position, digest, sidecar_id, default_intention: Action::Deny, grace, listed }
+        let (position, digest, sidecar_id, cache, grace, listed) = Default::default();
+        Self { api, resource, position, digest, sidecar_id, default_intention: Action::Deny, cache, grace, listed }
     }
 
     pub fn position(&self) -> Option<Position> {
@@ -58,6 +59,13 @@ impl Reader {
     pub async fn next(&mut self) -> Result<Option<Data>, Error> {
         let (reply, position) = match self.position.take() {
             None | Some(Position::KindUnknown) => self.afresh().await?,
+            Some(Position::IndexOfList(index)) => match self.match_after(index).await? {
+                Some(answer) => answer,
+                None => {
+                    self.position = Some(Position::IndexOfList(index));
+                    return Ok(None);
+                }
+            },
             Some(position) => self.after(position).await?,
         };
         let is_entry = matches!(self.resource, Resource::Entry(..) | Resource::Entries(_));
@@ -85,7 +93,8 @@ impl Reader {
         self.digest = None;
         self.grace.note_outage();
         match &self.resource {
-            Resource::Registration(id) => self.sidecar_id = self.find_sidecar(id).await?,
+            // Only once, since a name could later come to mean another instance.
+            Resource::Registration(id) if self.sidecar_id.is_empty() => self.sidecar_id = self.find_sidecar(id).await?,
             Resource::Intentions(service) => self.default_intention = self.api.default_policy(service).await?,
             Resource::Instances(Instances { service, remote, .. }) => {
                 self.api.must_read(&[("service", service), ("node", "")], remote.as_deref()).await?;
@@ -98,7 +107,7 @@ impl Reader {
     async fn now(&self) -> Answer {
         let (reply, position) = self.ask(self.settled(self.call())).await?;
         if matches!(self.resource, Resource::Intentions(_)) && reply.status.is_success() && reply.index().is_none() {
-            return self.match_after(self.settled(Resource::AllIntentions.call())).await;
+            return self.match_at(self.list_index(self.settled(Resource::AllIntentions.call())).await?).await;
         }
         Ok((reply, position))
     }
@@ -108,10 +117,7 @@ impl Reader {
         let call = match &old {
             Position::Index(index) => self.call().with("index", index).waiting(wait),
             Position::Hash(hash) => self.call().with("hash", hash).waiting(wait),
-            Position::IndexOfList(index) => {
-                return self.match_after(Resource::AllIntentions.call().with("index", index).waiting(wait)).await;
-            }
-            Position::KindUnknown => return self.now().await,
+            Position::IndexOfList(_) | Position::KindUnknown => return self.now().await,
         };
         let (reply, new) = self.ask(call.clone()).await?;
         let is_answer = reply.status.is_success() || reply.is_absence();
@@ -140,9 +146,19 @@ impl Reader {
         Ok((reply, position))
     }
 
-    async fn match_after(&self, list: Call) -> Answer {
-        let index = waitable_index(&self.api.send(list).await?.success()?);
-        Ok((self.api.send(self.settled(self.call())).await?, Position::IndexOfList(index)))
+    /// `None` if the wait ran out.
+    async fn match_after(&self, old: u64) -> Result<Option<(Reply, Position)>, Error> {
+        let asked_at = Instant::now();
+        let new = self.list_index(Resource::AllIntentions.call().with("index", old).waiting(WAIT)).await?;
+        if new == old && asked_at.elapsed() >= WAIT { Ok(None) } else { self.match_at(new).await.map(Some) }
+    }
+
+    async fn list_index(&self, list: Call) -> Result<u64, Error> {
+        Ok(waitable_index(&self.api.send(list).await?.success()?))
+    }
+
+    async fn match_at(&self, list_index: u64) -> Answer {
+        Ok((self.api.send(self.settled(self.call())).await?, Position::IndexOfList(list_index)))
     }
 
     async fn parse(&mut self, reply: &Reply) -> Result<Data, Error> {
@@ -176,7 +192,7 @@ impl Reader {
     }
 
     async fn instances(&mut self, reply: &Reply, asked: &Instances) -> Result<Snapshot, Error> {
-        let (instances, remote) = (replies::instances(reply, asked)?, asked.remote.as_deref());
+        let (instances, remote) = (self.cache.read(reply, asked)?, asked.remote.as_deref());
         let sidecar = format!("{}-sidecar-proxy", asked.service);
         let mut rights = vec![("service", &*asked.service), ("node", "")];
         rights.extend((!asked.plain).then_some(("service", &*sidecar)));

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use xxhash_rust::xxh64::xxh64;
 
 use super::api::{Error, Reply};
 use super::resource::{Data, Instances};
@@ -58,7 +60,7 @@ pub fn intentions(list: &Value) -> Result<Snapshot, Error> {
     let entry = |((namespace, name), (jwt, sources))| json!({"Kind": "service-intentions", "Namespace": namespace, "Name": name, "JWT": jwt, "Sources": sources});
     let expected = entries.len();
     // A condition that we do not know would make an allow wider than it was written.
-    let found = decode(&entries.into_iter().map(entry).collect(), Severity::Error);
+    let found = decode(&entries.into_iter().map(entry).collect::<Value>(), Severity::Error);
     if found.entries.len() != expected { Err(unexpected("intention")) } else { Ok(found) }
 }
 
@@ -104,16 +106,30 @@ pub fn purpose(asked: &Purpose) -> Purpose {
     }
 }
 
-pub fn instances(reply: &Reply, asked: &Instances) -> Result<Vec<Declared<Instance>>, Error> {
-    let instance = |item: &Value| {
-        let found = item.get("Node").and_then(|_| decode(item, Severity::Warning).instances.pop());
-        let mut instance = Arc::unwrap_or_clone(found.ok_or_else(|| unexpected("instance"))?);
-        // Consul has accepted it, and what we cannot read of it, such as a check's output, must not freeze its health.
-        instance.diagnostics.clear();
-        adapt(&mut instance.value, asked);
-        Ok(instance)
-    };
-    items(&reply.json()?).ok_or_else(|| unexpected("list of instances"))?.iter().map(instance).collect()
+/// The instances of the last reply by the hash of their text, since a change seldom touches more than one.
+#[derive(Default)]
+pub struct InstanceCache(foldhash::HashMap<u64, Arc<Declared<Instance>>>);
+
+impl InstanceCache {
+    pub fn read(&mut self, reply: &Reply, asked: &Instances) -> Result<Vec<Arc<Declared<Instance>>>, Error> {
+        let before = std::mem::take(&mut self.0);
+        let find = |item: &RawValue| {
+            let key = xxh64(item.get().as_bytes(), 0);
+            let found = before.get(&key).cloned().map_or_else(|| instance(item, asked), Ok)?;
+            self.0.insert(key, found.clone());
+            Ok(found)
+        };
+        reply.json::<Option<Vec<&RawValue>>>()?.into_iter().flatten().map(find).collect()
+    }
+}
+
+fn instance(item: &RawValue, asked: &Instances) -> Result<Arc<Declared<Instance>>, Error> {
+    let mut found = decode(item, Severity::Warning).instances.pop().ok_or_else(|| unexpected("instance"))?;
+    let instance = Arc::make_mut(&mut found);
+    // Consul has accepted it, and what we cannot read of it, such as a check's output, must not freeze its health.
+    instance.diagnostics.clear();
+    adapt(&mut instance.value, asked);
+    Ok(found)
 }
 
 fn adapt(Instance { node, service, .. }: &mut Instance, asked: &Instances) {
@@ -181,7 +197,7 @@ pub fn items(list: &Value) -> Option<&[Value]> {
 }
 
 /// Lines of a reply mean nothing to anyone, so they are left out.
-fn decode(document: &Value, unknown_fields: Severity) -> Snapshot {
+fn decode(document: &(impl ToString + ?Sized), unknown_fields: Severity) -> Snapshot {
     fn unplace<T: Clone>(declared: &mut Arc<Declared<T>>) {
         let declared = Arc::make_mut(declared);
         declared.origin = origin();

@@ -47,7 +47,7 @@ impl Grace {
     /// `aliased` are the applications' checks, which matter only if one of `instances` [`hides_its_cause`].
     pub fn apply(
         &mut self,
-        mut instances: Vec<Declared<Instance>>,
+        mut instances: Vec<Arc<Declared<Instance>>>,
         aliased: &[CheckState],
         now: Instant,
     ) -> Vec<Arc<Declared<Instance>>> {
@@ -59,7 +59,8 @@ impl Grace {
         let usable = self.last.iter().filter(|instance| instance.status() != Status::Critical);
         let before: HashMap<_, _> = usable.flat_map(|instance| &instance.checks).map(|old| (key(old), old)).collect();
         let mut held = HashMap::default();
-        let checks = instances.iter_mut().flat_map(|instance| &mut instance.value.checks);
+        let critical = instances.iter_mut().filter(|instance| instance.status() == Status::Critical);
+        let checks = critical.flat_map(|instance| &mut Arc::make_mut(instance).value.checks);
         // A rejoining agent may bring a sidecar back before its application.
         let in_doubt = |check: &CheckState| is_rejoining || self.held.contains_key(&key(check));
         for check in checks.filter(|check| has_not_run(check, aliased).unwrap_or_else(|| in_doubt(check))) {
@@ -71,7 +72,7 @@ impl Grace {
                 held.insert(key(check), since);
             }
         }
-        *self = Self { last: instances.into_iter().map(Arc::new).collect(), held, ..Self::default() };
+        *self = Self { last: instances, held, ..Self::default() };
         self.last.clone()
     }
 }
@@ -108,7 +109,7 @@ mod tests {
 
     fn status(grace: &mut Grace, now: Instant, check: CheckState, aliased: &[CheckState]) -> Status {
         let instance = Declared::new(Instance { checks: vec![check], ..Default::default() });
-        grace.apply(vec![instance], aliased, now)[0].status()
+        grace.apply(vec![Arc::new(instance)], aliased, now)[0].status()
     }
 
     #[test]

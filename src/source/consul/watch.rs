@@ -73,7 +73,6 @@ async fn run(mut reader: Reader, shared: Arc<Mutex<State>>, bells: Arc<Bells>) {
             backoff = FIRST_BACKOFF;
         }
         match outcome {
-            Ok(None) if reader.position() == position => sleep_until(asked_at + FRUITLESS_SPACING).await,
             Ok(None) => {}
             Ok(Some(data)) => {
                 if state.failure.is_some() {
@@ -95,6 +94,8 @@ async fn run(mut reader: Reader, shared: Arc<Mutex<State>>, bells: Arc<Bells>) {
         if reader.position() == Some(Position::KindUnknown) {
             bells.recovered.notified().await;
             sleep(FRUITLESS_SPACING).await;
+        } else if reader.position() == position {
+            sleep_until(asked_at + FRUITLESS_SPACING).await;
         }
         turn = (turn + SPACING).max(Instant::now());
         sleep(turn.duration_since(Instant::now()).saturating_sub(SPACING * BURST)).await;
