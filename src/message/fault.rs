@@ -11,7 +11,7 @@ pub const REASON_HEADER: &str = "pointsman-reason";
 pub struct Fault {
     pub reason: Reason,
     pub delivery: Delivery,
-    /// What to answer. Only an injected fault differs from its reason's status.
+    /// What to answer. It is the reason's, except for an injected fault and a target that is too long.
     pub status: u16,
     pub detail: Box<str>,
 }

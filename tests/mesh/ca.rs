@@ -27,7 +27,7 @@ fn files(mesh: &Mesh, folder: &str) -> Vec<String> {
 async fn roots_and_leaves_have_p_256_keys() {
     let mesh = Mesh::new("http").await;
     mesh.run("ca issue web").await.success();
-    for file in ["ca.pem", "web.pem"] {
+    for file in ["certs/ca.pem", "certs/web.pem"] {
         assert_eq!(inspect(&mesh, file, |certificate| certificate.public_key().parsed().unwrap().key_size()), 256);
     }
 }

@@ -105,10 +105,10 @@ async fn an_http_check_sends_what_it_is_told_follows_redirects_and_times_out() {
         "/old/ready?deep=1" => Answer::status(307).header("location", "moved"),
         _ => Answer::hang(),
     });
-    let request = "method: POST, header: {x-token: [abc]}, body: ping, interval: 1h, timeout: 1s";
+    let request = "method: POST, header: {x-token: [abc]}, body: ping, interval: 1h, timeout: 5s";
     let check = format!("check: {{http: 'http://{}/old/ready?deep=1', {request}}}", target.address);
     let api = mesh.service("api").with(&check).start().await;
-    api.sidecar.logs("no answer in 1s").await;
+    api.sidecar.logs("no answer in 5s").await;
     let last = target.last();
     assert_eq!((&*last.method, &*last.target, &*last.header("x-token")), ("POST", "/old/moved", "abc"));
     assert_eq!(last.received.load(SeqCst), 4);

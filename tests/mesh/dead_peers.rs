@@ -57,6 +57,20 @@ async fn a_sidecar_that_stalls_for_three_seconds_loses_nothing_in_flight() {
 }
 
 #[tokio::test]
+async fn a_request_goes_back_to_a_slow_instance_when_the_others_refuse_it() {
+    let mesh = Mesh::new("http").await;
+    mesh.entry("ServiceResolver", "api", "connectTimeout: 1m, failover: {'*': {service: backup}}");
+    let _refusing = mesh.service("backup").register();
+    let (web, api) = mesh.pair().await;
+    api.sidecar.signal(Signal::STOP);
+    let thaw = async {
+        web.sidecar.logs("backup leaves rotation").await;
+        api.sidecar.signal(Signal::CONT);
+    };
+    assert_eq!(tokio::join!(web.send(post("/", "order")), thaw).0.from(), "api-1");
+}
+
+#[tokio::test]
 async fn a_removed_address_is_dialled_no_more() {
     let mesh = Mesh::new("http").await;
     let ghost = mesh.service("api").register();

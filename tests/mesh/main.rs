@@ -22,6 +22,7 @@ mod http1;
 mod http2;
 mod identity;
 mod intentions;
+mod intermediary;
 mod limits;
 mod local;
 mod metrics;

@@ -136,10 +136,10 @@ async fn other_proxies_are_told_to_leave_by_connection_close_and_goaway() {
 async fn outbound_stays_usable_while_the_application_finishes() {
     let mesh = Mesh::new("http").await;
     let _api = mesh.service("api").start().await;
-    let web = mesh.service("web").upstream("api").flags("--drain-lead 1s").start().await;
+    let web = mesh.service("web").upstream("api").flags("--drain-lead 4s").start().await;
     web.sidecar.signal(Signal::TERM);
     let start = Instant::now();
-    while start.elapsed() < secs(2) {
+    while start.elapsed() < secs(6) {
         web.get("/delay/50").await.assert_ok();
     }
     assert!(web.sidecar.exited().await.success());

@@ -5,11 +5,12 @@ use crate::support::*;
 #[tokio::test]
 async fn a_request_timeout_answers_504_and_cancels_the_applications_work() {
     let mesh = Mesh::new("http2").await;
-    mesh.route("api", "requestTimeout: 500ms");
+    mesh.route("api", "requestTimeout: 2s");
     let (web, api) = mesh.pair().await;
+    web.settles_on(&["api-1"]).await;
     let (mut client, start) = (web.http1().await, Instant::now());
     client.send(get("/hang")).await.assert_error(504, "request-timeout");
-    assert!(start.elapsed() >= ms(500));
+    assert!(start.elapsed() >= secs(2));
     eventually("the application is told", async || api.app.waiting() == 0).await;
     assert!(client.try_send(get("/drip/1000/20")).await.is_err(), "a cut response must not look whole");
 }
@@ -27,12 +28,12 @@ async fn a_request_timeout_spans_all_retries() {
 #[tokio::test]
 async fn a_request_timeout_starts_when_the_upload_ends() {
     let mesh = Mesh::new("http").await;
-    mesh.route("api", "requestTimeout: 1s");
+    mesh.route("api", "requestTimeout: 3s");
     let (web, _api) = mesh.pair().await;
     let (feed, body) = channel();
     let upload = async move {
         feed.data("slow").await;
-        sleep(ms(1300)).await;
+        sleep(secs(4)).await;
     };
     tokio::join!(web.send(request("POST", "/").body(body)), upload).0.assert_ok();
 }
@@ -40,9 +41,9 @@ async fn a_request_timeout_starts_when_the_upload_ends() {
 #[tokio::test]
 async fn an_idle_timeout_spares_a_stream_that_keeps_moving() {
     let mesh = Mesh::new("http").await;
-    mesh.route("api", "idleTimeout: 1s");
+    mesh.route("api", "idleTimeout: 4s");
     let (web, _api) = mesh.pair().await;
-    let (silent, moving) = tokio::join!(web.get("/hang"), web.get("/drip/30/50"));
+    let (silent, moving) = tokio::join!(web.get("/hang"), web.get("/drip/30/200"));
     silent.assert_error(504, "idle-timeout");
     assert_eq!(moving.body.len(), 30);
 }

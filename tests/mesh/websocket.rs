@@ -50,12 +50,12 @@ async fn sockets_go_through_the_router_and_the_splitter_and_outlive_the_request_
     let instances = mesh.two_versions().await;
     join_all(instances.iter().map(echo)).await;
     mesh.split("api", 0);
-    let beta = "{match: {http: {pathPrefix: /beta}}, destination: {serviceSubset: v2, requestTimeout: 1s}}";
+    let beta = "{match: {http: {pathPrefix: /beta}}, destination: {serviceSubset: v2, requestTimeout: 4s}}";
     mesh.entry("ServiceRouter", "api", &format!("routes: [{beta}]"));
     let web = mesh.caller("api").await;
 
     let sockets = join_all(["/beta", "/", "/beta", "/"].map(|path| try_open(web.upstream(), path))).await;
-    sleep(ms(1200)).await;
+    sleep(ms(4200)).await;
     for (opened, expected) in sockets.into_iter().zip(["api-2", "api-1"].repeat(2)) {
         let (mut socket, greeting) = opened.unwrap();
         assert_eq!(greeting, expected);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{Exchange, mirror};
 use crate::message::{Delivery, Fault, Head, Reason};
-use crate::proxy::upstream::{Choice, Lease, Passed};
+use crate::proxy::upstream::{Choice, Lease, Passed, Peer};
 use crate::routing::{EditContext, GaugeHold, Leg, MAX_RETRIES_IN_FLIGHT, RequestHash, Route, back_off, hash_request};
 use crate::telemetry::{Direction, Occurrence};
 
@@ -19,6 +19,8 @@ const SLOW_CONNECT: Duration = Duration::from_millis(1500);
 #[derive(Default)]
 struct Attempts {
     passed: Passed,
+    /// The last instance that was left for being slow to connect. It may yet be the only one that works.
+    slow: Option<Rc<Peer>>,
     moves: u32,
     stale_resends: u32,
     retries: u32,
@@ -278,8 +280,13 @@ impl Attempts {
                 self.moves += 1;
                 return Again::AtOnce;
             }
-            Err((Delivery::Unseen, _)) if self.moves < MAX_MOVES && is_outbound => {
+            Err((Delivery::Unseen, reason)) if self.moves < MAX_MOVES && is_outbound => {
                 self.moves += 1;
+                if reason == Reason::ConnectTimeout {
+                    self.slow = Some(Rc::clone(choice.peer()));
+                } else if let Some(slow) = self.slow.take() {
+                    self.passed.refused.retain(|peer| !Rc::ptr_eq(peer, &slow));
+                }
                 self.passed.refused.push(Rc::clone(choice.peer()));
                 if !route.retry.is_active()
                     || worker.upstreams.has_instance(worker, leg, Some(&self.passed), Instant::now())

@@ -16,7 +16,7 @@ use foldhash::{HashMap, HashSet};
 
 pub use lease::{Choice, Lease};
 pub use limits::SharedLimits;
-use peer::Peer;
+pub use peer::Peer;
 use target::TargetState;
 pub use vigil::Vigil;
 

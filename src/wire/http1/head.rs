@@ -107,6 +107,9 @@ fn take_authority(target: &[u8], fields: &mut Fields) -> Result<Vec<u8>, &'stati
         |scheme: &[u8]| target.split_at_checked(scheme.len()).filter(|(start, _)| start.eq_ignore_ascii_case(scheme));
     let (_, rest) = after(b"http://").or(after(b"https://")).ok_or("the target is neither a path nor an HTTP URL")?;
     let (authority, path) = rest.split_at(rest.iter().position(|byte| b"/?".contains(byte)).unwrap_or(rest.len()));
+    if authority.is_empty() {
+        return Err("the target's URL has no host");
+    }
     adopt_authority(authority, fields)?;
     Ok([if path.starts_with(b"/") { &b""[..] } else { b"/" }, path].concat())
 }
@@ -212,7 +215,9 @@ fn take_hop(fields: &mut Fields, is_1_0: bool) -> Result<(Hop, Option<u64>), &'s
         _ if is_1_0 => return Err("HTTP/1.0 has no Transfer-Encoding"),
         _ if length.is_some() => return Err("both Content-Length and Transfer-Encoding are present"),
         (Some(coding), None) if coding.eq_ignore_ascii_case(b"chunked") => true,
-        (Some(coding), None) if coding.to_ascii_lowercase().ends_with(b", chunked") => return Err(UNKNOWN_CODING),
+        (Some(coding), None) if list_items(coding).last().is_some_and(|last| last.eq_ignore_ascii_case(b"chunked")) => {
+            return Err(UNKNOWN_CODING);
+        }
         _ => return Err("Transfer-Encoding is not just chunked"),
     };
     drop(codings);

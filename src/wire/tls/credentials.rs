@@ -60,6 +60,8 @@ pub struct Untrusted(pub(super) String);
 
 impl Credentials {
     pub fn from_pem(roots: &[u8], chain: &[u8], key: &[u8]) -> Result<Self, InvalidCredentials> {
+        // A process's first random byte costs tens of milliseconds, which would stall a worker in its first handshake.
+        let _ = provider().secure_random.fill(&mut [0]);
         let anchor = |root| webpki::anchor_from_trusted_cert(root).map(|anchor| anchor.to_owned());
         let roots = certificates(roots).map_err(InvalidCredentials::Roots)?;
         let roots = roots.iter().map(anchor).collect::<Result<_, _>>();
