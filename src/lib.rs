@@ -17,6 +17,7 @@ pub mod read;
 pub mod compile;
 pub mod explain;
 pub mod routing;
+pub mod steps;
 
 // Wire: knows nothing of routing.
 pub mod ca;
@@ -28,6 +29,7 @@ pub mod wire;
 pub mod checks;
 pub mod live;
 pub mod proxy;
+pub mod rollout;
 pub mod source;
 
 // Surface: wiring only.

@@ -6,6 +6,7 @@ mod demo;
 mod gateway;
 mod inspect;
 mod local;
+mod rollout;
 mod run;
 mod sidecar;
 mod telemetry;
@@ -32,6 +33,7 @@ enum Command {
     #[command(flatten)]
     Inspect(inspect::Command),
     Ca(ca::Command),
+    Rollout(rollout::Command),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(pointsman completions bash)")]
     Completions {
@@ -47,6 +49,7 @@ pub fn main() -> ExitCode {
         Command::Gateway(command) => command.run(),
         Command::Inspect(command) => command.run(),
         Command::Ca(command) => command.run(),
+        Command::Rollout(command) => command.run(),
         Command::Completions { shell } => print_completions(shell),
     };
     outcome.unwrap_or_else(|error| {

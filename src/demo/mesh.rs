@@ -6,6 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,7 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::app::{self, Caller};
-use super::example::{Example, Instance, SPLITTER, reserve};
+use super::example::{Entries, Example, Instance, reserve};
 use crate::ca::{Authority, Folder, MeshName};
 use crate::client::{Client, Tls};
 use crate::identity::DEFAULT_DATACENTER;
@@ -27,6 +29,7 @@ const START_DEADLINE: Duration = Duration::from_secs(30);
 /// Dropping it ends the sidecars and then removes the folder.
 pub struct Mesh {
     pub caller: Caller,
+    pub v2_has_bug: Arc<AtomicBool>,
     sidecars: Vec<Sidecar>,
     _apps: JoinSet<()>,
     folder: TempDir,
@@ -41,30 +44,32 @@ struct Sidecar {
 }
 
 impl Mesh {
-    pub async fn start() -> Result<Self> {
+    pub async fn start(entries: Entries) -> Result<Self> {
         // Another program can take a port between our letting go of it and a sidecar's binding it.
-        match Self::try_start(true).await {
+        match Self::try_start(entries, true).await {
             Ok(mesh) => Ok(mesh),
-            Err(_) => Self::try_start(false).await,
+            Err(_) => Self::try_start(entries, false).await,
         }
     }
 
-    async fn try_start(usual_ports: bool) -> Result<Self> {
+    async fn try_start(entries: Entries, usual_ports: bool) -> Result<Self> {
         let private = Permissions::from_mode(0o700);
         let folder = tempfile::Builder::new().prefix("pointsman-demo-").permissions(private).tempdir();
         let folder = folder.context("cannot make a temporary folder")?;
-        let Example { instances, upstream, mut reserved } = Example::write(&folder.path().join("config"), usual_ports)?;
+        let Example { instances, upstream, mut reserved } =
+            Example::write(&folder.path().join("config"), entries, usual_ports)?;
         let certs = Folder::new(&folder.path().join("certs"), None)?;
         let name = MeshName { trust_domain: TRUST_DOMAIN.into(), datacenter: DEFAULT_DATACENTER.into() };
         certs.init(&Authority::generate(TRUST_DOMAIN, LIFETIME)?, name)?;
 
-        let (mut apps, mut admins) = (JoinSet::new(), Vec::new());
+        let (mut apps, mut admins, v2_has_bug) = (JoinSet::new(), Vec::new(), Arc::<AtomicBool>::default());
         for instance in &instances {
             certs.issue(instance.name.as_str().into(), None, LIFETIME)?;
             let listener = reserved.remove(&instance.port).context("an application's port was not reserved")?;
             listener.set_nonblocking(true)?;
             let greeting = format!("{} from {}\n", instance.meta.get("version").unwrap_or(&instance.name), instance.id);
-            apps.spawn(app::serve(listener.try_into()?, greeting.into()));
+            let has_bug = if greeting.starts_with("v2") { v2_has_bug.clone() } else { Arc::default() };
+            apps.spawn(app::serve(listener.try_into()?, greeting.into(), has_bug));
             let admin = reserve(if usual_ports && admins.is_empty() { USUAL_ADMIN_PORT } else { 0 })?;
             admins.push(admin.local_addr()?);
             reserved.insert(admin.local_addr()?.port(), admin);
@@ -74,15 +79,15 @@ impl Mesh {
         let spawn = |(instance, admin): (Instance, _)| Sidecar::spawn(folder.path(), instance.id, admin);
         let sidecars = instances.into_iter().zip(admins).map(spawn).collect::<Result<Vec<_>>>()?;
         let caller = Caller { client: Client::new(Tls::default())?, upstream, admin: sidecars[0].admin };
-        let mut mesh = Self { caller, sidecars, _apps: apps, folder };
+        let mut mesh = Self { caller, v2_has_bug, sidecars, _apps: apps, folder };
         for sidecar in &mut mesh.sidecars {
             sidecar.wait_ready(&mesh.caller.client).await?;
         }
         Ok(mesh)
     }
 
-    pub fn splitter(&self) -> PathBuf {
-        self.folder.path().join("config").join(SPLITTER)
+    pub fn config(&self) -> PathBuf {
+        self.folder.path().join("config")
     }
 
     /// Only `web`'s sidecar matters: the others may be stopped, to see what happens.

@@ -1,8 +1,9 @@
-//! The example of `config/canary`, running on loopback.
+//! The examples of `config/canary` and `config/release`, running on loopback.
 
 mod app;
 mod example;
 mod mesh;
+mod release;
 mod tally;
 
 use std::collections::VecDeque;
@@ -15,20 +16,30 @@ use tokio::task::JoinSet;
 
 use self::mesh::Mesh;
 use self::tally::Tally;
+use crate::rollout::Observer;
 
 const CALLERS: usize = 16;
 const PACE: Duration = Duration::from_millis(10);
 /// The live share is that of this many requests.
 const WINDOW: usize = 400;
 
-/// Sends that many requests, or runs until it is interrupted.
-pub async fn run(requests: Option<usize>) -> Result<()> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Show {
+    /// Runs until it is interrupted.
+    Live,
+    Requests(usize),
+    Rollouts,
+}
+
+/// `narrator` makes what tells of a rollout.
+pub async fn run<O: Observer>(show: Show, narrator: impl Fn() -> O) -> Result<()> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let demo = async {
-        let mut mesh = Mesh::start().await?;
-        match requests {
-            Some(requests) => count(&mesh, requests).await,
-            None => watch(&mut mesh).await,
+        let mut mesh = Mesh::start(if show == Show::Rollouts { example::RELEASE } else { example::CANARY }).await?;
+        match show {
+            Show::Live => watch(&mut mesh).await,
+            Show::Requests(requests) => count(&mesh, requests).await,
+            Show::Rollouts => release::tell(&mesh, narrator).await,
         }
     };
     tokio::select! {
@@ -36,7 +47,7 @@ pub async fn run(requests: Option<usize>) -> Result<()> {
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
     }
-    if requests.is_some() {
+    if show != Show::Live {
         bail!("interrupted");
     }
     Ok(writeln!(stdout(), "\nStopped.")?)
@@ -88,7 +99,7 @@ async fn watch(mesh: &mut Mesh) -> Result<()> {
 }
 
 fn introduce(mesh: &Mesh) -> Result<()> {
-    let (upstream, admin, splitter) = (mesh.caller.upstream, mesh.caller.admin, mesh.splitter());
+    let (upstream, admin, splitter) = (mesh.caller.upstream, mesh.caller.admin, mesh.config().join(example::SPLITTER));
     Ok(writeln!(
         stdout(),
         "\

@@ -54,6 +54,8 @@ impl std::iter::Sum for Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.rows().try_for_each(|(name, count, share)| writeln!(f, "  {name} {count:>8} {:>6.1}%", share * 100.0))
+        let width = self.rows().map(|(name, ..)| name.len()).max().unwrap_or(0);
+        self.rows()
+            .try_for_each(|(name, count, share)| writeln!(f, "  {name:width$} {count:>8} {:>6.1}%", share * 100.0))
     }
 }

@@ -37,6 +37,11 @@ impl Admin {
         serde_json::from_slice(&self.get("/status").await.body).unwrap()
     }
 
+    /// The chain that the dashboard opens with.
+    pub async fn view(self) -> Value {
+        serde_json::from_slice::<Value>(&self.get("/dashboard.json").await.body).unwrap()["view"].take()
+    }
+
     pub async fn version(self) -> String {
         self.status().await["version"].as_str().unwrap().to_owned()
     }

@@ -51,11 +51,8 @@ struct Source {
 }
 
 impl Source {
-    /// With `num_args`, `--config` also takes an operand that follows it.
     fn operand(&mut self, given: Option<String>, name: &str) -> String {
-        let has_spare = self.config.len() > 1;
-        let swallowed = || self.config.pop_if(|_| has_spare).map(|last| last.to_string_lossy().into_owned());
-        given.or_else(swallowed).unwrap_or_else(|| wrong_usage(&format!("{name} is missing")))
+        given.or_else(|| swallowed(&mut self.config)).unwrap_or_else(|| wrong_usage(&format!("{name} is missing")))
     }
 
     /// Of Consul, only what that service's chain uses, or everything for `None`.
@@ -81,7 +78,13 @@ impl Source {
     }
 }
 
-fn wrong_usage(message: &str) -> ! {
+/// With `num_args`, `--config` also takes an operand that follows it.
+pub(super) fn swallowed(config: &mut Vec<PathBuf>) -> Option<String> {
+    let has_spare = config.len() > 1;
+    config.pop_if(|_| has_spare).map(|last| last.to_string_lossy().into_owned())
+}
+
+pub(super) fn wrong_usage(message: &str) -> ! {
     clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, format!("{message}\n\nSee --help.\n")).exit()
 }
 

@@ -1,0 +1,144 @@
+//! Tells of a release as it goes: a line for each event and, on a terminal, a last line that keeps moving.
+
+use std::io::{IsTerminal, Write, stderr};
+use std::time::{Duration, Instant};
+
+use anstyle::Style;
+
+use super::super::inspect::output::{BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, paint};
+use crate::model::GoDuration;
+use crate::rollout::{Observer, now};
+use crate::steps::{Measurement, Phase, Record, State, Step, Verdict};
+
+const BAR_WIDTH: usize = 20;
+/// Proxies that take less than this are not worth a line.
+const NOTABLE_WAIT: Duration = Duration::from_secs(3);
+
+pub struct Narrator {
+    began: Instant,
+    last: Option<State>,
+    told_wait: Option<String>,
+    tells_steps: bool,
+    /// What wipes the moving line. Empty where there is none.
+    erase: &'static str,
+}
+
+impl Narrator {
+    pub fn new() -> Self {
+        let erase = if stderr().is_terminal() { "\r\x1b[K" } else { "" };
+        Self { began: Instant::now(), last: None, told_wait: None, tells_steps: true, erase }
+    }
+
+    /// It speaks only of what holds things up.
+    pub fn of_trouble() -> Self {
+        let mut narrator = Self::new();
+        (narrator.tells_steps, narrator.erase) = (false, "");
+        narrator
+    }
+
+    fn say(&self, line: &str) {
+        let seconds = self.began.elapsed().as_secs();
+        self.redraw(&format!("{}  {line}\n", paint(FAINT, format!("{:3}:{:02}", seconds / 60, seconds % 60))));
+    }
+
+    /// A release must go on though nobody reads of it.
+    fn redraw(&self, text: &str) {
+        stderr().write_all(self.erase.as_bytes()).and_then(|()| anstream::stderr().write_all(text.as_bytes())).ok();
+    }
+
+    fn tell(&self, state: &State) {
+        let (release, before) = (&state.release, self.last.as_ref().map(|last| &last.release));
+        if before.is_none() {
+            let [stable, canary] = [&state.revision.selects, &release.canary].map(|it| paint(STRONG, it));
+            self.say(&format!("{}: from {stable} to {canary}", paint(PLAIN, &state.service)));
+        }
+        for record in release.records() {
+            let is_same = |old: &&Record| old.metric == record.metric && old.started == record.started;
+            let told = before.and_then(|before| before.records().find(is_same)?.recent.last()).map(|last| last.at);
+            for measurement in record.recent.iter().filter(|it| before.is_some() && Some(it.at) > told) {
+                self.say(&format!("      {} {}", title(record), measured(measurement)));
+            }
+        }
+        if before.is_none_or(|before| (before.phase, before.step) != (release.phase, release.step)) {
+            headline(state).inspect(|line| self.say(line));
+        }
+        if let Some(cause) = release.held.as_ref().filter(|_| before.is_none_or(|before| before.held.is_none())) {
+            self.say(&paint(DOUBTFUL, format!("paused, as {cause}; `rollout promote` or `rollout abort` decides")));
+        }
+    }
+}
+
+impl Observer for Narrator {
+    fn state(&mut self, state: &State) {
+        if self.tells_steps {
+            self.tell(state);
+        }
+        let is_notable = now().since(state.release.entered) > NOTABLE_WAIT;
+        let waiting = state.release.waiting.clone().filter(|_| is_notable);
+        if let Some(lack) = waiting.as_ref().filter(|_| waiting != self.told_wait) {
+            self.note(&format!("waiting: {lack}"));
+        }
+        if !self.erase.is_empty() {
+            self.redraw(&format!("        {}", gauge(state)));
+        }
+        (self.last, self.told_wait) = (Some(state.clone()), waiting);
+    }
+
+    fn note(&mut self, text: &str) {
+        self.say(&paint(DOUBTFUL, text));
+    }
+}
+
+impl Drop for Narrator {
+    fn drop(&mut self) {
+        self.redraw("");
+    }
+}
+
+fn headline(state: &State) -> Option<String> {
+    let (release, steps) = (&state.release, state.release.course.steps.len());
+    Some(match (release.phase, release.current()) {
+        (Phase::Stepping, Some(step)) => {
+            format!(
+                "{} {}",
+                paint(STRONG, format!("{:5}", format!("{}/{steps}", release.step + 1))),
+                paint(PLAIN, step)
+            )
+        }
+        (Phase::Stepping, None) if !release.background.iter().all(Record::has_seen_data) => state.progress().message,
+        (Phase::Switching, _) => paint(GOOD, "promoting: all traffic goes to the new version"),
+        (Phase::Aborting, _) => paint(BAD, format!("rolling back: {}", release.reason)),
+        _ => return None,
+    })
+}
+
+/// The canary's share as a bar, and what is left of a pause.
+pub fn gauge(state: &State) -> String {
+    let (release, weight) = (&state.release, state.traffic().weight);
+    let filled = (weight / 100.0 * BAR_WIDTH as f64).ceil() as usize;
+    let bar = ["█".repeat(filled.min(BAR_WIDTH)), "░".repeat(BAR_WIDTH.saturating_sub(filled))].concat();
+    let left = match (release.phase, release.current(), release.arrived) {
+        (Phase::Stepping, Some(Step::Pause(Some(length))), Some(arrived)) => {
+            let left = (arrived + length.positive().unwrap_or_default()).since(now()).as_secs_f64().ceil();
+            format!(", {} left", GoDuration::from(Duration::from_secs_f64(left)))
+        }
+        _ => String::new(),
+    };
+    format!("{bar} {weight}% to {}{left}", paint(PLAIN, &state.sides.canary))
+}
+
+pub fn title(record: &Record) -> String {
+    paint(PLAIN, &record.metric) + if record.dry_run { " (dry run)" } else { "" }
+}
+
+pub fn measured(Measurement { verdict, value, .. }: &Measurement) -> String {
+    format!("{} {}", paint(style_of(*verdict), verdict), paint(PLAIN, value))
+}
+
+pub fn style_of(verdict: Verdict) -> Style {
+    match verdict {
+        Verdict::Successful => GOOD,
+        Verdict::Inconclusive => DOUBTFUL,
+        Verdict::Error | Verdict::Failed => BAD,
+    }
+}

@@ -1,0 +1,87 @@
+//! `pointsman rollout start`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::super::inspect::output::{self, PLAIN, paint};
+use super::super::inspect::{swallowed, wrong_usage};
+use super::target::Target;
+use super::{Narrator, status};
+use crate::identity::ServiceName;
+use crate::rollout::{Outcome, Prometheus};
+use crate::steps::{Overrides, lower};
+
+/// Run the steps of an Argo Rollout in the foreground, or go on with a run that was stopped
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pointsman rollout start rollout.yaml --config mesh/
+  pointsman rollout start rollout.yaml templates/ --consul 127.0.0.1:8500
+  pointsman rollout start nginx-rollout.yaml --service my-app --config mesh/
+
+It exits with 0 once the canary is stable, and with 1 if it was refused or rolled back.")]
+pub struct Command {
+    /// Files and folders with one Rollout and its AnalysisTemplates
+    #[arg(value_name = "FILE", value_hint = clap::ValueHint::AnyPath)]
+    files: Vec<PathBuf>,
+    /// The service whose traffic is split [default: the Consul plugin's serviceName, or else the stable service]
+    #[arg(long, value_name = "NAME")]
+    service: Option<ServiceName>,
+    /// Set an argument of the templates. The value env:VARIABLE is read from that variable
+    #[arg(long = "arg", value_name = "NAME=VALUE", value_parser = argument)]
+    arguments: Vec<(String, String)>,
+    /// What takes a request to the preview of a blue-green release [default: 'x-preview: true']
+    #[arg(long, value_name = "HEADER", value_parser = header)]
+    preview_header: Option<(String, String)>,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Command {
+    pub async fn run(self) -> Result<ExitCode> {
+        let Self { mut files, service, arguments, preview_header, mut target } = self;
+        if files.is_empty() {
+            files.push(swallowed(&mut target.config).unwrap_or_else(|| wrong_usage("FILE is missing")).into());
+        }
+        let overrides = Overrides { service, arguments: arguments.into_iter().collect(), preview_header };
+        let (plan, diagnostics) = lower(&crate::read::manifests(&files), &overrides);
+        output::report(&diagnostics)?;
+        let Some(plan) = plan else { return Ok(ExitCode::FAILURE) };
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let (rollout, prometheus) = (target.open(plan.name.clone()).await?, Prometheus::new()?);
+        let mut narrator = Narrator::new();
+        let outcome = tokio::select! {
+            outcome = rollout.start(plan, &prometheus, &mut narrator) => Some(outcome),
+            _ = interrupt.recv() => None,
+            _ = terminate.recv() => None,
+        };
+        drop(narrator);
+        match outcome.transpose()? {
+            Some(Outcome::Ended(state)) => status::conclude(&state),
+            Some(Outcome::Released(reason)) => {
+                output::print(&format!("Nothing to release: {}\n", paint(PLAIN, reason)))?;
+                Ok(ExitCode::SUCCESS)
+            }
+            None => bail!(
+                "interrupted: the traffic stays as it is, and nobody watches the canary. \
+                 Run this again to go on, or `pointsman rollout abort {}`",
+                rollout.name
+            ),
+        }
+    }
+}
+
+fn argument(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    let from_variable = |variable| std::env::var(variable).map_err(|error| format!("{variable}: {error}"));
+    Ok((name.into(), value.strip_prefix("env:").map_or_else(|| Ok(value.into()), from_variable)?))
+}
+
+fn header(text: &str) -> Result<(String, String), &'static str> {
+    let parts = text.split_once(':').map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned()));
+    parts
+        .filter(|(name, value)| http::HeaderName::try_from(name).is_ok() && !value.is_empty())
+        .ok_or("expected 'NAME: VALUE'")
+}

@@ -1,0 +1,132 @@
+//! `get` and `history`, and the last line of every other verb.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::super::inspect::output::{self, BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, count, paint};
+use super::narrator::{Narrator, gauge, measured, title};
+use crate::rollout::{Observer, Rollout, has_runner};
+use crate::steps::{Phase, Record, State};
+
+const NO_RUNNER: &str = "nothing is running it; `pointsman rollout start` goes on from here";
+
+/// Prints where the release stands. It fails if that is an abort.
+pub fn conclude(state: &State) -> Result<ExitCode> {
+    let unattended = if is_unattended(state) { paint(DOUBTFUL, NO_RUNNER) + "\n" } else { String::new() };
+    output::print(&format!("{}\n{unattended}", summary(state)))?;
+    Ok(if state.release.phase == Phase::Degraded { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn is_unattended(state: &State) -> bool {
+    !state.is_over() && !has_runner(state)
+}
+
+fn summary(state: &State) -> String {
+    let (progress, revision) = (state.progress(), &state.revision);
+    let stable = format!("revision {} ({})", revision.number, revision.selects);
+    let (style, detail) = match &*progress.phase {
+        "Healthy" => (GOOD, format!("{stable} is stable, {}", progress.message)),
+        "Degraded" => (BAD, format!("rolled back to {stable}: {}", progress.message)),
+        _ => (DOUBTFUL, format!("step {} of {}, {}", progress.step, progress.steps, progress.message)),
+    };
+    format!("{} is {}: {}", paint(STRONG, &state.name), paint(style.bold(), &progress.phase), paint(PLAIN, detail))
+}
+
+pub async fn get(rollout: &Rollout, as_json: bool) -> Result<ExitCode> {
+    let state = rollout.state().await?;
+    if as_json {
+        let State { service, revision, release, .. } = &state;
+        let mut report = json!(state.progress());
+        let more = json!({
+            "service": service,
+            "stable": revision.selects,
+            "canary": release.canary,
+            "running": has_runner(&state),
+            "waiting": release.waiting,
+            "metrics": release.records().collect::<Vec<_>>(),
+        });
+        more.as_object().into_iter().flatten().for_each(|(key, value)| report[key] = value.clone());
+        output::print_json(&report)?;
+    } else {
+        output::print(&describe(&state))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub async fn watch(rollout: &Rollout) -> Result<ExitCode> {
+    let mut state = rollout.state().await?;
+    output::print(&describe(&state))?;
+    let (mut narrator, mut was_unattended) = (Narrator::new(), is_unattended(&state));
+    while !state.is_over() {
+        narrator.state(&state);
+        if !std::mem::replace(&mut was_unattended, is_unattended(&state)) && was_unattended {
+            narrator.note(NO_RUNNER);
+        }
+        tokio::time::sleep(rollout.store.pace()).await;
+        state = rollout.state().await?;
+    }
+    drop(narrator);
+    conclude(&state)
+}
+
+fn describe(state: &State) -> String {
+    let State { service, sides, revision, release, .. } = state;
+    let side =
+        |name: &str, selects: &str| if sides.are_subsets { format!("{name}: {selects}") } else { selects.into() };
+    let parked = if state.canary_is_parked { " (gets no traffic until the next start)" } else { "" };
+    let mut rows = vec![
+        ("Service", paint(PLAIN, service)),
+        ("Stable", paint(PLAIN, format!("{} (revision {})", side(&sides.stable, &revision.selects), revision.number))),
+        ("Canary", paint(PLAIN, side(&sides.canary, &release.canary) + parked)),
+        ("Weight", gauge(state)),
+        ("Since", release.entered.to_string()),
+    ];
+    rows.extend(release.waiting.iter().map(|lack| ("Waiting", paint(DOUBTFUL, lack))));
+    rows.extend(match &state.runner {
+        _ if is_unattended(state) => Some(("Runner", paint(DOUBTFUL, NO_RUNNER))),
+        lease => {
+            lease.as_ref().map(|lease| ("Runner", paint(PLAIN, format!("process {} on {}", lease.pid, lease.host))))
+        }
+    });
+    let mut lines = vec![summary(state), String::new()];
+    lines.extend(rows.into_iter().map(|(label, text)| format!("{}{text}", paint(FAINT, format!("{label:9}")))));
+    lines.push(String::new());
+    for (index, step) in release.course.steps.iter().enumerate() {
+        let (mark, style) = match (index.cmp(&release.step), release.phase) {
+            (std::cmp::Ordering::Less, _) => ("✓", PLAIN),
+            (std::cmp::Ordering::Equal, Phase::Stepping) => ("▶", STRONG),
+            (std::cmp::Ordering::Equal, Phase::Aborting | Phase::Degraded) => ("✗", BAD),
+            _ => (" ", FAINT),
+        };
+        lines.push(paint(style, format!("{mark} {:2}  {step}", index + 1)));
+        lines.extend(release.analysis.iter().filter(|_| index == release.step).map(tally));
+    }
+    lines.extend((!release.background.is_empty()).then(|| "      in the background".into()));
+    lines.extend(release.background.iter().map(tally));
+    lines.join("\n") + "\n"
+}
+
+fn tally(record: &Record) -> String {
+    let Record { successful, failed, inconclusive, .. } = record;
+    let last = record.recent.last().map_or("not measured yet".into(), |last| format!("last {}", measured(last)));
+    format!("        {}: {successful} successful, {failed} failed, {inconclusive} inconclusive; {last}", title(record))
+}
+
+pub async fn history(rollout: &Rollout, as_json: bool) -> Result<ExitCode> {
+    let (state, mut rows, mut text) = (rollout.state().await?, Vec::new(), String::new());
+    for revision in state.history.iter().chain([&state.revision]) {
+        let (instances, is_current) = (rollout.healthy(&state, &revision.selects).await?, *revision == state.revision);
+        let mut row = json!(revision);
+        (row["instances"], row["current"]) = (instances.into(), is_current.into());
+        rows.push(row);
+        let (mark, style) = if is_current { ('*', STRONG) } else { (' ', PLAIN) };
+        let (number, instances) = (revision.number, count(instances, "instance", "instances"));
+        let line =
+            format!("{mark} {number:3}  {}  {}  ({}; {instances})", revision.since, revision.selects, revision.cause);
+        text += &(paint(style, line) + "\n");
+    }
+    if as_json { output::print_json(&rows) } else { output::print(&text) }?;
+    Ok(ExitCode::SUCCESS)
+}

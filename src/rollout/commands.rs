@@ -1,0 +1,61 @@
+//! `promote`, `abort` and `undo`. Each does its own work, so none depends on a runner being alive.
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::store::Versioned;
+use super::{Observer, Rollout, now};
+use crate::steps::{Phase, State};
+
+impl Rollout {
+    pub async fn promote(&self, is_full: bool, observer: &mut dyn Observer) -> Result<State> {
+        let promote = async |state: &mut State| {
+            if is_full && state.release.phase == Phase::Degraded {
+                let is_untouched = self.filters(state).await?.is_none_or(|[stable, canary]| stable == canary);
+                ensure!(is_untouched, "the canary has a new filter since the abort; `rollout start` releases that");
+                self.require_instances(state, &state.release.canary).await?;
+            }
+            if is_full { state.promote_fully(now()) } else { state.promote(now()) }.map_err(|cause| anyhow!(cause))
+        };
+        self.command("promote", promote, observer).await
+    }
+
+    pub async fn abort(&self, observer: &mut dyn Observer) -> Result<State> {
+        self.command("abort", async |state| state.abort(now()).map_err(|cause| anyhow!(cause)), observer).await
+    }
+
+    pub async fn undo(&self, revision: Option<u32>, observer: &mut dyn Observer) -> Result<State> {
+        let undo = async |state: &mut State| {
+            if state.release.phase == Phase::Undoing {
+                return Ok(());
+            }
+            let target = state.undo_target(revision).map_err(|cause| anyhow!(cause))?.clone();
+            if target.number != state.revision.number {
+                self.require_instances(state, &target.selects).await?;
+                let canary_is_stable = self.filters(state).await?.is_some_and(|[stable, canary]| stable == canary);
+                state.undo(target, canary_is_stable, now());
+            }
+            Ok(())
+        };
+        self.command("undo", undo, observer).await
+    }
+
+    async fn require_instances(&self, state: &State, selects: &str) -> Result<()> {
+        ensure!(self.healthy(state, selects).await? > 0, "`{selects}` has no healthy instance; deploy it first");
+        Ok(())
+    }
+
+    async fn command(
+        &self,
+        verb: &str,
+        change: impl AsyncFn(&mut State) -> Result<()>,
+        observer: &mut dyn Observer,
+    ) -> Result<State> {
+        loop {
+            let Versioned { value: mut state, version } = self.existing().await?;
+            change(&mut state).await.map_err(|error| error.context(format!("cannot {verb} {}", self.name)))?;
+            if self.save(&state, version).await? {
+                return self.drive(None, observer).await;
+            }
+        }
+    }
+}

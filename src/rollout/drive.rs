@@ -1,0 +1,196 @@
+//! The loop that takes a stored state to its end.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use tokio::task::JoinSet;
+
+use super::lease::HEARTBEAT;
+use super::store::Versioned;
+use super::{Gauge, Observer, Rollout, now};
+use crate::model::Progress;
+use crate::steps::{Arrival, Data, Lease, Phase, Plan, State, Ticket, Traffic};
+
+/// A runner that gave up would leave the canary unwatched, so it waits this long for a store that is away.
+const OUTAGE_PATIENCE: Duration = Duration::from_secs(600);
+
+type Answer = (Ticket, Result<Data, String>);
+
+/// What only `start` has.
+#[derive(Clone, Copy)]
+pub struct Runner<'a> {
+    pub plan: &'a Plan,
+    pub lease: &'a Lease,
+    pub gauge: &'a dyn Gauge,
+}
+
+struct Driver<'a> {
+    rollout: &'a Rollout,
+    runner: Option<Runner<'a>>,
+    observer: &'a mut dyn Observer,
+    written: Option<(Traffic, Progress)>,
+    /// Whether something was written and the state not yet seen to be still the same.
+    is_unconfirmed: bool,
+    moved_at: Instant,
+    arrival: Arrival,
+    /// Those being measured, and those whose answer is not stored yet.
+    tickets: Vec<Ticket>,
+    measuring: JoinSet<Answer>,
+    answers: Vec<Answer>,
+}
+
+enum Turn {
+    Again,
+    Rest,
+    Leave(Box<State>),
+}
+
+impl Rollout {
+    /// Without a runner, it goes only as far as needs none.
+    pub(super) async fn drive(&self, runner: Option<Runner<'_>>, observer: &mut dyn Observer) -> Result<State> {
+        let (written, is_unconfirmed, tickets, measuring, answers) = Default::default();
+        let (rollout, moved_at, arrival) = (self, Instant::now(), Arrival::Pending(None));
+        let mut driver = Driver {
+            rollout,
+            runner,
+            observer,
+            written,
+            is_unconfirmed,
+            moved_at,
+            arrival,
+            tickets,
+            measuring,
+            answers,
+        };
+        let mut outage = None;
+        loop {
+            match driver.turn().await {
+                Ok(Turn::Leave(state)) => match (&state.runner, runner) {
+                    (Some(Lease { pid, host, .. }), Some(_)) => bail!("process {pid} on {host} has taken over"),
+                    _ => return Ok(*state),
+                },
+                Ok(Turn::Again) => continue,
+                Ok(Turn::Rest) => outage = None,
+                Err(error) if runner.is_none() || driver.written.is_none() => return Err(error),
+                Err(error) => match outage {
+                    None => {
+                        driver.observer.note(&format!("{error:#}; trying again"));
+                        outage = Some(Instant::now());
+                    }
+                    Some(since) if since.elapsed() > OUTAGE_PATIENCE => return Err(error),
+                    Some(_) => {}
+                },
+            }
+            tokio::select! {
+                Some(answer) = driver.measuring.join_next() => driver.answers.push(answer?),
+                () = tokio::time::sleep(self.store.pace()) => {}
+            }
+        }
+    }
+}
+
+impl Driver<'_> {
+    async fn turn(&mut self) -> Result<Turn> {
+        let Versioned { value: stored, version } = self.rollout.existing().await?;
+        self.observer.state(&stored);
+        let is_written = self.written == Some(stored.orders());
+        self.is_unconfirmed &= !is_written;
+        let is_ours = self.runner.map_or(!stored.needs_runner(), |runner| stored.runner.as_ref() == Some(runner.lease));
+        if stored.is_over() || !is_ours {
+            if !self.is_unconfirmed {
+                return Ok(Turn::Leave(stored.into()));
+            }
+            return self.write(&stored).await;
+        }
+        let mut state = stored.clone();
+        if !is_written {
+            if self.moves(&state) {
+                self.check_canary(&mut state).await?;
+            }
+            if state != stored {
+                return self.rollout.save(&state, version).await.map(|_| Turn::Again);
+            }
+            match self.write(&state).await {
+                // The analyses go on meanwhile, and may well abort.
+                Err(error) if state.release.phase == Phase::Stepping && self.written.is_some() => {
+                    self.arrival = Arrival::Pending(Some(format!("{error:#}")));
+                }
+                outcome => return outcome,
+            }
+        } else if self.arrival != Arrival::Done {
+            self.arrival = self.rollout.store.arrival(&state.governed(), self.moved_at.elapsed()).await?;
+        }
+        self.decide(&mut state);
+        let has_changed = state != stored;
+        if self.runner.is_some() && (has_changed || now().since(state.heartbeat) >= HEARTBEAT) {
+            state.heartbeat = now();
+        }
+        if state != stored && !self.rollout.save(&state, version).await? {
+            return Ok(Turn::Again);
+        }
+        self.measure(&state);
+        Ok(if has_changed { Turn::Again } else { Turn::Rest })
+    }
+
+    fn moves(&self, state: &State) -> bool {
+        self.written.as_ref().is_none_or(|(traffic, _)| *traffic != state.traffic())
+    }
+
+    async fn write(&mut self, state: &State) -> Result<Turn> {
+        self.is_unconfirmed = true;
+        if self.rollout.apply(state).await? {
+            if self.moves(state) {
+                (self.moved_at, self.arrival) = (Instant::now(), Arrival::Pending(None));
+            }
+            self.written = Some(state.orders());
+        }
+        Ok(Turn::Again)
+    }
+
+    /// No more traffic goes to a canary that is gone, or is no longer the one that was being judged.
+    async fn check_canary(&self, state: &mut State) -> Result<()> {
+        let is_advancing = matches!(state.release.phase, Phase::Stepping | Phase::Switching);
+        if !is_advancing && state.release.phase != Phase::Aborting {
+            return Ok(());
+        }
+        let filters = self.rollout.filters(state).await;
+        // Nothing may stand in the way of an abort.
+        let filters = if is_advancing { filters? } else { filters.unwrap_or_default() };
+        if let Some([stable, canary]) = filters.filter(|[_, canary]| *canary != state.release.canary) {
+            if is_advancing {
+                state.fail(&format!("the canary's filter was changed to `{canary}` during the release"), now());
+            }
+            // Parking overwrites it, and the next start puts it back.
+            if canary != stable {
+                state.release.canary = canary;
+            }
+        } else if is_advancing && self.rollout.healthy(state, &state.release.canary).await? == 0 {
+            state.fail("the canary has no healthy instance left", now());
+        }
+        Ok(())
+    }
+
+    fn decide(&mut self, state: &mut State) {
+        let (plan, now) = (self.runner.map(|runner| runner.plan), now());
+        for (plan, (ticket, answer)) in plan.into_iter().cycle().zip(&self.answers) {
+            state.record(plan, *ticket, answer, now);
+        }
+        // An analysis step forgets its measurements as it ends.
+        if !self.answers.is_empty() {
+            self.observer.state(state);
+        }
+        state.advance(plan, &self.arrival, now);
+    }
+
+    fn measure(&mut self, state: &State) {
+        let Some(Runner { plan, gauge, .. }) = self.runner else { return };
+        self.answers.drain(..).for_each(|(stored, _)| self.tickets.retain(|ticket| *ticket != stored));
+        for (ticket, metric) in state.due(plan, now()) {
+            if !self.tickets.contains(&ticket) {
+                let answer = gauge.measure(&metric.query);
+                self.measuring.spawn(async move { (ticket, answer.await) });
+                self.tickets.push(ticket);
+            }
+        }
+    }
+}

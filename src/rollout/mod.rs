@@ -1,0 +1,74 @@
+//! Runs what `steps` decides, against files, Consul or Kubernetes.
+//!
+//! A change is first stored in the state, on the condition that nobody else has changed that, and only then made in the
+//! entries. So any process may be killed at any point, and any other may finish its work. A runner adds only the
+//! clocks and measurements, and holds a lease so that there is one of it.
+
+mod commands;
+mod drive;
+mod entries;
+mod lease;
+mod prometheus;
+mod rewrite;
+mod start;
+pub mod store;
+
+use std::pin::Pin;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, anyhow};
+
+pub use self::lease::has_runner;
+pub use self::prometheus::Prometheus;
+pub use self::rewrite::Document;
+pub use self::start::{Outcome, Refused};
+use self::store::{Store, Versioned};
+use crate::steps::{Data, Moment, Query, State};
+
+/// One rollout in its store.
+pub struct Rollout {
+    pub name: String,
+    pub store: Store,
+}
+
+/// Answers the queries of analyses.
+pub trait Gauge {
+    fn measure(&self, query: &Query) -> Pin<Box<dyn Future<Output = Result<Data, String>> + Send>>;
+}
+
+pub trait Observer {
+    /// Called several times a second, also with a state that has not changed.
+    fn state(&mut self, state: &State);
+    fn note(&mut self, text: &str);
+}
+
+pub fn now() -> Moment {
+    SystemTime::now().into()
+}
+
+impl Rollout {
+    pub async fn state(&self) -> Result<State> {
+        Ok(self.existing().await?.value)
+    }
+
+    async fn existing(&self) -> Result<Versioned<State>> {
+        let Versioned { value, version } = self.load().await?;
+        let missing = || format!("there is no rollout named {}: {} does not exist", self.name, self.place());
+        Ok(Versioned { value: value.with_context(missing)?, version })
+    }
+
+    async fn load(&self) -> Result<Versioned<Option<State>>> {
+        let Versioned { value, version } = self.store.load(&self.name).await?;
+        let state = version.as_ref().map(|_| State::parse(&value)).transpose();
+        Ok(Versioned { value: state.map_err(|cause| anyhow!("cannot use {}: {cause}", self.place()))?, version })
+    }
+
+    /// False if someone else has written since `version`.
+    async fn save(&self, state: &State, version: Option<String>) -> Result<bool> {
+        self.store.save(&self.name, Versioned { value: state.to_json(), version }).await
+    }
+
+    fn place(&self) -> String {
+        self.store.place(&self.name)
+    }
+}

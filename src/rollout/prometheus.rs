@@ -1,0 +1,78 @@
+//! Queries to Prometheus's HTTP API.
+
+use std::pin::Pin;
+
+use anyhow::{Context, Result, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use http::header::AUTHORIZATION;
+use http::{Request, Response, Uri};
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use serde_json::Value;
+
+use super::{Gauge, now};
+use crate::client::{Client, Roots, Tls};
+use crate::steps::{Data, Query, Range};
+
+const MAX_REPLY_BYTES: usize = 16 << 20;
+
+pub struct Prometheus {
+    verifying: Client,
+    insecure: Client,
+}
+
+impl Prometheus {
+    pub fn new() -> Result<Self> {
+        let insecure = Client::new(Tls { roots: Roots::SkipVerify, ..Tls::default() })?;
+        Ok(Self { verifying: Client::new(Tls::default())?, insecure })
+    }
+}
+
+impl Gauge for Prometheus {
+    fn measure(&self, query: &Query) -> Pin<Box<dyn Future<Output = Result<Data, String>> + Send>> {
+        let (client, query) = (if query.insecure { &self.insecure } else { &self.verifying }.clone(), query.clone());
+        Box::pin(async move { ask(&client, &query).await.map_err(|error| format!("{error:#}")) })
+    }
+}
+
+async fn ask(client: &Client, query: &Query) -> Result<Data> {
+    let uri: Uri = query.address.parse()?;
+    let credentials = uri.authority().and_then(|authority| Some(authority.as_str().rsplit_once('@')?.0));
+    let address = credentials.map_or(query.address.clone(), |it| query.address.replacen(&format!("{it}@"), "", 1));
+    let (expression, now) = (utf8_percent_encode(&query.expression, NON_ALPHANUMERIC), now().unix_seconds());
+    let url = match query.range {
+        None => format!("{address}/api/v1/query?query={expression}"),
+        Some(Range { start, end, step }) => {
+            let (start, end) = (now + start, now + end);
+            format!("{address}/api/v1/query_range?query={expression}&start={start:.3}&end={end:.3}&step={step}")
+        }
+    };
+    let mut request = Request::get(url).body(Bytes::new())?;
+    request.headers_mut().clone_from(&query.headers);
+    if let Some(credentials) = credentials {
+        let encoded = BASE64_STANDARD.encode(percent_decode_str(credentials).collect::<Vec<_>>());
+        request.headers_mut().insert(AUTHORIZATION, format!("Basic {encoded}").try_into()?);
+    }
+    let reply = tokio::time::timeout(query.timeout, client.send(request, MAX_REPLY_BYTES)).await;
+    let data = reply.context("no answer in time").flatten().and_then(|reply| data(&reply));
+    data.with_context(|| format!("Prometheus at {address}"))
+}
+
+fn data(reply: &Response<Bytes>) -> Result<Data> {
+    let body: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
+    if !reply.status().is_success() || body["status"] != "success" {
+        bail!("{}: {:.300}", reply.status(), body["error"].as_str().unwrap_or("that is no answer to a query"));
+    }
+    let number = |sample: &Value| sample[1].as_str()?.parse().ok();
+    let (kind, result) = (body["data"]["resultType"].as_str().unwrap_or_default(), &body["data"]["result"]);
+    let samples = |series: &Value| series["values"].as_array()?.iter().map(number).collect::<Option<Vec<f64>>>();
+    let data = match (kind, result.as_array()) {
+        ("scalar", _) => number(result).map(Data::Number),
+        ("vector", Some(all)) => {
+            all.iter().map(|series| number(&series["value"])).collect::<Option<_>>().map(Data::List)
+        }
+        ("matrix", Some(all)) => all.iter().map(samples).collect::<Option<Vec<_>>>().map(|it| Data::List(it.concat())),
+        _ => None,
+    };
+    data.with_context(|| format!("the query gives a {kind:.20} that is not made of numbers"))
+}

@@ -1,0 +1,107 @@
+//! The smallest edits that turn one entry into another.
+
+use serde_json::{Map, Value};
+
+use crate::model::{Declared, Entry};
+
+/// Below these, keys are the user's own words, and not fields that Consul reads in any spelling.
+const FREE_FORM: [&str; 6] = ["annotations", "meta", "subsets", "failover", "set", "add"];
+
+#[derive(Clone, Debug)]
+pub enum Step {
+    Field(String),
+    Key(String),
+    Index(usize),
+}
+
+pub struct Edit {
+    pub path: Vec<Step>,
+    pub change: Change,
+    /// Whether the entry is in Consul's own form, whose fields begin with a capital.
+    pub is_native: bool,
+}
+
+pub enum Change {
+    Set(Value),
+    /// Into the list at the path.
+    Insert(usize, Value),
+    Remove,
+}
+
+struct Differ {
+    path: Vec<Step>,
+    is_native: bool,
+    edits: Vec<Edit>,
+}
+
+pub fn edits(old: &Declared<Entry>, new: &Entry) -> Vec<Edit> {
+    let mut differ = Differ { path: Vec::new(), is_native: !old.origin.kubernetes, edits: Vec::new() };
+    let [old, new] = [&old.value, new].map(|entry| serde_json::to_value(entry).expect("its keys are text"));
+    let [spec, meta]: [&[&str]; 2] =
+        if differ.is_native { [&[], &["meta"]] } else { [&["spec"], &["metadata", "annotations"]] };
+    for (part, path) in [("spec", spec), ("meta", meta)] {
+        differ.path = path.iter().map(|field| Step::Field((*field).into())).collect();
+        differ.value(&old[part], &new[part]);
+    }
+    differ.edits
+}
+
+pub fn is_free_form(field: &str) -> bool {
+    FREE_FORM.contains(&field)
+}
+
+impl Differ {
+    /// Objects are edited leaf by leaf, since the text may hold more in them than the entry does.
+    fn value(&mut self, old: &Value, new: &Value) {
+        match (old, new) {
+            _ if old == new => {}
+            (Value::Object(_), _) | (_, Value::Object(_)) => {
+                let none = Map::new();
+                let [old_fields, new_fields] = [old, new].map(|value| value.as_object().unwrap_or(&none));
+                let gone = old_fields.keys().filter(|key| !new_fields.contains_key(*key));
+                for key in new_fields.keys().chain(gone) {
+                    let is_key = matches!(self.path.last(), Some(Step::Field(field)) if is_free_form(field));
+                    let step = if is_key { Step::Key(key.clone()) } else { Step::Field(key.clone()) };
+                    self.within(step, |differ| differ.value(&old[key], &new[key]));
+                }
+            }
+            (Value::Array(old), _) => self.list(old, new.as_array().map_or(&[], Vec::as_slice)),
+            // A weight of 0 is worth writing down.
+            (Value::Number(_), Value::Null) => self.push(Change::Set(0.into())),
+            (_, Value::Null) => self.push(Change::Remove),
+            _ => self.push(Change::Set(new.clone())),
+        }
+    }
+
+    /// An item that is in both lists is never touched.
+    fn list(&mut self, mut old: &[Value], new: &[Value]) {
+        let mut index = 0;
+        loop {
+            match (old.first(), new.get(index)) {
+                (None, None) => return,
+                (Some(one), Some(other)) if one == other || !old.contains(other) && !new[index..].contains(one) => {
+                    self.within(Step::Index(index), |differ| differ.value(one, other));
+                    (old, index) = (&old[1..], index + 1);
+                }
+                (_, Some(added)) if !old.contains(added) => {
+                    self.push(Change::Insert(index, added.clone()));
+                    index += 1;
+                }
+                _ => {
+                    self.within(Step::Index(index), |differ| differ.push(Change::Remove));
+                    old = &old[1..];
+                }
+            }
+        }
+    }
+
+    fn within(&mut self, step: Step, edit: impl FnOnce(&mut Self)) {
+        self.path.push(step);
+        edit(self);
+        self.path.pop();
+    }
+
+    fn push(&mut self, change: Change) {
+        self.edits.push(Edit { path: self.path.clone(), change, is_native: self.is_native });
+    }
+}

@@ -1,0 +1,69 @@
+//! Changes one entry inside the text that holds it, and nothing else: comments, order and layout stay.
+//!
+//! `diff` names the edits, `layout` finds their places, and `splice` makes them with text from `render`. None of them
+//! is a full parser, so the outcome is read back, and refused unless it means exactly what was wanted.
+
+mod diff;
+mod layout;
+mod render;
+mod splice;
+
+use anyhow::{Context, Result, bail};
+
+use self::layout::Text;
+use crate::identity::ServiceName;
+use crate::model::{Declared, Entry, Kind, Severity, Snapshot};
+use crate::read::{Format, read};
+
+/// A file, or an object of an API as JSON. Its lines end in `\n`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Document {
+    /// What messages call it.
+    pub place: String,
+    pub format: Format,
+    pub text: String,
+}
+
+impl Document {
+    pub fn entry(&self, kind: Kind, name: &ServiceName) -> Result<Entry> {
+        Ok(self.find(&self.read(), kind, name)?.value.clone())
+    }
+
+    pub fn rewritten(&self, wanted: &Entry) -> Result<Self> {
+        let (kind, before) = (wanted.kind(), self.read());
+        let old = self.find(&before, kind, &wanted.name)?;
+        let is_json = self.format == Format::Hcl && self.text.trim_start().starts_with('{');
+        let (format, mut text) = (if is_json { Format::Json } else { self.format }, Some(self.text.clone()));
+        for edit in diff::edits(old, wanted) {
+            text = text.and_then(|text| splice::apply(Text { text: &text, format }, wanted, &edit));
+        }
+        let is_right = |new: &Self| {
+            let after = new.read();
+            let expected = before.entries.iter().map(|it| if std::ptr::eq(&**it, old) { wanted } else { &it.value });
+            let [old_instances, new_instances] = [&before, &after].map(|it| it.instances.iter().map(|it| &it.value));
+            new.find(&after, kind, &wanted.name).is_ok()
+                && after.entries.iter().map(|entry| &entry.value).eq(expected)
+                && old_instances.eq(new_instances)
+        };
+        text.map(|text| Self { text, place: self.place.clone(), format: self.format }).filter(is_right).with_context(
+            || {
+                let fix = "write it out in full, without YAML anchors, aliases or merges";
+                format!("{}: cannot edit the {kind} {} in place; {fix}", self.place, wanted.name)
+            },
+        )
+    }
+
+    fn read(&self) -> Snapshot {
+        // A field that we do not know stays in the text.
+        read(&self.place, self.format, self.text.as_bytes(), Severity::Warning)
+    }
+
+    fn find<'s>(&self, all: &'s Snapshot, kind: Kind, name: &ServiceName) -> Result<&'s Declared<Entry>> {
+        let found = all.entries.iter().find(|entry| entry.kind() == kind && entry.name == *name);
+        let problems = found.map_or(&all.diagnostics, |entry| &entry.diagnostics);
+        if let Some(error) = problems.iter().find(|problem| problem.is_error()) {
+            bail!("{error}");
+        }
+        Ok(found.with_context(|| format!("{} no longer holds the {kind} {name}", self.place))?)
+    }
+}

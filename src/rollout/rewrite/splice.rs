@@ -1,0 +1,219 @@
+//! One edit, made in the text.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use serde_json::{Value, json};
+
+use super::diff::{Change, Edit, Step, is_free_form};
+use super::layout::{Collection, Member, Place, Style, Text};
+use super::render::{Writer, capital, capitalised, indented};
+use crate::identity::DEFAULT_NAMESPACE;
+use crate::model::{Entry, or};
+use crate::read::{Format, same_key};
+
+/// A member, with those around it.
+#[derive(Clone)]
+struct Slot(Rc<Collection>, usize);
+
+struct Splicer<'a> {
+    text: Text<'a>,
+    root: Place,
+    is_native: bool,
+}
+
+/// `None` if the text has a shape that this cannot edit.
+pub fn apply(text: Text, entry: &Entry, Edit { path, change, is_native }: &Edit) -> Option<String> {
+    let root = text.documents().iter().find_map(|document| find_entry(text, document, entry, *is_native))?;
+    let splicer = Splicer { text, root, is_native: *is_native };
+    match change {
+        Change::Set(value) => splicer.set(path, value),
+        Change::Insert(index, value) => splicer.insert(path, *index, value),
+        Change::Remove => splicer.remove(path),
+    }
+}
+
+fn find_entry(text: Text, place: &Place, entry: &Entry, is_native: bool) -> Option<Place> {
+    let (collection, splicer) = (text.open(place)?, Splicer { text, root: place.clone(), is_native });
+    let scalar = |path: &[&str]| {
+        let found = splicer.find(&path.iter().map(|field| Step::Field((*field).into())).collect::<Vec<_>>());
+        found.first().map(|slot| text.scalar(slot.member().value.span.clone())).unwrap_or_default()
+    };
+    let (kind, name) = match is_native {
+        true => (entry.kind().native_name(), &["name"][..]),
+        false => (entry.kind().name(), &["metadata", "name"][..]),
+    };
+    let is_entry = !collection.is_list
+        && scalar(&["kind"]).eq_ignore_ascii_case(kind)
+        && scalar(name) == *entry.name.name
+        && or(&scalar(&["namespace"]), DEFAULT_NAMESPACE) == &*entry.name.namespace;
+    let mut inner = collection.members.iter().filter(|member| collection.is_list || member.key == "items");
+    is_entry.then(|| place.clone()).or_else(|| inner.find_map(|it| find_entry(text, &it.value, entry, is_native)))
+}
+
+impl Slot {
+    fn member(&self) -> &Member {
+        &self.0.members[self.1]
+    }
+
+    fn all(collection: Collection) -> impl Iterator<Item = Self> {
+        let collection = Rc::new(collection);
+        (0..collection.members.len()).map(move |index| Self(collection.clone(), index))
+    }
+}
+
+impl Splicer<'_> {
+    /// There may be several, since HCL repeats a block to add to it.
+    fn find(&self, path: &[Step]) -> Vec<Slot> {
+        let Some((last, parent)) = path.split_last() else { return Vec::new() };
+        let fields = || self.objects(parent).into_iter().flat_map(Slot::all);
+        match last {
+            Step::Field(field) => fields().filter(|slot| same_key(&slot.member().key, field)).collect(),
+            Step::Key(key) => fields().filter(|slot| slot.member().key == *key).collect(),
+            Step::Index(index) => self.items(parent).into_iter().skip(*index).take(1).collect(),
+        }
+    }
+
+    /// As in reading, a lone object counts as a list of one.
+    fn items(&self, path: &[Step]) -> Vec<Slot> {
+        let items = |slot: Slot| match self.text.open(&slot.member().value) {
+            Some(list) if list.is_list => Slot::all(list).collect(),
+            Some(_) => vec![slot],
+            None => Vec::new(),
+        };
+        self.find(path).into_iter().flat_map(items).collect()
+    }
+
+    /// And a list of objects counts as one object.
+    fn objects(&self, path: &[Step]) -> Vec<Collection> {
+        let places = self.items(path).into_iter().map(|slot| slot.member().value.clone());
+        places.chain(path.is_empty().then(|| self.root.clone())).filter_map(|place| self.text.open(&place)).collect()
+    }
+
+    fn set(&self, path: &[Step], value: &Value) -> Option<String> {
+        let (last, parent) = path.split_last()?;
+        let is_free = matches!(last, Step::Field(field) if is_free_form(field));
+        let spelt = if self.is_native { capitalised(value, is_free) } else { value.clone() };
+        if let Some(slot) = self.find(path).first() {
+            return Some(self.replace(slot, &spelt));
+        }
+        let (Step::Field(key) | Step::Key(key)) = last else { return None };
+        let Some(object) = self.objects(parent).pop() else { return self.set(parent, &json!({key: value})) };
+        let key = if self.is_native && matches!(last, Step::Field(_)) { capital(key) } else { key.clone() };
+        let (pair, start) = (self.writer(object.style).pair(&key, &spelt), object.start + 1);
+        Some(match Slot::all(object).last() {
+            Some(last) => self.add_after(&last, &pair),
+            None => self.spliced([(start..start, pair)]),
+        })
+    }
+
+    fn replace(&self, slot: &Slot, value: &Value) -> String {
+        let (member, writer) = (slot.member(), self.writer(slot.0.style));
+        let (span, column) = (member.value.span.clone(), self.text.column(member.span.start));
+        if writer.is_nested(value) {
+            // It starts on a new line, so a comment on this one stays where it is.
+            let colon = self.text.text[..span.start].trim_end_matches(' ').len();
+            let end = self.text.line_end(span.end);
+            return self
+                .spliced([(colon..span.end, String::new()), (end..end, indented(&writer.after_key(value), column))]);
+        }
+        let new = match value {
+            _ if span.is_empty() => writer.after_key(value),
+            Value::String(text) => writer.text(text, self.text.byte(span.start)),
+            _ => writer.value(value),
+        };
+        self.spliced([(span, new)])
+    }
+
+    fn insert(&self, path: &[Step], index: usize, value: &Value) -> Option<String> {
+        let items = self.items(path);
+        let Some(neighbour) = items.get(index).or(items.last()) else { return self.set(path, &json!([value])) };
+        let value = if self.is_native { capitalised(value, false) } else { value.clone() };
+        let writer = self.writer(neighbour.0.style);
+        let new = match self.text.format {
+            _ if neighbour.0.is_list => writer.item(&value),
+            Format::Hcl => format!("{} {}", neighbour.member().key, writer.value(&value)),
+            _ => return None,
+        };
+        Some(if index < items.len() { self.add_before(neighbour, &new) } else { self.add_after(neighbour, &new) })
+    }
+
+    fn add_before(&self, slot: &Slot, new: &str) -> String {
+        let start = slot.member().span.start;
+        let Some(indent) = self.indent(slot) else { return self.spliced([(start..start, format!("{new}, "))]) };
+        // The comments above a member are about that member.
+        let mut at = self.text.line_start(start);
+        while let Some(above) = at.checked_sub(1).map(|end| self.text.line_start(end))
+            && ["#", "//"].iter().any(|mark| self.text.text[above..at].trim_start().starts_with(mark))
+        {
+            at = above;
+        }
+        self.spliced([(at..at, format!("{indent}{}{}\n", indented(new, indent.len()), self.separator(slot)))])
+    }
+
+    fn add_after(&self, slot: &Slot, new: &str) -> String {
+        let span = &slot.member().span;
+        let block = (slot.0.style == Style::Block).then(|| " ".repeat(self.text.column(span.start)));
+        let Some(indent) = block.as_deref().or(self.indent(slot)) else {
+            return self.spliced([(span.end..span.end, format!(", {new}"))]);
+        };
+        let (comma, new) = (self.comma_after(slot.member()), indented(new, indent.len()));
+        let (before, after) = if comma.is_some() { ("", ",") } else { (self.separator(slot), "") };
+        let end = self.text.line_end(comma.unwrap_or(span.end));
+        self.spliced([(span.end..span.end, before.into()), (end..end, format!("\n{indent}{new}{after}"))])
+    }
+
+    /// Takes back what adding did, with any object that is left empty.
+    fn remove(&self, path: &[Step]) -> Option<String> {
+        let slot = self.find(path).pop()?;
+        let (collection, member, parent) = (&slot.0, slot.member(), &path[..path.len() - 1]);
+        let is_optional = parent.len() > usize::from(!self.is_native) && !matches!(parent.last(), Some(Step::Index(_)));
+        let is_lone = collection.members.len() == 1 && self.find(parent).len() == 1;
+        if is_lone && is_optional && (!collection.is_list || collection.style == Style::Block) {
+            return self.remove(parent);
+        }
+        let (comma, earlier) =
+            (self.comma_after(member), slot.1.checked_sub(1).map(|index| &collection.members[index]));
+        let end = comma.map_or(member.span.end, |comma| comma + 1);
+        let own = match (self.indent(&slot), comma, earlier) {
+            (Some(_), ..) => self.text.line_start(member.span.start).saturating_sub(1)..self.text.line_end(end),
+            (None, None, Some(_)) => self.text.text[..member.span.start].trim_end_matches(' ').len()..end,
+            (None, ..) => member.span.start..self.text.skip(end, |byte| byte == b' '),
+        };
+        let spare = earlier.and_then(|earlier| self.comma_after(earlier)).filter(|_| comma.is_none());
+        Some(self.spliced(spare.map(|at| at..at + 1).into_iter().chain([own]).map(|span| (span, String::new()))))
+    }
+
+    /// What stands before a member that has its lines to itself.
+    fn indent(&self, slot: &Slot) -> Option<&str> {
+        let span = &slot.member().span;
+        let end = self.comma_after(slot.member()).map_or(span.end, |comma| comma + 1);
+        let before = &self.text.text[self.text.line_start(span.start)..span.start];
+        (before.trim().is_empty() && self.text.skip_blanks(end) >= self.text.line_end(end)).then_some(before)
+    }
+
+    fn comma_after(&self, member: &Member) -> Option<usize> {
+        let next = self.text.skip_blanks(member.span.end);
+        (member.value.within != Style::Block && self.text.byte(next) == Some(b',')).then_some(next)
+    }
+
+    /// What parts two members that are on lines of their own.
+    fn separator(&self, Slot(collection, _): &Slot) -> &'static str {
+        let has_none = collection.style == Style::Block || self.text.format == Format::Hcl && !collection.is_list;
+        if has_none { "" } else { "," }
+    }
+
+    fn writer(&self, style: Style) -> Writer {
+        Writer { format: self.text.format, is_block: style == Style::Block }
+    }
+
+    /// The spans are in order.
+    fn spliced(
+        &self,
+        changes: impl IntoIterator<Item = (Range<usize>, String), IntoIter: DoubleEndedIterator>,
+    ) -> String {
+        let mut text = self.text.text.to_owned();
+        changes.into_iter().rev().for_each(|(span, new)| text.replace_range(span, &new));
+        text
+    }
+}

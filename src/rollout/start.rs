@@ -1,0 +1,138 @@
+//! Starting a release, or going on with one whose runner has gone.
+
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, bail, ensure};
+
+use super::drive::Runner;
+use super::lease::{self, LAPSE, has_runner};
+use super::store::Versioned;
+use super::{Gauge, Observer, Rollout, now};
+use crate::model::{Code, Diagnostic, Kind, ServiceResolver, SpecOf, referenced};
+use crate::steps::{Beginning, Data, Found, Lease, Phase, Plan, State, begin};
+
+pub enum Outcome {
+    Ended(Box<State>),
+    /// With the reason why there was nothing to do.
+    Released(String),
+}
+
+/// What was found wrong before any traffic moved.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))]
+pub struct Refused(pub Vec<Diagnostic>);
+
+impl Rollout {
+    pub async fn start(&self, mut plan: Plan, gauge: &dyn Gauge, observer: &mut dyn Observer) -> Result<Outcome> {
+        // Argo's other routers and its blue-green have only fields for services, so these may name subsets too.
+        let resolver = Found(vec![self.entry(Kind::ServiceResolver, &plan.service).await?]);
+        plan.sides.are_subsets |=
+            [&plan.sides.stable, &plan.sides.canary].iter().all(|it| resolver.filter(it).is_some());
+        let lease = lease::own();
+        loop {
+            let Versioned { value: stored, version } = self.wait_for_turn(observer).await?;
+            if let Some(state) = stored.as_ref().filter(|state| !state.is_over() && !state.needs_runner()) {
+                observer.note("finishing what an earlier run left");
+                let ended = self.drive(None, observer).await?;
+                if state.release.phase == Phase::Undoing {
+                    continue;
+                }
+                return Ok(Outcome::Ended(ended.into()));
+            }
+            let found = self.found(&plan.service, &plan.sides).await?;
+            let mut state = match (begin(&plan, stored.as_ref(), &found, now()).map_err(|it| anyhow!(it))?, stored) {
+                (Beginning::Released(reason), _) => return Ok(Outcome::Released(reason)),
+                (Beginning::Resumed(state), _) => {
+                    observer.note("going on where an earlier run stopped");
+                    *state
+                }
+                (Beginning::Fresh(state), stored) => {
+                    self.check(&state, &plan, gauge).await?;
+                    match stored {
+                        Some(old)
+                            if old.canary_is_parked && (&old.service, &old.sides) != (&state.service, &state.sides) =>
+                        {
+                            self.unpark(old, version).await?;
+                            continue;
+                        }
+                        Some(old) if !old.is_over() => observer.note("the release has changed, so it starts again"),
+                        _ => {}
+                    }
+                    *state
+                }
+            };
+            state.take_over(lease.clone(), now());
+            if self.save(&state, version).await? {
+                let runner = Runner { plan: &plan, lease: &lease, gauge };
+                return Ok(Outcome::Ended(self.drive(Some(runner), observer).await?.into()));
+            }
+        }
+    }
+
+    /// A runner that was killed on another machine looks alive until its next heartbeat is overdue.
+    async fn wait_for_turn(&self, observer: &mut dyn Observer) -> Result<Versioned<Option<State>>> {
+        let (began, mut first_seen) = (Instant::now(), None);
+        loop {
+            let stored = self.load().await?;
+            let held = stored.value.as_ref().filter(|state| has_runner(state) && began.elapsed() < LAPSE);
+            let Some(&State { runner: Some(Lease { pid, ref host, .. }), heartbeat, .. }) = held else {
+                return Ok(stored);
+            };
+            match first_seen.replace(heartbeat) {
+                None => observer.note(&format!("waiting to see whether process {pid} on {host} still runs it")),
+                Some(earlier) if earlier == heartbeat => {}
+                Some(_) => bail!("process {pid} on {host} is running {}; `rollout get --watch` follows it", self.name),
+            }
+            tokio::time::sleep(self.store.pace()).await;
+        }
+    }
+
+    /// All that can be found wrong before any traffic moves.
+    async fn check(&self, state: &State, plan: &Plan, gauge: &dyn Gauge) -> Result<()> {
+        self.rehearse(state).await?;
+        let (State { service, revision, release, sides, .. }, fix) = (state, "deploy it first");
+        let what = |selects: &str| {
+            if sides.are_subsets { format!("of {service} matches `{selects}`") } else { format!("serves {selects}") }
+        };
+        let has_canary = self.healthy(state, &release.canary).await? > 0;
+        ensure!(has_canary, "there is no canary: no healthy instance {}; {fix}", what(&release.canary));
+        let stable = referenced(service, "", if sides.are_subsets { "" } else { &sides.stable });
+        let resolver = self.entry(Kind::ServiceResolver, &stable).await?;
+        let is_elsewhere = ServiceResolver::of(&resolver).is_some_and(|resolver| resolver.redirect.is_some());
+        let has_stable = is_elsewhere || self.healthy(state, &revision.selects).await? > 0;
+        ensure!(has_stable, "there is nothing to fall back on: no healthy instance {}", what(&revision.selects));
+
+        let mut problems = Vec::new();
+        for metric in plan.metrics().filter(|metric| !metric.dry_run) {
+            match gauge.measure(&metric.query).await {
+                Ok(data) => {
+                    let mistakes = metric.conditions().filter_map(|it| it.mistake(matches!(data, Data::List(_))));
+                    problems.extend(mistakes.map(|mistake| metric.locate(mistake)));
+                }
+                Err(cause) => {
+                    let error = Diagnostic::error(Code::InvalidRollout, cause);
+                    problems.push(metric.locate(error.hint("each query must work before any traffic moves")));
+                    break;
+                }
+            }
+        }
+        problems.dedup();
+        ensure!(problems.is_empty(), Refused(problems));
+        Ok(())
+    }
+
+    /// Gives an aborted canary its name back, when the next release is of another and would never do so.
+    async fn unpark(&self, mut old: State, version: Option<String>) -> Result<()> {
+        let (kind, name) = old.governed().into_iter().next_back().expect("there are three");
+        let Versioned { value: document, version: read } = self.store.document(kind, &name).await?;
+        let entry = document.entry(kind, &name)?;
+        let wanted = old.unparked(&entry);
+        if wanted == entry
+            || self.store.put(&wanted, Versioned { value: document.rewritten(&wanted)?, version: read }).await?
+        {
+            old.canary_is_parked = false;
+            self.save(&old, version).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! A running Consul: its config entries, and a key for the state.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::{Document, Versioned, is_blank};
+use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
+use crate::model::{Entry, Kind, Snapshot};
+use crate::read::Format;
+use crate::source::consul::Api;
+use crate::steps::Arrival;
+
+/// No proxy says when it has an entry. Its blocking query returns well within this.
+const GRACE: Duration = Duration::from_secs(1);
+
+pub struct Consul {
+    api: Api,
+    keeps_meta: Cell<Option<bool>>,
+}
+
+impl Consul {
+    pub fn new(api: Api) -> Self {
+        Self { api, keeps_meta: Cell::new(None) }
+    }
+
+    pub fn place(&self, name: &str) -> String {
+        format!("Consul's key {}", key(name))
+    }
+
+    pub async fn load(&self, name: &str) -> Result<Versioned<Vec<u8>>> {
+        let found = self.api.key(&key(name)).await.with_context(|| format!("cannot read {}", self.place(name)))?;
+        let version = found.as_ref().map(|key| key.modify_index.to_string());
+        Ok(Versioned { value: found.map(|key| key.value).unwrap_or_default(), version })
+    }
+
+    pub async fn save(&self, name: &str, Versioned { value, version }: Versioned<String>) -> Result<bool> {
+        let saved = self.api.put_key(&key(name), value.into(), index(version)?).await;
+        saved.with_context(|| format!("cannot write {}", self.place(name)))
+    }
+
+    pub async fn document(&self, kind: Kind, service: &ServiceName) -> Result<Versioned<Document>> {
+        ensure!(&*service.namespace == DEFAULT_NAMESPACE, "Consul's namespaces are not supported: {service}");
+        let place = format!("Consul's {} {service}", kind.native_name());
+        let found = self.api.entry(kind, &service.name).await.with_context(|| format!("cannot read {place}"))?;
+        let version = found.as_ref().map(|entry| entry.modify_index.to_string());
+        let json = found.map_or_else(|| json!({"Kind": kind.native_name(), "Name": service.name}), |entry| entry.json);
+        Ok(Versioned { value: Document { place, format: Format::Json, text: json.to_string() }, version })
+    }
+
+    pub async fn put(
+        &self,
+        entry: &Entry,
+        Versioned { value: document, version }: Versioned<Document>,
+    ) -> Result<bool> {
+        let (json, index): (Value, _) = (serde_json::from_str(&document.text)?, index(version)?);
+        let write = async {
+            // Not every Consul can delete on a condition, so the blank entry is written first.
+            let is_written = self.api.put_entry(&json, index).await?;
+            if is_written && is_blank(entry) {
+                self.api.delete_entry(entry.kind(), &entry.name.name).await?;
+            }
+            anyhow::Ok(is_written)
+        };
+        write.await.with_context(|| format!("cannot write {}", document.place))
+    }
+
+    /// Entries have had `Meta` since Consul 1.8.4. A write whose condition cannot hold tells, and changes nothing.
+    pub async fn keeps_meta(&self, service: &ServiceName) -> Result<bool> {
+        if let Some(known) = self.keeps_meta.get() {
+            return Ok(known);
+        }
+        let probe = json!({"Kind": Kind::ServiceResolver.native_name(), "Name": service.name, "Meta": {"probe": "1"}});
+        let keeps = match self.api.put_entry(&probe, i64::MAX as u64).await {
+            Err(error) if error.cause.contains("Meta") => false,
+            outcome => outcome.map(|_| true).with_context(|| format!("cannot write the entries of {service}"))?,
+        };
+        self.keeps_meta.set(Some(keeps));
+        Ok(keeps)
+    }
+
+    pub async fn instances(&self, service: &ServiceName) -> Result<Snapshot> {
+        self.api.instances(&service.name).await
+    }
+
+    pub async fn arrival(&self, _: &[(Kind, ServiceName)], elapsed: Duration) -> Result<Arrival> {
+        Ok(if elapsed < GRACE { Arrival::Pending(None) } else { Arrival::Done })
+    }
+}
+
+fn key(name: &str) -> String {
+    format!("pointsman/rollouts/{name}")
+}
+
+fn index(version: Option<String>) -> Result<u64> {
+    Ok(version.map_or(Ok(0), |index| index.parse())?)
+}

@@ -1,0 +1,194 @@
+//! The files that `--config` names. The state is in a hidden folder among them, which no proxy reads.
+
+use std::cell::RefCell;
+use std::fs::{self, File, Permissions};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+
+use super::{Document, Versioned, is_blank};
+use crate::compile::{Compiler, Options, Purpose};
+use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
+use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Snapshot};
+use crate::read::{FileSet, Format};
+use crate::steps::Arrival;
+
+const STATE_FOLDER: &str = ".rollouts";
+const OURS: &str = "# Made by `pointsman rollout`, which removes it when it has no more use for it.\n";
+/// No proxy says when it has read a file. It does so once the file has rested for 100 ms.
+const GRACE: Duration = Duration::from_millis(500);
+
+pub struct Files {
+    paths: Vec<PathBuf>,
+    set: RefCell<FileSet>,
+}
+
+impl Files {
+    pub fn new(paths: Vec<PathBuf>) -> Result<Self> {
+        for path in &paths {
+            fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
+        }
+        ensure!(!paths.is_empty(), "no configuration is named");
+        Ok(Self { set: FileSet::new(paths.clone()).into(), paths })
+    }
+
+    /// Beside whichever path has it already, so that their order does not matter.
+    fn state_file(&self, name: &str) -> PathBuf {
+        let beside = |path: &PathBuf| {
+            let folder = if path.is_dir() { path } else { path.parent().unwrap_or(path) };
+            folder.join(STATE_FOLDER).join(format!("{name}.json"))
+        };
+        self.paths.iter().map(beside).find(|file| file.exists()).unwrap_or_else(|| beside(&self.paths[0]))
+    }
+
+    pub fn place(&self, name: &str) -> String {
+        self.state_file(name).display().to_string()
+    }
+
+    pub async fn load(&self, name: &str) -> Result<Versioned<Vec<u8>>> {
+        read(&self.state_file(name))
+    }
+
+    pub async fn save(&self, name: &str, state: Versioned<String>) -> Result<bool> {
+        let file = self.state_file(name);
+        let folder = file.parent().expect("it was joined to one");
+        fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        replace(&file, state.version, |_| Some(state.value.into()))
+    }
+
+    pub async fn document(&self, kind: Kind, name: &ServiceName) -> Result<Versioned<Document>> {
+        let snapshot = self.snapshot();
+        let found = snapshot.entries.iter().find(|entry| entry.kind() == kind && entry.name == *name);
+        let place = found.and_then(|entry| entry.origin.file.as_deref()).unwrap_or_default();
+        let Versioned { value: bytes, version: version @ Some(_) } = read(place.as_ref())? else {
+            return Ok(Versioned { value: self.blank(kind, name), version: None });
+        };
+        let (text, _, has_errors) = UTF_8.decode(&bytes);
+        ensure!(!has_errors, "{place} cannot be edited without loss; save it as UTF-8");
+        let format = Format::of(place.as_ref()).unwrap_or(Format::Yaml);
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        Ok(Versioned { value: Document { place: place.into(), format, text }, version })
+    }
+
+    fn blank(&self, kind: Kind, service @ ServiceName { namespace, name }: &ServiceName) -> Document {
+        let folder = self.paths.iter().find(|path| path.is_dir()).map_or(Path::new(""), |path| path);
+        let file = folder.join(format!("{}-{}.yaml", service.to_string().replace('/', "-"), kind.native_name()));
+        let [namespace, name] = [namespace, name].map(|text| serde_json::Value::from(&**text));
+        let text = match namespace == DEFAULT_NAMESPACE {
+            true => {
+                format!("{OURS}apiVersion: consul.hashicorp.com/v1alpha1\nkind: {kind}\nmetadata:\n  name: {name}\n")
+            }
+            false => format!("{OURS}Kind: {}\nName: {name}\nNamespace: {namespace}\n", kind.native_name()),
+        };
+        Document { place: file.display().to_string(), format: Format::Yaml, text }
+    }
+
+    pub async fn put(
+        &self,
+        entry: &Entry,
+        Versioned { value: document, version }: Versioned<Document>,
+    ) -> Result<bool> {
+        if version.is_none() {
+            self.check_room(entry, &document)?;
+        }
+        let is_spent = is_blank(entry) && document.text.starts_with(OURS) && !document.text.contains("\n---");
+        replace(document.place.as_ref(), version, |old| (!is_spent).then(|| encode_like(old, &document.text)))
+    }
+
+    /// Whether a new file can be made for that entry.
+    pub fn check_room(&self, entry: &Entry, document: &Document) -> Result<()> {
+        let needed = format!("this needs a {} for {}", entry.kind(), entry.name);
+        ensure!(self.paths.iter().any(|path| path.is_dir()), "{needed}; write one, or give --config a folder for it");
+        let (is_taken, snapshot) = (Path::new(&document.place).exists(), self.snapshot());
+        if let Some(error) = snapshot.diagnostics.iter().find(|problem| problem.is_error()) {
+            bail!("{needed}, which may be in a file that cannot be read: {error}");
+        }
+        let exists = snapshot.entries.iter().any(|other| other.kind() == entry.kind() && other.name == entry.name);
+        ensure!(exists || !is_taken, "{needed}, but {} is taken", document.place);
+        Ok(())
+    }
+
+    pub async fn instances(&self, _: &ServiceName) -> Result<Snapshot> {
+        Ok(self.snapshot())
+    }
+
+    pub async fn arrival(&self, entries: &[(Kind, ServiceName)], elapsed: Duration) -> Result<Arrival> {
+        if elapsed < GRACE {
+            return Ok(Arrival::Pending(None));
+        }
+        // Proxies keep their last good chain while the files are wrong.
+        let breaks_chain = |error: &Diagnostic| !error.subject.is_empty() && error.code != Code::InvalidInstance;
+        let error = self.errors(&entries[0].1, &[]).into_iter().find(breaks_chain);
+        Ok(error.map_or(Arrival::Done, |error| Arrival::Pending(Some(error.to_string()))))
+    }
+
+    /// What would be wrong with the chain of that service, with these entries in place of their namesakes.
+    pub fn errors(&self, service: &ServiceName, changed: &[Entry]) -> Vec<Diagnostic> {
+        let mut snapshot = self.snapshot();
+        for entry in changed.iter().filter(|entry| !is_blank(entry)) {
+            match snapshot.entries.iter_mut().find(|old| old.kind() == entry.kind() && old.name == entry.name) {
+                Some(old) => Arc::make_mut(old).value = entry.clone(),
+                None => snapshot.entries.push(Declared::new(entry.clone()).into()),
+            }
+        }
+        let purpose = Purpose::Inspect { services: vec![service.clone()], caller: None, plain: false };
+        Compiler::new(Options::new(purpose)).compile(&snapshot).errors().cloned().collect()
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        self.set.borrow_mut().load()
+    }
+}
+
+fn read(path: &Path) -> Result<Versioned<Vec<u8>>> {
+    match fs::read(path) {
+        Ok(value) => Ok(Versioned { version: Some(xxhash_rust::xxh64::xxh64(&value, 0).to_string()), value }),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Versioned { value: Vec::new(), version: None }),
+        Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+    }
+}
+
+/// In one step, and through a symlink. `new` gets the old contents, and gives `None` to delete the file.
+fn replace(path: &Path, version: Option<String>, new: impl FnOnce(&[u8]) -> Option<Vec<u8>>) -> Result<bool> {
+    let write = || {
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let folder = path.parent().context("it is in no folder")?;
+        // The lock is on the folder, since the file is about to be another.
+        let lock = File::open(folder)?;
+        lock.lock()?;
+        let old = read(&path)?;
+        if old.version != version {
+            return Ok(false);
+        }
+        let Some(bytes) = new(&old.value) else { return Ok(fs::remove_file(&path).map(|()| true)?) };
+        let mut draft = tempfile::Builder::new().prefix(".draft").tempfile_in(folder)?;
+        let like = fs::metadata(&path).or_else(|_| lock.metadata())?;
+        // Only root may give a file away, and then the proxies may need it to.
+        fchown(draft.as_file(), Some(like.uid()), Some(like.gid())).ok();
+        draft
+            .as_file()
+            .set_permissions(Permissions::from_mode(like.mode() & if like.is_dir() { 0o666 } else { 0o777 }))?;
+        draft.write_all(&bytes)?;
+        draft.as_file().sync_all()?;
+        draft.persist(&path)?;
+        anyhow::Ok(lock.sync_all().map(|()| true)?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// With the encoding, byte order mark and line ends of `old`.
+fn encode_like(old: &[u8], text: &str) -> Vec<u8> {
+    let is_crlf = UTF_8.decode(old).0.split_once('\n').is_some_and(|(line, _)| line.ends_with('\r'));
+    let encoding = Encoding::for_bom(old).map(|(encoding, _)| encoding);
+    let text = [encoding.map_or("", |_| "\u{feff}"), &text.replace('\n', if is_crlf { "\r\n" } else { "\n" })].concat();
+    match encoding {
+        Some(encoding) if encoding == UTF_16LE => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        Some(encoding) if encoding == UTF_16BE => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        _ => text.into(),
+    }
+}

@@ -1,0 +1,81 @@
+//! The places where entries and a rollout's state are kept. Every write holds only if nobody has written since the read.
+
+mod consul;
+mod files;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+pub use self::consul::Consul;
+pub use self::files::Files;
+use super::Document;
+use crate::identity::ServiceName;
+use crate::model::{Entry, Kind, Snapshot};
+use crate::steps::Arrival;
+
+pub enum Store {
+    Files(Files),
+    Consul(Consul),
+}
+
+/// Something as it was read.
+pub struct Versioned<T> {
+    pub value: T,
+    /// `None` if it does not exist yet.
+    pub version: Option<String>,
+}
+
+macro_rules! each {
+    ($self:ident, $store:ident => $call:expr) => {
+        match $self {
+            Store::Files($store) => $call,
+            Store::Consul($store) => $call,
+        }
+    };
+}
+
+impl Store {
+    /// Where the state of that rollout is, for messages.
+    pub fn place(&self, name: &str) -> String {
+        each!(self, store => store.place(name))
+    }
+
+    pub async fn load(&self, name: &str) -> Result<Versioned<Vec<u8>>> {
+        each!(self, store => store.load(name).await)
+    }
+
+    /// False if someone else has written.
+    pub async fn save(&self, name: &str, state: Versioned<String>) -> Result<bool> {
+        each!(self, store => store.save(name, state).await)
+    }
+
+    /// If there is none, one that holds a blank entry.
+    pub async fn document(&self, kind: Kind, name: &ServiceName) -> Result<Versioned<Document>> {
+        each!(self, store => store.document(kind, name).await)
+    }
+
+    /// False if someone else has written. A document that a rollout made goes again once `entry` is blank.
+    pub async fn put(&self, entry: &Entry, document: Versioned<Document>) -> Result<bool> {
+        each!(self, store => store.put(entry, document).await)
+    }
+
+    /// It may hold those of other services too.
+    pub async fn instances(&self, service: &ServiceName) -> Result<Snapshot> {
+        each!(self, store => store.instances(service).await)
+    }
+
+    /// Whether the proxies have these entries as they now are, `elapsed` after the last write.
+    pub async fn arrival(&self, entries: &[(Kind, ServiceName)], elapsed: Duration) -> Result<Arrival> {
+        each!(self, store => store.arrival(entries, elapsed).await)
+    }
+
+    /// How often to look for what others have done.
+    pub fn pace(&self) -> Duration {
+        Duration::from_millis(if matches!(self, Self::Files(_)) { 100 } else { 400 })
+    }
+}
+
+fn is_blank(entry: &Entry) -> bool {
+    entry.meta.is_empty() && entry.kind().deserialize_spec(serde_json::json!({})).is_ok_and(|blank| blank == entry.spec)
+}

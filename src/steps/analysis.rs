@@ -1,0 +1,200 @@
+//! Metrics: when to measure, what a measurement means, and what a series of them comes to.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Condition, Data, Moment};
+use crate::model::Diagnostic;
+
+/// Argo's, whatever the metric's interval.
+const RETRY_AFTER_ERROR: Duration = Duration::from_secs(10);
+const KEPT_MEASUREMENTS: usize = 10;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Metric {
+    pub name: String,
+    pub query: Query,
+    pub success: Option<Condition>,
+    pub failure: Option<Condition>,
+    pub initial_delay: Duration,
+    pub interval: Duration,
+    /// `None` is endless.
+    pub count: Option<u32>,
+    /// `None` is unlimited.
+    pub failure_limit: Option<u32>,
+    pub inconclusive_limit: u32,
+    pub consecutive_error_limit: u32,
+    pub consecutive_success_limit: Option<u32>,
+    /// It is measured and shown, and decides nothing.
+    pub dry_run: bool,
+    /// Values that no message may show.
+    #[serde(skip)]
+    pub secrets: Vec<String>,
+    /// Where it is written: a diagnostic that lacks only its cause.
+    #[serde(skip)]
+    pub place: Diagnostic,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Query {
+    pub expression: String,
+    pub range: Option<Range>,
+    // A release goes on under a new address or token.
+    #[serde(skip)]
+    pub address: String,
+    #[serde(skip)]
+    pub headers: http::HeaderMap,
+    #[serde(skip)]
+    pub insecure: bool,
+    pub timeout: Duration,
+}
+
+/// In seconds from now.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Range {
+    pub start: f64,
+    pub end: f64,
+    pub step: f64,
+}
+
+/// From best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Verdict {
+    Successful,
+    Inconclusive,
+    Error,
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Measurement {
+    pub at: Moment,
+    pub verdict: Verdict,
+    /// The result, or what went wrong.
+    pub value: String,
+}
+
+/// What one metric has shown so far.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub metric: String,
+    pub dry_run: bool,
+    pub started: Moment,
+    pub successful: u32,
+    pub failed: u32,
+    pub inconclusive: u32,
+    pub errors_in_a_row: u32,
+    pub successes_in_a_row: u32,
+    pub recent: Vec<Measurement>,
+    /// Once it is set, measuring has ended.
+    pub outcome: Option<Verdict>,
+}
+
+impl Metric {
+    pub fn judge(&self, answer: &Result<Data, String>, at: Moment) -> Measurement {
+        let judged = answer.clone().and_then(|data| match self.verdict(&data) {
+            Ok(verdict) => Ok((verdict, data.to_string())),
+            Err(cause) => Err(format!("{data}: {cause}")),
+        });
+        let (verdict, value) =
+            judged.unwrap_or_else(|cause| (Verdict::Error, format!("{:.300}", mask(&cause, &self.secrets))));
+        Measurement { at, verdict, value }
+    }
+
+    fn verdict(&self, data: &Data) -> Result<Verdict, String> {
+        let test = |condition: &Option<Condition>| condition.as_ref().map(|it| it.holds(data)).transpose();
+        let is_meant = !data.has_gap() || self.conditions().any(|condition| condition.speaks_of(data));
+        Ok(match (test(&self.success)?, test(&self.failure)?) {
+            (_, Some(true)) | (Some(false), None) => Verdict::Failed,
+            (Some(true) | None, _) if is_meant => Verdict::Successful,
+            _ => Verdict::Inconclusive,
+        })
+    }
+
+    pub fn conditions(&self) -> impl Iterator<Item = &Condition> {
+        self.success.iter().chain(&self.failure)
+    }
+
+    /// Places a diagnostic at this metric.
+    pub fn locate(&self, Diagnostic { cause, hint, .. }: Diagnostic) -> Diagnostic {
+        Diagnostic { cause: mask(&cause, &self.secrets), hint, ..self.place.clone() }
+    }
+}
+
+pub fn mask(text: &str, secrets: &[String]) -> String {
+    let secrets = secrets.iter().filter(|secret| !secret.is_empty());
+    secrets.fold(text.into(), |text: String, secret| text.replace(secret, "*****"))
+}
+
+impl Record {
+    pub fn new(metric: &Metric, started: Moment) -> Self {
+        Self { metric: metric.name.clone(), dry_run: metric.dry_run, started, ..Self::default() }
+    }
+
+    pub fn is_due(&self, metric: &Metric, now: Moment) -> bool {
+        let next = match self.recent.last() {
+            None => self.started + metric.initial_delay,
+            Some(last) if last.verdict == Verdict::Error => last.at + RETRY_AFTER_ERROR,
+            Some(last) => last.at + metric.interval,
+        };
+        self.outcome.is_none() && now >= next
+    }
+
+    pub fn add(&mut self, metric: &Metric, measurement: Measurement) {
+        let is = |verdict| u32::from(measurement.verdict == verdict);
+        self.successful += is(Verdict::Successful);
+        self.failed += is(Verdict::Failed);
+        self.inconclusive += is(Verdict::Inconclusive);
+        self.errors_in_a_row = (self.errors_in_a_row + 1) * is(Verdict::Error);
+        self.successes_in_a_row = (self.successes_in_a_row + 1) * is(Verdict::Successful);
+        self.recent.drain(..(self.recent.len() + 1).saturating_sub(KEPT_MEASUREMENTS));
+        self.recent.push(measurement);
+        self.outcome = self.conclude(metric);
+    }
+
+    fn conclude(&self, metric: &Metric) -> Option<Verdict> {
+        let is_counted_out =
+            metric.count.is_some_and(|count| self.successful + self.failed + self.inconclusive >= count);
+        Some(match metric.consecutive_success_limit {
+            _ if metric.failure_limit.is_some_and(|limit| self.failed > limit) => Verdict::Failed,
+            _ if self.inconclusive > metric.inconclusive_limit => Verdict::Inconclusive,
+            _ if self.errors_in_a_row > metric.consecutive_error_limit => Verdict::Error,
+            Some(limit) if self.successes_in_a_row >= limit => Verdict::Successful,
+            _ if !is_counted_out => return None,
+            Some(_) if metric.failure_limit.is_none() => Verdict::Failed,
+            Some(_) => Verdict::Inconclusive,
+            // Nothing but gaps in the data is no success, however lenient the limit.
+            None if self.successful == 0 && self.inconclusive > 0 => Verdict::Inconclusive,
+            None => Verdict::Successful,
+        })
+    }
+
+    /// Whether its latest word on the canary is based on data.
+    pub fn has_seen_data(&self) -> bool {
+        let is_data = |last: &Measurement| matches!(last.verdict, Verdict::Successful | Verdict::Failed);
+        self.dry_run || self.outcome.is_some() || self.recent.last().is_some_and(is_data)
+    }
+
+    /// The worst that the records have come to, and why, if it is no success.
+    pub fn objection<'a>(records: impl IntoIterator<Item = &'a Self>) -> Option<(Verdict, String)> {
+        let worst = records.into_iter().filter(|record| !record.dry_run).max_by_key(|record| record.outcome)?;
+        let (name, last) = (&worst.metric, &worst.recent.last()?.value);
+        let times = |count: u32| if count == 1 { "once".into() } else { format!("{count} times") };
+        let cause = match worst.outcome? {
+            Verdict::Successful => return None,
+            Verdict::Inconclusive => format!("{name} is inconclusive, last with {last}"),
+            Verdict::Error => format!("{name} could not be measured {}: {last}", times(worst.errors_in_a_row)),
+            Verdict::Failed => format!("{name} failed {}, last with {last}", times(worst.failed)),
+        };
+        Some((worst.outcome?, cause))
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}

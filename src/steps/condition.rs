@@ -1,0 +1,149 @@
+//! Argo's conditions, in the `expr` language, over the result of a query.
+
+use std::fmt;
+use std::sync::LazyLock;
+
+use expr::{Context, Environment, Value};
+use regex::Regex;
+use serde::Serialize;
+
+use crate::model::{Code, Diagnostic};
+
+const MAX_BYTES: usize = 1024;
+/// The parser backtracks, at a cost that multiplies with each level.
+const MAX_NESTING: usize = 6;
+/// Results on which a condition is tried, so that each side of an `&&` or `||` is likely to be reached.
+const TRIAL_NUMBERS: [f64; 6] = [0.0, 0.001, 0.5, 1.0, 1e9, f64::NAN];
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Condition {
+    text: String,
+    #[serde(skip)]
+    program: expr::Program,
+}
+
+/// What a query gave.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Data {
+    Number(f64),
+    /// The samples of a vector or matrix, without their labels.
+    List(Vec<f64>),
+}
+
+impl Condition {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        static INDEXING: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\bresult\s*\[[^\[\]]*\]").unwrap());
+        let depths = text.chars().scan(0_usize, |depth, c| {
+            *depth = (*depth + usize::from("([{?".contains(c))).saturating_sub(")]}".contains(c).into());
+            Some(*depth)
+        });
+        if text.len() > MAX_BYTES || depths.max() > Some(MAX_NESTING) {
+            return Err(format!("the limit is {MAX_BYTES} bytes and {MAX_NESTING} levels of brackets"));
+        }
+        if text.contains("..") {
+            return Err("ranges are not supported; compare with both ends".into());
+        }
+        let compile = |text: &str| expr::compile(text).map_err(|error| syntax_error(text, &error));
+        compile(text)?;
+        // An index past the end is an error in Argo. The library gives nil, for which `result[0] != 0` would hold.
+        Ok(Self { text: text.trim().into(), program: compile(&INDEXING.replace_all(text, "($0 ?? noData())"))? })
+    }
+
+    pub fn holds(&self, data: &Data) -> Result<bool, String> {
+        static FUNCTIONS: LazyLock<Environment> = LazyLock::new(functions);
+        let mut context = Context::default();
+        match data {
+            Data::Number(number) => context.insert("result", *number),
+            Data::List(numbers) => context.insert("result", numbers.clone()),
+        }
+        let value = FUNCTIONS.run(&self.program, &context).map_err(|error| error.to_string())?;
+        value.as_bool().ok_or_else(|| "it is neither true nor false".into())
+    }
+
+    /// Whether its author thought of the gap that `data` has.
+    pub fn speaks_of(&self, data: &Data) -> bool {
+        let words: &[&str] = if data.numbers().is_empty() { &["len(", "[]"] } else { &["isNaN"] };
+        words.iter().any(|word| self.text.replace(' ', "").contains(word))
+    }
+
+    /// Why it cannot work on a list, or on a number, whatever their values.
+    pub fn mistake(&self, on_list: bool) -> Option<Diagnostic> {
+        static EQUATED: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r"\bresult\s*[=!]=\s*[-\d.]|[\d.]\s*[=!]=\s*result\s*($|[^\[\s])").unwrap());
+        let failure = |on_list: bool| {
+            let trial = |number| if on_list { Data::List(vec![number; 16]) } else { Data::Number(number) };
+            let always_unequal = (on_list && EQUATED.is_match(&self.text)).then(|| "a list equals no number".into());
+            TRIAL_NUMBERS.into_iter().find_map(|number| self.holds(&trial(number)).err()).or(always_unequal)
+        };
+        let error = |cause: String| Diagnostic::error(Code::InvalidRollout, format!("`{}` {cause}", self.text));
+        let cause = failure(on_list)?;
+        Some(match (on_list, failure(!on_list)) {
+            (true, None) => error("takes `result` for a number, but the query gives a vector, which is a list".into())
+                .hint("write `result[0]` in place of `result`"),
+            (false, None) => error("takes `result` for a list, but the query gives a scalar, which is a number".into())
+                .hint("write `result` in place of `result[0]`"),
+            (_, Some(_)) => error(format!("cannot be evaluated: {cause}"))
+                .hint("a condition looks like `len(result) > 0 && result[0] < 0.05`"),
+        })
+    }
+}
+
+/// The library draws the place over several lines. A diagnostic has one.
+fn syntax_error(text: &str, error: &expr::Error) -> String {
+    let drawing = error.to_string();
+    let column = drawing.lines().find_map(|line| line.split_once("--> ")?.1.split_once(':')?.1.parse::<usize>().ok());
+    format!("`{}` is no expression{}", text.trim(), column.map(|at| format!(", at column {at}")).unwrap_or_default())
+}
+
+/// Those that Argo adds to the language.
+fn functions() -> Environment<'static> {
+    type OfNumber = fn(f64) -> Value;
+    let of_numbers: [(&str, OfNumber); 4] = [
+        ("isNaN", |number| number.is_nan().into()),
+        ("isInf", |number| number.is_infinite().into()),
+        ("asFloat", Value::Float),
+        // NaN stays as it is, or missing data would pass for 0.
+        ("asInt", |number| if number.is_finite() { Value::Integer(number as i64) } else { Value::Float(number) }),
+    ];
+    let mut functions = Environment::new();
+    for (name, function) in of_numbers {
+        functions.add_function(name, move |call| match &call.args[..] {
+            [Value::Float(number)] => Ok(function(*number)),
+            [Value::Integer(number)] => Ok(function(*number as f64)),
+            [Value::String(text)] => text.parse().map(function).map_err(|_| format!("{text:?} is no number").into()),
+            _ => Err(format!("{name} takes one number").into()),
+        });
+    }
+    functions.add_function("isNil", |call| Ok(matches!(call.args[..], [Value::Nil]).into()));
+    functions.add_function("default", |call| match &call.args[..] {
+        [Value::Nil, value] | [value, _] => Ok(value.clone()),
+        _ => Err("default takes a value and a fallback".to_owned().into()),
+    });
+    functions.add_function("noData", |_| Err("the query gave no data at that index".to_owned().into()));
+    functions
+}
+
+impl Data {
+    pub fn numbers(&self) -> &[f64] {
+        match self {
+            Self::Number(number) => std::slice::from_ref(number),
+            Self::List(numbers) => numbers,
+        }
+    }
+
+    pub fn has_gap(&self) -> bool {
+        self.numbers().is_empty() || self.numbers().iter().any(|number| number.is_nan())
+    }
+}
+
+impl fmt::Display for Data {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 5;
+        let short = |number: &f64| format!("{number:.3e}").parse().unwrap_or(*number).to_string();
+        let shown = self.numbers().iter().take(SHOWN).map(short).collect::<Vec<_>>().join(", ");
+        match self {
+            Self::Number(_) => f.write_str(&shown),
+            Self::List(numbers) => write!(f, "[{shown}{}]", if numbers.len() > SHOWN { ", ..." } else { "" }),
+        }
+    }
+}

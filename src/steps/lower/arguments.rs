@@ -1,0 +1,77 @@
+//! The values of `{{args.NAME}}`: the template's default, the Rollout's, or the command line's.
+
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+
+use super::templates::Template;
+use super::{Lowering, invalid};
+use crate::model::argo::Argument;
+use crate::model::{Diagnostic, Labels};
+
+#[derive(Default)]
+pub struct Arguments {
+    values: Labels,
+    pub secrets: Vec<String>,
+}
+
+impl<'a> Lowering<'a> {
+    pub(super) fn arguments(&mut self, field: &str, given: &'a [Argument], templates: &[&'a Template]) -> Arguments {
+        let mut arguments = Arguments::default();
+        let declared = || templates.iter().flat_map(|template| &template.spec.args);
+        for Argument { name, value_from, .. } in declared() {
+            self.declared.push(name);
+            let from_files = given.iter().chain(declared()).filter(|argument| argument.name == *name);
+            let from_flag = self.overrides.arguments.get(name).cloned().map(Ok);
+            match from_flag.or_else(|| from_files.filter_map(|argument| self.value_of(argument)).next()) {
+                Some(Ok(value)) => {
+                    arguments.secrets.extend(value_from.secret_key_ref.map(|_| value.clone()));
+                    arguments.values.insert(name.clone(), value);
+                }
+                Some(Err(cause)) => self.refuse(&format!("{field}.args"), invalid(cause)),
+                None => {
+                    let fix = match value_from.secret_key_ref {
+                        Some(_) => {
+                            format!("Secrets are not read: put it in a variable, and pass --arg {name}=env:VARIABLE")
+                        }
+                        None => format!("set it under args, or pass --arg {name}=VALUE"),
+                    };
+                    self.refuse(field, invalid(format_args!("the argument `{name}` has no value")).hint(fix));
+                }
+            }
+        }
+        arguments
+    }
+
+    fn value_of(&self, Argument { value, value_from, .. }: &Argument) -> Option<Result<String, String>> {
+        let (path, sides) = (&value_from.field_ref.field_path, &self.plan.sides);
+        Some(match (value, &*value_from.pod_template_hash_value) {
+            (Some(value), _) => Ok(value.clone()),
+            // There is no pod template, and these are what tells the two sides apart in our metrics.
+            (_, "Stable") => Ok(sides.stable.clone()),
+            (_, "Latest") => Ok(sides.canary.clone()),
+            (_, "") if path.is_empty() => return None,
+            (_, "") => {
+                let value = self.rollout.scalars.get(&path.replace('[', ".").replace([']', '\'', '"'], ""));
+                value.cloned().ok_or_else(|| format!("the Rollout has no field {path}"))
+            }
+            (_, other) => Err(format!("podTemplateHashValue is Stable or Latest, not `{other}`")),
+        })
+    }
+}
+
+impl Arguments {
+    pub fn fill(&self, text: &str) -> Result<String, Box<Diagnostic>> {
+        static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{\{\s*([^{}]*?)\s*\}\}").unwrap());
+        let value = |found: &Captures| self.values.get(found[1].strip_prefix("args.")?).cloned();
+        if let Some(unknown) = PLACEHOLDER.captures_iter(text).find(|found| value(found).is_none()) {
+            let known: Vec<_> = self.values.keys().map(|name| format!("args.{name}")).collect();
+            let error = invalid(format_args!("{} is no argument of this template", &unknown[0]));
+            return Err(error
+                .hint("declare it under args")
+                .suggest(&unknown[1], known.iter().map(String::as_str))
+                .into());
+        }
+        Ok(PLACEHOLDER.replace_all(text, |found: &Captures| value(found).unwrap_or_default()).trim().into())
+    }
+}

@@ -1,0 +1,216 @@
+//! How a release moves from step to step, by itself and on command.
+
+use std::time::Duration;
+
+use super::{Data, Lease, Metric, Moment, Phase, Plan, Record, Revision, State, Step, Verdict};
+
+/// After this, the end of a promotion, abort or undo no longer waits for a proxy that lags.
+const FINAL_PATIENCE: Duration = Duration::from_secs(20);
+
+/// Whether the proxies have the traffic of the current state.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Arrival {
+    Done,
+    /// With what is lacking, if the store knows.
+    Pending(Option<String>),
+    Refused(String),
+}
+
+/// Names a measurement under way, so that one which returns after its analysis has ended counts for no other.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ticket {
+    /// `None` is the background.
+    step: Option<usize>,
+    index: usize,
+    started: Moment,
+}
+
+impl State {
+    /// Takes at most one step. Without the plan, it leaves a release that [needs one](Self::needs_runner) as it is.
+    pub fn advance(&mut self, plan: Option<&Plan>, arrival: &Arrival, now: Moment) {
+        let release = &mut self.release;
+        let (waited, deadline) = (now.since(release.entered), release.course.deadline);
+        let is_late = release.arrived.is_none() && Some(waited) > deadline.positive();
+        release.waiting = if let Arrival::Pending(lack) = arrival { lack.clone() } else { None };
+        let lack = release.waiting.as_ref().map(|lack| format!(": {lack}")).unwrap_or_default();
+        let is_done = *arrival == Arrival::Done;
+        match (release.phase, arrival, plan) {
+            (Phase::Starting | Phase::Stepping | Phase::Switching, Arrival::Refused(cause), _) => self.fail(cause, now),
+            (Phase::Starting | Phase::Stepping | Phase::Switching, Arrival::Pending(_), _) if is_late => {
+                self.fail(&format!("the proxies did not apply the change within {deadline}{lack}"), now);
+            }
+            (Phase::Starting, Arrival::Done, _) if release.skips_steps => self.enter(Phase::Switching, now),
+            (Phase::Starting, Arrival::Done, Some(_)) => self.enter(Phase::Stepping, now),
+            (Phase::Stepping, _, Some(plan)) => self.step(plan, is_done, now),
+            (Phase::Switching, Arrival::Done, _) => {
+                let (canary, cause) = (release.canary.clone(), if release.skips_steps { " by hand" } else { "" });
+                self.revise(canary, format!("promoted{cause}"), now);
+                self.enter(Phase::Adopting, now);
+            }
+            (Phase::Adopting, ..) if is_done || is_late => self.enter(Phase::Resetting, now),
+            (phase @ (Phase::Resetting | Phase::Undoing | Phase::Aborting), ..)
+                if is_done || waited > FINAL_PATIENCE =>
+            {
+                release.phase = if phase == Phase::Aborting { Phase::Degraded } else { Phase::Healthy };
+                self.runner = None;
+            }
+            _ => {}
+        }
+    }
+
+    fn step(&mut self, plan: &Plan, has_arrived: bool, now: Moment) {
+        let release = &mut self.release;
+        match Record::objection(release.records()) {
+            Some((Verdict::Inconclusive, cause)) => release.held = Some(cause),
+            Some((_, cause)) => return self.fail(&cause, now),
+            None => {}
+        }
+        let Some(arrived) = release.arrived.or(has_arrived.then_some(now)) else { return };
+        release.arrived = Some(arrived);
+        let start = |metrics: &[Metric]| metrics.iter().map(|metric| Record::new(metric, now)).collect();
+        if release.background.is_empty() && release.step >= plan.background_from {
+            release.background = start(&plan.background);
+        }
+        if let Some(metrics) = plan.analyses.get(&release.step).filter(|_| release.analysis.is_empty()) {
+            release.analysis = start(metrics);
+        }
+        let is_done = match release.current() {
+            Some(Step::Weight(_) | Step::Route(_)) => true,
+            Some(Step::Pause(length)) => length.is_some_and(|length| Some(now.since(arrived)) >= length.positive()),
+            Some(Step::Analysis(_)) => release.analysis.iter().all(|record| record.outcome.is_some()),
+            // A background analysis that has seen nothing has not passed.
+            None => release.background.iter().all(Record::has_seen_data),
+        };
+        if is_done && release.held.is_none() {
+            self.next_step(now);
+        }
+    }
+
+    fn next_step(&mut self, now: Moment) {
+        let release = &mut self.release;
+        release.analysis.clear();
+        if release.current().is_some() {
+            release.step += 1;
+            self.enter(Phase::Stepping, now);
+        } else {
+            self.enter(Phase::Switching, now);
+        }
+    }
+
+    fn enter(&mut self, phase: Phase, now: Moment) {
+        let release = &mut self.release;
+        (release.phase, release.entered, release.arrived, release.waiting) = (phase, now, None, None);
+        release.held.take_if(|_| phase != Phase::Stepping);
+    }
+
+    pub fn fail(&mut self, cause: &str, now: Moment) {
+        (self.release.reason, self.canary_is_parked) = (cause.into(), true);
+        self.enter(Phase::Aborting, now);
+    }
+
+    /// The measurements that should be taken now.
+    pub fn due<'p>(&self, plan: &'p Plan, now: Moment) -> Vec<(Ticket, &'p Metric)> {
+        let release = &self.release;
+        let analyses = [(Some(release.step), &release.analysis), (None, &release.background)];
+        let records = analyses.into_iter().filter(|_| release.phase == Phase::Stepping).flat_map(|(step, records)| {
+            records.iter().enumerate().map(move |(index, it)| (Ticket { step, index, started: it.started }, it))
+        });
+        let due = |(ticket, record): (Ticket, &Record)| {
+            ticket.metric(plan).filter(|metric| record.is_due(metric, now)).map(|metric| (ticket, metric))
+        };
+        records.filter_map(due).collect()
+    }
+
+    pub fn record(&mut self, plan: &Plan, ticket: Ticket, answer: &Result<Data, String>, now: Moment) {
+        if let Some((_, metric)) = self.due(plan, now).into_iter().find(|(due, _)| *due == ticket) {
+            let records = if ticket.step.is_some() { &mut self.release.analysis } else { &mut self.release.background };
+            records[ticket.index].add(metric, metric.judge(answer, now));
+        }
+    }
+
+    /// Time in which nobody watched the canary does not count towards a pause or a deadline.
+    pub fn take_over(&mut self, runner: Lease, now: Moment) {
+        let (unwatched, release) = (now.since(self.heartbeat), &mut self.release);
+        for moment in release.arrived.iter_mut().chain([&mut release.entered]) {
+            *moment = now.min(*moment + unwatched);
+        }
+        (self.runner, self.heartbeat) = (Some(runner), now);
+    }
+
+    /// Ends a hold, or else the current step.
+    pub fn promote(&mut self, now: Moment) -> Result<(), String> {
+        let release = &mut self.release;
+        let is_inconclusive = |record: &Record| !record.dry_run && record.outcome == Some(Verdict::Inconclusive);
+        match release.phase {
+            Phase::Stepping if release.held.take().is_some() && !release.analysis.iter().any(is_inconclusive) => {}
+            Phase::Stepping => self.next_step(now),
+            Phase::Starting => return Err("it has not reached its first step; try again in a moment".into()),
+            Phase::Switching | Phase::Adopting | Phase::Resetting => {}
+            Phase::Undoing | Phase::Healthy => return Err("no release is under way".into()),
+            Phase::Aborting | Phase::Degraded => {
+                return Err("it was aborted; `rollout start` tries again, and `promote --full` overrules that".into());
+            }
+        }
+        for record in self.release.background.iter_mut().filter(|record| is_inconclusive(record)) {
+            *record = Record { metric: std::mem::take(&mut record.metric), started: now, ..Record::default() };
+        }
+        Ok(())
+    }
+
+    /// Skips all steps and analyses, and overrules an abort.
+    pub fn promote_fully(&mut self, now: Moment) -> Result<(), String> {
+        match self.release.phase {
+            Phase::Starting => {}
+            Phase::Stepping => self.enter(Phase::Switching, now),
+            Phase::Aborting | Phase::Degraded => {
+                self.canary_is_parked = false;
+                self.enter(Phase::Starting, now);
+            }
+            _ => return self.promote(now),
+        }
+        (self.release.skips_steps, self.release.step) = (true, self.release.course.steps.len());
+        Ok(())
+    }
+
+    pub fn abort(&mut self, now: Moment) -> Result<(), String> {
+        match self.release.phase {
+            Phase::Starting | Phase::Stepping | Phase::Switching => self.fail("aborted by hand", now),
+            Phase::Aborting | Phase::Degraded => {}
+            _ => return Err("no release is under way; `rollout undo` brings back an earlier revision".into()),
+        }
+        Ok(())
+    }
+
+    /// The revision that an undo would bring back: by default the one before the current.
+    pub fn undo_target(&self, number: Option<u32>) -> Result<&Revision, String> {
+        if !self.is_over() {
+            return Err("a release is under way; `rollout abort` ends it".into());
+        }
+        let Some(number) = number else { return self.history.last().ok_or("there is no earlier revision".into()) };
+        let mut all = self.history.iter().chain([&self.revision]);
+        all.find(|revision| revision.number == number)
+            .ok_or_else(|| format!("there is no revision {number}; `rollout history` lists them"))
+    }
+
+    /// `canary_is_stable` says whether the canary's subset selects the revision that is being left.
+    pub fn undo(&mut self, target: Revision, canary_is_stable: bool, now: Moment) {
+        if self.sides.are_subsets {
+            if canary_is_stable && !self.canary_is_parked {
+                self.release.canary.clone_from(&self.revision.selects);
+            }
+            self.canary_is_parked = canary_is_stable;
+        } else if target.selects == self.sides.canary {
+            self.canary_is_parked = false;
+        } else {
+            self.sides.stable.clone_from(&target.selects);
+        }
+        self.revise(target.selects, format!("undone to revision {}", target.number), now);
+        self.enter(Phase::Undoing, now);
+    }
+}
+
+impl Ticket {
+    fn metric(self, plan: &Plan) -> Option<&Metric> {
+        self.step.map_or(Some(&plan.background), |step| plan.analyses.get(&step))?.get(self.index)
+    }
+}

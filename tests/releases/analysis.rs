@@ -1,0 +1,97 @@
+//! What the runner makes of measurements.
+
+use crate::*;
+
+#[tokio::test]
+async fn a_background_failure_ends_an_open_pause_and_sends_everything_back() {
+    let world = World::new();
+    let (release, proxy) = (world.measured_release("interval: 100ms, failureLimit: 2"), world.proxy().await);
+    let runner = release.watched_steps("{setWeight: 50}, {pause: {}}").spawn("");
+    goes_to(&proxy, anyone, &["api-1", "api-2"]).await;
+    runner.logs("errors Successful [0]").await;
+    world.reports(&["0.3333333"]);
+    assert_eq!(runner.exited().await.code(), Some(1));
+    assert!(runner.log().contains("errors failed 3 times, last with [0.3333]"), "{}", runner.log());
+    goes_to(&proxy, anyone, &["api-1"]).await;
+    assert_eq!(release.run("get --watch").await.code, Some(1));
+}
+
+#[tokio::test]
+async fn a_step_takes_its_count_of_measurements() {
+    let world = World::new();
+    let release = world.measured_release("interval: 50ms, count: 3");
+    let output = release.steps(&format!("{{setWeight: 20}}, {{{}}}", Release::CHECK)).start("").await;
+    assert_eq!(output.stderr.matches("errors Successful").count(), 3, "{output:?}");
+    output.success();
+    assert_eq!(world.prometheus.requests(), 1 + 3, "one before the start");
+    assert_eq!(world.prometheus.last().target, "/api/v1/query?query=errors");
+}
+
+#[tokio::test]
+async fn nan_holds_the_release_for_a_person_where_argo_would_pass_it() {
+    let world = World::new();
+    world.reports(&["NaN"]);
+    let release = world.release();
+    release.metric(world.prometheus.address, "errors", "failureCondition: 'result[0] > 0.05'");
+    let runner = release.steps(&format!("{{{}}}, {{pause: {{}}}}", Release::CHECK)).spawn("");
+    release.pauses_at(1).await;
+    runner.logs("errors is inconclusive, last with [NaN]").await;
+    release.run("promote").await.success();
+    release.pauses_at(2).await;
+}
+
+#[tokio::test]
+async fn a_background_analysis_that_has_seen_no_data_does_not_let_the_release_end() {
+    let world = World::new();
+    world.reports(&[]);
+    let release = world.measured_release("interval: 100ms, consecutiveErrorLimit: 1");
+    let output = release.watched_steps("{setWeight: 20}").start("").await;
+    assert!(output.stderr.contains("wait for the background analysis to have data"), "{output:?}");
+    output.assert_refused("could not be measured 2 times: []: the query gave no data");
+}
+
+#[tokio::test]
+async fn arguments_headers_and_ranges_reach_prometheus_and_secrets_stay_out_of_sight() {
+    let world = World::new();
+    world
+        .answers(json!({"resultType": "matrix", "result": [{"values": [[1, "1"], [2, "2"]]}, {"values": [[1, "3"]]}]}));
+    let release = world.release();
+    let args = "args: [{name: side, valueFrom: {podTemplateHashValue: Latest}}, \
+        {name: app, valueFrom: {fieldRef: {fieldPath: metadata.name}}}]";
+    release.steps(&format!("{{analysis: {{templates: [{{templateName: range, clusterScope: true}}], {args}}}}}"));
+    let template = format!(
+        r#"
+kind: ClusterAnalysisTemplate
+metadata: {{name: range}}
+spec:
+  args: [{{name: side}}, {{name: app}}, {{name: most, value: 1}}, {{name: token, valueFrom: {{secretKeyRef: {{name: s, key: k}}}}}}]
+  dryRun: [{{metricName: trial.*}}]
+  metrics:
+  - name: range
+    successCondition: "len(result) == 3 && all(result, # <= {{{{ args.most }}}})"
+    provider:
+      prometheus: &prometheus
+        address: http://{}/prefix/
+        query: "{{{{args.app}}}}_{{{{args.side}}}}"
+        headers: [{{key: Authorization, value: "Bearer {{{{args.token}}}}"}}]
+        rangeQuery: {{start: 'now() - duration("5m")', end: now(), step: 1m}}
+  - {{name: trial-run, successCondition: "false", provider: {{prometheus: *prometheus}}}}
+"#,
+        world.prometheus.address
+    );
+    world.mesh.write("range.yaml", &template);
+    release.start("range.yaml").await.assert_refused("pass --arg token=env:VARIABLE");
+    let mut command =
+        world.mesh.command("rollout start rollout.yaml range.yaml --arg token=env:T --arg most=3 --config config");
+    command.env("T", "hush-hush");
+    let output = run(command).await;
+    assert!(
+        output.stderr.contains("range Successful [1, 2, 3]") && output.stderr.contains("(dry run) Failed"),
+        "{output:?}"
+    );
+    assert!(!format!("{output:?}{:?}", world.files()).contains("hush-hush"));
+    output.success();
+    let seen = world.prometheus.last();
+    assert!(seen.target.starts_with("/prefix/api/v1/query_range?query=api%5Fv2&start="), "{seen:?}");
+    assert!(seen.target.ends_with("&step=60") && seen.header("authorization") == "Bearer hush-hush");
+}
