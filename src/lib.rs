@@ -26,7 +26,11 @@ pub mod telemetry;
 pub mod wire;
 
 // Running: sources publish to `live`, and the proxy reads it.
+pub mod capture;
 pub mod checks;
+#[cfg(feature = "kubernetes")]
+pub mod controller;
+pub mod feed;
 pub mod live;
 pub mod proxy;
 pub mod rollout;

@@ -1,10 +1,12 @@
 //! The meeting point of a running process: sources publish here, and the proxy and the admin listener read.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
 use arc_swap::ArcSwapOption;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::routing::{HealthBoard, Table};
 use crate::wire::tls::Credentials;
@@ -20,6 +22,14 @@ pub struct Live {
     pub checks_changed: Signal,
     /// Raised on SIGHUP: read everything again.
     pub reload: Signal,
+    pub dialled: Dialled,
+}
+
+/// Addresses that the application has dialled and the table does not know, on their way to the source.
+#[derive(Default)]
+pub struct Dialled {
+    waiting: Mutex<BTreeSet<IpAddr>>,
+    arrived: Notify,
 }
 
 /// A value that is replaced whole and read without a lock.
@@ -55,6 +65,24 @@ impl<T> Published<T> {
 impl<T> Default for Published<T> {
     fn default() -> Self {
         Self { current: ArcSwapOption::empty(), published_at: watch::Sender::new(SystemTime::UNIX_EPOCH) }
+    }
+}
+
+impl Dialled {
+    /// Past this many, the source is away, and a connection that still waits will ask again.
+    const MAX_WAITING: usize = 1024;
+
+    pub fn ask(&self, address: IpAddr) {
+        let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+        if waiting.len() < Self::MAX_WAITING && waiting.insert(address) {
+            self.arrived.notify_one();
+        }
+    }
+
+    /// Loses nothing if it is cancelled.
+    pub async fn next(&self) -> BTreeSet<IpAddr> {
+        self.arrived.notified().await;
+        std::mem::take(&mut self.waiting.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 

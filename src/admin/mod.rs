@@ -1,6 +1,7 @@
 //! The admin listener. It is read-only, and shows no key or token.
 
 mod dashboard;
+mod pod;
 mod recall;
 mod scrape;
 
@@ -38,6 +39,10 @@ pub enum Scope {
     Everything,
     /// `/ready` and `/metrics`, which are safe to open to a cluster.
     Probes,
+    /// In a pod: the application's probes.
+    Hooks(&'static crate::capture::hooks::Hooks),
+    /// In a pod, on loopback: the start of a drain.
+    Lifecycle,
 }
 
 pub struct Admin {
@@ -84,6 +89,11 @@ impl Admin {
 
     async fn reply(&self, request: Request<Incoming>, scope: Scope) -> Reply {
         let (proxy, is_read) = (&*self.proxy, matches!(*request.method(), Method::GET | Method::HEAD));
+        match scope {
+            Scope::Hooks(hooks) => return pod::hook(hooks, &request).await,
+            Scope::Lifecycle => return pod::lifecycle(proxy, request.uri().path()),
+            Scope::Everything | Scope::Probes => {}
+        }
         if scope == Scope::Everything && !is_addressed_directly(&request) {
             let why = "the Host must be localhost or an IP address; --probes opens /ready and /metrics to any";
             return text(StatusCode::FORBIDDEN, why);

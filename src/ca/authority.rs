@@ -104,6 +104,16 @@ impl Authority {
         Ok(params.signed_by(&public_key, &self.issuer)?.pem())
     }
 
+    /// A certificate for an HTTPS server, which lasts as long as the root.
+    pub fn issue_for_host(&self, host: &str) -> Result<Credentials> {
+        let (key, mut params) = (new_key()?, params(host, MAX_LIFETIME)?);
+        params.not_after = self.not_after;
+        params.subject_alt_names = vec![SanType::DnsName(host.try_into()?)];
+        params.use_authority_key_identifier_extension = true;
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        Ok(Credentials { certificate: params.signed_by(&key, &self.issuer)?.pem(), key: key.serialize_pem() })
+    }
+
     /// Whether the leaf bears this root's signature, expired or not.
     pub fn has_signed(&self, leaf: &Leaf) -> bool {
         let (Ok(leaf), Ok(root)) = (parse(leaf.der()), parse(&self.root)) else { return false };

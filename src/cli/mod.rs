@@ -5,7 +5,10 @@ mod consul;
 mod demo;
 mod gateway;
 mod inspect;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 mod local;
+mod pod;
 mod rollout;
 mod run;
 mod sidecar;
@@ -27,13 +30,18 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Demo(demo::Command),
-    Sidecar(sidecar::Command),
+    Sidecar(Box<sidecar::Command>),
     Local(local::Command),
     Gateway(gateway::Command),
     #[command(flatten)]
     Inspect(inspect::Command),
     Ca(ca::Command),
     Rollout(rollout::Command),
+    #[cfg(feature = "kubernetes")]
+    #[command(flatten)]
+    Kubernetes(kubernetes::Command),
+    #[command(flatten)]
+    Pod(pod::Command),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(pointsman completions bash)")]
     Completions {
@@ -50,6 +58,9 @@ pub fn main() -> ExitCode {
         Command::Inspect(command) => command.run(),
         Command::Ca(command) => command.run(),
         Command::Rollout(command) => command.run(),
+        #[cfg(feature = "kubernetes")]
+        Command::Kubernetes(command) => command.run(),
+        Command::Pod(command) => command.run(),
         Command::Completions { shell } => print_completions(shell),
     };
     outcome.unwrap_or_else(|error| {

@@ -33,6 +33,8 @@ pub struct ProxyFlags {
     /// A second listener with only /ready and /metrics, to open to a cluster
     #[arg(long, value_name = "ADDR", env = "POINTSMAN_PROBES", value_parser = socket_address)]
     probes: Option<SocketAddr>,
+    #[arg(skip)]
+    pub more_listeners: Vec<(SocketAddr, Scope)>,
     /// Connections accepted at once, and streams on one link [default: what the limit on open files allows]
     #[arg(long, value_name = "N", env = "POINTSMAN_MAX_CONNECTIONS")]
     max_connections: Option<u32>,
@@ -114,6 +116,9 @@ impl ProxyFlags {
         tracing::info!("admin on http://{}/", listener.local_addr()?);
         let admin = Admin::start(proxy.clone());
         tokio::spawn(admin.clone().serve(listener, Scope::Everything));
+        for (address, scope) in &self.more_listeners {
+            tokio::spawn(admin.clone().serve(bind(*address, "the sidecar").await?, *scope));
+        }
         if let Some(address) = self.probes {
             tokio::spawn(admin.serve(bind(address, "--probes").await?, Scope::Probes));
         }
@@ -179,7 +184,7 @@ pub fn socket_address(text: &str) -> io::Result<SocketAddr> {
 }
 
 /// Takes all the open files that we are allowed, and returns how many that is.
-fn raise_file_limit() -> u32 {
+pub fn raise_file_limit() -> u32 {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     // If this is refused, the present limit serves.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use super::consul::ConsulFlags;
+use super::pod::PodFlags;
 use super::run::{Kind, ProxyFlags};
 use crate::compile::{Options, Purpose};
 use crate::live::Live;
@@ -19,8 +20,9 @@ use crate::source::{consul, files};
   pointsman sidecar --for web-1 --consul 127.0.0.1:8500")]
 pub struct Command {
     /// The id of the instance, as in its service definition
-    #[arg(long = "for", value_name = "ID", env = "POINTSMAN_FOR")]
-    id: String,
+    #[arg(long = "for", value_name = "ID", env = "POINTSMAN_FOR", required_unless_present = "controller")]
+    #[arg(conflicts_with = "controller")]
+    id: Option<String>,
     /// Files or folders with config entries and service definitions
     #[arg(long, value_name = "PATH", env = "POINTSMAN_CONFIG", num_args = 1..)]
     config: Vec<PathBuf>,
@@ -35,11 +37,16 @@ pub struct Command {
     default_intention: String,
     #[command(flatten)]
     proxy: ProxyFlags,
+    #[command(flatten)]
+    pod: PodFlags,
 }
 
 impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let mut options = Options::new(Purpose::Sidecar { id: self.id });
+        if let Some(controller) = self.pod.feed.controller()? {
+            return self.pod.run(controller, self.proxy);
+        }
+        let mut options = Options::new(Purpose::Sidecar { id: self.id.unwrap_or_default() });
         options.default_intention = if self.default_intention == "deny" { Action::Deny } else { Action::Allow };
         let agent = self.consul.api(&self.config)?;
         self.proxy.run(Kind::Sidecar, async |live: &Arc<Live>| match agent {

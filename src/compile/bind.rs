@@ -159,6 +159,7 @@ fn endpoint(instance: &Instance, address: Address, with_checks: bool) -> Endpoin
             model::Status::Warning => Status::Warning,
             model::Status::Critical => Status::Critical,
         },
+        app_port: instance.service.ports.first().map_or(0, |own| own.port),
         passing_weight: instance.service.passing_weight(),
         warning_weight: instance.service.warning_weight(),
         // The checks of a sidecar say nothing of an application that is dialled directly.

@@ -13,6 +13,7 @@ mod needs;
 mod pass;
 mod plan;
 mod sidecar;
+mod survey;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ pub use check::check;
 pub use gateway::{GatewayPurpose, gateways, statuses};
 pub use needs::{Need, Start};
 pub use pass::unknown_service;
+pub use survey::{Closure, Survey};
 
 use crate::address::Address;
 use crate::identity::{DEFAULT_DATACENTER, ServiceName};
@@ -43,6 +45,8 @@ pub struct Options {
 
 #[derive(Clone, Debug)]
 pub enum Purpose {
+    /// Only the chain for one upstream of `caller`.
+    Upstream { caller: ServiceName, upstream: Box<crate::model::Upstream> },
     /// The sidecar of the instance with this id.
     Sidecar { id: String },
     /// Plain text to the instances' own ports: of one service, or of whichever `Host` names.

@@ -52,6 +52,7 @@ impl Pass<'_> {
         let mut pass =
             Pass { options, entries, catalog, resources, before, after: Memory::default(), diagnostics: Vec::new() };
         let table = match &options.purpose {
+            Purpose::Upstream { caller, upstream } => Some(pass.lone_upstream(caller, upstream)),
             Purpose::Sidecar { id } => pass.sidecar(id),
             Purpose::Local { listen, service } => Some(pass.local(listen, service.as_ref())),
             Purpose::Gateway(purpose) => Some(pass.gateway(purpose)),
@@ -230,7 +231,7 @@ pub fn is_same(old: &Table, new: &Table) -> bool {
                     edge.sites.iter().flat_map(|site| &site.certificates).map(|key| Arc::as_ptr(key).cast());
                 certificates.chain(listener.role.chains().map(|chain| Arc::as_ptr(chain).cast())).collect()
             }
-            Role::ByHost => Vec::new(),
+            Role::ByHost | Role::Captured { .. } => Vec::new(),
         });
         let chains = table.chains.values().map(|chain| Arc::as_ptr(chain).cast());
         listened.chain(chains).chain(table.callee_access.values().map(|access| Arc::as_ptr(access).cast()))

@@ -9,12 +9,14 @@ use super::catalog::{Member, registered_settings};
 use super::check::permissions_without_http;
 use super::digest;
 use super::entries::{Found, mesh_wide};
-use super::lower::{ProxySettings, is_foreign};
+use super::lower::{self, ProxySettings, is_foreign};
 use super::pass::Pass;
 use super::plan::plan;
 use crate::address::Address;
 use crate::identity::ServiceName;
-use crate::model::{Code, Diagnostic, ExposedPath, Instance, Kind, LOOPBACK, Mesh, Proxy, Upstream, or, referenced};
+use crate::model::{
+    AppPort, Code, Diagnostic, ExposedPath, Instance, Kind, LOOPBACK, Mesh, Proxy, Upstream, or, referenced,
+};
 use crate::routing::*;
 
 /// The side of a sidecar that faces its own application.
@@ -48,6 +50,14 @@ impl Pass<'_> {
         self.add_callee_access(&mut table);
         self.report_clashes(&instance, &mut table);
         Some(table)
+    }
+
+    pub fn lone_upstream(&mut self, caller: &ServiceName, upstream: &Upstream) -> Table {
+        let (mut instance, mut table) = (Instance::default(), Table::default());
+        (instance.service.namespace, instance.service.name) = (caller.namespace.to_string(), caller.name.to_string());
+        // Any port will do, since the listener is dropped.
+        self.add_upstream(&instance, &Upstream { local_bind_port: 1, ..upstream.clone() }, &mut table);
+        Table { listeners: Vec::new(), ..table }
     }
 
     fn own_instance(&mut self, id: &str) -> Option<Member> {
@@ -138,20 +148,27 @@ impl Application<'_> {
         let (instance, settings) = (self.instance, self.settings);
         let protocol = settings.protocol.unwrap_or_default();
         let checks = instance.check_definitions().filter_map(check).collect::<Vec<_>>();
-        let endpoint =
-            self.address().map(|address| Endpoint { checks, ..Endpoint::new(&instance.service.id, address) });
+        let endpoint = |address| Endpoint { checks: checks.clone(), ..Endpoint::new(&instance.service.id, address) };
         let is_sanitized = mesh.is_some_and(|mesh| mesh.http.sanitize_x_forwarded_client_cert);
-        let service = LocalService {
+        let service = |address: Option<Address>, protocol| LocalService {
             name: instance.service_name(),
             protocol,
-            route: self.route(endpoint, protocol),
-            access,
+            route: self.route(address.map(endpoint), protocol),
+            access: access.clone(),
             normalization: mesh.map(|mesh| mesh.lowered.normalization).unwrap_or_default(),
             rate_limits: settings.rate_limits.clone(),
             max_connections: settings.max_connections.filter(|limit| *limit > 0),
             max_head_bytes: settings.max_head_kb.filter(|limit| *limit > 0).map(|limit| limit as usize * 1024),
             forward_identity: matches!(protocol, Protocol::Http | Protocol::Http2) && !is_sanitized,
             forward_address: settings.forward_address,
+        };
+        let on_port = |own: &AppPort| {
+            let protocol = lower::protocol(&own.protocol, &mut lower::Report::default()).unwrap_or(protocol);
+            Arc::new(service(Some(Address::new(self.host(), own.port)), protocol))
+        };
+        let services = match &instance.service.ports[..] {
+            [] => vec![Arc::new(service(self.address(), protocol))],
+            ports => ports.iter().map(on_port).collect(),
         };
         let (host, port) = instance.mesh_address().unwrap_or_default();
         let host = settings.bind_address.as_deref().unwrap_or(host);
@@ -164,7 +181,7 @@ impl Application<'_> {
             let chain = Chain::new(instance.service_name(), routes[0].legs[0].primary.protocol, routes);
             Listener { address: Address::new(host, port), role: Role::Exposed(Arc::new(chain)) }
         });
-        [Listener { address, role: Role::Inbound(vec![Arc::new(service)]) }].into_iter().chain(exposed).collect()
+        [Listener { address, role: Role::Inbound(services) }].into_iter().chain(exposed).collect()
     }
 
     fn host(&self) -> &str {

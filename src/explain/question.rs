@@ -130,6 +130,6 @@ fn entrance(listener: &Listener) -> Option<Entrance<'_>> {
     match &listener.role {
         Role::Upstream(chain) | Role::Exposed(chain) => Some(Entrance::Chain(chain)),
         Role::Inbound(services) => services.first().map(|own| Entrance::Inbound(own)),
-        Role::ByHost | Role::Edge(_) => None,
+        Role::ByHost | Role::Captured { .. } | Role::Edge(_) => None,
     }
 }

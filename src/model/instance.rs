@@ -53,6 +53,9 @@ records! { "snake_case";
         pub kind: String,
         pub address: String,
         pub port: u16,
+        /// In a pod, the ports behind its one sidecar, of which a caller names one. No definition has them.
+        #[serde(skip_deserializing)]
+        pub ports: Vec<AppPort>,
         pub socket_path: String,
         pub tags: Vec<String>,
         pub meta: Labels,
@@ -64,6 +67,12 @@ records! { "snake_case";
         pub checks: Vec<CheckDefinition>,
         pub connect: Connect,
         pub proxy: Option<Box<Proxy>>,
+    }
+
+    pub struct AppPort {
+        pub port: u16,
+        /// Empty for the service's own.
+        pub protocol: String,
     }
 
     pub struct TaggedAddress {

@@ -9,10 +9,12 @@ use super::Diagnostic;
 use crate::identity::ServiceName;
 
 /// A value with its place, and with what was found wrong while reading it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Declared<T> {
     pub value: T,
+    #[serde(skip)]
     pub origin: Origin,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub diagnostics: Vec<Diagnostic>,
 }
 

@@ -7,6 +7,7 @@
 
 mod access;
 mod balance;
+mod capture;
 mod cors;
 mod edge;
 mod edits;
@@ -24,6 +25,7 @@ mod target;
 
 pub use access::{Access, Action, Decision, Intention, Permission};
 pub use balance::{Balancer, Balancing, Candidate};
+pub use capture::{Capture, Destination, Way};
 pub use cors::Cors;
 pub use edge::{Edge, Hostname, Site};
 pub use edits::{EditContext, HeaderEdits, InvalidEdit, Template};

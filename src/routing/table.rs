@@ -21,6 +21,7 @@ pub struct Table {
     /// The service that this proxy calls as.
     pub caller: Option<ServiceName>,
     pub tls: TlsPolicy,
+    pub capture: super::Capture,
     /// `None` unless ProxyDefaults enables them.
     pub access_logs: Option<AccessLogs>,
 }
@@ -33,6 +34,8 @@ pub struct Listener {
 
 #[derive(Clone, Debug)]
 pub enum Role {
+    /// Whatever a pod's rules turn aside. [`Table::capture`] says what becomes of it.
+    Captured { inbound: bool },
     /// Plain text from the application to one upstream.
     Upstream(Arc<Chain>),
     /// Plain HTTP from anyone to the application's exposed paths. The chain has no catch-all.
@@ -86,7 +89,8 @@ impl Role {
 
 impl Table {
     pub fn role(&self, address: &Address) -> Option<&Role> {
-        self.listeners.iter().find(|listener| listener.address == *address).map(|listener| &listener.role)
+        let captured = || if let Address::Ip(meant) = address { self.capture.way(*meant)?.role() } else { None };
+        self.listeners.iter().find(|listener| listener.address == *address).map(|found| &found.role).or_else(captured)
     }
 
     /// The chain for a host name such as `my-app`, `my-app.shop.svc.cluster.local` or `my-app.service.consul`.
@@ -96,7 +100,8 @@ impl Table {
             let (name, second) = (labels.next()?, labels.next());
             let whole = || self.chains.get(&hostname.into());
             let in_namespace = || self.chains.get(&ServiceName::new(second?, name));
-            whole().or_else(in_namespace).or_else(|| self.chains.get(&name.into()))
+            let beside_caller = || self.chains.get(&ServiceName::new(&self.caller.as_ref()?.namespace, hostname));
+            beside_caller().or_else(whole).or_else(in_namespace).or_else(|| self.chains.get(&name.into()))
         };
         find(hostname).or_else(|| find(&hostname.to_ascii_lowercase()))
     }
@@ -111,7 +116,8 @@ impl Table {
     /// Every target that a request can reach, some more than once.
     pub fn targets(&self) -> impl Iterator<Item = &Arc<Target>> {
         let own_chains = self.listeners.iter().flat_map(|listener| listener.role.chains());
-        let chained = self.chains.values().chain(own_chains).flat_map(|chain| chain.targets());
+        let chained =
+            self.chains.values().chain(own_chains).chain(self.capture.chains()).flat_map(|chain| chain.targets());
         chained.chain(self.local_services().flat_map(|service| service.route.targets()))
     }
 }

@@ -4,4 +4,6 @@ pub mod certs;
 pub mod consul;
 pub mod expiry;
 pub mod files;
+pub mod pod;
+mod publisher;
 mod watch;

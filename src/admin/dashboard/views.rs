@@ -35,7 +35,7 @@ pub fn of(table: &Table) -> Vec<View<'_>> {
             }
             Role::Inbound(services) => others.extend(services.iter().map(|own| View::of_own(own, address))),
             Role::Edge(edge) => sites.extend(edge.sites.iter().map(|site| View::of_site(edge, site, address))),
-            Role::ByHost => {}
+            Role::ByHost | Role::Captured { .. } => {}
         }
     }
     let listened: BTreeSet<_> = upstreams.iter().filter_map(|view| view.chain).map(|chain| &chain.service).collect();

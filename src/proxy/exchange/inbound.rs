@@ -9,7 +9,7 @@ use tokio::task::spawn_local;
 use super::{Exchange, supply_host};
 use crate::address::Address;
 use crate::message::{Fault, Head, Known, Reason};
-use crate::proxy::serve::{MeshCaller, Origin, serve_http};
+use crate::proxy::serve::{MeshCaller, Origin, serve_http_on};
 use crate::proxy::trust;
 use crate::routing::{LocalService, Normalized, Role, Status, Table};
 use crate::wire::http1::{self, PROXY_LINE, Side};
@@ -41,7 +41,7 @@ impl Exchange<'_> {
             return Err(trust::expired());
         }
         if request.is_tcp() && service.protocol.is_http() {
-            return Box::pin(self.serve_http_in_tunnel(request)).await;
+            return Box::pin(self.serve_http_in_tunnel(request, port)).await;
         }
         if service.protocol.is_http() && service.normalization.apply(request)? == Normalized::Redirect {
             return Box::pin(self.redirect_to_normal_form(request)).await;
@@ -65,9 +65,9 @@ impl Exchange<'_> {
     }
 
     /// The caller takes an HTTP service for TCP. What it sends is read as HTTP all the same, so that intentions hold.
-    async fn serve_http_in_tunnel(&mut self, request: &Head) -> Result<(), Fault> {
+    async fn serve_http_in_tunnel(&mut self, request: &Head, port: u16) -> Result<(), Fault> {
         let (ours, theirs) = Socket::pair().map_err(|error| Reason::Overloaded.because(error))?;
-        spawn_local(serve_http(self.origin.clone(), Transport::Plain(theirs)));
+        spawn_local(serve_http_on(port, self.origin.clone(), Transport::Plain(theirs)));
         let mut inner = http1::Connection::new(Transport::Plain(ours), Side::Client);
         inner.send_head(request);
         self.relay.begin(request, &Default::default());

@@ -90,7 +90,7 @@ impl<'a> Exchange<'a> {
                 site.chain.clone()
             }
             Some(Role::ByHost) => chain_for_host(&table, request)?.clone(),
-            None => {
+            None | Some(Role::Captured { .. }) => {
                 self.relay.caller.close_after_response();
                 return Err(Reason::NoRoute.because("this listener has been removed"));
             }

@@ -18,18 +18,24 @@ use crate::wire::{Pipe, Transport, http2};
 const MAX_STREAMS: u32 = 4096;
 const MAX_OUTSIDER_STREAMS: u32 = 256;
 
+pub fn serve_http(origin: Rc<Origin>, transport: Transport) -> impl Future<Output = ()> {
+    serve_http_on(0, origin, transport)
+}
+
+/// `port` is the application's port that the requests are for, or 0.
+///
 /// An idle connection holds only this future, so whatever is large in it is boxed while it runs.
-pub async fn serve_http(origin: Rc<Origin>, transport: Transport) {
+pub async fn serve_http_on(port: u16, origin: Rc<Origin>, transport: Transport) {
     let mut connection = http1::Connection::new(transport, Side::Server);
     let mut retired = pin!(origin.retired(Phase::Closing));
     let mut is_first = true;
     while let Some(next) = next_request(&origin, &mut connection, retired.as_mut(), std::mem::take(&mut is_first)).await
     {
         match next {
-            Next::Request(request) => Box::pin(exchange::run(&origin, &mut connection, *request, 0)).await,
+            Next::Request(request) => Box::pin(exchange::run(&origin, &mut connection, *request, port)).await,
             Next::Http2 => {
                 let (transport, input) = connection.into_transport();
-                return Box::pin(serve_http2(origin.clone(), transport, input)).await;
+                return Box::pin(serve_http2(origin.clone(), transport, input, port)).await;
             }
         }
         if !connection.restart() && !Box::pin(connection.wind_up()).await {
@@ -79,14 +85,14 @@ fn next_request(
     })
 }
 
-async fn serve_http2(origin: Rc<Origin>, transport: Transport, input: BytesMut) {
+async fn serve_http2(origin: Rc<Origin>, transport: Transport, input: BytesMut, port: u16) {
     let patience = origin.worker.proxy.options.head_timeout;
     let max_streams = if origin.outsider.is_some() { MAX_OUTSIDER_STREAMS } else { MAX_STREAMS };
     let handshake = timeout(patience, http2::Server::handshake(transport, input, max_streams));
     let Ok(Some(server)) = handshake.await else { return };
     let on_request = |mut stream: http2::Stream, request| {
         let origin = origin.clone();
-        spawn_local(async move { exchange::run(&origin, &mut stream, request, 0).await });
+        spawn_local(async move { exchange::run(&origin, &mut stream, request, port).await });
     };
     let serve = server.serve(origin.retired(Phase::Draining), on_request);
     match &origin.outsider {

@@ -1,5 +1,6 @@
 //! Serves one accepted connection in the protocol that its listener and its caller call for.
 
+mod captured;
 mod edge;
 mod http;
 mod mesh;
@@ -10,7 +11,7 @@ use std::rc::Rc;
 use tokio::task::spawn_local;
 
 pub use edge::Outsider;
-pub use http::serve_http;
+pub use http::{serve_http, serve_http_on};
 pub use origin::{MeshCaller, Origin};
 
 use super::exchange;
@@ -23,6 +24,9 @@ use crate::wire::{Socket, Transport, http1};
 pub fn spawn(worker: &Rc<Worker>, socket: Socket, arrival: Arrival) {
     let Ok(table) = worker.table() else { return };
     let Some(role) = table.role(&arrival.listener) else { return };
+    if let Role::Captured { inbound } = role {
+        return drop(spawn_local(captured::serve(worker.clone(), socket, arrival, *inbound)));
+    }
     let origin = Origin::new(worker.clone(), arrival, role);
     match role {
         Role::Inbound(_) => drop(spawn_local(mesh::serve(origin, socket))),
@@ -38,7 +42,7 @@ pub fn speaks_plain_http(role: &Role) -> bool {
         Role::Upstream(chain) => chain.protocol.is_http(),
         Role::Exposed(_) | Role::ByHost => true,
         Role::Edge(edge) => !edge.front.is_tls,
-        Role::Inbound(_) => false,
+        Role::Inbound(_) | Role::Captured { .. } => false,
     }
 }
 

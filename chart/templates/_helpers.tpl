@@ -1,0 +1,21 @@
+{{/* The names are fixed: a cluster has one mesh, and sidecars find the controller by its name. */}}
+{{- define "pointsman.metadata" -}}
+name: pointsman
+labels:
+  {{- include "pointsman.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "pointsman.selector" -}}
+app.kubernetes.io/name: pointsman
+app.kubernetes.io/component: controller
+{{- end }}
+
+{{- define "pointsman.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{- define "pointsman.entries" -}}
+meshes proxydefaults servicedefaults serviceintentions serviceresolvers servicerouters servicesplitters
+{{- end }}

@@ -1,0 +1,102 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "pointsman.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  replicas: {{ .Values.controller.replicas }}
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+  selector:
+    matchLabels:
+      {{- include "pointsman.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "pointsman.selector" . | nindent 8 }}
+    spec:
+      serviceAccountName: pointsman
+      imagePullSecrets: {{ toJson .Values.controller.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.controller.nodeSelector }}
+      tolerations: {{ toJson .Values.controller.tolerations }}
+      {{- with .Values.controller.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "pointsman.selector" . | nindent 14 }}
+      containers:
+        - name: controller
+          image: {{ include "pointsman.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - controller
+            - --listen=$(POINTSMAN_POD_IP):8443
+            - {{ print "--namespace=" .Release.Namespace | quote }}
+            - {{ print "--image=" (include "pointsman.image" .) | quote }}
+            - {{ print "--image-pull-policy=" .Values.image.pullPolicy | quote }}
+            - {{ print "--default-intention=" .Values.defaultIntention | quote }}
+            - {{ print "--transparent-proxy=" .Values.transparentProxy | quote }}
+            - {{ print "--mesh-namespace=" .Values.meshNamespace | quote }}
+            - {{ print "--trust-domain=" .Values.trustDomain | quote }}
+            - {{ print "--datacenter=" .Values.datacenter | quote }}
+            - {{ print "--leaf-lifetime=" .Values.ca.leafLifetime | quote }}
+            - {{ print "--sidecar-resources=" (toJson .Values.sidecar.resources) | quote }}
+            - {{ print "--sidecar-env=" (toJson .Values.sidecar.env) | quote }}
+            - {{ print "--log-level=" .Values.controller.logLevel | quote }}
+            {{- range .Values.sharedNamespaces }}
+            - {{ print "--shared-namespaces=" . | quote }}
+            {{- end }}
+            {{- with .Values.ca.secretName }}
+            - {{ print "--ca-secret=" . | quote }}
+            {{- end }}
+          env:
+            - name: POINTSMAN_POD
+              valueFrom: { fieldRef: { fieldPath: metadata.name } }
+            - name: POINTSMAN_POD_IP
+              valueFrom: { fieldRef: { fieldPath: status.podIP } }
+          ports:
+            - { name: https, containerPort: 8443 }
+          # It listens only once it knows the whole cluster.
+          startupProbe:
+            httpGet: &ready { path: /ready, port: https, scheme: HTTPS }
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 600
+          readinessProbe: { httpGet: *ready, periodSeconds: 5, timeoutSeconds: 5 }
+          livenessProbe: { httpGet: *ready, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6 }
+          resources: {{ toJson .Values.controller.resources }}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+            seccompProfile: { type: RuntimeDefault }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "pointsman.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  selector:
+    {{- include "pointsman.selector" . | nindent 4 }}
+  ports:
+    - { name: https, port: 443, targetPort: https }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "pointsman.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      {{- include "pointsman.selector" . | nindent 6 }}

@@ -1,0 +1,73 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "pointsman.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "pointsman.metadata" . | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [namespaces, nodes, pods, services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list, watch]
+  {{- $entries := splitList " " (include "pointsman.entries" .) }}
+  - apiGroups: [consul.hashicorp.com]
+    resources: {{ toJson $entries }}
+    verbs: [list, watch]
+  - apiGroups: [consul.hashicorp.com]
+    resources: [{{ join "/status, " $entries }}/status]
+    verbs: [patch]
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [pointsman]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "pointsman.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [pointsman-serving, {{ .Values.ca.secretName | default "pointsman-ca" | quote }}]
+    verbs: [get]
+  # Kubernetes cannot limit a create to a name.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  # The last good chains.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [pointsman]
+    verbs: [get, update]
+{{- range $kind := list "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- include "pointsman.metadata" $ | nindent 2 }}
+  {{- if eq $kind "Role" }}
+  namespace: {{ $.Release.Namespace }}
+  {{- end }}
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: pointsman }
+subjects:
+  - { kind: ServiceAccount, name: pointsman, namespace: {{ $.Release.Namespace }} }
+{{- end }}

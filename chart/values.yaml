@@ -1,0 +1,39 @@
+# One image is the controller, the sidecar and the init container. docker/Dockerfile builds it.
+image:
+  repository: pointsman
+  # Empty for the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+
+# What happens to a caller that no intention names: allow or deny.
+defaultIntention: allow
+# Whether a pod's traffic is captured where neither the pod nor its namespace says.
+transparentProxy: true
+# Where ProxyDefaults, Mesh and mesh-wide intentions count, besides the controller's own namespace.
+meshNamespace: default
+# Namespaces that share one set of service names, as all do in Consul. Any of them can then act as any service of
+# the others. In the mesh they all go by the name of the first.
+sharedNamespaces: []
+trustDomain: cluster.local
+datacenter: dc1
+
+ca:
+  # A TLS Secret of your own in the controller's namespace. Empty makes a root, once, in the Secret pointsman-ca.
+  secretName: ""
+  leafLifetime: 72h
+
+sidecar:
+  resources:
+    requests: { cpu: 10m, memory: 16Mi }
+  # More variables for every sidecar, such as POINTSMAN_OTLP.
+  env: {}
+
+controller:
+  replicas: 2
+  logLevel: info
+  resources:
+    requests: { cpu: 100m, memory: 128Mi }
+  imagePullSecrets: []
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""

@@ -1,0 +1,1 @@
+../canary/resolver.yaml

@@ -1,0 +1,24 @@
+//! What a sidecar needs inside a pod: the rules that bring it the pod's traffic, and the answers to the kubelet.
+
+pub mod hooks;
+mod netlink;
+mod rules;
+
+pub use rules::Exemptions;
+
+/// The sidecar runs as this user, whose own connections are not captured.
+pub const SIDECAR_USER: u32 = 5995;
+/// Mutual TLS from other sidecars.
+pub const MESH_PORT: u16 = 20000;
+/// `/ready` and `/metrics`.
+pub const METRICS_PORT: u16 = 20200;
+/// The application's probes.
+pub const PROBE_PORT: u16 = 20300;
+/// On loopback: the calls that start a drain or wait for the sidecar.
+pub const LIFECYCLE_PORT: u16 = 20600;
+/// Where the application's own connections are sent.
+pub const OUTBOUND_PORT: u16 = 15001;
+/// Where plain text from elsewhere is sent.
+pub const INBOUND_PORT: u16 = 15006;
+/// The ports that take traffic from outside the pod as it is.
+pub const OPEN_PORTS: [u16; 3] = [MESH_PORT, METRICS_PORT, PROBE_PORT];

@@ -1,0 +1,161 @@
+//! The few nftables messages that capture needs, so that the image needs no other program.
+//!
+//! The numbers are those of `linux/netfilter/nf_tables.h` and `linux/netfilter/nfnetlink.h`.
+
+use std::io;
+
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, netlink, recv, send, socket};
+
+const REQUEST: u16 = 0x1;
+const ACKNOWLEDGE: u16 = 0x4;
+const CREATE: u16 = 0x400;
+const APPEND: u16 = 0x800;
+const NESTED: u16 = 0x8000;
+const NFTABLES: u16 = 10;
+const BATCH_BEGIN: u16 = 16;
+const BATCH_END: u16 = 17;
+const NEW_TABLE: u16 = 0;
+const DELETE_TABLE: u16 = 2;
+const NEW_CHAIN: u16 = 3;
+const NEW_RULE: u16 = 6;
+const FAMILY_INET: u8 = 1;
+const PRIORITY_DESTINATION_NAT: i32 = -100;
+const VERDICT_REGISTER: u32 = 0;
+const REGISTER: u32 = 1;
+const ACCEPT: u32 = 1;
+const HEADER_BYTES: usize = 16;
+
+#[derive(Clone, Copy)]
+pub enum Hook {
+    Prerouting = 0,
+    Output = 3,
+}
+
+/// Something about a packet.
+#[derive(Clone, Copy)]
+pub enum Field {
+    OutputInterface,
+    User,
+    Family,
+    Transport,
+    DestinationV4,
+    DestinationV6,
+    DestinationPort,
+}
+
+/// A list of expressions.
+#[derive(Default)]
+pub struct Rule(Vec<u8>);
+
+pub struct Batch {
+    table: &'static str,
+    messages: Vec<(u16, u16, Vec<u8>)>,
+}
+
+impl Rule {
+    pub fn when(self, field: Field, value: &[u8]) -> Self {
+        self.load(field).equals(value)
+    }
+
+    pub fn when_masked(self, field: Field, mask: &[u8], value: &[u8]) -> Self {
+        let registers = [number(1, REGISTER), number(2, REGISTER), number(3, mask.len() as u32)].concat();
+        self.load(field).then("bitwise", &[registers, data(4, mask), data(5, &vec![0; mask.len()])]).equals(value)
+    }
+
+    pub fn accept(self) -> Self {
+        self.then("immediate", &[number(1, VERDICT_REGISTER), nested(2, &[nested(2, &[number(1, ACCEPT)])])])
+    }
+
+    pub fn redirect(self, port: u16) -> Self {
+        self.then("immediate", &[number(1, REGISTER), data(2, &port.to_be_bytes())])
+            .then("redir", &[number(1, REGISTER)])
+    }
+
+    fn load(self, field: Field) -> Self {
+        let meta = |key| ("meta", vec![number(1, REGISTER), number(2, key)]);
+        let payload = |header, offset, length| {
+            ("payload", vec![number(1, REGISTER), number(2, header), number(3, offset), number(4, length)])
+        };
+        let (name, attributes) = match field {
+            Field::OutputInterface => meta(5),
+            Field::User => meta(10),
+            Field::Family => meta(15),
+            Field::Transport => meta(16),
+            Field::DestinationV4 => payload(1, 16, 4),
+            Field::DestinationV6 => payload(1, 24, 16),
+            Field::DestinationPort => payload(2, 2, 2),
+        };
+        self.then(name, &attributes)
+    }
+
+    fn equals(self, value: &[u8]) -> Self {
+        self.then("cmp", &[number(1, REGISTER), number(2, 0), data(3, value)])
+    }
+
+    fn then(mut self, name: &str, attributes: &[Vec<u8>]) -> Self {
+        self.0.extend(nested(1, &[text(1, name), nested(2, attributes)]));
+        self
+    }
+}
+
+impl Batch {
+    /// Begins with an empty table of that name. Only one that exists can be deleted, hence the three steps.
+    pub fn replacing(table: &'static str) -> Self {
+        let steps = [(NEW_TABLE, CREATE), (DELETE_TABLE, 0), (NEW_TABLE, CREATE)];
+        Self { table, messages: steps.map(|(kind, flags)| (kind, flags, text(1, table))).into() }
+    }
+
+    pub fn chain(&mut self, name: &str, hook: Hook, rules: impl Iterator<Item = Rule>) {
+        let hook = nested(4, &[number(1, hook as u32), number(2, PRIORITY_DESTINATION_NAT.cast_unsigned())]);
+        self.messages.push((NEW_CHAIN, CREATE, [text(1, self.table), text(3, name), hook, text(7, "nat")].concat()));
+        let rule = |Rule(expressions)| [text(1, self.table), text(2, name), nested(4, &[expressions])].concat();
+        self.messages.extend(rules.map(|each| (NEW_RULE, CREATE | APPEND, rule(each))));
+    }
+
+    pub fn commit(self) -> io::Result<()> {
+        let mut bytes = message(BATCH_BEGIN, 0, 0, NFTABLES, &[]);
+        for (index, (kind, flags, attributes)) in self.messages.iter().enumerate() {
+            // Errors are reported unasked and in order, so the first reply tells all.
+            let acknowledge = if index + 1 == self.messages.len() { ACKNOWLEDGE } else { 0 };
+            bytes.extend(message(NFTABLES << 8 | kind, flags | acknowledge, FAMILY_INET, 0, attributes));
+        }
+        bytes.extend(message(BATCH_END, 0, 0, NFTABLES, &[]));
+        let socket = socket(AddressFamily::NETLINK, SocketType::RAW, Some(netlink::NETFILTER))?;
+        send(&socket, &bytes, SendFlags::empty())?;
+        let mut reply = [0; HEADER_BYTES + 4];
+        recv(&socket, &mut reply, RecvFlags::DONTWAIT)?;
+        let [.., a, b, c, d] = reply;
+        match i32::from_ne_bytes([a, b, c, d]) {
+            0 => Ok(()),
+            code => Err(io::Error::from_raw_os_error(-code)),
+        }
+    }
+}
+
+fn message(kind: u16, flags: u16, family: u8, subsystem: u16, attributes: &[u8]) -> Vec<u8> {
+    let length = (HEADER_BYTES + 4 + attributes.len()) as u32;
+    let header = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &(REQUEST | flags).to_ne_bytes(), &[0; 8]].concat();
+    [&header[..], &[family, 0], &subsystem.to_be_bytes(), attributes].concat()
+}
+
+fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let mut bytes = [&(4 + value.len() as u16).to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
+}
+
+fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
+    attribute(kind | NESTED, &attributes.concat())
+}
+
+fn number(kind: u16, value: u32) -> Vec<u8> {
+    attribute(kind, &value.to_be_bytes())
+}
+
+fn text(kind: u16, value: &str) -> Vec<u8> {
+    attribute(kind, &[value.as_bytes(), &[0]].concat())
+}
+
+fn data(kind: u16, value: &[u8]) -> Vec<u8> {
+    nested(kind, &[attribute(1, value)])
+}

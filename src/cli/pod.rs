@@ -1,0 +1,115 @@
+//! What runs inside a pod. The injector supplies these flags and commands.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+
+use super::run::{Kind, ProxyFlags};
+use crate::admin::Scope;
+use crate::capture::hooks::Hooks;
+use crate::capture::{Exemptions, LIFECYCLE_PORT, PROBE_PORT};
+use crate::client::{Client, Tls};
+use crate::feed;
+use crate::live::Live;
+use crate::source::pod::{self, Pod};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "In a pod, where the injector sets them")]
+pub struct FeedFlags {
+    /// The controller, which supplies certificates and configuration
+    #[arg(long, value_name = "URL", env = "POINTSMAN_CONTROLLER", requires_all = ["controller_root", "token_file"])]
+    controller: Option<String>,
+    /// The root by which the controller is known, in PEM
+    #[arg(
+        long,
+        value_name = "PEM",
+        env = "POINTSMAN_CONTROLLER_ROOT",
+        hide_env_values = true,
+        allow_hyphen_values = true
+    )]
+    controller_root: Option<String>,
+    /// The token that proves the pod
+    #[arg(long, value_name = "FILE", env = "POINTSMAN_TOKEN_FILE")]
+    token_file: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "In a pod, where the injector sets them")]
+pub struct PodFlags {
+    #[command(flatten)]
+    pub feed: FeedFlags,
+    /// The pod's addresses
+    #[arg(long, value_name = "IPS", env = "POINTSMAN_POD_ADDRESSES", value_delimiter = ',')]
+    pod_addresses: Vec<IpAddr>,
+    /// Take the traffic that `pointsman capture` turns aside
+    #[arg(long, requires = "controller")]
+    captured: bool,
+    /// The application's probes, in JSON
+    #[arg(long, value_name = "JSON", requires = "controller", value_parser = |json: &str| serde_json::from_str::<Hooks>(json))]
+    hooks: Option<Hooks>,
+    /// The loopback port of /graceful_shutdown
+    #[arg(long, value_name = "PORT", requires = "controller")]
+    lifecycle_port: Option<u16>,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Turn this network namespace's TCP traffic aside to the sidecar
+    #[command(hide = true)]
+    Capture(Exemptions),
+    /// Tell this pod's sidecar to send its callers elsewhere
+    #[command(hide = true)]
+    Drain {
+        #[arg(long, value_name = "PORT", default_value_t = LIFECYCLE_PORT)]
+        lifecycle_port: u16,
+    },
+}
+
+impl FeedFlags {
+    /// `None` outside a pod.
+    pub fn controller(&self) -> anyhow::Result<Option<feed::Controller>> {
+        let given = self.controller.as_ref().zip(self.controller_root.as_ref()).zip(self.token_file.clone());
+        given.map(|((url, root), token)| feed::Controller::new(url, root, token).context("--controller")).transpose()
+    }
+}
+
+impl PodFlags {
+    pub fn run(self, controller: feed::Controller, mut proxy: ProxyFlags) -> anyhow::Result<ExitCode> {
+        let address = *self.pod_addresses.first().context("--controller needs --pod-addresses")?;
+        if let Some(hooks) = self.hooks {
+            proxy.more_listeners.push(((address, PROBE_PORT).into(), Scope::Hooks(Box::leak(Box::new(hooks)))));
+        }
+        proxy.more_listeners.extend(self.lifecycle_port.map(|port| (lifecycle(port), Scope::Lifecycle)));
+        let pod = Pod { addresses: self.pod_addresses, captures: self.captured };
+        proxy.run(Kind::Sidecar, async |live: &Arc<Live>| {
+            pod::start(controller, pod, live.clone());
+            Ok(())
+        })
+    }
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Capture(exemptions) => {
+                let why = "cannot set the nftables rules, which takes NET_ADMIN and a kernel with nf_tables";
+                exemptions.capture_the_rest().context(why)?;
+            }
+            Self::Drain { lifecycle_port } => {
+                let url = format!("http://{}/graceful_shutdown", lifecycle(lifecycle_port));
+                let request = http::Request::post(url).body(Default::default())?;
+                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+                let status = runtime.block_on(async { Client::new(Tls::default())?.open(request).await })?.status();
+                ensure!(status.is_success(), "the sidecar answers {status}");
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn lifecycle(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}

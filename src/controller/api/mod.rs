@@ -1,0 +1,42 @@
+//! All dealings with the API server. Objects are plain JSON here, and only the fields that matter are read.
+
+pub mod last_good;
+pub mod lease;
+pub mod secrets;
+pub mod status;
+pub mod tokens;
+pub mod watch;
+
+use std::time::{Duration, SystemTime};
+
+use kube::api::{Api, ApiResource, DynamicObject};
+use serde_json::Value;
+
+/// For a call that should take milliseconds.
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub fn resource(api_version: &str, kind: &str, plural: &str) -> ApiResource {
+    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+    let (group, version, api_version) = (group.into(), version.into(), api_version.into());
+    ApiResource { group, version, api_version, kind: kind.into(), plural: plural.into() }
+}
+
+/// Without a namespace it spans the cluster.
+pub fn api(client: &kube::Client, resource: &ApiResource, namespace: Option<&str>) -> Api<DynamicObject> {
+    match namespace {
+        Some(namespace) => Api::namespaced_with(client.clone(), namespace, resource),
+        None => Api::all_with(client.clone(), resource),
+    }
+}
+
+fn object(resource: &ApiResource, name: &str, data: Value) -> DynamicObject {
+    DynamicObject::new(name, resource).data(data)
+}
+
+async fn promptly<T>(call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
+    Ok(tokio::time::timeout(CALL_TIMEOUT, call).await??)
+}
+
+fn now() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
+}

@@ -1,0 +1,137 @@
+//! Pods as instances of the mesh's services.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::World;
+use crate::capture::MESH_PORT;
+use crate::controller::Name;
+use crate::controller::cluster::Pod;
+use crate::controller::state::Fact;
+use crate::feed::{Member, Members, Port};
+use crate::identity::ServiceName;
+use crate::model::{AppPort, CheckState, Connect, Instance, Labels, Node, Registration};
+
+impl World<'_> {
+    pub(super) fn members(&self, name: &ServiceName, facts: &mut Vec<Fact>) -> Members {
+        facts.push(Fact::Members(name.clone()));
+        let (ports, mut pods) = (self.ports(name), BTreeMap::new());
+        for (service, _) in self.cluster.named(name) {
+            for (pod_name, pod) in self.cluster.pods_of(service).filter(|(_, pod)| !pod.addresses.is_empty()) {
+                let new = || Member {
+                    instance: self.instance(name, pod_name, pod),
+                    targets: self.targets(name, &ports, pod_name, pod),
+                };
+                pods.entry(pod_name).or_insert_with(new);
+            }
+        }
+        Members { ports, pods: pods.into_values().collect() }
+    }
+
+    /// The services whose identities a pod holds, the one that it calls out under first, with the ports of each.
+    pub fn memberships(&self, name: &Name, facts: &mut Vec<Fact>) -> Vec<(ServiceName, Vec<AppPort>)> {
+        facts.push(Fact::Pod(name.clone()));
+        let Some(pod) = self.cluster.pods.get(name) else { return Vec::new() };
+        let mut all: Vec<(ServiceName, Vec<AppPort>)> = Vec::new();
+        for service in self.cluster.services_of(name).iter().filter_map(|service| self.cluster.mesh_name(service)) {
+            if all.iter().all(|(known, _)| known != service) {
+                facts.extend(self.cluster.named(service).map(|(namesake, _)| Fact::Service(namesake.clone())));
+                let ports = self.ports(service);
+                let targets = self.targets(service, &ports, name, pod).into_iter().zip(ports);
+                let served =
+                    targets.filter_map(|(port, Port { protocol, .. })| Some(AppPort { port: port?, protocol }));
+                all.push((service.clone(), served.collect()));
+            }
+        }
+        all.sort_by_key(|(service, _)| pod.registered.services.first().is_none_or(|first| **first != *service.name));
+        if all.is_empty() {
+            // No Service has a dot in its name.
+            all.push((
+                ServiceName::new(self.settings.home(&name.namespace), &format!("sa.{}", pod.account)),
+                Vec::new(),
+            ));
+        }
+        for (_, port) in &pod.ports {
+            if all.iter().flat_map(|(_, ports)| ports).all(|known| known.port != *port) {
+                all[0].1.push(AppPort { port: *port, protocol: "tcp".into() });
+            }
+        }
+        all
+    }
+
+    /// With the meta that Consul gives a pod, so that filters written for it hold.
+    pub(super) fn instance(&self, service: &ServiceName, name: &Name, pod: &Pod) -> Instance {
+        let selecting = self.selecting(service, name).next();
+        let given = [
+            ("pod-name", &*name.name),
+            ("pod-uid", &pod.uid),
+            ("k8s-service-name", selecting.map_or("", |service| &service.name)),
+            ("k8s-namespace", &name.namespace),
+            ("managed-by", "consul-k8s-endpoints-controller"),
+            ("synthetic-node", "true"),
+        ];
+        let mut meta = Labels::from(given.map(|(key, value)| (key.into(), value.into())));
+        meta.extend(pod.registered.meta.clone());
+        let takes_unready =
+            selecting.and_then(|it| self.cluster.services.get(it)).is_some_and(|it| it.publishes_unready);
+        let status = if (pod.is_ready || takes_unready) && !pod.is_leaving { "passing" } else { "critical" };
+        let sidecar = Registration { port: MESH_PORT, ..Registration::default() };
+        let node = Node { node: format!("{}-virtual", pod.node), address: pod.node_address.clone(), ..Node::default() };
+        Instance {
+            node: Arc::new(node),
+            service: Registration {
+                id: format!("{}-{}", name.name, service.name),
+                name: service.name.to_string(),
+                namespace: service.namespace.to_string(),
+                address: pod.addresses.first().map(ToString::to_string).unwrap_or_default(),
+                tags: pod.registered.tags.clone(),
+                meta,
+                connect: Connect { sidecar_service: pod.has_sidecar.then(|| Box::new(sidecar)), native: false },
+                ..Registration::default()
+            },
+            checks: vec![CheckState { name: "Kubernetes".into(), status: status.into(), ..CheckState::default() }],
+        }
+    }
+
+    /// `appProtocol` counts only among several ports. For one, the entries decide, as they do in Consul.
+    fn ports(&self, name: &ServiceName) -> Vec<Port> {
+        let mut ports: Vec<Port> = Vec::new();
+        for port in self.cluster.named(name).flat_map(|(_, service)| &service.ports) {
+            if ports.iter().all(|known| known.number != port.number) {
+                ports.push(Port { name: port.name.clone(), number: port.number, protocol: port.protocol.into() });
+            }
+        }
+        if ports.len() <= 1 {
+            ports = vec![Port { protocol: String::new(), ..ports.pop().unwrap_or_default() }];
+        }
+        ports
+    }
+
+    fn targets(&self, service: &ServiceName, ports: &[Port], name: &Name, pod: &Pod) -> Vec<Option<u16>> {
+        let annotated = match (&pod.registered.services[..], &pod.registered.ports[..]) {
+            ([], [port]) if self.cluster.services_of(name).len() == 1 => Some(port),
+            (services, annotated) => {
+                services.iter().zip(annotated).find(|(it, _)| ***it == *service.name).map(|it| it.1)
+            }
+        };
+        let annotated = annotated.filter(|_| ports.len() == 1).and_then(|port| pod.port(port));
+        let by_service = |number: u16, selecting: &Name| {
+            let service = self.cluster.services.get(selecting)?;
+            let port = service.ports.iter().find(|port| port.number == number)?;
+            if !service.selector.is_empty() {
+                return pod.port(&port.target);
+            }
+            Some(self.cluster.slice_with(selecting, pod)?.ports.iter().find(|(name, _)| *name == port.name)?.1)
+        };
+        let target = |port: &Port| match port.number {
+            0 => Some(pod.ports.first()?.1),
+            number => self.selecting(service, name).find_map(|selecting| by_service(number, selecting)),
+        };
+        ports.iter().map(|port| annotated.or_else(|| target(port))).collect()
+    }
+
+    /// The Services by which a pod belongs to a service of the mesh.
+    fn selecting(&self, service: &ServiceName, pod: &Name) -> impl Iterator<Item = &Name> {
+        self.cluster.services_of(pod).iter().filter(move |selecting| self.cluster.mesh_name(selecting) == Some(service))
+    }
+}

@@ -1,0 +1,106 @@
+//! The feed's documents, each with the facts that it was made from.
+
+mod members;
+mod own;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde_json::value::{RawValue, to_raw_value};
+
+use super::chains::Chains;
+use super::cluster::{Cluster, Holder};
+use super::state::Fact;
+use super::{Name, Settings};
+use crate::feed::{Chain, Document, Occupant, Topic};
+use crate::identity::ServiceName;
+use crate::model::Kind;
+
+pub struct World<'a> {
+    pub settings: &'a Settings,
+    pub cluster: &'a Cluster,
+    pub chains: &'a Chains,
+}
+
+pub struct Rendered {
+    pub json: Arc<RawValue>,
+    pub implies: Vec<Topic>,
+    /// It is rendered again when one of these changes.
+    pub facts: Vec<Fact>,
+}
+
+impl World<'_> {
+    /// Whether each pod gets a document of its own for this topic.
+    pub fn is_personal(topic: &Topic) -> bool {
+        *topic == Topic::Own
+    }
+
+    pub fn render(&self, topic: &Topic, pod: Option<&Name>) -> Rendered {
+        let mut facts = Vec::new();
+        let document = match topic {
+            Topic::Own => Document::Own(pod.and_then(|pod| self.own(pod, &mut facts)).unwrap_or_default()),
+            Topic::Ranges => {
+                facts.push(Fact::Ranges);
+                Document::Ranges(self.cluster.ranges.all())
+            }
+            Topic::Address(address) => Document::Address(self.occupant(*address, &mut facts)),
+            Topic::Chain(service) => Document::Chain(self.chain(service, &mut facts)),
+            Topic::Members(service) => Document::Members(self.members(service, &mut facts)),
+        };
+        let json = to_raw_value(&document).expect("documents have only text for keys").into();
+        Rendered { json, implies: document.implies(), facts }
+    }
+
+    fn chain(&self, service: &ServiceName, facts: &mut Vec<Fact>) -> Chain {
+        let mut chain = Chain { entries: Vec::new(), services: [service.clone()].into() };
+        facts.push(Fact::Chain(service.clone()));
+        if let Some((tracked_as, closure)) = self.chains.in_force(service) {
+            facts.push(Fact::Chain(tracked_as.clone()));
+            facts.extend(closure.entries.iter().map(|entry| Fact::Entry(entry.kind(), entry.name.clone())));
+            chain.entries.clone_from(&closure.entries);
+            chain.services.extend(closure.services.iter().filter(|_| tracked_as == service).cloned());
+        }
+        chain
+    }
+
+    fn occupant(&self, address: IpAddr, facts: &mut Vec<Fact>) -> Occupant {
+        facts.extend([Fact::Address(address), Fact::Ranges]);
+        match self.cluster.holders.get(&address) {
+            Some(Holder::Service(service)) => {
+                self.meshed_service(service, facts).map_or(Occupant::Outside, Occupant::Service)
+            }
+            Some(Holder::Pod(pod)) => self.meshed_pod(pod, facts).unwrap_or(Occupant::Outside),
+            None if self.cluster.ranges.is_declared(address) => Occupant::Unknown,
+            None => Occupant::Outside,
+        }
+    }
+
+    /// A Service is in the mesh if one of its pods is. One without pods is if entries say where its traffic goes.
+    fn meshed_service(&self, service: &Name, facts: &mut Vec<Fact>) -> Option<ServiceName> {
+        facts.push(Fact::Service(service.clone()));
+        let name = self.cluster.mesh_name(service)?;
+        facts.extend([Fact::Members(name.clone()), Fact::Chain(name.clone())]);
+        let mut pods = self.cluster.named(name).flat_map(|(service, _)| self.cluster.pods_of(service)).peekable();
+        let is_routed = |(_, chain): (_, &crate::compile::Closure)| {
+            let routing = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
+            chain.entries.iter().any(|entry| routing.contains(&entry.kind()))
+        };
+        let is_meshed = match pods.peek() {
+            Some(_) => pods.any(|(_, pod)| pod.has_sidecar),
+            None => self.chains.in_force(name).is_some_and(is_routed),
+        };
+        is_meshed.then(|| name.clone())
+    }
+
+    fn meshed_pod(&self, name: &Name, facts: &mut Vec<Fact>) -> Option<Occupant> {
+        let services = self.memberships(name, facts);
+        let pod = self.cluster.pods.get(name).filter(|pod| pod.has_sidecar)?;
+        let ports = services.iter().flat_map(|(service, ports)| ports.iter().map(|port| (port.port, service.clone())));
+        Some(Occupant::Pod {
+            name: name.name.to_string(),
+            sidecar: *pod.addresses.first()?,
+            ports: ports.collect(),
+            open_ports: pod.open_ports.clone(),
+        })
+    }
+}

@@ -1,0 +1,116 @@
+//! The controller's one HTTPS listener: for proxies, for the API server, and for the other replicas.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, UPGRADE};
+use http::{HeaderValue, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::api::{status, tokens};
+use super::{Controller, session, webhook};
+use crate::feed;
+
+/// Twice what the API server stores, since a review holds the old object and the new.
+const MAX_BODY_BYTES: usize = 4 << 20;
+/// Connections that are not feeds, and so have proved nothing.
+const MAX_STRANGERS: usize = 4096;
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than the API server keeps an idle connection, so that no review meets our close.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+type Reply = Response<Full<Bytes>>;
+type Refused = (StatusCode, String);
+
+pub async fn serve(listener: TcpListener, controller: Arc<Controller>) {
+    let places = Arc::new(Semaphore::new(MAX_STRANGERS));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        match listener.accept().await {
+            Ok((socket, _)) => {
+                let controller = controller.clone();
+                // A connection that breaks concerns only its caller.
+                tokio::spawn(async move { drop((converse(socket, controller).await, place)) });
+            }
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
+async fn converse(socket: TcpStream, controller: Arc<Controller>) -> anyhow::Result<()> {
+    socket.set_nodelay(true)?;
+    let stream = timeout(READ_TIMEOUT, controller.serving.acceptor.accept(socket)).await??;
+    let service = hyper::service::service_fn(|request| {
+        let controller = controller.clone();
+        async move { Ok::<_, Infallible>(route(request, controller).await.unwrap_or_else(|(code, why)| reply(code, why))) }
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(64 << 10);
+    Ok(builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
+}
+
+async fn route(request: Request<Incoming>, controller: Arc<Controller>) -> Result<Reply, Refused> {
+    match request.uri().path() {
+        "/ready" => Ok(reply(StatusCode::OK, "ready".into())),
+        "/inject" => answer(request, |review| webhook::inject(&controller, review)).await,
+        "/validate" => answer(request, |review| webhook::validate(&controller, review)).await,
+        status::PATH if controller.serving.is_replica(bearer(&request)) => {
+            answer(request, |asked: Vec<_>| controller.state().has_applied(&asked)).await
+        }
+        feed::PATH => open_feed(request, controller).await,
+        _ => Err((StatusCode::NOT_FOUND, "there is nothing here".into())),
+    }
+}
+
+async fn open_feed(request: Request<Incoming>, controller: Arc<Controller>) -> Result<Reply, Refused> {
+    if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != feed::PROTOCOL) {
+        return Err((StatusCode::UPGRADE_REQUIRED, format!("this controller speaks {}", feed::PROTOCOL)));
+    }
+    let proved = tokens::review(&controller, bearer(&request)).await;
+    let pod = proved.map_err(|error| (StatusCode::UNAUTHORIZED, format!("{error:#}")))?;
+    tokio::spawn(async move {
+        if let Ok(stream) = hyper::upgrade::on(request).await {
+            session::serve(&controller, &pod, stream).await;
+        }
+    });
+    let mut switch = Reply::default();
+    *switch.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
+    switch.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
+    switch.headers_mut().insert(UPGRADE, HeaderValue::from_static(feed::PROTOCOL));
+    Ok(switch)
+}
+
+async fn answer<Q: DeserializeOwned, A: Serialize>(
+    request: Request<Incoming>,
+    think: impl FnOnce(Q) -> A,
+) -> Result<Reply, Refused> {
+    let answered = async {
+        let body = timeout(READ_TIMEOUT, Limited::new(request.into_body(), MAX_BODY_BYTES).collect()).await?;
+        let question = serde_json::from_slice(&body.map_err(anyhow::Error::from_boxed)?.to_bytes())?;
+        anyhow::Ok(serde_json::to_string(&think(question))?)
+    };
+    let mut reply =
+        reply(StatusCode::OK, answered.await.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?);
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    Ok(reply)
+}
+
+fn bearer(request: &Request<Incoming>) -> &str {
+    let header = request.headers().get(AUTHORIZATION).and_then(|header| header.to_str().ok());
+    header.and_then(|header| header.strip_prefix("Bearer ")).unwrap_or_default()
+}
+
+fn reply(status: StatusCode, body: String) -> Reply {
+    let mut reply = Response::new(Full::from(body + "\n"));
+    *reply.status_mut() = status;
+    reply
+}

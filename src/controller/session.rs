@@ -1,0 +1,123 @@
+//! The controller's end of one proxy's feed.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use hyper::upgrade::Upgraded;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::Controller;
+use super::api::secrets::MeshAuthority;
+use super::api::tokens::Proved;
+use super::hub::ReaderId;
+use crate::feed::{Certificates, HEARTBEAT, Lines, MAX_WANTED, PATIENCE, Request, Topic};
+use crate::identity::ServiceName;
+
+const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// Between two updates, so that no proxy can keep the controller busy.
+const REST: Duration = Duration::from_millis(5);
+
+struct Session<'a> {
+    controller: &'a Controller,
+    pod: &'a Proved,
+    id: ReaderId,
+    lines: Lines,
+    wanted: Vec<Topic>,
+    wake: Arc<Notify>,
+    issued: Option<Issued>,
+}
+
+/// The certificates that the proxy has.
+struct Issued {
+    services: Vec<ServiceName>,
+    by: Arc<MeshAuthority>,
+    renew_at: Instant,
+}
+
+pub async fn serve(controller: &Controller, pod: &Proved, stream: Upgraded) {
+    let wake = Arc::new(Notify::new());
+    let id = controller.state().hub.join(pod.name.clone(), wake.clone());
+    let lines = Lines::new(stream, MAX_REQUEST_BYTES);
+    let Err(error) = Session { controller, pod, id, lines, wanted: Vec::new(), wake, issued: None }.run().await;
+    tracing::debug!("the feed of {} ends: {error:#}", pod.name);
+}
+
+impl Session<'_> {
+    async fn run(&mut self) -> Result<Infallible> {
+        let hello = timeout(PATIENCE, self.lines.receive()).await??;
+        let Request::Hello { public_key, wanted } = hello else { bail!("it did not begin with a hello") };
+        let public_key = pem::parse(public_key).context("the public key is not PEM")?.into_contents();
+        self.want(wanted)?;
+        let mut heartbeat = Instant::now();
+        loop {
+            tokio::select! {
+                () = self.wake.notified() => {}
+                () = sleep_until(heartbeat) => {}
+                request = self.lines.receive() => ensure!(!self.is_applied(request?)?, "there was nothing to apply"),
+            }
+            let (mut update, services) = {
+                let mut state = self.controller.state();
+                ensure!(self.pod.is_in(&state.cluster), "the pod is gone");
+                let (world, hub) = state.parts();
+                (hub.collect(self.id, &self.wanted, &world), world.memberships(&self.pod.name, &mut Vec::new()))
+            };
+            update.certificates = self.renew(&public_key, services.into_iter().map(|(name, _)| name).collect())?;
+            if !update.is_empty() || Instant::now() >= heartbeat {
+                let deliver = async {
+                    self.lines.send(&update).await?;
+                    loop {
+                        let request = self.lines.receive().await?;
+                        if self.is_applied(request)? {
+                            return anyhow::Ok(());
+                        }
+                        sleep(REST).await;
+                    }
+                };
+                timeout(PATIENCE, deliver).await.context("it has gone silent")??;
+                heartbeat = Instant::now() + HEARTBEAT;
+            }
+            self.controller.state().hub.acknowledge(self.id);
+            sleep(REST).await;
+        }
+    }
+
+    fn is_applied(&mut self, request: Request) -> Result<bool> {
+        match request {
+            Request::Applied => Ok(true),
+            Request::Want(wanted) => self.want(wanted).map(|()| false),
+            Request::Hello { .. } => bail!("it said hello twice"),
+        }
+    }
+
+    fn want(&mut self, wanted: Vec<Topic>) -> Result<()> {
+        ensure!(wanted.len() <= MAX_WANTED, "it wants more than the limit of {MAX_WANTED} topics");
+        self.wanted = wanted;
+        self.wake.notify_one();
+        Ok(())
+    }
+
+    /// Of all that the proxy says, only its public key goes into a certificate.
+    fn renew(&mut self, public_key: &[u8], services: Vec<ServiceName>) -> Result<Option<Certificates>> {
+        let (settings, by) = (&self.controller.settings, self.controller.authority.borrow().clone());
+        let serves = |it: &Issued| it.services == services && Arc::ptr_eq(&it.by, &by) && Instant::now() < it.renew_at;
+        if self.issued.as_ref().is_some_and(serves) {
+            return Ok(None);
+        }
+        let sign = |service| by.signer.sign(public_key, &settings.id_of(service), settings.leaf_lifetime);
+        let leaves = services.iter().map(sign).collect::<Result<_>>();
+        let leaves = leaves.inspect_err(|error| tracing::error!("no certificate for {}: {error:#}", self.pod.name))?;
+        let (roots, renew_at) =
+            (by.roots.clone(), Instant::now() + settings.leaf_lifetime.mul_f64(0.3 + fastrand::f64() * 0.2));
+        self.issued = Some(Issued { services, by, renew_at });
+        Ok(Some(Certificates { roots, leaves }))
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.controller.state().hub.leave(self.id);
+    }
+}

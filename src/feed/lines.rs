@@ -1,0 +1,38 @@
+//! One JSON value to a line, in both directions.
+
+use anyhow::{Context, Result, ensure};
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+
+pub struct Lines {
+    stream: BufReader<TokioIo<Upgraded>>,
+    partial: Vec<u8>,
+    max_bytes: usize,
+}
+
+impl Lines {
+    /// `max_bytes` limits the lines that arrive.
+    pub fn new(stream: Upgraded, max_bytes: usize) -> Self {
+        Self { stream: BufReader::with_capacity(2048, TokioIo::new(stream)), partial: Vec::new(), max_bytes }
+    }
+
+    /// Loses nothing if it is cancelled.
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let room = self.max_bytes - self.partial.len();
+        (&mut self.stream).take(room as u64).read_until(b'\n', &mut self.partial).await?;
+        let line = std::mem::take(&mut self.partial);
+        ensure!(line.len() < self.max_bytes, "a message is over the limit of {} bytes", self.max_bytes);
+        ensure!(line.ends_with(b"\n"), "the connection was closed");
+        serde_json::from_slice(&line).context("a message is malformed")
+    }
+
+    pub async fn send(&mut self, message: &impl Serialize) -> Result<()> {
+        let mut line = serde_json::to_vec(message)?;
+        line.push(b'\n');
+        self.stream.write_all(&line).await?;
+        Ok(self.stream.flush().await?)
+    }
+}

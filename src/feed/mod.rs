@@ -1,0 +1,62 @@
+//! The feed: how a proxy in a pod gets its certificates and its part of the mesh from the controller.
+//!
+//! The proxy upgrades an HTTPS request that bears its pod's token, and from then on both ends send lines of JSON.
+//! It names the [`Topic`]s that it wants. The controller sends their [`Document`]s and all that those imply, and
+//! again whenever one changes. An [`Update`] is applied whole and acknowledged before the next is sent.
+
+mod client;
+mod documents;
+mod lines;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use client::{Controller, Subscriber, View};
+pub use documents::*;
+pub use lines::Lines;
+
+pub const PATH: &str = "/v1/feed";
+/// The value of `Upgrade`. Either end ignores fields that it does not know, so only a change of meaning needs another.
+pub const PROTOCOL: &str = "pointsman-feed/1";
+/// What a pod's token must be made for, so that it opens nothing else.
+pub const AUDIENCE: &str = "pointsman";
+/// The controller sends an update at least this often, if only an empty one.
+pub const HEARTBEAT: Duration = Duration::from_secs(5);
+/// How long either end waits for the other.
+pub const PATIENCE: Duration = Duration::from_secs(15);
+pub const MAX_WANTED: usize = 4096;
+
+/// From the proxy.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// The first line. The key is a SubjectPublicKeyInfo in PEM.
+    Hello { public_key: String, wanted: Vec<Topic> },
+    /// Replaces the list.
+    Want(Vec<Topic>),
+    /// The last update is in force.
+    Applied,
+}
+
+/// From the controller. The first of a connection is complete, and replaces all that came before.
+#[derive(Serialize, Deserialize)]
+pub struct Update<D = Document> {
+    pub certificates: Option<Certificates>,
+    pub changed: Vec<(Topic, D)>,
+    pub dropped: Vec<Topic>,
+}
+
+/// In PEM.
+#[derive(Serialize, Deserialize)]
+pub struct Certificates {
+    pub roots: String,
+    /// The pod calls out under the first.
+    pub leaves: Vec<String>,
+}
+
+impl<D> Update<D> {
+    pub fn is_empty(&self) -> bool {
+        self.certificates.is_none() && self.changed.is_empty() && self.dropped.is_empty()
+    }
+}

@@ -1,0 +1,80 @@
+//! Connections that the pod's rules have turned aside to us.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::rc::Rc;
+use std::time::Duration;
+
+use crate::address::Address;
+use crate::message::{Fault, Reason};
+use crate::proxy::listen::Arrival;
+use crate::proxy::worker::Worker;
+use crate::routing::{Role, Way};
+use crate::telemetry::{Direction, Occurrence};
+use crate::wire::Socket;
+
+/// How long a connection waits to learn what is at an address of the cluster.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+enum Next {
+    /// As if it had come to a listener at the address that it was meant for.
+    Serve,
+    Relay(SocketAddr),
+}
+
+pub async fn serve(worker: Rc<Worker>, socket: Socket, mut arrival: Arrival, inbound: bool) {
+    let options = socket.options();
+    let meant = if arrival.remote.is_ipv4() { options.original_dst_v4() } else { options.original_dst_v6() };
+    // Whoever dials the listener itself would be sent round in a circle.
+    let meant = meant.ok().and_then(|meant| meant.as_socket()).filter(|to| Address::Ip(*to) != arrival.listener);
+    let Some(meant) = meant else { return socket.set_close_is_reset(true) };
+    let next = if inbound { way_in(&worker, meant) } else { Box::pin(way_out(&worker, meant)).await };
+    let direction = if inbound { Direction::Inbound } else { Direction::Outbound };
+    arrival.listener = meant.into();
+    match next {
+        Ok(Next::Serve) => super::spawn(&worker, socket, arrival),
+        Ok(Next::Relay(to)) => Box::pin(relay(socket, to)).await,
+        Err(fault) => {
+            socket.set_close_is_reset(true);
+            worker.bare_meter(direction).count(Occurrence::Error(fault.reason));
+            worker.log(&fault, &format_args!("{} calling {meant}", arrival.remote));
+        }
+    }
+}
+
+fn way_in(worker: &Worker, meant: SocketAddr) -> Result<Next, Fault> {
+    let table = worker.table()?;
+    match table.role(&meant.into()) {
+        Some(Role::Exposed(_)) => Ok(Next::Serve),
+        _ if table.capture.permissive.contains(&meant.port()) => {
+            Ok(Next::Relay((Ipv4Addr::LOCALHOST, meant.port()).into()))
+        }
+        _ => Err(Reason::Denied.because("this pod takes only mutual TLS")),
+    }
+}
+
+async fn way_out(worker: &Worker, meant: SocketAddr) -> Result<Next, Fault> {
+    let live = &worker.proxy.live;
+    let answered = async {
+        let mut tables = live.table.subscribe();
+        loop {
+            match worker.table()?.capture.way(meant) {
+                Some(Way::Mesh(_)) => return Ok(Next::Serve),
+                Some(Way::Outside) => return Ok(Next::Relay(meant)),
+                Some(Way::Refused(why)) => return Err(Reason::NoRoute.because(why)),
+                None => live.dialled.ask(meant.ip()),
+            }
+            drop(tables.changed().await);
+        }
+    };
+    let unknown =
+        |_| Reason::NoRoute.because("the address is the cluster's, and the controller has named nothing there");
+    tokio::time::timeout(PATIENCE, answered).await.map_err(unknown)?
+}
+
+async fn relay(mut caller: Socket, to: SocketAddr) {
+    let Ok(mut callee) = Socket::connect(&to.into()).await else { return caller.set_close_is_reset(true) };
+    if tokio::io::copy_bidirectional(&mut caller, &mut callee).await.is_err() {
+        caller.set_close_is_reset(true);
+        callee.set_close_is_reset(true);
+    }
+}

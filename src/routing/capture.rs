@@ -1,0 +1,63 @@
+//! Where a captured connection goes, by the address that it was meant for.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use super::{Chain, Role};
+
+#[derive(Clone, Debug, Default)]
+pub struct Capture {
+    /// The cluster's addresses, of which nothing is assumed.
+    pub ranges: Vec<IpNet>,
+    /// Those that the application has dialled.
+    pub known: BTreeMap<IpAddr, Destination>,
+    /// Whether addresses outside the mesh are refused.
+    pub mesh_only: bool,
+    /// The application's ports that take plain text from anyone.
+    pub permissive: Vec<u16>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Destination {
+    pub ports: Vec<(u16, Way)>,
+    pub otherwise: Way,
+}
+
+#[derive(Clone, Debug)]
+pub enum Way {
+    Mesh(Role),
+    /// As it is, to the address that was meant.
+    Outside,
+    Refused(&'static str),
+}
+
+impl Capture {
+    /// `None` if the controller has yet to say.
+    pub fn way(&self, to: SocketAddr) -> Option<&Way> {
+        let way = match self.known.get(&to.ip()) {
+            Some(Destination { ports, otherwise }) => {
+                ports.iter().find(|(port, _)| *port == to.port()).map_or(otherwise, |(_, way)| way)
+            }
+            None if self.ranges.iter().any(|range| range.contains(&to.ip())) => return None,
+            None => &Way::Outside,
+        };
+        Some(match way {
+            Way::Outside if self.mesh_only => &Way::Refused("it is outside the mesh, and meshDestinationsOnly is set"),
+            way => way,
+        })
+    }
+
+    pub fn chains(&self) -> impl Iterator<Item = &Arc<Chain>> {
+        let ways = self.known.values().flat_map(|at| at.ports.iter().map(|(_, way)| way).chain([&at.otherwise]));
+        ways.filter_map(|way| if let Way::Mesh(Role::Upstream(chain)) = way { Some(chain) } else { None })
+    }
+}
+
+impl Way {
+    pub fn role(&self) -> Option<&Role> {
+        if let Self::Mesh(role) = self { Some(role) } else { None }
+    }
+}

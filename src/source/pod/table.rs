@@ -1,0 +1,133 @@
+//! The feed's documents into the table of one pod.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use super::Compilers;
+use crate::address::Address;
+use crate::capture::{INBOUND_PORT, MESH_PORT, OUTBOUND_PORT};
+use crate::compile::{Compiled, Purpose};
+use crate::feed::{Document, Occupant, Own, Served, Topic, View, destination};
+use crate::identity::ServiceName;
+use crate::model::{Code, Declared, Diagnostic, Snapshot, Upstream};
+use crate::routing::*;
+
+/// What the sidecar knows of its pod without being told.
+pub struct Pod {
+    /// Other sidecars call the first.
+    pub addresses: Vec<IpAddr>,
+    pub captures: bool,
+}
+
+impl Pod {
+    pub fn table(&self, view: &View, compilers: &mut Compilers) -> Compiled {
+        let table = view.own().and_then(|own| self.assemble(own, view, compilers));
+        let mut compiled = compilers.finish(table);
+        let problems = view.own().into_iter().flat_map(|own| &own.problems);
+        compiled.diagnostics.extend(problems.map(|problem| Diagnostic::error(Code::InvalidInstance, problem)));
+        compiled.diagnostics.sort();
+        compiled
+    }
+
+    fn assemble(&self, own: &Own, view: &View, compilers: &mut Compilers) -> Option<Table> {
+        let mut table = Table { version: version(view), ..Table::default() };
+        for served in &own.services {
+            self.add_own_side(own, served, compilers, &mut table)?;
+        }
+        for upstream in &own.upstreams {
+            let chain = compilers.chain(view, upstream, view.members(&destination(upstream))?.ports.first()?)?;
+            table.chains.entry(chain.service.clone()).or_insert_with(|| chain.clone());
+            let address = SocketAddr::from((Ipv4Addr::LOCALHOST, upstream.local_bind_port)).into();
+            table.listeners.push(Listener { address, role: Role::Upstream(chain) });
+        }
+        if self.captures {
+            self.add_capture(own, view, compilers, &mut table)?;
+        }
+        Some(table)
+    }
+
+    /// All of a pod's services share one listener, and callers choose among them by server name.
+    fn add_own_side(&self, own: &Own, served: &Served, compilers: &mut Compilers, table: &mut Table) -> Option<()> {
+        let mut instance = served.instance.clone();
+        instance.service.address = self.addresses.first()?.to_string();
+        let proxy = instance.service.connect.sidecar_service.as_mut()?.proxy.as_mut()?;
+        proxy.config.insert("bind_address".into(), instance.service.address.clone().into());
+        instance.service.ports.clone_from(&served.ports);
+        let purpose = Purpose::Sidecar { id: instance.service.id.clone() };
+        let instances = vec![Arc::new(Declared::new(instance))];
+        let snapshot = Snapshot { entries: served.entries.clone(), instances, ..Snapshot::default() };
+        let part = compilers.compile(own, purpose, &snapshot)?;
+        if table.caller.is_none() {
+            *table = Table { version: std::mem::take(&mut table.version), ..Table::clone(&part) };
+            return Some(());
+        }
+        let mesh_listener = table.listeners.iter_mut().find_map(|listener| match &mut listener.role {
+            Role::Inbound(services) => Some(services),
+            _ => None,
+        });
+        mesh_listener?.extend(part.local_services().cloned());
+        let is_new = |new: &&Listener| matches!(new.role, Role::Exposed(_)) && table.role(&new.address).is_none();
+        let exposed: Vec<_> = part.listeners.iter().filter(is_new).cloned().collect();
+        table.listeners.extend(exposed);
+        Some(())
+    }
+
+    fn add_capture(&self, own: &Own, view: &View, compilers: &mut Compilers, table: &mut Table) -> Option<()> {
+        let mut listen =
+            |ip: IpAddr, port, role| table.listeners.push(Listener { address: Address::Ip((ip, port).into()), role });
+        listen(Ipv4Addr::LOCALHOST.into(), OUTBOUND_PORT, Role::Captured { inbound: false });
+        if self.addresses.iter().any(IpAddr::is_ipv6) {
+            listen(Ipv6Addr::LOCALHOST.into(), OUTBOUND_PORT, Role::Captured { inbound: false });
+        }
+        self.addresses.iter().for_each(|address| listen(*address, INBOUND_PORT, Role::Captured { inbound: true }));
+        let Document::Ranges(ranges) = view.get(&Topic::Ranges)? else { return None };
+        let permissive = own.services.iter().filter(|served| served.permissive).flat_map(|served| &served.ports);
+        let permissive = permissive.map(|port| port.port).collect();
+        table.capture = Capture { ranges: ranges.clone(), mesh_only: own.mesh_only, permissive, ..Capture::default() };
+        for (topic, document) in view.iter() {
+            let (Topic::Address(address), Document::Address(occupant)) = (topic, document) else { continue };
+            let destination = match occupant {
+                Occupant::Unknown => continue,
+                Occupant::Outside => Destination { ports: Vec::new(), otherwise: Way::Outside },
+                Occupant::Service(service) => to_service(service, view, compilers, table)?,
+                Occupant::Pod { name, sidecar, ports, open_ports } => {
+                    let meshed =
+                        ports.iter().map(|(port, service)| (*port, to_pod(own, service, name, *sidecar, *port)));
+                    let ports = open_ports.iter().map(|port| (*port, Way::Outside)).chain(meshed).collect();
+                    Destination { ports, otherwise: Way::Refused("neither the pod nor its Services declare this port") }
+                }
+            };
+            table.capture.known.insert(*address, destination);
+        }
+        Some(())
+    }
+}
+
+/// As in Consul, a port that the Service does not have will do, and means its first.
+fn to_service(service: &ServiceName, view: &View, compilers: &mut Compilers, table: &mut Table) -> Option<Destination> {
+    let (destination_namespace, destination_name) = (service.namespace.to_string(), service.name.to_string());
+    let upstream = Upstream { destination_namespace, destination_name, ..Upstream::default() };
+    let mut ports = Vec::new();
+    for port in &view.members(service)?.ports {
+        let chain = compilers.chain(view, &upstream, port)?;
+        table.chains.entry(service.clone()).or_insert_with(|| chain.clone());
+        ports.push((port.number, Way::Mesh(Role::Upstream(chain))));
+    }
+    Some(Destination { otherwise: ports.first()?.1.clone(), ports })
+}
+
+/// Exactly that pod, ready or not. The connection lasts as long as the pod, whatever is spoken in it.
+fn to_pod(own: &Own, service: &ServiceName, name: &str, sidecar: IpAddr, app_port: u16) -> Way {
+    let endpoint = Endpoint { app_port, ..Endpoint::new(name, Address::Ip((sidecar, MESH_PORT).into())) };
+    let target = TargetSpec {
+        datacenter: own.datacenter.clone(),
+        endpoints: vec![endpoint],
+        ..TargetSpec::new(service.clone())
+    };
+    Way::Mesh(Role::Upstream(Arc::new(Chain::new(service.clone(), Protocol::Tcp, vec![Route::to(target.build())]))))
+}
+
+fn version(view: &View) -> String {
+    let documents = serde_json::to_vec(&view.iter().collect::<Vec<_>>()).unwrap_or_default();
+    format!("{:012x}", xxhash_rust::xxh64::xxh64(&documents, 0) >> 16)
+}

@@ -1,0 +1,217 @@
+//! The application in the pods of the Kubernetes suite: a server, and the callers that the suite runs beside it.
+
+use std::convert::Infallible;
+use std::io::Read;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::Bytes;
+use clap::Parser;
+use http::{HeaderMap, Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use pointsman::client::{Client, Tls};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+const HTTP: u16 = 8080;
+const HTTPS: u16 = 8443;
+const GRPC: u16 = 9090;
+/// A protocol in which the server speaks first.
+const GREETING: u16 = 7000;
+
+/// True once the listeners are to close: at SIGTERM, or after a request for `/close`.
+static CLOSING: LazyLock<watch::Sender<bool>> = LazyLock::new(watch::Sender::default);
+
+#[derive(Parser)]
+enum Command {
+    /// Answers with its name on four ports. At SIGTERM it finishes what it has accepted, and exits at once.
+    Serve {
+        name: String,
+        /// Is called three seconds after SIGTERM.
+        #[arg(long)]
+        last_call: Option<String>,
+    },
+    Call(Call),
+    /// Prints the greeting of a TCP server. With `--hold` it then waits for the connection to end.
+    Greet {
+        address: String,
+        #[arg(long)]
+        hold: bool,
+    },
+}
+
+/// Prints a line for each request: the status, the body and any `x-mark`, or `error` and the cause.
+#[derive(clap::Args, Clone, Default)]
+struct Call {
+    url: String,
+    /// Without it, the calls go on until stdin ends.
+    #[arg(long)]
+    count: Option<u64>,
+    #[arg(long, default_value_t = 1)]
+    callers: u32,
+    #[arg(long, default_value_t = 0)]
+    pause_ms: u64,
+    /// Ends each line with the milliseconds that the request took.
+    #[arg(long)]
+    timed: bool,
+    #[arg(long)]
+    post: bool,
+    #[arg(long)]
+    http2: bool,
+    #[arg(long)]
+    header: Option<String>,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    match Command::parse() {
+        Command::Serve { name, last_call } => serve(name.leak(), last_call).await,
+        Command::Call(call) => call.run().await,
+        Command::Greet { address, hold } => {
+            let mut lines = BufReader::new(TcpStream::connect(address).await?).lines();
+            println!("{}", lines.next_line().await?.unwrap_or_default());
+            while hold && lines.next_line().await.is_ok_and(|line| line.is_some()) {}
+            Ok(())
+        }
+    }
+}
+
+async fn serve(name: &'static str, last_call: Option<String>) -> Result<()> {
+    let (mut terminate, mut ports) = (signal(SignalKind::terminate())?, JoinSet::new());
+    for port in [HTTP, HTTPS, GRPC, GREETING] {
+        ports.spawn(listen(TcpListener::bind(("::", port)).await?, name));
+    }
+    terminate.recv().await;
+    CLOSING.send_replace(true);
+    ports.join_all().await;
+    let Some(url) = last_call else { return Ok(()) };
+    sleep(Duration::from_secs(3)).await;
+    Call { url, count: Some(1), callers: 1, ..Call::default() }.run().await
+}
+
+async fn closing() {
+    drop(CLOSING.subscribe().wait_for(|closing| *closing).await);
+}
+
+async fn listen(listener: TcpListener, name: &'static str) {
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            Ok((socket, _)) = listener.accept() => drop(connections.spawn(converse(socket, name))),
+            Some(_) = connections.join_next() => {}
+            () = closing() => break,
+        }
+    }
+    drop(listener);
+    connections.join_all().await;
+}
+
+async fn converse(mut socket: TcpStream, name: &'static str) -> Result<()> {
+    match socket.local_addr()?.port() {
+        HTTP => serve_http(socket, name).await,
+        HTTPS => {
+            let own = rcgen::generate_simple_self_signed(["fixture".into()])?;
+            let config = rustls::ServerConfig::builder_with_provider(pointsman::wire::tls::provider());
+            let config = config.with_safe_default_protocol_versions()?.with_no_client_auth();
+            let config = config.with_single_cert(vec![own.cert.der().clone()], own.signing_key.into())?;
+            serve_http(tokio_rustls::TlsAcceptor::from(Arc::new(config)).accept(socket).await?, name).await
+        }
+        GRPC => {
+            let serving = service_fn(|_| async {
+                let status = HeaderMap::from_iter([("grpc-status".parse()?, 0.into())]);
+                let body = Full::new(Bytes::from_static(&[0, 0, 0, 0, 2, 8, 1]));
+                let body = body.with_trailers(std::future::ready(Some(Ok::<_, Infallible>(status))));
+                anyhow::Ok(Response::builder().header("content-type", "application/grpc").body(body)?)
+            });
+            let connection = http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(socket), serving);
+            tokio::select! {
+                ended = connection => Ok(ended?),
+                () = closing() => Ok(()),
+            }
+        }
+        _ => {
+            socket.write_all(format!("{}\n", std::env::var("HOSTNAME")?).as_bytes()).await?;
+            tokio::select! {
+                ended = socket.readable() => Ok(ended?),
+                () = closing() => Ok(()),
+            }
+        }
+    }
+}
+
+async fn serve_http(socket: impl AsyncRead + AsyncWrite + Unpin, name: &'static str) -> Result<()> {
+    let service = service_fn(|request| answer(request, name));
+    let mut connection = std::pin::pin!(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+    tokio::select! {
+        ended = connection.as_mut() => return Ok(ended?),
+        () = closing() => connection.as_mut().graceful_shutdown(),
+    }
+    Ok(connection.await?)
+}
+
+async fn answer(request: Request<Incoming>, name: &'static str) -> Result<Response<Full<Bytes>>> {
+    let (head, body) = request.into_parts();
+    body.collect().await?;
+    match head.uri.path() {
+        "/slow" => sleep(Duration::from_millis(200)).await,
+        "/close" => drop(CLOSING.send_replace(true)),
+        _ => {}
+    }
+    let text = match head.uri.path() {
+        "/caller" => head.headers.get("x-forwarded-client-cert").map_or(Ok("nobody"), |it| it.to_str())?.to_owned(),
+        "/pod" => std::env::var("HOSTNAME")?,
+        _ => name.to_owned(),
+    };
+    Ok(Response::new(text.into()))
+}
+
+impl Call {
+    async fn run(self) -> Result<()> {
+        let client = if self.http2 { Client::http2(Tls::default()) } else { Client::new(Tls::default()) }?;
+        // Even a caller that is forgotten stops by itself.
+        let left = Arc::new(AtomicU64::new(self.count.unwrap_or(100_000)));
+        if self.count.is_none() {
+            let left = left.clone();
+            std::thread::spawn(move || (std::io::stdin().read_to_end(&mut Vec::new()), left.store(0, SeqCst)));
+        }
+        let mut callers = JoinSet::new();
+        for caller in 0..self.callers {
+            let (call, client, left) = (self.clone(), client.clone(), left.clone());
+            callers.spawn(async move {
+                sleep(Duration::from_millis(call.pause_ms) * caller / call.callers).await;
+                while left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok() {
+                    let began = std::time::Instant::now();
+                    let outcome = timeout(Duration::from_secs(20), call.once(&client)).await;
+                    let line = outcome.unwrap_or_else(|late| Err(late.into()));
+                    let took = if call.timed { format!(" {}", began.elapsed().as_millis()) } else { String::new() };
+                    println!("{}{took}", line.unwrap_or_else(|error| format!("error {error:#}")));
+                    sleep(Duration::from_millis(call.pause_ms)).await;
+                }
+            });
+        }
+        callers.join_all().await;
+        Ok(())
+    }
+
+    async fn once(&self, client: &Client) -> Result<String> {
+        let (method, body) = if self.post { ("POST", vec![b'x'; 2000]) } else { ("GET", Vec::new()) };
+        let mut request = Request::builder().method(method).uri(&self.url);
+        if let Some((name, value)) = self.header.as_ref().and_then(|header| header.split_once(':')) {
+            request = request.header(name, value);
+        }
+        let response = client.send(request.body(body.into())?, 1 << 20).await?;
+        let mark = response.headers().get("x-mark").map_or(Ok(""), |mark| mark.to_str())?;
+        let body = String::from_utf8_lossy(response.body()).replace(char::is_control, "");
+        Ok(format!("{} {body} {mark}", response.status().as_u16()).trim().into())
+    }
+}

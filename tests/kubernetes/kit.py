@@ -1,0 +1,275 @@
+"""What the scenarios share: kubectl, manifests, and calls made from inside pods."""
+
+import json
+import os
+import subprocess
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+PROJECT = Path(__file__).resolve().parents[2]
+IMAGE = os.environ.get("POINTSMAN_IMAGE", "pointsman:test")
+FIXTURE = os.environ.get("FIXTURE_IMAGE", "pointsman-fixture:test")
+PREFIX = "consul.hashicorp.com/"
+# Long enough for anything on a loaded machine. Only a failing scenario waits it out.
+PATIENCE = 150.0
+
+
+class Refused(Exception):
+    """A command failed. The message is what it printed."""
+
+
+class Skipped(Exception):
+    """The cluster lacks what a scenario needs."""
+
+
+def run(*command: str, stdin: str = "") -> str:
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=PATIENCE + 30, check=False)
+    if done.returncode:
+        raise Refused(f"{' '.join(command)}: {done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def eventually(what: str, look: Callable[[], T | None]) -> T:
+    """Returns the first result that is true."""
+    deadline, last = time.monotonic() + PATIENCE, ""
+    while time.monotonic() < deadline:
+        try:
+            if found := look():
+                return found
+        except Refused as refusal:
+            last = f": {refusal}"
+        time.sleep(0.5)
+    raise AssertionError(f"waited in vain until {what}{last}")
+
+
+def refusal(action: Callable[[], object]) -> str:
+    try:
+        outcome = action()
+    except Refused as refused:
+        return str(refused)
+    raise AssertionError(f"expected a refusal, and got {outcome!r}")
+
+
+def same(found: object, expected: object) -> None:
+    assert found == expected, f"expected {expected!r}, and found {found!r}"
+
+
+def holds(text: str, part: str) -> None:
+    assert part in text, f"expected {part!r} in {text!r}"
+
+
+def helm_install(*settings: str) -> None:
+    """Installs or upgrades, and waits for both replicas."""
+    repository, tag = IMAGE.rsplit(":", 1)
+    values = [f"--set={setting}" for setting in (f"image.repository={repository}", f"image.tag={tag}", *settings)]
+    chart = ["pointsman", str(PROJECT / "chart"), "--namespace=pointsman", "--create-namespace"]
+    run("helm", "upgrade", "--install", *chart, *values)
+    CONTROLLER.rolled_out("deploy/pointsman")
+
+
+def manifest(version: str, kind: str, name: str, **fields: Any) -> Json:
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **fields}
+
+
+def entry(kind: str, name: str, **spec: Any) -> Json:
+    return manifest(f"{PREFIX}v1alpha1", kind, name, spec=spec)
+
+
+def http(name: str) -> Json:
+    return entry("ServiceDefaults", name, protocol="http")
+
+
+def subsets(name: str, *versions: str) -> Json:
+    return entry("ServiceResolver", name, subsets={it: {"filter": f"Service.Meta.version == {it}"} for it in versions})
+
+
+def split(name: str, mark: str = "", **weights: int) -> Json:
+    """Callers see the `mark` on each response that this very splitter has routed."""
+    marked = {"responseHeaders": {"set": {"x-mark": mark}}} if mark else {}
+    splits = [{"weight": weight, "serviceSubset": subset, **marked} for subset, weight in weights.items()]
+    return entry("ServiceSplitter", name, splits=splits)
+
+
+def service(name: str, app: str = "", **spec: Any) -> Json:
+    return manifest("v1", "Service", name, spec={"selector": {"app": app or name}, "ports": [{"port": 8080}], **spec})
+
+
+def template(app: str, version: str = "v1", annotations: Json | None = None, **container: Any) -> Json:
+    """A meshed pod that answers with its version. The annotations are given without their prefix."""
+    written = {"connect-inject": "true", "service-meta-version": version, **(annotations or {})}
+    ready = {"httpGet": {"port": 8080}, "periodSeconds": 2, "timeoutSeconds": 10}
+    server = {"name": "app", "image": FIXTURE, "args": ["serve", version], "readinessProbe": ready}
+    return {
+        "metadata": {
+            "labels": {"app": app, "version": version},
+            "annotations": {PREFIX + key: value for key, value in written.items()},
+        },
+        "spec": {"containers": [{**server, "imagePullPolicy": "IfNotPresent", **container}]},
+    }
+
+
+def pod(name: str, of: Json | None = None, **spec: Any) -> Json:
+    of = of or template(name)
+    return {**manifest("v1", "Pod", name), "metadata": {"name": name, **of["metadata"]}, "spec": {**of["spec"], **spec}}
+
+
+def unmeshed(name: str) -> Json:
+    return pod(name, template(name, "plain", {"connect-inject": "false"}))
+
+
+def deployment(name: str, of: Json, replicas: int = 1, kind: str = "Deployment", **spec: Any) -> Json:
+    selector = {"matchLabels": {"app": of["metadata"]["labels"]["app"], "of": name}}
+    of = {**of, "metadata": {**of["metadata"], "labels": {**of["metadata"]["labels"], "of": name}}}
+    return manifest("apps/v1", kind, name, spec={"replicas": replicas, "selector": selector, "template": of, **spec})
+
+
+def assert_share(tally: Counter[str], answer: str, percent: int) -> None:
+    """Nothing failed, and `answer` has its share within five standard deviations."""
+    assert all(line.startswith("200 ") for line in tally), tally
+    total, share = tally.total(), percent / 100
+    found = sum(count for line, count in tally.items() if line.split()[1] == answer)
+    assert total and abs(found - total * share) <= 5 * (total * share * (1 - share)) ** 0.5, (percent, tally)
+
+
+@dataclass
+class Namespace:
+    name: str
+
+    def create(self) -> "Namespace":
+        run("kubectl", "create", "namespace", self.name)
+        eventually("the namespace has its account", lambda: self.get("serviceaccount/default"))
+        return self
+
+    def kubectl(self, *arguments: str, stdin: str = "") -> str:
+        return run("kubectl", "--namespace", self.name, *arguments, stdin=stdin)
+
+    def apply(self, *objects: Json) -> None:
+        self.kubectl("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
+
+    def start(self, *objects: Json) -> None:
+        """Applies them, and waits for the pods among them."""
+        self.apply(*objects)
+        names = [(it["kind"], f"{it['kind']}/{it['metadata']['name']}") for it in objects]
+        if pods := [name for kind, name in names if kind == "Pod"]:
+            self.kubectl("wait", "--for=condition=Ready", f"--timeout={PATIENCE}s", *pods)
+        for name in (name for kind, name in names if kind == "Deployment"):
+            self.rolled_out(name)
+
+    def rolled_out(self, name: str) -> None:
+        self.kubectl("rollout", "status", f"--timeout={PATIENCE}s", name)
+
+    def get(self, *what: str) -> Json:
+        found: Json = json.loads(self.kubectl("get", "-o", "json", *what))
+        return found
+
+    def pods(self, app: str) -> list[Json]:
+        return list(self.get("pods", "-l", f"app={app}")["items"])
+
+    def address(self, name: str) -> str:
+        return str(self.get(f"pod/{name}")["status"]["podIP"])
+
+    def condition(self, name: str, kind: str = "Applied", status: str = "True") -> Json:
+        """Waits until the entry's status says so of its present generation."""
+
+        def look() -> Json | None:
+            found = self.get(name)
+            wanted = (kind, status, found["metadata"]["generation"])
+            conditions = found.get("status", {}).get("conditions", [])
+            return next(
+                (it for it in conditions if (it["type"], it["status"], it["observedGeneration"]) == wanted), None
+            )
+
+        return eventually(f"{name} has {kind}={status}", look)
+
+    def enforce(self, *entries: Json) -> None:
+        """Applies entries, and waits until every sidecar has them."""
+        self.apply(*entries)
+        for it in entries:
+            self.condition(f"{it['kind']}/{it['metadata']['name']}")
+
+    def logs(self, name: str, part: str) -> None:
+        eventually(f"{name} has logged {part}", lambda: part in self.kubectl("logs", name, "--all-containers"))
+
+    def inside(self, name: str, *arguments: str) -> list[str]:
+        return ["kubectl", "--namespace", self.name, "exec", "-i", name, "-c", "app", "--", "/fixture", *arguments]
+
+    def tally(self, caller: str, url: str, count: int, *flags: str) -> Counter[str]:
+        return Counter(run(*self.inside(caller, "call", url, f"--count={count}", "--callers=4", *flags)).splitlines())
+
+    def call(self, caller: str, url: str, *flags: str) -> str:
+        """Such as `200 v1`, or `error` and the cause."""
+        return next(iter(self.tally(caller, url, 1, *flags)))
+
+    def reaches(self, caller: str, url: str, answer: str, *flags: str) -> None:
+        def look() -> bool:
+            if answer not in (found := self.call(caller, url, *flags)):
+                raise Refused(found)
+            return True
+
+        eventually(f"{url} answers {answer}", look)
+
+    def load(self, caller: str, url: str, *flags: str, pause_ms: int = 40) -> "Load":
+        return Load(self.inside(caller, "call", url, f"--pause-ms={pause_ms}", *flags))
+
+
+CONTROLLER = Namespace("pointsman")
+
+
+class Load:
+    """Calls that go on for the length of a `with` block."""
+
+    def __init__(self, command: list[str]) -> None:
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.answers: list[tuple[float, str]] = []
+        self.reader = threading.Thread(target=self.read, daemon=True)
+        self.reader.start()
+
+    def read(self) -> None:
+        for line in self.process.stdout or ():
+            self.answers.append((time.monotonic(), line.strip()))
+
+    def __enter__(self) -> "Load":
+        eventually("the load has begun", lambda: self.answers)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self.process.stdin and self.process.poll() is None, "the load ended early"
+        self.process.stdin.close()
+        self.reader.join(PATIENCE)
+        self.process.wait(PATIENCE)
+
+    def first(self, part: str) -> float:
+        """When the first answer with that in it came."""
+        return eventually(f"an answer has {part}", lambda: next((at for at, it in self.answers if part in it), None))
+
+    def assert_clean(self) -> int:
+        tally = Counter(answer for _, answer in self.answers)
+        assert all(answer.startswith("200 ") for answer in tally), tally
+        return tally.total()
+
+
+@dataclass
+class Scenario:
+    play: Callable[[Namespace], str | None]
+    alone: bool
+
+
+SCENARIOS: list[Scenario] = []
+
+
+def scenario(play: Callable[[Namespace], str | None]) -> None:
+    """Runs beside others, in a namespace of its own. What it returns is printed."""
+    SCENARIOS.append(Scenario(play, alone=False))
+
+
+def scenario_alone(play: Callable[[Namespace], str | None]) -> None:
+    """For one that disturbs the whole cluster or takes times. These run after the others."""
+    SCENARIOS.append(Scenario(play, alone=True))

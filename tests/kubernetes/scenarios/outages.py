@@ -1,0 +1,130 @@
+"""Losing a node or the controller, and changing the controller itself."""
+
+import os
+import shlex
+import time
+
+from kit import (
+    CONTROLLER,
+    Namespace,
+    Skipped,
+    entry,
+    eventually,
+    helm_install,
+    holds,
+    http,
+    pod,
+    refusal,
+    run,
+    same,
+    scenario_alone,
+    service,
+    split,
+    subsets,
+    template,
+    unmeshed,
+)
+
+URL = "http://my-app:8080/"
+
+
+def two_versions(space: Namespace) -> None:
+    space.start(service("my-app"), pod("caller"), *(pod(it, template("my-app", it)) for it in ("v1", "v2")))
+    space.enforce(http("my-app"), subsets("my-app", "v1", "v2"), split("my-app", v1=100, v2=0))
+
+
+def stop_controller() -> None:
+    CONTROLLER.kubectl("scale", "deploy/pointsman", "--replicas=0")
+    eventually("the controller is gone", lambda: not CONTROLLER.get("pods")["items"])
+
+
+def start_controller() -> None:
+    CONTROLLER.kubectl("scale", "deploy/pointsman", "--replicas=2")
+    CONTROLLER.rolled_out("deploy/pointsman")
+
+
+@scenario_alone
+def traffic_goes_on_without_the_controller(space: Namespace) -> None:
+    two_versions(space)
+    # A second service is left on its last good chain, which new replicas and new pods must get too.
+    space.apply(service("broken", "my-app"))
+    space.enforce(http("broken"), subsets("broken", "v1", "v2"), split("broken", "good", v1=0, v2=100))
+    eventually(
+        "the chain is stored", lambda: "good" in str([it for it in stored_chains() if f"{space.name}/broken" in it])
+    )
+    space.apply(split("broken", "bad", v1=50, v3=50))
+    holds(space.condition("servicesplitter/broken", "Synced", "False")["message"], "no subset `v3`")
+    same(space.condition("serviceresolver/broken", "Applied", "False")["reason"], "HeldBack")
+    with space.load("caller", URL) as load:
+        try:
+            stop_controller()
+            same(space.tally("caller", URL, 50), {"200 v1": 50})
+            space.apply(split("my-app", v1=0, v2=100))
+            holds(refusal(lambda: space.apply(pod("late"))), "inject.pointsman.dev")
+            space.start(unmeshed("plain"))
+        finally:
+            start_controller()
+        load.first("200 v2")
+    load.assert_clean()
+    space.start(pod("late"))
+    same(space.tally("late", "http://broken:8080/", 50), {"200 v2 good": 50})
+
+
+def stored_chains() -> list[str]:
+    return [str(it["data"]) for it in CONTROLLER.get("configmaps", "-l", "pointsman.dev/last-good-chain")["items"]]
+
+
+@scenario_alone
+def the_chart_upgrades_and_uninstalls_without_loss(space: Namespace) -> None:
+    two_versions(space)
+    root = CONTROLLER.get("secret/pointsman-ca")["data"]
+    with space.load("caller", URL) as load:
+        helm_install("defaultIntention=deny", "ca.leafLifetime=30s")
+        load.first("403")
+    allow = entry(
+        "ServiceIntentions", "it", destination={"name": "my-app"}, sources=[{"name": "sa.default", "action": "allow"}]
+    )
+    space.enforce(allow)
+    space.reaches("caller", URL, "200 v1")
+    eventually(
+        "a certificate is renewed",
+        lambda: space.kubectl("logs", "caller", "-c", "pointsman").count("certificate of") > 2,
+    )
+    helm_install("defaultIntention=deny")
+    with space.load("caller", URL) as load:
+        try:
+            run("helm", "uninstall", "pointsman", "--namespace=pointsman", "--wait")
+            same(space.get("servicesplitter/my-app")["spec"]["splits"][0]["weight"], 100)
+        finally:
+            helm_install()
+        space.enforce(split("my-app", v1=0, v2=100))
+        load.first("200 v2")
+    load.assert_clean()
+    same(CONTROLLER.get("secret/pointsman-ca")["data"], root)
+
+
+@scenario_alone
+def callers_leave_a_node_that_is_cut_off(space: Namespace) -> str:
+    nodes = [it["metadata"]["name"] for it in space.get("nodes")["items"] if not it["spec"].get("taints")]
+    if len(nodes) < 2 or not all(name in os.environ for name in ("CUT_NODE", "HEAL_NODE")):
+        raise Skipped("it needs two nodes, and the commands CUT_NODE and HEAL_NODE")
+    near, far = nodes[:2]
+    pods = [pod(name, template("my-app", name), nodeName=node) for name, node in (("near", near), ("far", far))]
+    space.start(service("my-app"), pod("caller", nodeName=near), *pods)
+    space.enforce(http("my-app"))
+    # So many callers that requests go on starting while others hang.
+    with space.load("caller", URL, "--timed", "--callers=100", pause_ms=4000) as load:
+        load.first("200 far")
+        try:
+            run(*shlex.split(os.environ["CUT_NODE"]), far)
+            cut = time.monotonic()
+            time.sleep(9)
+        finally:
+            run(*shlex.split(os.environ["HEAL_NODE"]), far)
+        healed = time.monotonic()
+        eventually("the node is used again", lambda: any(at > healed and "200 far" in it for at, it in load.answers))
+    load.assert_clean()
+    timed = [(at, int(answer.split()[-1]) / 1000) for at, answer in load.answers if at > cut]
+    held_up = [at - took - cut for at, took in timed if took > 1]
+    assert held_up and max(held_up) < 3, held_up
+    return f"the last request to be held up began {max(held_up):.2f} s after the cut, and none failed"
