@@ -9,7 +9,7 @@ import { drawCharts, drawSubsets, rateUnit } from "./traffic.js";
 const POLL_MS = 1000;
 const PATIENCE_MS = 5000;
 const MAX_STEP_MARKS = 40;
-const PHASES = { Progressing: "active", Paused: "warn", Healthy: "good", Degraded: "bad" };
+const PHASES = { Progressing: "active", Paused: "active", Healthy: "good", Degraded: "bad" };
 
 const form = byId("question");
 let state, isLost, explained, pointer, timer;
@@ -107,7 +107,7 @@ function rollout({ name, phase, step, steps, weight, revision, message, since })
   const mark = (_, index) => el("i", { class: index + 1 < reached ? "done" : index + 1 === reached && "current" });
   const time = (Date.now() - Date.parse(since)) / 1000;
   const facts = [
-    phase !== "Healthy" && `step ${step} of ${steps}`,
+    phase !== "Healthy" && `${isOver ? "rolled back at " : ""}step ${step} of ${steps}`,
     !isOver && `canary at ${weight}%`,
     `stable is revision ${revision}`,
     !Number.isNaN(time) && (isOver ? `${span(time)} ago` : `${span(time)} in this step`),

@@ -3,7 +3,7 @@
 import { byId, el, show, svg } from "./dom.js";
 import { ago, color, events, flowName, latency, number, percent, sum, weight } from "./format.js";
 
-const MIN_STEPS = 30;
+const MIN_STEPS = 15;
 const MAX_CURVES = 8;
 
 export const rateUnit = (view) => (view.protocol === "tcp" ? "Connections/s" : "Requests/s");
