@@ -63,8 +63,9 @@ impl Known {
             16 if is(name, b"proxy-connection") => Self::ProxyConnection,
             17 if is(name, b"transfer-encoding") => Self::TransferEncoding,
             23 => {
-                // Applications behind CGI-style servers cannot tell an underscore from a hyphen.
-                let folded: [u8; 23] = std::array::from_fn(|at| if name[at] == b'_' { b'-' } else { name[at] });
+                // Applications behind CGI-style servers cannot tell other punctuation from a hyphen.
+                let folded: [u8; 23] =
+                    std::array::from_fn(|at| if name[at].is_ascii_alphanumeric() { name[at] } else { b'-' });
                 if is(&folded, b"x-forwarded-client-cert") { Self::ClientCert } else { Self::Other }
             }
             _ => Self::Other,

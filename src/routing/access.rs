@@ -1,7 +1,7 @@
 //! Intentions, as the callee's sidecar enforces them.
 
-use super::normalize::loosest_reading;
-use super::{Condition, Matcher, PathMatch};
+use super::normalize::holds_however_read;
+use super::{Matcher, PathMatch};
 use crate::identity::ServiceName;
 use crate::message::{Fault, Head, Reason};
 
@@ -73,25 +73,23 @@ impl Access {
     pub fn decide(&self, caller: &ServiceName, request: Option<&Head>) -> Decision<'_> {
         let intention = self.intentions.iter().find(|intention| intention.names(caller));
         let plain = |action| Decision { action, intention, permission: None, ambiguous_path: false };
-        let (intention, request) = match (intention, request) {
+        // A connection from when the service spoke TCP carries requests that no permission sees.
+        let (intention, request) = match (intention, request.filter(|request| !request.is_tcp())) {
             _ if self.closed.is_some() => return plain(Action::Deny),
             (None, _) => return plain(self.default),
             (Some(Intention { action: Some(action), .. }), _) => return plain(*action),
             (Some(_), None) => return plain(Action::Deny),
             (Some(intention), Some(request)) => (intention, request),
         };
-        let by_path = |path: &[u8]| {
-            let permission = intention.permissions.iter().position(|permission| permission.matches(request, path));
+        let judge = |request: &Head| {
+            let permission = intention.permissions.iter().position(|permission| permission.matches(request));
             Decision { permission, ..plain(permission.map_or(self.default, |at| intention.permissions[at].action)) }
         };
-        let decision = by_path(request.path());
-        if decision.action == Action::Deny || !intention.permissions.iter().any(Permission::tests_path) {
-            return decision;
-        }
-        match loosest_reading(request.path()) {
-            Some(reading) if *reading == *request.path() || by_path(&reading).action == Action::Allow => decision,
-            _ => Decision { ambiguous_path: true, ..plain(Action::Deny) },
-        }
+        let decision = judge(request);
+        let is_settled = decision.action == Action::Deny
+            || !intention.permissions.iter().any(Permission::tests_path)
+            || holds_however_read(request, |as_read| judge(as_read).action == Action::Allow);
+        if is_settled { decision } else { Decision { ambiguous_path: true, ..plain(Action::Deny) } }
     }
 }
 
@@ -103,12 +101,11 @@ impl Intention {
 }
 
 impl Permission {
-    fn matches(&self, request: &Head, path: &[u8]) -> bool {
-        let holds = |condition: &Condition| match self.action {
-            Action::Allow => condition.holds(request),
-            Action::Deny => condition.holds_for_any_value(request),
-        };
-        self.matcher.miss_by(request, path, holds).is_none()
+    fn matches(&self, request: &Head) -> bool {
+        match self.action {
+            Action::Allow => self.matcher.matches(request),
+            Action::Deny => self.matcher.matches_in_any_spelling(request),
+        }
     }
 
     fn tests_path(&self) -> bool {

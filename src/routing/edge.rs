@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustls::sign::CertifiedKey;
 
-use super::normalize::loosest_reading;
+use super::normalize::holds_however_read;
 use super::{Chain, Front, Normalization, Normalized, Rule};
 use crate::message::{Fault, Head, Reason};
 
@@ -52,14 +52,11 @@ impl Edge {
 impl Chain {
     /// Refuses a path that an application could read as one which `rule`, having matched it, does not expose.
     pub fn confirm(&self, request: &Head, rule: &Arc<Rule>) -> Result<(), Fault> {
-        let reading = loosest_reading(request.path()).ok_or(Reason::AmbiguousPath)?;
-        if *reading == *request.path() {
-            return Ok(());
-        }
-        let mut as_read = request.clone();
-        as_read.set_path(&reading);
-        let other = self.select(&as_read).and_then(|(_, route)| route.rule.as_ref());
-        if other.is_some_and(|other| Arc::ptr_eq(other, rule)) { Ok(()) } else { Err(Reason::AmbiguousPath.into()) }
+        let meets_rule = |as_read: &Head| {
+            let other = self.select(as_read).and_then(|(_, route)| route.rule.as_ref());
+            other.is_some_and(|other| Arc::ptr_eq(other, rule))
+        };
+        if holds_however_read(request, meets_rule) { Ok(()) } else { Err(Reason::AmbiguousPath.into()) }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use super::normalize::unescaped;
 use crate::message::{Head, list_items};
 use crate::pattern::Pattern;
 
@@ -71,17 +72,21 @@ impl Matcher {
     }
 
     pub fn miss(&self, request: &Head) -> Option<Miss<'_>> {
-        self.miss_by(request, request.path(), |condition| condition.holds(request))
-    }
-
-    pub(super) fn miss_by(&self, request: &Head, path: &[u8], holds: impl Fn(&Condition) -> bool) -> Option<Miss<'_>> {
-        if !self.path.matches(path, self.path_ignores_case) {
+        if !self.path.matches(request.path(), self.path_ignores_case) {
             return Some(Miss::Path);
         }
         if !self.methods.is_empty() && !self.methods.iter().any(|method| method.as_bytes() == request.method()) {
             return Some(Miss::Method);
         }
-        self.conditions.iter().find(|condition| !holds(condition)).map(Miss::Condition)
+        self.conditions.iter().find(|condition| !condition.holds(request)).map(Miss::Condition)
+    }
+
+    /// For deny rules. Applications decode escapes, and some put the method in upper case.
+    pub(super) fn matches_in_any_spelling(&self, request: &Head) -> bool {
+        let is_method = |method: &String| method.as_bytes().eq_ignore_ascii_case(request.method());
+        (self.path.matches(request.path(), self.path_ignores_case) || self.path.matches_unescaped(request.path()))
+            && (self.methods.is_empty() || self.methods.iter().any(is_method))
+            && self.conditions.iter().all(|condition| condition.holds_for_any_value(request))
     }
 }
 
@@ -94,6 +99,15 @@ impl PathMatch {
             Self::Prefix(text) => same(path.get(..text.len()), text, ignore_case) || text == "/",
             Self::Segments(text) => matches!(path.strip_prefix(text.as_bytes()), Some([] | [b'/', ..])),
             Self::Regex(pattern) => pattern.is_match(path),
+        }
+    }
+
+    fn matches_unescaped(&self, path: &[u8]) -> bool {
+        let (mut sent, mut wanted) = (unescaped(path), unescaped(self.literal().as_bytes()));
+        match self {
+            Self::Exact(_) => wanted.eq(sent),
+            Self::Prefix(_) => wanted.all(|byte| sent.next() == Some(byte)),
+            _ => false,
         }
     }
 
@@ -119,11 +133,19 @@ impl Condition {
         }
     }
 
-    /// For deny rules: neither repeating a header nor respelling the host may hide a value.
-    pub(super) fn holds_for_any_value(&self, request: &Head) -> bool {
-        let Subject::Header(name) = &self.subject else { return self.holds(request) };
-        if self.holds(request) {
-            return true;
+    /// For deny rules: neither repeating a header or a cookie nor respelling the host or the method may hide a value.
+    fn holds_for_any_value(&self, request: &Head) -> bool {
+        let name = match &self.subject {
+            _ if self.holds(request) => return true,
+            Subject::Header(name) => name,
+            Subject::Cookie(name) => {
+                return request.cookies().any(|(sent, value)| sent == name.as_bytes() && self.accepts(value));
+            }
+            Subject::Query(_) | Subject::Hostname => return false,
+        };
+        if self.subject.is_header(":method") {
+            let method = request.method();
+            return method.iter().any(u8::is_ascii_lowercase) && self.accepts(&method.to_ascii_uppercase());
         }
         if self.subject.is_host() {
             return !self.invert && self.accepts(request.domain());

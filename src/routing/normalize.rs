@@ -1,7 +1,5 @@
 //! Brings a request to one spelling before rules see it. The application gets that same spelling.
 
-use std::borrow::Cow;
-
 use crate::message::{Fault, Head, Reason};
 
 /// Mesh's `requestNormalization`. The default is Consul's.
@@ -82,34 +80,68 @@ pub fn normal_spelling(path: &str) -> String {
     String::from_utf8_lossy(&decode(path.as_bytes(), is_unreserved)).into_owned()
 }
 
-/// The path as the most forgiving application reads it: escapes decoded, `;parameters` dropped and slashes merged.
-/// `None` if applications could take it to mean almost any path.
-pub(super) fn loosest_reading(path: &[u8]) -> Option<Cow<'_, [u8]>> {
+/// A way in which some applications read a path, and the byte without which it changes nothing.
+type Liberty = (u8, fn(&[u8]) -> Vec<u8>);
+
+/// In the order in which they are taken. Servlet containers drop parameters before they decode, and others after.
+const LIBERTIES: [Liberty; 5] = [
+    (b';', drop_parameters),
+    (b'%', decode_delimiters),
+    (b'\\', |path| segments(path).flat_map(|segment| [b"/", segment]).flatten().copied().collect()),
+    (b';', drop_parameters),
+    (b'/', |path| path.chunk_by(|one, next| [*one, *next] == *b"//").map(|run| run[0]).collect()),
+];
+
+/// Whether `holds` for the request with each other path that an application could read in it. It never does where
+/// applications could take the path to mean almost any other.
+pub(super) fn holds_however_read(request: &Head, holds: impl Fn(&Head) -> bool) -> bool {
+    let path = request.path();
     if is_plain(path) {
-        return Some(path.into());
+        return true;
     }
     let cuts_short = |at| path[at] == b'#' || escape_at(path, at) == Some(0);
     if has_stray_percent(path) || (0..path.len()).any(cuts_short) {
-        return None;
+        return false;
     }
+    let mut readings = vec![path.to_vec()];
+    for (byte, take) in LIBERTIES {
+        for at in 0..readings.len() {
+            let reading = readings[at].contains(&byte).then(|| take(&readings[at]));
+            readings.extend(reading.filter(|reading| !readings.contains(reading)));
+        }
+    }
+    let has_dots = |reading: &Vec<u8>| segments(reading).any(|segment| matches!(segment, b"." | b".."));
+    !readings.iter().any(has_dots)
+        && readings[1..].iter().all(|reading| {
+            let mut as_read = request.clone();
+            as_read.set_path(reading);
+            holds(&as_read)
+        })
+}
+
+fn drop_parameters(path: &[u8]) -> Vec<u8> {
+    let names = path.split(|byte| *byte == b'/').filter_map(|segment| segment.split(|byte| *byte == b';').next());
+    names.collect::<Vec<_>>().join(&b'/')
+}
+
+/// The escapes that stay are put in upper case. The path must have no stray percent sign.
+fn decode_delimiters(path: &[u8]) -> Vec<u8> {
     let mut decoded = decode(path, |byte| is_unreserved(byte) || b"/\\;:@!$&'()*+,=".contains(&byte));
     for at in 0..decoded.len() {
         if decoded[at] == b'%' {
             decoded[at + 1..at + 3].make_ascii_uppercase();
         }
     }
-    let mut reading = Vec::new();
-    for segment in segments(&decoded) {
-        let name = segment.split(|byte| *byte == b';').next().unwrap_or_default();
-        if matches!(name, b"." | b"..") {
-            return None;
-        }
-        if reading.last() != Some(&b'/') {
-            reading.push(b'/');
-        }
-        reading.extend_from_slice(name);
-    }
-    Some(reading.into())
+    decoded
+}
+
+/// The bytes that a path stands for, whichever of them it escapes.
+pub(super) fn unescaped(mut path: &[u8]) -> impl Iterator<Item = u8> {
+    std::iter::from_fn(move || {
+        let (byte, width) = escape_at(path, 0).map_or((*path.first()?, 1), |byte| (byte, 3));
+        path = &path[width..];
+        Some(byte)
+    })
 }
 
 /// Whether every application reads the path as it is written.

@@ -98,7 +98,14 @@ async fn a_certificate_is_replaced_live_and_a_broken_one_is_not_taken() {
 async fn forwarding_headers_are_believed_only_from_a_trusted_proxy() {
     let mesh = Mesh::without_ca("http");
     let api = plain_api(&mesh);
-    let internal = ["x-forwarded-client-cert", "x_forwarded_for", "x-envoy-original-path", "pointsman-mirror", "proxy"];
+    let internal = [
+        "x-forwarded-client-cert",
+        "x_forwarded_for",
+        "x.real.ip",
+        "x-envoy-original-path",
+        "pointsman-mirror",
+        "proxy",
+    ];
     let forwarding = ["X-Forwarded-For", "x-forwarded-proto", "x-forwarded-host", "forwarded", "x-real-ip"];
     for (flags, expected) in [("", "127.0.0.1|http|||"), ("--trusted-proxy 127.0.0.0/8", "x, 127.0.0.1|x|x|x|x")] {
         let forged = internal.iter().chain(&forwarding).fold(get("/"), |call, name| call.header(name, "x"));
@@ -125,6 +132,7 @@ async fn no_spelling_of_a_path_leaves_what_a_route_exposes() {
     {
         assert_eq!(status(path).await, 400, "{path}");
     }
+    assert_eq!(status("/public/;%2fx/closed").await, 400);
     assert_eq!(api.requests(), 0);
     for (path, seen) in
         [("/x/../%70ublic/a", "/public/a"), ("/public/a%2Fb;c//d?e=..%2f", "/public/a%2Fb;c//d?e=..%2f")]

@@ -1,5 +1,6 @@
-//! An abusive HTTP/2 caller loses its own connection and costs the others nothing.
+//! An abusive peer loses at most its own connection, and costs the others nothing.
 
+use crate::http1::Ends;
 use crate::support::*;
 
 /// Sends `opening`, then up to 20,000 rounds of frames, beside an honest caller. Returns whether it was cut off.
@@ -62,4 +63,35 @@ async fn endless_continuation() {
 #[tokio::test]
 async fn endless_empty_data() {
     assert!(flood(open(1, Frames::END_HEADERS), |_| Frames::encode(Frames::DATA, 0, 1, &[])).await);
+}
+
+#[tokio::test]
+async fn tiny_chunks_do_not_keep_the_padding_around_them_in_memory() {
+    let ends = Ends::new("http").await;
+    let (mut caller, mut app, _) =
+        ends.send("POST / HTTP/1.1\r\nHost: api\r\nTransfer-Encoding: chunked\r\n\r\n").await;
+    let before = ends.web.sidecar.resident_kb();
+    let upload = format!("1;{}\r\nx\r\n", "p".repeat(4000)).repeat(8000) + "0\r\n\r\n";
+    let mut trailers = http::HeaderMap::new();
+    let ((), body) = tokio::join!(caller.send(upload), app.chunks(&mut trailers));
+    assert_eq!(body, [b'x'; 8000]);
+    let grown = ends.web.sidecar.peak_resident_kb() - before;
+    assert!(grown < 16_000, "it grew by {grown} kB");
+}
+
+#[tokio::test]
+async fn endless_interim_responses() {
+    let ends = Ends::new("http").await;
+    let (mut caller, mut app, _) = ends.send("GET / HTTP/1.1\r\nHost: api\r\n\r\n").await;
+    let hints = format!("HTTP/1.1 103 Early Hints\r\nLink: <{}>\r\n\r\n", "x".repeat(8000)).repeat(256);
+    let last_reply = async {
+        loop {
+            let reply = caller.reply().await;
+            if reply.status != 103 {
+                return reply;
+            }
+        }
+    };
+    let (_, reply) = tokio::join!(app.try_send(hints + "HTTP/1.1 204 No Content\r\n\r\n"), last_reply);
+    reply.assert_error(502, "bad-response");
 }

@@ -111,6 +111,10 @@ async fn the_application_learns_the_proven_identity_and_no_forged_one() {
 
     web.send(forged()).await.assert_ok();
     assert_eq!(api.app.last().header("x-forwarded-client-cert"), expected);
+    for spelling in ["x_forwarded_client_cert", "x.forwarded.client.cert", "x~forwarded-client+cert"] {
+        web.send(get("/").header(spelling, "URI=admin")).await.assert_ok();
+        assert_eq!(api.app.last().header(spelling), "");
+    }
     api.call_inbound(&identity.connector(&mesh), forged()).await.unwrap().assert_ok();
     assert_eq!(api.app.last().header("x-forwarded-client-cert"), expected);
 }

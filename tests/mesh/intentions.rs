@@ -70,6 +70,19 @@ async fn a_new_deny_ends_open_connections_and_streams() {
 }
 
 #[tokio::test]
+async fn new_permissions_end_a_connection_from_when_the_service_spoke_tcp() {
+    let mesh = Mesh::new("tcp").await;
+    let (web, api) = mesh.pair().await;
+    let listener = api.app.take_over().await;
+    let (mut tunnel, mut far_end) = tokio::join!(web.raw(), listener.accept());
+
+    api.admin.reloads(|| mesh.entry("ServiceDefaults", "api", "protocol: http")).await;
+    mesh.intentions("api", "{name: web, permissions: [{action: deny, http: {pathPrefix: /admin}}]}");
+    tunnel.assert_closed().await;
+    far_end.assert_closed().await;
+}
+
+#[tokio::test]
 async fn broken_intentions_never_widen_access() {
     let mesh = Mesh::new("http").await;
     mesh.intentions("api", "{name: web, action: deny}");
@@ -99,7 +112,7 @@ async fn no_spelling_of_a_path_beats_a_deny() {
     let direct = Identity::of(&mesh, "web").await.connector(&mesh);
     let spellings = r"/admin //admin /x/../admin /./admin /%61dmin /x/%2e%2e/admin /x/.%2E/admin /x/..;/admin /;x/admin
         /x%2f..%2fadmin /%2fadmin /x\..\admin /\admin /x%5c..%5cadmin /%00/../admin /x%00 /admin#x /x#/../admin
-        /../admin /%%361dmin http://api/admin";
+        /../admin /%%361dmin /;%2fx/admin /;%5cx/admin http://api/admin";
     for path in spellings.split_whitespace() {
         let request = format!("GET {path} HTTP/1.1\r\nHost: api\r\n\r\n");
         let mut inbound = Raw::over(api.dial_inbound(&direct).await.unwrap());
@@ -130,6 +143,24 @@ async fn a_deny_on_a_header_applies_to_any_of_its_values() {
 }
 
 #[tokio::test]
+async fn a_deny_on_a_cookie_applies_to_any_of_its_values() {
+    let mesh = Mesh::new("http").await;
+    let (web, _api) = guarded(&mesh, "header: [{name: 'cookie:role', exact: guest}]").await;
+    web.send(get("/").header("cookie", "role=staff; role=guest")).await.assert_error(403, "denied");
+    web.send(get("/").header("cookie", "role=staff; was=guest")).await.assert_ok();
+}
+
+#[tokio::test]
+async fn the_host_that_is_supplied_for_a_request_without_one_is_judged_too() {
+    let mesh = Mesh::new("http").await;
+    let (_web, api) = guarded(&mesh, "header: [{name: host, exact: public.test, invert: true}]").await;
+    let direct = Identity::of(&mesh, "web").await.connector(&mesh);
+    let mut inbound = Raw::over(api.dial_inbound(&direct).await.unwrap());
+    inbound.send("GET / HTTP/1.0\r\n\r\n").await;
+    inbound.reply().await.assert_error(403, "denied");
+}
+
+#[tokio::test]
 async fn a_deny_can_look_inside_a_value_and_ignore_case() {
     let mesh = Mesh::new("http").await;
     let (web, _api) = guarded(&mesh, "header: [{name: x-role, contains: guest, ignoreCase: true}]").await;
@@ -143,6 +174,8 @@ async fn hosts_compare_without_case_and_conflicting_ones_get_nowhere() {
     let (web, api) = guarded(&mesh, "header: [{name: host, exact: admin.test}]").await;
     for head in [
         "GET / HTTP/1.1\r\nHost: ADMIN.test",
+        "GET / HTTP/1.1\r\nHost: admin.test:80:80",
+        "GET / HTTP/1.1\r\nHost: admin.test:]",
         "GET / HTTP/1.1\r\nHost: public.test\r\nHost: admin.test",
         "GET http://admin.test/ HTTP/1.1\r\nHost: public.test",
     ] {

@@ -63,6 +63,16 @@ async fn a_request_behind_a_declined_upgrade_is_authorised_like_any_other() {
 }
 
 #[tokio::test]
+async fn no_tunnel_opens_when_the_application_switches_to_http() {
+    let ends = Ends::new("http").await;
+    let (mut caller, mut app, _) =
+        ends.send("GET / HTTP/1.1\r\nHost: api\r\nConnection: upgrade\r\nUpgrade: \"h2c\"\r\n\r\n").await;
+    app.send("HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n").await;
+    caller.reply().await.assert_error(502, "bad-response");
+    app.assert_closed().await;
+}
+
+#[tokio::test]
 async fn naming_the_length_in_connection_does_not_free_the_body() {
     let mesh = Mesh::new("http").await;
     let (web, api) = guarded(&mesh).await;

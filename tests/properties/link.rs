@@ -89,3 +89,14 @@ fn silence_leaves_rotation_within_two_seconds_and_fails_between_three_and_five()
     assert!((3.75..5.).contains(&seconds_until(&|session| session.closed().is_some())));
     assert_eq!(fault_of(&mut caller, id), Some((Reason::PeerSilent, Delivery::Stale)));
 }
+
+#[test]
+fn data_that_began_before_its_stream_was_opened_never_enters_it() {
+    let (mut caller, _) = pair();
+    let last_data_for_stream_1 = [0x82, 0, 0, 4, 0, 0, 0, 1];
+    caller.receive(&last_data_for_stream_1);
+    let id = upload(&mut caller, &Bytes::new());
+    caller.receive(b"body");
+    assert_eq!(id, 1);
+    assert!(caller.poll_part(id, Waker::noop()).is_pending());
+}

@@ -29,9 +29,10 @@ impl Exchange<'_> {
 fn describe_caller(fields: &mut Fields, outsider: &Outsider) {
     let scheme = if outsider.server_name.is_some() { "https" } else { "http" };
     fields.retain(|name, _| {
-        // An application may not tell an underscore from a hyphen, though the proxy in front of us does.
-        let is_believed = outsider.is_trusted && !name.contains(&b'_');
-        !is_among(name, &INTERNAL) && (is_believed || !is_among(name, &FORWARDING))
+        // An application may not tell other punctuation from a hyphen, though the proxy in front of us does.
+        let is_believed =
+            || outsider.is_trusted && name.iter().all(|byte| *byte == b'-' || byte.is_ascii_alphanumeric());
+        !is_among(name, &INTERNAL) && (!is_among(name, &FORWARDING) || is_believed())
     });
     if !outsider.is_trusted {
         fields.append(FORWARDED_FOR, &*outsider.address);
@@ -45,7 +46,7 @@ fn describe_caller(fields: &mut Fields, outsider: &Outsider) {
 }
 
 fn is_among(name: &[u8], names: &[&str]) -> bool {
-    let fold = |byte: &u8| if *byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
+    let fold = |byte: &u8| if byte.is_ascii_alphanumeric() { byte.to_ascii_lowercase() } else { b'-' };
     names.iter().any(|known| {
         let compared = if known.ends_with('-') { name.get(..known.len()).unwrap_or_default() } else { name };
         compared.len() == known.len() && compared.iter().map(fold).eq(known.bytes())

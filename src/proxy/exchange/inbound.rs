@@ -48,6 +48,7 @@ impl Exchange<'_> {
         }
         // Before the rules, so that none can be met with a forged value.
         describe_caller(request, service, caller, origin.remote());
+        supply_host(request, &service.name.name);
         authorise(service, caller, request)?;
         if service.max_head_bytes.is_some_and(|limit| request.size() > limit + caller.description.len()) {
             return Err(Reason::HeadTooLarge.because("it is over the service's maxRequestHeadersKB"));
@@ -56,7 +57,6 @@ impl Exchange<'_> {
             return Err(Reason::Unhealthy.into());
         }
         let _counted = worker.proxy.limits.admit_request(service, request, worker.proxy.started)?;
-        supply_host(request, &service.name.name);
         tokio::select! {
             biased;
             outcome = self.forward(request, &service.route) => outcome,

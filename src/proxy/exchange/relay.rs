@@ -5,6 +5,8 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
+use bytes::Bytes;
+
 use super::clock::Clock;
 use super::replay::Replay;
 use crate::message::{Delivery, Fault, Fields, Head, Known, Part, Reason};
@@ -15,6 +17,10 @@ use crate::wire::Pipe;
 
 /// How much is gathered for one write.
 const BATCH_BYTES: usize = 128 * 1024;
+/// Flow control does not cover interim heads, so they would pile up for a slow HTTP/2 caller.
+const MAX_INTERIM_BYTES: usize = 1 << 20;
+/// A smaller piece of an upload may be a sliver of a read that was mostly padding, all of which it keeps in memory.
+const DETACH_BELOW: usize = 4096;
 
 pub struct Relay<'a> {
     pub caller: &'a mut dyn Pipe,
@@ -31,6 +37,7 @@ pub struct Relay<'a> {
     /// The upstream takes no more of the request, and may still answer it.
     upload_refused: bool,
     hung_up: bool,
+    interim_bytes: usize,
     /// The caller or the clock has ended the exchange.
     is_over: bool,
     pub clock: Clock,
@@ -66,6 +73,7 @@ impl<'a> Relay<'a> {
             download,
             upload_refused,
             hung_up,
+            interim_bytes: 0,
             is_over,
             clock,
         }
@@ -105,6 +113,7 @@ impl<'a> Relay<'a> {
             upstream.send(part.clone());
         }
         (self.upload.is_unflushed, self.upload.is_blocked, self.upload_refused) = (true, false, false);
+        self.interim_bytes = 0;
         self.clock.attempt_began();
         poll_fn(move |cx| {
             self.poll_upload(upstream, cx)?;
@@ -161,14 +170,17 @@ impl<'a> Relay<'a> {
 
     fn poll_upload(&mut self, upstream: &mut dyn Pipe, cx: &mut Context) -> Result<(), Fault> {
         if !self.upload_refused {
-            let pumped = self.upload.pump(self.caller, upstream, cx, true, |part| {
+            let pumped = self.upload.pump(self.caller, upstream, cx, true, |mut part| {
                 self.clock.data_moved();
-                match &part {
+                match &mut part {
                     Part::Hangup => {
                         self.hung_up = true;
                         self.clock.half_closed();
                     }
-                    Part::Data { bytes, .. } => {
+                    Part::Data { bytes, last } => {
+                        if !*last && bytes.len() < DETACH_BELOW {
+                            *bytes = Bytes::copy_from_slice(bytes);
+                        }
                         self.request_bytes += bytes.len() as u64;
                         self.meter.iter().for_each(|meter| meter.count_request_bytes(bytes.len()));
                     }
@@ -206,6 +218,10 @@ impl<'a> Relay<'a> {
                     final_head = Some(head);
                     return None;
                 }
+                Part::Head(_) => {
+                    self.interim_bytes += part.size();
+                    return (self.interim_bytes <= MAX_INTERIM_BYTES).then_some(part);
+                }
                 Part::Data { ref bytes, .. } => {
                     self.response_bytes += bytes.len() as u64;
                     self.meter.iter().for_each(|meter| meter.count_response_bytes(bytes.len()));
@@ -216,6 +232,9 @@ impl<'a> Relay<'a> {
             Some(part)
         });
         match pumped {
+            Ok(()) if self.interim_bytes > MAX_INTERIM_BYTES => {
+                Err(Reason::BadResponse.because(format_args!("its interim heads are over {MAX_INTERIM_BYTES} bytes")))
+            }
             Ok(())
                 if let Some(vigil) = &mut self.vigil
                     && let Poll::Ready(fault) = vigil.poll_dead(cx) =>

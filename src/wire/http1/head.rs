@@ -75,14 +75,17 @@ fn parse_request_as(text: &[u8], original: &[u8]) -> Result<Option<Parsed>, Faul
     if !hop.is_1_0 && head.fields.known(Known::Host).is_none() {
         return Err(bad("HTTP/1.1 needs a Host header"));
     }
-    // A tunnel that speaks HTTP would carry requests past routes and intentions.
-    let speaks_http =
-        |name: &[u8]| [&b"h2"[..], b"http", b"tls"].iter().any(|http| name.to_ascii_lowercase().starts_with(http));
-    let offers_http = head.fields.known_values(Known::Upgrade).flat_map(list_items).any(speaks_http);
-    if offers_http || hop.is_1_0 || head.length != Length::Empty {
+    if upgrades_to_http(&head.fields) || hop.is_1_0 || head.length != Length::Empty {
         head.fields.remove_known(Known::Upgrade);
     }
     Ok(Some(Parsed { head, size, hop }))
+}
+
+/// A tunnel that speaks HTTP would carry requests past routes and intentions.
+fn upgrades_to_http(fields: &Fields) -> bool {
+    let speaks_http =
+        |name: &[u8]| [&b"h2"[..], b"http", b"tls"].iter().any(|http| name.to_ascii_lowercase().starts_with(http));
+    fields.known_values(Known::Upgrade).flat_map(list_items).any(speaks_http)
 }
 
 /// What holds for a request in any protocol.
@@ -95,7 +98,10 @@ pub fn check_request(request: &Head) -> Result<(), Fault> {
         byte.is_ascii_alphanumeric()
             || matches!(byte, b'$'..=b'+' | b'.' | b'-' | b':' | b'_' | b'[' | b']' | b'~' | b'!' | b';' | b'=')
     };
-    if !hosts.next().unwrap_or_default().iter().all(allowed) || hosts.next().is_some() {
+    // Some applications cut the port off at the first colon, and others at the last.
+    let name = request.hostname();
+    let has_one_name = !name.contains(&b':') || matches!(name, [b'[', .., b']']);
+    if !hosts.next().unwrap_or_default().iter().all(allowed) || hosts.next().is_some() || !has_one_name {
         return Err(Reason::BadRequest.because("the Host header is repeated or is not a host"));
     }
     Ok(())
@@ -147,6 +153,9 @@ pub fn parse_response(text: &[u8]) -> Result<Option<Parsed>, Fault> {
         take_hop(&mut fields, response.version == Some(0)).map_err(|why| Reason::BadResponse.because(why))?;
     if !matches!(status, 101 | 426) {
         fields.remove_known(Known::Upgrade);
+    } else if status == 101 && upgrades_to_http(&fields) {
+        // The application found in the offer what we did not.
+        return Err(Reason::BadResponse.because("it switches to HTTP or TLS, which no request offers"));
     }
     let mut head = Head::response(status, response.reason.unwrap_or_default().as_bytes(), fields);
     head.length = match length {

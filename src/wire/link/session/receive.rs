@@ -93,9 +93,9 @@ impl Session {
         if self.output.len() > MAX_OUTPUT {
             return Err("more than it was willing to read");
         }
-        if header.kind == Kind::Data
-            && let Some(stream) = self.live_stream(header.stream)
-        {
+        if header.kind == Kind::Data {
+            // No stream is 0, so the rest cannot enter, unchecked, one that is opened while it arrives.
+            let Some(stream) = self.live_stream(header.stream) else { return Ok(Header { stream: 0, ..header }) };
             stream.begin_data(header.length)?;
         }
         Ok(header)
