@@ -1,5 +1,6 @@
-//! What a sidecar needs inside a pod: the rules that bring it the pod's traffic, and the answers to the kubelet.
+//! A sidecar's place in a pod: what the pod asks for, the rules that capture its traffic, and the kubelet's probes.
 
+pub mod annotations;
 pub mod hooks;
 mod netlink;
 mod rules;

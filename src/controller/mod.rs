@@ -5,7 +5,6 @@
 //! of that, `hub` knows who holds which, and each `session` carries them to one proxy. `server` takes the
 //! connections of proxies, of other replicas, and of the API server for the `webhook`, which calls `inject`.
 
-mod annotations;
 mod api;
 mod chains;
 mod cluster;

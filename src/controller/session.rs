@@ -51,10 +51,11 @@ impl Session<'_> {
         let Request::Hello { public_key, wanted } = hello else { bail!("it did not begin with a hello") };
         let public_key = pem::parse(public_key).context("the public key is not PEM")?.into_contents();
         self.want(wanted)?;
-        let mut heartbeat = Instant::now();
+        let (mut heartbeat, mut authority) = (Instant::now(), self.controller.authority.subscribe());
         loop {
             tokio::select! {
                 () = self.wake.notified() => {}
+                _ = authority.changed() => {}
                 () = sleep_until(heartbeat) => {}
                 request = self.lines.receive() => ensure!(!self.is_applied(request?)?, "there was nothing to apply"),
             }

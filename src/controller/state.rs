@@ -16,7 +16,8 @@ use super::entries::Entries;
 use super::hub::Hub;
 use super::inject::items;
 use super::render::World;
-use super::{Name, Settings, annotations};
+use super::{Name, Settings};
+use crate::capture::annotations::Annotations;
 use crate::identity::ServiceName;
 use crate::model::Kind;
 
@@ -66,7 +67,7 @@ impl State {
             Watched::ServiceCidr => self.cluster.set_ranges(format!("services {}", name.name), ranges("cidrs")),
             Watched::Entry(kind) => self.entries.set((kind, name), object, &self.settings, Instant::now()),
             Watched::Namespace => {
-                let label = object.and_then(|it| annotations::Annotations::new(it.labels()).flag("transparent-proxy"));
+                let label = object.and_then(|it| Annotations::new(it.labels()).flag("transparent-proxy"));
                 self.captures.remove(&name.name);
                 self.captures.extend(label.map(|captures| (name.name, captures)));
             }

@@ -53,17 +53,17 @@ impl Controller {
 
     /// Publishes certificates and feeds the subscriber for ever. While the controller is away, both keep what they have.
     pub async fn follow(self, live: Arc<Live>, mut subscriber: impl Subscriber) {
-        let (mut pause, mut logged) = (FIRST_PAUSE, String::new());
+        let mut pause = FIRST_PAUSE;
         loop {
             let began = Instant::now();
             let Err(error) = self.attend(&live, &mut subscriber).await;
             if began.elapsed() > PATIENCE {
-                (pause, logged) = (FIRST_PAUSE, String::new());
+                pause = FIRST_PAUSE;
             }
-            let why = format!("{error:#}");
-            if why != logged {
-                tracing::warn!("no feed from the controller, so what is in force stays: {why}");
-                logged = why;
+            let problems = vec![format!("no feed from the controller, so what is in force stays: {error:#}")];
+            if live.problems.get().is_none_or(|known| *known != problems) {
+                tracing::warn!("{}", problems[0]);
+                live.problems.publish(problems);
             }
             sleep(pause.mul_f64(0.25 + fastrand::f64() * 0.75)).await;
             pause = LONGEST_PAUSE.min(pause * 2);

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -18,6 +18,7 @@ PROJECT = Path(__file__).resolve().parents[2]
 IMAGE = os.environ.get("POINTSMAN_IMAGE", "pointsman:test")
 FIXTURE = os.environ.get("FIXTURE_IMAGE", "pointsman-fixture:test")
 PREFIX = "consul.hashicorp.com/"
+ROOT_TEMPLATE = 'go-template={{index .data "tls.crt"|base64decode}}'
 # Long enough for anything on a loaded machine. Only a failing scenario waits it out.
 PATIENCE = 150.0
 
@@ -236,7 +237,7 @@ class Load:
         for line in self.process.stdout or ():
             self.answers.append((time.monotonic(), line.strip()))
 
-    def __enter__(self) -> "Load":
+    def __enter__(self) -> Self:
         eventually("the load has begun", lambda: self.answers)
         return self
 

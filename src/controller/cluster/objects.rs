@@ -7,7 +7,7 @@ use kube::api::DynamicObject;
 use serde_json::Value;
 
 use crate::capture::OPEN_PORTS;
-use crate::controller::annotations::{Annotations, PREFIX, Registered};
+use crate::capture::annotations::{Annotations, PREFIX, Registered};
 use crate::controller::inject::{SIDECAR, items, text};
 use crate::model::{Labels, or};
 
@@ -25,6 +25,8 @@ pub struct Pod {
     pub open_ports: Vec<u16>,
     pub has_sidecar: bool,
     pub is_ready: bool,
+    /// Whether it is ready now or was before.
+    pub has_served: bool,
     pub is_leaving: bool,
     pub registered: Registered,
     pub problems: Vec<String>,
@@ -64,6 +66,9 @@ impl Pod {
         let has_network = spec["hostNetwork"] != true && !matches!(text(&status["phase"]), "Succeeded" | "Failed");
         let addresses = items(&status["podIPs"]).iter().map(|address| &address["ip"]).filter(|_| has_network);
         let applications = containers().filter(|container| container["name"] != SIDECAR);
+        let condition = |name: &str| items(&status["conditions"]).iter().find(|it| it["type"] == name);
+        let since = |name| condition(name).map(|condition| text(&condition["lastTransitionTime"]));
+        let is_ready = condition("Ready").is_some_and(|ready| ready["status"] == "True");
         let mut annotations = Annotations::new(object.annotations());
         Self {
             uid: object.uid().unwrap_or_default(),
@@ -75,7 +80,8 @@ impl Pod {
             ports: applications.flat_map(|container| named_ports(&container["ports"], "containerPort")).collect(),
             open_ports: [&OPEN_PORTS[..], &annotations.exemptions().inbound_ports].concat(),
             has_sidecar: containers().any(|container| container["name"] == SIDECAR),
-            is_ready: items(&status["conditions"]).iter().any(|it| it["type"] == "Ready" && it["status"] == "True"),
+            is_ready,
+            has_served: is_ready || since("Ready") > since("Initialized"),
             is_leaving: object.metadata.deletion_timestamp.is_some(),
             registered: annotations.registered(&object.name_any()),
             problems: annotations.problems,

@@ -7,9 +7,9 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{Injector, SIDECAR, field};
+use crate::capture::annotations::Annotations;
 use crate::capture::hooks::Hooks;
 use crate::capture::{Exemptions, METRICS_PORT, SIDECAR_USER};
-use crate::controller::annotations::Annotations;
 use crate::controller::host_name;
 use crate::feed::AUDIENCE;
 
@@ -40,6 +40,7 @@ impl Injector<'_> {
             "imagePullPolicy": self.template.image_pull_policy,
             "command": [PROGRAM, command],
             "env": env,
+            "ports": [{"name": "mesh-metrics", "containerPort": METRICS_PORT}],
             "resources": self.template.sidecar_resources,
             "securityContext": security(SIDECAR_USER, &[]),
             "volumeMounts": [{"name": TOKEN_VOLUME, "mountPath": TOKEN_FOLDER, "readOnly": true}],

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::annotations::{Annotations, PREFIX};
+use crate::capture::annotations::{Annotations, PREFIX};
 use crate::capture::{self, SIDECAR_USER};
 use crate::model::{Labels, Upstream};
 
@@ -132,7 +132,9 @@ fn mark(metadata: &mut Value, annotations: &mut Annotations) -> Result<()> {
     for place in ["annotations", "labels"] {
         *field(field(metadata, place)?, &format!("{PREFIX}connect-inject-status"))? = "injected".into();
     }
-    if annotations.flag("enable-metrics") == Some(true) {
+    let is_own = |key: &String| key.starts_with("prometheus.io/");
+    let has_own = metadata["annotations"].as_object().is_some_and(|written| written.keys().any(is_own));
+    if annotations.flag("enable-metrics").unwrap_or(!has_own) {
         for (key, value) in [("scrape", "true"), ("path", "/metrics"), ("port", &capture::METRICS_PORT.to_string())] {
             metadata["annotations"][format!("prometheus.io/{key}")] = value.into();
         }

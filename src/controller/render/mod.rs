@@ -75,18 +75,19 @@ impl World<'_> {
         }
     }
 
-    /// A Service is in the mesh if one of its pods is. One without pods is if entries say where its traffic goes.
+    /// A Service joins the mesh when its first pod with a sidecar is ready, so that none of its callers is left with
+    /// no instance on the way. One without pods is in the mesh if entries say where its traffic goes.
     fn meshed_service(&self, service: &Name, facts: &mut Vec<Fact>) -> Option<ServiceName> {
         facts.push(Fact::Service(service.clone()));
         let name = self.cluster.mesh_name(service)?;
         facts.extend([Fact::Members(name.clone()), Fact::Chain(name.clone())]);
-        let mut pods = self.cluster.named(name).flat_map(|(service, _)| self.cluster.pods_of(service)).peekable();
+        let pods = || self.cluster.named(name).flat_map(|(service, _)| self.cluster.pods_of(service));
         let is_routed = |(_, chain): (_, &crate::compile::Closure)| {
             let routing = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
             chain.entries.iter().any(|entry| routing.contains(&entry.kind()))
         };
-        let is_meshed = match pods.peek() {
-            Some(_) => pods.any(|(_, pod)| pod.has_sidecar),
+        let is_meshed = match pods().next() {
+            Some(_) => pods().any(|(_, it)| it.has_sidecar && it.has_served) || pods().all(|(_, it)| it.has_sidecar),
             None => self.chains.in_force(name).is_some_and(is_routed),
         };
         is_meshed.then(|| name.clone())

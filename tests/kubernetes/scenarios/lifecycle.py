@@ -45,6 +45,21 @@ def rolling_updates_and_scaling_lose_no_request(space: Namespace) -> str:
 
 
 @scenario
+def a_service_joins_the_mesh_without_loss(space: Namespace) -> None:
+    """Its callers are in the mesh already, and its first pod with a sidecar is slow to become ready."""
+    plain = pod("before", template("my-app", "plain", {"connect-inject": "false"}))
+    space.start(service("my-app"), pod("caller"), plain)
+    space.enforce(http("my-app"))
+    space.reaches("caller", URL, "200 plain")
+    with space.load("caller", URL, "--header=connection:close") as load:
+        slow = {"httpGet": {"port": 8080}, "initialDelaySeconds": 3, "periodSeconds": 1, "timeoutSeconds": 10}
+        space.start(pod("after", template("my-app", "meshed", readinessProbe=slow)))
+        load.first("200 meshed")
+        same(space.tally("caller", URL, 50), {"200 meshed": 50})
+    load.assert_clean()
+
+
+@scenario
 def the_mesh_is_there_from_first_to_last(space: Namespace) -> None:
     """For an init container, for a Job with no Service, and for an application that is shutting down."""
     space.start(

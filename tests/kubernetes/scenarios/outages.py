@@ -1,8 +1,12 @@
 """Losing a node or the controller, and changing the controller itself."""
 
+import base64
+import json
 import os
 import shlex
+import tempfile
 import time
+from pathlib import Path
 
 from kit import (
     CONTROLLER,
@@ -128,3 +132,29 @@ def callers_leave_a_node_that_is_cut_off(space: Namespace) -> str:
     held_up = [at - took - cut for at, took in timed if took > 1]
     assert held_up and max(held_up) < 3, held_up
     return f"the last request to be held up began {max(held_up):.2f} s after the cut, and none failed"
+
+
+@scenario_alone
+def the_root_is_replaced_under_load(space: Namespace) -> None:
+    def issued() -> list[int]:
+        return [space.kubectl("logs", it, "-c", "pointsman").count("certificate of") for it in ("caller", "my-app")]
+
+    def change(data: dict[str, str | None]) -> None:
+        before = issued()
+        CONTROLLER.kubectl("patch", "secret/pointsman-ca", "--type=merge", f"--patch={json.dumps({'data': data})}")
+        eventually("both pods have it", lambda: all(now > then for now, then in zip(issued(), before, strict=True)))
+
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, name) for name in ("root.pem", "root.key")]
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", str(files[1])]
+        run("openssl", "req", "-x509", *key, "-subj", "/CN=replacement", "-days", "3650", "-out", str(files[0]))
+        new_root, new_key = (base64.b64encode(file.read_bytes()).decode() for file in files)
+    space.start(service("my-app"), pod("caller"), pod("my-app"))
+    space.enforce(http("my-app"))
+    old_root = CONTROLLER.get("secret/pointsman-ca")["data"]["tls.crt"]
+    with space.load("caller", URL) as load:
+        change({"ca.crt": new_root})
+        change({"tls.crt": new_root, "tls.key": new_key, "ca.crt": old_root})
+        change({"ca.crt": None})
+        same(space.tally("caller", URL, 20), {"200 v1": 20})
+    load.assert_clean()

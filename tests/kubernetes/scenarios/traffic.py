@@ -7,6 +7,7 @@ from kit import (
     CONTROLLER,
     IMAGE,
     PATIENCE,
+    ROOT_TEMPLATE,
     Namespace,
     deployment,
     entry,
@@ -144,9 +145,7 @@ def annotations_mean_what_they_do_in_consul(space: Namespace) -> None:
 
 @scenario
 def a_pod_that_was_injected_offline_joins(space: Namespace) -> None:
-    root = CONTROLLER.kubectl(
-        "get", "secret/pointsman-serving", "-o", 'go-template={{index .data "tls.crt"|base64decode}}'
-    )
+    root = CONTROLLER.kubectl("get", "secret/pointsman-serving", "-o", ROOT_TEMPLATE)
     # The image's own program does it, so that the suite needs no other.
     files = manifest("v1", "ConfigMap", "files", data={"root.pem": root, "pod.json": json.dumps(pod("app"))})
     arguments = ["inject", "/files/pod.json", "--root=/files/root.pem", f"--image={IMAGE}"]
@@ -159,6 +158,6 @@ def a_pod_that_was_injected_offline_joins(space: Namespace) -> None:
     injected = space.kubectl("logs", "tool")
     holds(injected, "pointsman-capture")
     space.kubectl("apply", "-f", "-", stdin=injected)
-    space.apply(service("app"), http("app"))
-    space.reaches("app", "http://app:8080/caller", "/svc/app;")
+    space.apply(service("front", "app"), http("front"))
+    space.reaches("app", "http://front:8080/caller", "/svc/front;")
     same(len(space.get("pod/app")["spec"]["initContainers"]), 2)

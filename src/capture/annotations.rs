@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use ipnet::IpNet;
 
-use crate::capture::Exemptions;
+use super::Exemptions;
 use crate::model::{FreeForm, Labels, Upstream};
 
 pub const PREFIX: &str = "consul.hashicorp.com/";

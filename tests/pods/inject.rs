@@ -1,0 +1,108 @@
+//! `pointsman inject` and `pointsman crds`.
+
+use std::fs;
+
+use pointsman::ca::Authority;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const ASKS: &str = r#"consul.hashicorp.com/connect-inject: "true""#;
+
+async fn inject(manifests: impl AsRef<[u8]>) -> Finished {
+    let folder = tempfile::tempdir().unwrap();
+    let root = Authority::generate("test", secs(3600)).unwrap().credentials().certificate;
+    fs::write(folder.path().join("root.pem"), root).unwrap();
+    fs::write(folder.path().join("app.yaml"), manifests).unwrap();
+    let mut command = pointsman("inject app.yaml --root root.pem --image pointsman:1");
+    command.current_dir(&folder);
+    run(command).await
+}
+
+fn documents(yaml: &str) -> Vec<Value> {
+    serde_yaml::Deserializer::from_str(yaml).map(|document| Value::deserialize(document).unwrap()).collect()
+}
+
+fn pod(annotations: &str, container: &str, spec: &str) -> String {
+    let metadata = format!("metadata: {{name: app, annotations: {{{ASKS}, {annotations}}}}}");
+    format!("apiVersion: v1\nkind: Pod\n{metadata}\nspec: {{containers: [{{name: app, {container}}}], {spec}}}\n")
+}
+
+fn read(relative: &str) -> String {
+    fs::read_to_string(format!("{}/{relative}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+#[tokio::test]
+async fn the_chart_has_the_definitions_of_the_model() {
+    let printed = run(pointsman("crds")).await.success();
+    assert!(printed == read("chart/crds/entries.yaml"), "run `pointsman crds > chart/crds/entries.yaml`");
+}
+
+#[tokio::test]
+async fn only_the_pods_that_ask_change_and_only_once() {
+    let example = read("config/kubernetes/my-app.yaml");
+    let injected = inject(&example).await.success();
+    let (before, after) = (documents(&example), documents(&injected));
+    assert_eq!(before[0], after[0]);
+    let spec = &after[1]["spec"]["template"]["spec"];
+    let [capture, sidecar] = [0, 1].map(|index| &spec["initContainers"][index]);
+    assert_eq!(capture["securityContext"]["capabilities"], json!({"drop": ["ALL"], "add": ["NET_ADMIN"]}));
+    assert_eq!(sidecar["securityContext"]["capabilities"], json!({"drop": ["ALL"], "add": []}));
+    assert_eq!(
+        spec["containers"][0]["readinessProbe"]["httpGet"],
+        json!({"path": "/my-app/readinessProbe", "port": 20300})
+    );
+    assert_eq!(spec["containers"][0]["lifecycle"]["preStop"], json!({"sleep": {"seconds": 3}}));
+    assert_eq!(inject(&injected).await.success(), injected);
+}
+
+#[tokio::test]
+async fn a_file_as_people_save_it_gives_the_same() {
+    let example = read("config/kubernetes/web.yaml");
+    let saved = format!("\u{feff}---\n{example}---\n").replace('\n', "\r\n");
+    let without_root = |output: String| output.lines().filter(|line| line.contains(':')).collect::<String>();
+    assert_eq!(without_root(inject(saved).await.success()), without_root(inject(example).await.success()));
+}
+
+#[tokio::test]
+async fn values_keep_the_meaning_that_kubernetes_gives_them() {
+    let volume = "volumes: [{name: keys, secret: {secretName: keys, defaultMode: 0440}}]";
+    let injected =
+        inject(pod("", r#"env: [{name: A, value: "yes"}, {name: B, value: "0440"}]"#, volume)).await.success();
+    for line in [r#"value: "yes""#, "value: '0440'", "defaultMode: 288"] {
+        assert!(injected.contains(line), "{line} is not in {injected}");
+    }
+}
+
+#[tokio::test]
+async fn the_pod_s_own_hooks_and_scraping_are_kept() {
+    let container = "lifecycle: {preStop: {httpGet: {path: /quit, port: 8080}}}";
+    let injected = documents(&inject(pod(r#"prometheus.io/port: "9102""#, container, "")).await.success()).remove(0);
+    assert_eq!(injected["metadata"]["annotations"]["prometheus.io/port"], "9102");
+    let hook = &injected["spec"]["containers"][0]["lifecycle"]["preStop"]["httpGet"];
+    let arguments = injected["spec"]["initContainers"][1]["args"].to_string();
+    assert!(hook["port"] == 20300 && arguments.contains(hook["path"].as_str().unwrap()) && arguments.contains("/quit"));
+    let plain = documents(&inject(pod("", "", "")).await.success()).remove(0);
+    assert_eq!(plain["metadata"]["annotations"]["prometheus.io/port"], "20200");
+}
+
+#[tokio::test]
+async fn a_pod_that_could_not_work_is_refused() {
+    let with = |key: &str, value: &str| pod(&format!("consul.hashicorp.com/{key}: {value:?}"), "", "");
+    let cases = [
+        (with("transparent-proxy", "maybe"), r#"Pod app: consul.hashicorp.com/transparent-proxy: expected "true""#),
+        (with("connect-service-upstreams", "db:1,cache:1"), "the port 1 is taken"),
+        (with("connect-service-upstreams", "prepared_query:db:1"), "expected NAME:PORT"),
+        (with("transparent-proxy-exclude-outbound-cidrs", "10.0.0.0/33"), "expected an address or a range"),
+        (pod("", "ports: [{containerPort: 20000}]", ""), "on which the sidecar listens"),
+        (pod("", "", "securityContext: {runAsUser: 5995}"), "would escape capture"),
+        (pod("", "livenessProbe: {httpGet: {port: web}}", ""), "app/livenessProbe: the container has no such port"),
+        (pod("", "lifecycle: 7", ""), "expected an object"),
+        ("kind: [".into(), "app.yaml: did not find expected node content at line"),
+        (String::new(), "there is no manifest"),
+    ];
+    for (manifest, cause) in cases {
+        inject(manifest).await.assert_refused(cause);
+    }
+}
