@@ -28,6 +28,19 @@ sidecar:
   # More variables for every sidecar, such as POINTSMAN_OTLP.
   env: {}
 
+gateway:
+  # Gateway API, whenever its CRDs are there. It lets the controller read every TLS Secret and run Deployments.
+  enabled: true
+  # The GatewayClass that the controller makes. Empty for none.
+  className: pointsman
+  # For a new Gateway. After that its Deployment can be scaled freely.
+  replicas: 2
+  serviceType: LoadBalancer
+  resources:
+    requests: { cpu: 100m, memory: 32Mi }
+  # More flags for every gateway, such as --trusted-proxy=10.0.0.0/8.
+  flags: []
+
 controller:
   replicas: 2
   logLevel: info

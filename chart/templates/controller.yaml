@@ -48,6 +48,14 @@ spec:
             - {{ print "--sidecar-resources=" (toJson .Values.sidecar.resources) | quote }}
             - {{ print "--sidecar-env=" (toJson .Values.sidecar.env) | quote }}
             - {{ print "--log-level=" .Values.controller.logLevel | quote }}
+            - {{ print "--gateway-api=" .Values.gateway.enabled | quote }}
+            - {{ print "--gateway-class=" .Values.gateway.className | quote }}
+            - {{ print "--gateway-replicas=" .Values.gateway.replicas | quote }}
+            - {{ print "--gateway-service-type=" .Values.gateway.serviceType | quote }}
+            - {{ print "--gateway-resources=" (toJson .Values.gateway.resources) | quote }}
+            {{- range .Values.gateway.flags }}
+            - {{ print "--gateway-flag=" . | quote }}
+            {{- end }}
             {{- range .Values.sharedNamespaces }}
             - {{ print "--shared-namespaces=" . | quote }}
             {{- end }}

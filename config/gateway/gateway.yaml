@@ -1,4 +1,4 @@
-# The way in to config/canary. Requests for my-app go on through its router and splitter.
+# The way in to config/canary or config/kubernetes. Requests for my-app go on through its router and splitter.
 apiVersion: gateway.networking.k8s.io/v1
 kind: Gateway
 metadata:
@@ -21,4 +21,4 @@ spec:
   rules:
     - backendRefs:
         - name: my-app
-          port: 80
+          port: 8080

@@ -1,6 +1,6 @@
 //! `pointsman gateway`.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,12 +9,13 @@ use std::sync::Arc;
 use anyhow::ensure;
 use ipnet::IpNet;
 
+use super::pod::FeedFlags;
 use super::run::{Kind, ProxyFlags};
 use crate::compile::GatewayPurpose;
 use crate::identity::ServiceName;
 use crate::live::Live;
 use crate::proxy::EdgeOptions;
-use crate::source::files;
+use crate::source::{files, pod};
 
 /// Run a Gateway: HTTP and HTTPS from outside, along its routes into the mesh
 #[derive(clap::Args)]
@@ -27,14 +28,15 @@ pub struct Command {
     #[arg(long, value_name = "NAME", env = "POINTSMAN_GATEWAY")]
     gateway: Option<ServiceName>,
     /// Files or folders with the Gateway, its routes and Secrets, config entries and service definitions
-    #[arg(long, value_name = "PATH", env = "POINTSMAN_CONFIG", num_args = 1.., required = true)]
+    #[arg(long, value_name = "PATH", env = "POINTSMAN_CONFIG", num_args = 1..)]
+    #[arg(required_unless_present = "controller", conflicts_with = "controller")]
     config: Vec<PathBuf>,
     /// The folder with ca.pem, and NAME.pem and NAME.key for the Gateway. Backends with sidecars need it
     #[arg(long, value_name = "DIR", env = "POINTSMAN_CERTS")]
     certs: Option<PathBuf>,
-    /// The address to listen on
-    #[arg(long, value_name = "IP", env = "POINTSMAN_BIND", default_value = "0.0.0.0")]
-    bind: IpAddr,
+    /// The address to listen on [default: 0.0.0.0, or :: in a pod with IPv6]
+    #[arg(long, value_name = "IP", env = "POINTSMAN_BIND")]
+    bind: Option<IpAddr>,
     /// Bind another port in place of a listener's own, such as 80=8000. May be repeated
     #[arg(long, value_name = "PORT=BOUND", env = "POINTSMAN_PORT", value_delimiter = ',', value_parser = port_pair)]
     port: Vec<(u16, u16)>,
@@ -49,6 +51,10 @@ pub struct Command {
     max_connections_per_client: Option<u32>,
     #[command(flatten)]
     proxy: ProxyFlags,
+    #[command(flatten)]
+    feed: FeedFlags,
+    #[arg(long, hide = true, env = "POINTSMAN_POD_ADDRESSES", value_delimiter = ',')]
+    pod_addresses: Vec<IpAddr>,
 }
 
 impl Command {
@@ -59,10 +65,18 @@ impl Command {
             max_connections_per_client: self.max_connections_per_client,
             trusted_proxies: self.trusted_proxy,
         };
-        let (bind, has_identity) = (self.bind, self.certs.is_some());
+        let has_ipv6 = self.pod_addresses.iter().any(IpAddr::is_ipv6);
+        let bind =
+            self.bind.unwrap_or(if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() });
+        let controller = self.feed.controller()?;
+        let has_identity = self.certs.is_some() || controller.is_some();
         let purpose = move |name| GatewayPurpose { name, bind, ports: self.port.into_iter().collect(), has_identity };
         self.proxy.at_edge(edge).run(Kind::Gateway { has_identity }, async |live: &Arc<Live>| {
-            files::start_gateway(self.config, self.certs.as_deref(), self.gateway, purpose, live.clone())
+            let Some(controller) = controller else {
+                return files::start_gateway(self.config, self.certs.as_deref(), self.gateway, purpose, live.clone());
+            };
+            pod::start_gateway(controller, purpose("".into()), live.clone());
+            Ok(())
         })
     }
 }

@@ -10,7 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::run::{raise_file_limit, socket_address, start_logging};
 use crate::controller::inject::{Injector, Template, manifests};
-use crate::controller::{self, Name, Settings, crds};
+use crate::controller::{self, GatewayTemplate, Name, Settings, crds};
 use crate::identity::{DEFAULT_DATACENTER, DEFAULT_NAMESPACE, is_spiffe_segment};
 use crate::model::Kind;
 use crate::read::MAX_FILE_BYTES;
@@ -63,6 +63,8 @@ pub struct Controller {
     log_level: tracing::Level,
     #[command(flatten)]
     sidecar: Template,
+    #[command(flatten)]
+    gateways: GatewayTemplate,
 }
 
 /// Add the sidecar to the pods of a manifest that ask for it, as the controller's webhook does
@@ -111,6 +113,7 @@ impl Controller {
             shared_namespaces: self.shared_namespaces,
             denies_by_default: self.default_intention == "deny",
             sidecar: self.sidecar,
+            gateways: self.gateways,
         };
         raise_file_limit();
         let log = start_logging(self.log_level)?;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::catalog::{Catalog, distinct, registered_settings};
 use super::entries::{Entries, Found, mesh_wide};
-use super::gateway::{Resources, Scene};
+use super::gateway::{Known, Resources, Scene};
 use super::plan::{Plan, plan};
 use crate::model::*;
 use crate::routing::{Matcher, PathMatch, Protocol};
@@ -54,7 +54,8 @@ pub fn check(snapshot: &Snapshot, datacenter: &str) -> Vec<Diagnostic> {
     }
     let mut resources = Resources::default();
     resources.update(&snapshot.resources);
-    found.extend(Scene { resources: &resources, entries: &entries, catalog: &catalog, datacenter }.check());
+    let mesh = Known { entries: &entries, catalog: &catalog, datacenter };
+    found.extend(Scene { resources: &resources, mesh }.check(has_instances));
     found.sort();
     found.dedup();
     found

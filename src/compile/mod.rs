@@ -19,7 +19,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use check::check;
-pub use gateway::{GatewayPurpose, gateways, statuses};
+pub use gateway::{BackendPort, Excerpt, GatewayPurpose, MeshFacts, RouteSurvey, gateways, statuses};
 pub use needs::{Need, Start};
 pub use pass::unknown_service;
 pub use survey::{Closure, Survey};
@@ -51,6 +51,8 @@ pub enum Purpose {
     Sidecar { id: String },
     /// Plain text to the instances' own ports: of one service, or of whichever `Host` names.
     Local { listen: Address, service: Option<ServiceName> },
+    /// Only the chain for one backend of a route.
+    Backend { caller: ServiceName, to: BackendPort, plain: bool },
     /// The listeners of one Gateway.
     Gateway(GatewayPurpose),
     /// No listeners, only the chains that `caller` would use for `services`.

@@ -55,6 +55,7 @@ impl Pass<'_> {
             Purpose::Upstream { caller, upstream } => Some(pass.lone_upstream(caller, upstream)),
             Purpose::Sidecar { id } => pass.sidecar(id),
             Purpose::Local { listen, service } => Some(pass.local(listen, service.as_ref())),
+            Purpose::Backend { caller, to, plain } => Some(pass.lone_backend(caller, to, *plain)),
             Purpose::Gateway(purpose) => Some(pass.gateway(purpose)),
             Purpose::Inspect { services, caller, plain } => Some(pass.inspect(services, caller.as_ref(), *plain)),
         };

@@ -10,6 +10,7 @@ mod chains;
 mod cluster;
 pub mod crds;
 mod entries;
+mod gateways;
 mod hub;
 pub mod inject;
 mod render;
@@ -30,6 +31,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::identity::{ServiceName, SpiffeId};
 use api::secrets::{MeshAuthority, Serving};
+pub use gateways::GatewayTemplate;
 use state::State;
 
 /// The namespace and the name of a Kubernetes object. Only some are names in the mesh as well.
@@ -58,6 +60,7 @@ pub struct Settings {
     pub shared_namespaces: Vec<String>,
     pub denies_by_default: bool,
     pub sidecar: inject::Template,
+    pub gateways: GatewayTemplate,
 }
 
 /// What all tasks of one replica share.
@@ -108,6 +111,9 @@ async fn start(settings: Arc<Settings>) -> Result<Arc<Controller>> {
     tokio::spawn(api::secrets::keep(controller.clone()));
     tokio::spawn(api::status::keep(controller.clone()));
     tokio::spawn(api::last_good::keep(controller.clone()));
+    if controller.settings.gateways.gateway_api {
+        tokio::spawn(gateways::reconcile::keep(controller.clone()));
+    }
     Ok(controller)
 }
 

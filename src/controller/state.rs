@@ -13,6 +13,7 @@ use super::api::watch::Watched;
 use super::chains::Chains;
 use super::cluster::{Cluster, Pod, Service, Slice, parsed};
 use super::entries::Entries;
+use super::gateways::Gateways;
 use super::hub::Hub;
 use super::inject::items;
 use super::render::World;
@@ -20,6 +21,7 @@ use super::{Name, Settings};
 use crate::capture::annotations::Annotations;
 use crate::identity::ServiceName;
 use crate::model::Kind;
+use crate::model::gateway::ResourceKind;
 
 /// Something that a document was made from, and that can change.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +35,10 @@ pub enum Fact {
     Ranges,
     Entry(Kind, ServiceName),
     Chain(ServiceName),
+    /// Any Gateway API object, or anything that one may refer to.
+    Routes,
+    /// Whether a Service is the parent of a route.
+    Routed(Name),
 }
 
 pub type Facts = HashSet<Fact>;
@@ -42,6 +48,7 @@ pub struct State {
     pub cluster: Cluster,
     pub entries: Entries,
     pub chains: Chains,
+    pub gateways: Gateways,
     pub hub: Hub,
     /// For the namespaces that have a label about it, whether their pods' traffic is captured.
     pub captures: HashMap<Arc<str>, bool>,
@@ -53,13 +60,20 @@ impl State {
     pub fn new(settings: Arc<Settings>) -> Self {
         let (cluster, chains) = (Cluster::new(settings.clone()), Chains::new(&settings.datacenter));
         let (entries, hub, captures, stored) = Default::default();
-        Self { settings, cluster, entries, chains, hub, captures, stored }
+        Self { settings, cluster, entries, chains, gateways: Gateways::default(), hub, captures, stored }
     }
 
     /// Takes in an object, or with `None` its deletion. Proxies hear of it after `publish`.
     pub fn observe(&mut self, watched: Watched, name: Name, object: Option<&DynamicObject>) {
         let ranges = |field: &str| object.map(|it| parsed(items(&it.data["spec"][field]))).unwrap_or_default();
         match watched {
+            Watched::Service => self.gateways.set(ResourceKind::Service, &name, object),
+            Watched::Namespace => self.gateways.set(ResourceKind::Namespace, &name, object),
+            _ => {}
+        }
+        match watched {
+            Watched::Resource(kind) => self.gateways.set(kind, &name, object),
+            Watched::GatewayDeployment => self.gateways.set_deployment(&name, object),
             Watched::Pod => self.cluster.set_pod(&name, object.map(Pod::of)),
             Watched::Service => self.cluster.set_service(&name, object.map(Service::of)),
             Watched::EndpointSlice => self.cluster.set_slice(&name, object.map(Slice::of)),
@@ -84,6 +98,7 @@ impl State {
     /// Puts in force what has changed, entries only if they were due by `now`.
     pub fn publish(&mut self, now: Instant) {
         let mut changed = std::mem::take(&mut self.cluster.changed);
+        self.gateways.commit(&mut changed);
         let entries = self.entries.commit(now);
         if !entries.is_empty() || self.chains.in_force(&super::chains::any_service()).is_none() {
             for service in self.chains.update(&self.entries.in_force()) {
@@ -103,10 +118,13 @@ impl State {
     }
 
     pub fn parts(&mut self) -> (World<'_>, &mut Hub) {
-        (World { settings: &self.settings, cluster: &self.cluster, chains: &self.chains }, &mut self.hub)
+        (
+            World { settings: &self.settings, cluster: &self.cluster, chains: &self.chains, gateways: &self.gateways },
+            &mut self.hub,
+        )
     }
 
     pub fn world(&self) -> World<'_> {
-        World { settings: &self.settings, cluster: &self.cluster, chains: &self.chains }
+        World { settings: &self.settings, cluster: &self.cluster, chains: &self.chains, gateways: &self.gateways }
     }
 }

@@ -119,6 +119,10 @@ impl State {
                  move the entry, set `namespace`, or list both in the chart's sharedNamespaces"
             ));
         }
+        if entry.kind() == Kind::ServiceRouter && world.has_routes(&entry.name, &mut Vec::new()) {
+            notes
+                .push("an HTTPRoute or GRPCRoute on its Service takes its place for the callers that it covers".into());
+        }
         if world.is_permissive_in_vain(entry) {
             notes.push("mutual TLS stays strict until a Mesh sets allowEnablingPermissiveMutualTLS".into());
         }

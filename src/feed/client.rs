@@ -147,6 +147,10 @@ impl View {
         if let Document::Chain(chain) = self.get(&Topic::Chain(service.clone()))? { Some(chain) } else { None }
     }
 
+    pub fn routes(&self, topic: &Topic) -> Option<&Routes> {
+        if let Document::Routes(routes) = self.get(topic)? { routes.as_ref() } else { None }
+    }
+
     pub fn members(&self, service: &ServiceName) -> Option<&Members> {
         if let Document::Members(members) = self.get(&Topic::Members(service.clone()))? { Some(members) } else { None }
     }

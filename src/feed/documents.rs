@@ -7,7 +7,9 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::compile::BackendPort;
 use crate::identity::ServiceName;
+use crate::model::gateway::Resource;
 use crate::model::{AppPort, Code, Declared, Diagnostic, Entry, Instance, Upstream};
 
 pub type Entries = Vec<Arc<Declared<Entry>>>;
@@ -21,6 +23,10 @@ pub enum Topic {
     Address(IpAddr),
     Chain(ServiceName),
     Members(ServiceName),
+    /// The Gateway that the pod runs.
+    Gateway,
+    /// The Gateway API routes for the pod's own calls to a service.
+    Routes(ServiceName),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -32,6 +38,7 @@ pub enum Document {
     Address(Occupant),
     Chain(Chain),
     Members(Members),
+    Routes(Option<Routes>),
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -67,6 +74,8 @@ pub enum Occupant {
     Unknown,
     Outside,
     Service(ServiceName),
+    /// A Service outside the mesh, except where a route governs the call.
+    Routed(ServiceName),
     Pod {
         name: String,
         /// Where its sidecar listens, which is another address if the pod has two.
@@ -84,6 +93,20 @@ pub struct Chain {
     pub entries: Entries,
     /// The services that it leads to, and its own.
     pub services: BTreeSet<ServiceName>,
+    /// Its service, if that is the parent of some Gateway API route.
+    #[serde(default)]
+    pub routed: Option<ServiceName>,
+}
+
+/// A Gateway or a Service with its routes, and all that those refer to. The names are those of Kubernetes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Routes {
+    pub parent: ServiceName,
+    /// The pod that they were chosen for.
+    pub caller: ServiceName,
+    pub resources: Vec<Arc<Declared<Resource>>>,
+    /// Each with its name in the mesh.
+    pub backends: Vec<(BackendPort, ServiceName)>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -91,6 +114,9 @@ pub struct Members {
     /// Never empty: a Service without ports has one with the number 0.
     pub ports: Vec<Port>,
     pub pods: Vec<Member>,
+    /// Whether any pod does, even one that is not listed since it has no address yet.
+    #[serde(default)]
+    pub asks_for_sidecar: bool,
 }
 
 /// A port of a Service.
@@ -114,8 +140,19 @@ impl Document {
     pub fn implies(&self) -> Vec<Topic> {
         match self {
             Self::Own(own) => own.upstreams.iter().map(|upstream| Topic::Chain(destination(upstream))).collect(),
-            Self::Address(Occupant::Service(service)) => vec![Topic::Chain(service.clone())],
-            Self::Chain(chain) => chain.services.iter().cloned().map(Topic::Members).collect(),
+            Self::Address(Occupant::Service(service) | Occupant::Routed(service)) => {
+                vec![Topic::Chain(service.clone())]
+            }
+            Self::Chain(chain) => chain
+                .services
+                .iter()
+                .cloned()
+                .map(Topic::Members)
+                .chain(chain.routed.clone().map(Topic::Routes))
+                .collect(),
+            Self::Routes(routes) => {
+                routes.iter().flat_map(|it| &it.backends).map(|(_, service)| Topic::Chain(service.clone())).collect()
+            }
             Self::Ranges(_) | Self::Address(_) | Self::Members(_) => Vec::new(),
         }
     }

@@ -6,5 +6,6 @@ mod conformance;
 mod errors;
 mod formats;
 mod properties;
+mod routes;
 mod support;
 mod tables;

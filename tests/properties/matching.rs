@@ -1,5 +1,5 @@
 use pointsman::pattern::Pattern;
-use pointsman::routing::{Chain, Condition, Matcher, PathMatch, Protocol, Route, Subject, Test};
+use pointsman::routing::{Chain, Condition, Hostname, Matcher, PathMatch, Protocol, Route, Subject, Test};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -20,12 +20,14 @@ fn matcher() -> impl Strategy<Value = Matcher> {
         Just(PathMatch::Any),
         PATH.prop_map(PathMatch::Exact),
         PATH.prop_map(PathMatch::Prefix),
+        "(/[abA]{1,2}){0,2}".prop_map(PathMatch::Segments),
         pattern(PATH).prop_map(PathMatch::Regex),
     ];
     let subject = prop_oneof![
         select(&["x", "Y", "host", ":authority", ":path"][..]).prop_map(|name| Subject::Header(name.into())),
         "[xY]".prop_map(Subject::Cookie),
         "[xY]".prop_map(Subject::Query),
+        Just(Subject::Hostname),
     ];
     let test = prop_oneof![
         Just(Test::Present),
@@ -52,6 +54,18 @@ fn request() -> impl Strategy<Value = pointsman::message::Head> {
 
 proptest! {
     #![proptest_config(seeded(200))]
+
+    #[test]
+    fn two_hostnames_intersect_in_just_the_names_that_both_take(
+        written in vec(r"((\*\.)?([ab]\.){0,2}[ab])?", 2),
+        names in vec(r"([abA]\.){0,3}[abA]", 40),
+    ) {
+        let [one, other] = [0, 1].map(|index| Hostname(written[index].clone()));
+        for name in names.iter().map(String::as_bytes) {
+            let is_shared = one.intersect(&other).is_some_and(|shared| shared.takes(name));
+            prop_assert_eq!(is_shared, one.takes(name) && other.takes(name));
+        }
+    }
 
     #[test]
     fn the_index_picks_the_first_route_that_matches(matchers in vec(matcher(), 1..16), requests in vec(request(), 40)) {

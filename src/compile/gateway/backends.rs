@@ -1,32 +1,75 @@
 //! What the references of a route mean.
 
+use serde::{Deserialize, Serialize};
+
 use super::Scene;
 use super::resources::Slot;
-use crate::compile::plan::Plan;
+use crate::compile::catalog::Catalog;
+use crate::compile::entries::Entries;
+use crate::compile::plan::{Plan, plan};
 use crate::identity::ServiceName;
 use crate::model::gateway::*;
 use crate::model::{Kind, or, referenced};
 
 /// A port of a Service that a route may send to.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Destination {
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct BackendPort {
     pub service: ServiceName,
     pub port: u16,
     pub needs_http2: bool,
 }
 
-impl Scene<'_> {
+/// What routes need to know of the services that they name.
+pub trait MeshFacts: Copy {
+    /// Whether it exists though there is no Service object for it.
+    fn has_service(self, service: &ServiceName) -> bool;
+    fn has_router(self, service: &ServiceName) -> bool;
+    /// Whether its chain has instances, and none of them asks for a sidecar.
+    fn takes_plain_text(self, service: &ServiceName) -> bool;
+}
+
+/// The facts as one snapshot has them.
+#[derive(Clone, Copy)]
+pub struct Known<'a> {
+    pub entries: &'a Entries,
+    pub catalog: &'a Catalog,
+    pub datacenter: &'a str,
+}
+
+impl Known<'_> {
+    /// One instance that asks for a sidecar, anywhere in the chain, rules plain text out for all of it.
+    pub fn is_plain(self, plan: &Plan) -> bool {
+        let groups: Vec<_> = plan.places().filter_map(|resolved| self.catalog.group(&resolved.place.service)).collect();
+        !groups.is_empty() && !groups.iter().any(|group| group.asks_for_sidecar())
+    }
+}
+
+impl MeshFacts for Known<'_> {
+    fn has_service(self, service: &ServiceName) -> bool {
+        let kinds = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
+        self.catalog.group(service).is_some()
+            || kinds.iter().any(|kind| self.entries.slot(&(*kind, service.clone())).is_some())
+    }
+
+    fn has_router(self, service: &ServiceName) -> bool {
+        self.entries.slot(&(Kind::ServiceRouter, service.clone())).is_some()
+    }
+
+    fn takes_plain_text(self, service: &ServiceName) -> bool {
+        self.is_plain(&plan(self.entries, service, self.datacenter, false).plan)
+    }
+}
+
+impl<M: MeshFacts> Scene<'_, M> {
     /// `None` if there is no such service. Without a Service object it has one port, 0, which answers to any number.
     pub fn ports(self, service: &ServiceName) -> Option<Vec<ServicePort>> {
         if let Some(declared) = self.resources.service(service) {
             return Some(declared.ports.iter().filter(|port| or(&port.protocol, "TCP") == "TCP").cloned().collect());
         }
-        let kinds = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
-        let has_chain = kinds.into_iter().any(|kind| self.entries.slot(&(kind, service.clone())).is_some());
-        (has_chain || self.catalog.group(service).is_some()).then(|| vec![ServicePort::default()])
+        self.mesh.has_service(service).then(|| vec![ServicePort::default()])
     }
 
-    pub fn resolve(self, route: &Slot, to: &ObjectRef, field: &str, at_edge: bool) -> Result<Destination, Refusal> {
+    pub fn resolve(self, route: &Slot, to: &ObjectRef, field: &str, at_edge: bool) -> Result<BackendPort, Refusal> {
         if !to.group.is_empty() || or(&to.kind, "Service") != "Service" {
             return Err(Refusal::new("InvalidKind", field, "a backend must be a Service"));
         }
@@ -47,13 +90,7 @@ impl Scene<'_> {
             "" | "http" | "tcp" | "ws" | "kubernetes.io/ws" => route.kind() == ResourceKind::GrpcRoute,
             other => return Err(refuse("UnsupportedProtocol", format!("has the appProtocol {other}"))),
         };
-        Ok(Destination { port: to.port, service, needs_http2 })
-    }
-
-    /// One instance that asks for a sidecar, anywhere in the chain, rules plain text out for all of it.
-    pub fn takes_plain_text(self, plan: &Plan) -> bool {
-        let groups: Vec<_> = plan.places().filter_map(|resolved| self.catalog.group(&resolved.place.service)).collect();
-        !groups.is_empty() && !groups.iter().any(|group| group.asks_for_sidecar())
+        Ok(BackendPort { port: to.port, service, needs_http2 })
     }
 }
 

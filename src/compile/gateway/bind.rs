@@ -5,17 +5,16 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::Scene;
-use super::backends::Destination;
 use super::listeners::Attached;
 use super::resources::Slot;
+use super::{BackendPort, Known, Scene};
 use crate::compile::bind::Dialing;
 use crate::compile::digest;
 use crate::compile::lower::{LoweredBackend, LoweredRule};
 use crate::compile::pass::Pass;
 use crate::identity::ServiceName;
 use crate::model::gateway::{ObjectRef, ResourceKind, ServicePort};
-use crate::model::{Kind, Severity, referenced};
+use crate::model::{Severity, UpstreamConfig, referenced};
 use crate::routing::*;
 
 pub struct Binder<'p, 'a> {
@@ -26,15 +25,31 @@ pub struct Binder<'p, 'a> {
     /// How the caller reaches the parent.
     dialing: Option<&'p Dialing>,
     /// Each backend's own chain.
-    pub backends: HashMap<Destination, Arc<Chain>>,
+    pub backends: HashMap<BackendPort, Arc<Chain>>,
     /// What the chain at hand was made from: the digests of routes, and the addresses of chains.
     inputs: Vec<u64>,
 }
 
 impl<'a> Pass<'a> {
-    pub fn scene(&self) -> Scene<'a> {
+    pub fn scene(&self) -> Scene<'a, Known<'a>> {
         let Self { resources, entries, catalog, options, .. } = *self;
-        Scene { resources, entries, catalog, datacenter: &options.datacenter }
+        Scene { resources, mesh: Known { entries, catalog, datacenter: &options.datacenter } }
+    }
+
+    /// A table with only the chain of one backend, for [`crate::compile::Compiler::supply`].
+    pub fn lone_backend(&mut self, caller: &ServiceName, to: &BackendPort, plain: bool) -> Table {
+        let config = self.upstream_config(caller, &to.service);
+        let chain = self.backend_chain(to, config, Some(plain));
+        Table { chains: [(to.service.clone(), chain)].into(), ..Table::default() }
+    }
+
+    /// The instances decide on plain text, unless `plain` does.
+    fn backend_chain(&mut self, to: &BackendPort, mut config: UpstreamConfig, plain: Option<bool>) -> Arc<Chain> {
+        let known = self.scene().mesh;
+        let attempt = self.plan(&to.service, known.datacenter, false);
+        config.protocol = if to.needs_http2 && !attempt.plan.protocol.is_http2() { "http2" } else { "" }.into();
+        let plain = plain.unwrap_or_else(|| known.is_plain(&attempt.plan));
+        self.chain(&to.service, known.datacenter, &Dialing { config, plain, at_least_http: true })
     }
 
     /// The chain of the routes on a Service port, if it has any. `port` is a name, a number, or empty for the first.
@@ -102,8 +117,7 @@ impl<'p, 'a> Binder<'p, 'a> {
             });
             let mirrors: Vec<_> = mirrors.collect();
             let chain = self.backend(route, &backend.to, &backend.field);
-            let has_router = || self.pass.entries.slot(&(Kind::ServiceRouter, service.clone())).is_some();
-            let replaces_router = self.parent == Some(&service) && has_router();
+            let replaces_router = self.parent == Some(&service);
             Backend {
                 name: format!("{service}:{}", backend.to.port),
                 weight: backend.weight,
@@ -124,21 +138,16 @@ impl<'p, 'a> Binder<'p, 'a> {
         chain
     }
 
-    fn backend_chain(&mut self, destination: Destination) -> Arc<Chain> {
-        if let Some(known) = self.backends.get(&destination) {
-            return known.clone();
-        }
-        let (service, scene) = (&destination.service, self.pass.scene());
-        let mut config = match (self.dialing.filter(|_| self.parent == Some(service)), self.caller) {
-            (Some(dialing), _) => dialing.config.clone(),
-            (None, caller) => caller.map(|caller| self.pass.upstream_config(caller, service)).unwrap_or_default(),
-        };
-        let attempt = self.pass.plan(service, scene.datacenter, false);
-        let needs_override = destination.needs_http2 && !attempt.plan.protocol.is_http2();
-        config.protocol = if needs_override { "http2" } else { "" }.into();
-        let plain = self.dialing.is_some_and(|dialing| dialing.plain) || scene.takes_plain_text(&attempt.plan);
-        let dialing = Dialing { config, plain, at_least_http: true };
-        let chain = self.pass.chain(service, scene.datacenter, &dialing);
+    fn backend_chain(&mut self, destination: BackendPort) -> Arc<Chain> {
+        let service = &destination.service;
+        let known = self.backends.get(&destination).or(self.pass.resources.supplied.get(&destination)).cloned();
+        let chain = known.unwrap_or_else(|| {
+            let config = match (self.dialing.filter(|_| self.parent == Some(service)), self.caller) {
+                (Some(dialing), _) => dialing.config.clone(),
+                (None, caller) => caller.map(|caller| self.pass.upstream_config(caller, service)).unwrap_or_default(),
+            };
+            self.pass.backend_chain(&destination, config, self.dialing.and_then(|it| it.plain.then_some(true)))
+        });
         self.backends.entry(destination).or_insert(chain).clone()
     }
 }

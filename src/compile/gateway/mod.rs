@@ -5,37 +5,50 @@
 
 mod backends;
 mod bind;
+mod excerpt;
 mod listeners;
 mod parents;
 mod resources;
 mod status;
 mod table;
 
+use std::sync::Arc;
+
+pub use backends::{BackendPort, Known, MeshFacts};
+pub use excerpt::{Excerpt, RouteSurvey};
+use listeners::Served;
 pub use resources::Resources;
 pub use table::GatewayPurpose;
 
+use super::Compiler;
 use super::catalog::Catalog;
 use super::entries::Entries;
 use crate::identity::ServiceName;
 use crate::model::Snapshot;
 use crate::model::gateway::Statuses;
+use crate::routing::Chain;
 
 /// All that a decision may look at.
 #[derive(Clone, Copy)]
-pub struct Scene<'a> {
+pub struct Scene<'a, M> {
     pub resources: &'a Resources,
-    pub entries: &'a Entries,
-    pub catalog: &'a Catalog,
-    pub datacenter: &'a str,
+    pub mesh: M,
+}
+
+impl Compiler {
+    /// For a source that compiles each backend's chain apart. They count from the next `compile` on.
+    pub fn supply(&mut self, backends: impl IntoIterator<Item = (BackendPort, Arc<Chain>)>) {
+        self.resources.supplied = backends.into_iter().collect();
+    }
 }
 
 /// The conditions of every Gateway of ours and of every route.
 pub fn statuses(snapshot: &Snapshot, datacenter: &str) -> Statuses {
-    let (mut resources, mut entries, mut catalog) = (Resources::default(), Entries::default(), Catalog::default());
-    resources.update(&snapshot.resources);
+    let (mut survey, mut entries, mut catalog) = (RouteSurvey::default(), Entries::default(), Catalog::default());
+    survey.update(&snapshot.resources);
     entries.update(&snapshot.entries);
     catalog.update(&snapshot.instances);
-    Scene { resources: &resources, entries: &entries, catalog: &catalog, datacenter }.statuses()
+    survey.statuses(Known { entries: &entries, catalog: &catalog, datacenter })
 }
 
 /// The Gateways that are not another controller's.

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 use rustls::sign::CertifiedKey;
 
+use super::BackendPort;
 use crate::compile::digest;
 use crate::compile::entries::duplicate;
 use crate::compile::lower::{LoweredRoute, grpc_route, http_route};
@@ -14,6 +15,7 @@ use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::gateway::*;
 use crate::model::{Declared, Diagnostic, Labels};
 use crate::read::pem;
+use crate::routing::Chain;
 
 type Key = (ResourceKind, ServiceName);
 type Written = Arc<Declared<Resource>>;
@@ -23,11 +25,13 @@ pub struct Resources {
     slots: BTreeMap<Key, Arc<Slot>>,
     /// The routes that name each parent, the oldest first.
     children: HashMap<Key, Vec<Arc<Slot>>>,
+    /// Backends' chains that were compiled elsewhere.
+    pub supplied: HashMap<BackendPort, Arc<Chain>>,
 }
 
 /// Derefs to what is in force: the object as it last was, if it cannot be read now.
 pub struct Slot {
-    in_force: Written,
+    pub in_force: Written,
     copies: Vec<Written>,
     /// What went wrong in reading it.
     pub misread: Vec<Diagnostic>,
@@ -79,6 +83,15 @@ impl Resources {
         self.children.get(&(kind, name.clone())).map_or(&[], Vec::as_slice)
     }
 
+    /// The objects of that kind that some route names as a parent.
+    pub fn parents(&self, kind: ResourceKind) -> impl Iterator<Item = &ServiceName> {
+        self.children.keys().filter(move |(found, _)| *found == kind).map(|(_, name)| name)
+    }
+
+    pub fn grants<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Arc<Slot>> {
+        self.of_kind(ResourceKind::ReferenceGrant, namespace)
+    }
+
     /// Where a GatewayClass of ours is known, the Gateways of such classes. Otherwise all that no other class claims.
     pub fn gateways(&self) -> impl Iterator<Item = (&Slot, &Gateway)> {
         let is_ours =
@@ -120,8 +133,7 @@ impl Resources {
             };
             !slot.has_errors() && grant.from.iter().any(is_from) && grant.to.iter().any(is_to)
         };
-        if from.name.namespace == to.namespace || self.of_kind(ResourceKind::ReferenceGrant, &to.namespace).any(allows)
-        {
+        if from.name.namespace == to.namespace || self.grants(&to.namespace).any(allows) {
             return Ok(());
         }
         let message = format!("no ReferenceGrant in the namespace {} allows it to use the {kind} {to}", to.namespace);

@@ -2,15 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::Scene;
 use super::listeners::{Served, ServedListener};
 use super::resources::Slot;
-use crate::compile::plan::plan;
+use super::{MeshFacts, Scene};
 use crate::model::gateway::*;
-use crate::model::{Code, Diagnostic, Kind, Severity};
-
-/// True if some backend of the route is reached without mutual TLS.
-const PLAIN_TEXT: &str = "pointsman.dev/PlainText";
+use crate::model::{Code, Diagnostic, Severity};
 
 /// What one parent makes of a route.
 struct Verdict<'a> {
@@ -22,7 +18,7 @@ struct Verdict<'a> {
     remark: Option<Refusal>,
 }
 
-impl<'a> Scene<'a> {
+impl<'a, M: MeshFacts> Scene<'a, M> {
     pub fn served(self) -> Vec<Served<'a>> {
         self.resources.gateways().map(|(slot, gateway)| Served::new(self.resources, slot, gateway)).collect()
     }
@@ -38,7 +34,7 @@ impl<'a> Scene<'a> {
     }
 
     /// For a whole set. A set with no service at all is checked for a mesh whose services come from elsewhere.
-    pub fn check(self) -> Vec<Diagnostic> {
+    pub fn check(self, has_instances: bool) -> Vec<Diagnostic> {
         let served = self.served();
         let mut found: Vec<_> = self.resources.iter().flat_map(|slot| &slot.misread).cloned().collect();
         found.extend(served.iter().flat_map(|gateway| gateway.problems(Severity::Error)));
@@ -50,7 +46,7 @@ impl<'a> Scene<'a> {
                 found.push(route.locate(warning.at("parentRefs").hint("a Service as the parent needs group: \"\"")));
             }
         }
-        if self.catalog.iter().next().is_none() && !self.resources.iter().any(|it| it.kind() == ResourceKind::Service) {
+        if !has_instances && !self.resources.iter().any(|it| it.kind() == ResourceKind::Service) {
             found.retain(|problem| !problem.cause.ends_with("does not exist"));
         }
         found
@@ -81,8 +77,7 @@ impl<'a> Scene<'a> {
             let backends = route.references().filter_map(|(to, field)| self.resolve(route, to, field, at_edge).err());
             let filters = route.route().rules.iter().flat_map(|rule| rule.all_filters());
             let unresolved = backends.chain(filters.flat_map(|filters| filters.unresolved.clone())).collect();
-            let has_router = self.entries.slot(&(Kind::ServiceRouter, name.clone())).is_some();
-            let remark = (!at_edge && refusal.is_none() && has_router).then(|| {
+            let remark = (!at_edge && refusal.is_none() && self.mesh.has_router(&name)).then(|| {
                 let message = format!("in sidecars this route takes the place of the ServiceRouter {name}");
                 Refusal::new("Accepted", format!("parentRefs[{index}]"), message)
             });
@@ -98,7 +93,7 @@ impl<'a> Scene<'a> {
         let plain = self.plain_text_backends(route, verdict.at_edge);
         if verdict.refusal.is_none() && !dropped.is_empty() {
             let message = format!("Dropped Rule: {:.2000}", dropped.join("; "));
-            conditions.push(StatusCondition::new("PartiallyInvalid", true, "UnsupportedValue", message));
+            conditions.push(StatusCondition::new(PARTIALLY_INVALID, true, "UnsupportedValue", message));
         }
         if verdict.refusal.is_none() && !plain.is_empty() {
             let message = format!("requests go in plain text to {}: no instance asks for a sidecar", plain.join(", "));
@@ -110,8 +105,7 @@ impl<'a> Scene<'a> {
     fn plain_text_backends(self, route: &Slot, at_edge: bool) -> Vec<String> {
         let resolved = route.references().filter_map(|(to, field)| self.resolve(route, to, field, at_edge).ok());
         let services: BTreeSet<_> = resolved.map(|destination| destination.service).collect();
-        let is_plain = |service: &&_| self.takes_plain_text(&plan(self.entries, service, self.datacenter, false).plan);
-        services.iter().filter(is_plain).map(ToString::to_string).collect()
+        services.iter().filter(|service| self.mesh.takes_plain_text(service)).map(ToString::to_string).collect()
     }
 }
 

@@ -33,10 +33,10 @@ fn object(resource: &ApiResource, name: &str, data: Value) -> DynamicObject {
     DynamicObject::new(name, resource).data(data)
 }
 
-async fn promptly<T>(call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
+pub async fn promptly<T>(call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
     Ok(tokio::time::timeout(CALL_TIMEOUT, call).await??)
 }
 
-fn now() -> String {
+pub fn now() -> String {
     humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
 }

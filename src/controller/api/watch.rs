@@ -11,8 +11,9 @@ use kube::runtime::watcher::{Config, Error, Event, watcher};
 use tokio::sync::{Notify, oneshot};
 
 use super::{api, last_good, resource};
-use crate::controller::{Controller, Name, crds};
+use crate::controller::{Controller, Name, crds, gateways};
 use crate::model::Kind;
+use crate::model::gateway::ResourceKind;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Changes that come within this time of a publication go out together in the next.
@@ -28,12 +29,18 @@ pub enum Watched {
     Pod,
     Entry(Kind),
     LastGood,
+    Resource(ResourceKind),
+    GatewayDeployment,
 }
 
 impl Watched {
     fn all() -> impl Iterator<Item = Self> {
         let core = [Self::Node, Self::ServiceCidr, Self::Namespace, Self::Service, Self::EndpointSlice, Self::Pod];
         core.into_iter().chain([Self::LastGood]).chain(Kind::ALL.iter().copied().map(Self::Entry))
+    }
+
+    fn for_gateway_api() -> impl Iterator<Item = Self> {
+        [Self::GatewayDeployment].into_iter().chain(gateways::KINDS.map(Self::Resource))
     }
 
     fn resource(self) -> ApiResource {
@@ -46,6 +53,8 @@ impl Watched {
             Self::Pod => resource("v1", "Pod", "pods"),
             Self::Entry(kind) => crds::resource(kind),
             Self::LastGood => last_good::resource(),
+            Self::Resource(kind) => gateways::api_resource(kind),
+            Self::GatewayDeployment => gateways::deployments(),
         }
     }
 
@@ -57,13 +66,15 @@ impl Watched {
                 config.labels("endpointslice.kubernetes.io/managed-by!=endpointslice-controller.k8s.io")
             }
             Self::LastGood => config.labels(last_good::LABEL),
+            Self::Resource(ResourceKind::Secret) => config.fields("type=kubernetes.io/tls"),
+            Self::GatewayDeployment => config.labels(gateways::MANAGED),
             _ => config,
         }
     }
 
     /// Whether a cluster may lack the kind, which then counts as having no objects.
     fn is_optional(self) -> bool {
-        self == Self::ServiceCidr
+        matches!(self, Self::ServiceCidr | Self::Resource(_))
     }
 }
 
@@ -71,7 +82,8 @@ impl Watched {
 pub async fn start(controller: &Arc<Controller>) {
     let changed = Arc::new(Notify::new());
     // One after the other, so that ranges are declared before addresses are seen in them.
-    for watched in Watched::all() {
+    for watched in Watched::all().chain(Watched::for_gateway_api().filter(|_| controller.settings.gateways.gateway_api))
+    {
         let (listed, is_listed) = oneshot::channel::<()>();
         tokio::spawn(follow(controller.clone(), watched, changed.clone(), listed));
         drop(is_listed.await);

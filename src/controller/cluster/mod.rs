@@ -116,10 +116,12 @@ impl Cluster {
     /// The slice that makes a pod an endpoint of a Service without a selector.
     pub fn slice_with(&self, service: &Name, pod: &Pod) -> Option<&Slice> {
         let lists = |slice: &&Slice| pod.addresses.iter().any(|address| slice.addresses.contains(address));
-        beside(&self.slices, service)
-            .map(|(_, slice)| slice)
-            .filter(|slice| *slice.service == *service.name)
-            .find(lists)
+        self.slices_of(service).find(lists)
+    }
+
+    pub fn slices_of(&self, service: &Name) -> impl Iterator<Item = &Slice> + use<'_> {
+        let name = service.name.clone();
+        beside(&self.slices, service).map(|(_, slice)| slice).filter(move |slice| *slice.service == *name)
     }
 
     fn selects(&self, (name, service): (&Name, &Service), pod: &Pod) -> bool {

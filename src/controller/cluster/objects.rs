@@ -24,6 +24,8 @@ pub struct Pod {
     pub ports: Vec<(String, u16)>,
     pub open_ports: Vec<u16>,
     pub has_sidecar: bool,
+    /// Even if it was started while nothing was there to inject one.
+    pub asks_for_sidecar: bool,
     pub is_ready: bool,
     /// Whether it is ready now or was before.
     pub has_served: bool,
@@ -70,6 +72,7 @@ impl Pod {
         let since = |name| condition(name).map(|condition| text(&condition["lastTransitionTime"]));
         let is_ready = condition("Ready").is_some_and(|ready| ready["status"] == "True");
         let mut annotations = Annotations::new(object.annotations());
+        let has_sidecar = containers().any(|container| container["name"] == SIDECAR);
         Self {
             uid: object.uid().unwrap_or_default(),
             labels: object.labels().clone(),
@@ -79,7 +82,8 @@ impl Pod {
             addresses: parsed(addresses),
             ports: applications.flat_map(|container| named_ports(&container["ports"], "containerPort")).collect(),
             open_ports: [&OPEN_PORTS[..], &annotations.exemptions().inbound_ports].concat(),
-            has_sidecar: containers().any(|container| container["name"] == SIDECAR),
+            has_sidecar,
+            asks_for_sidecar: has_sidecar || annotations.flag("connect-inject") == Some(true),
             is_ready,
             has_served: is_ready || since("Ready") > since("Initialized"),
             is_leaving: object.metadata.deletion_timestamp.is_some(),

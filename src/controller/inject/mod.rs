@@ -9,6 +9,8 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+pub use containers::token_volume;
+
 use crate::capture::annotations::{Annotations, PREFIX};
 use crate::capture::{self, SIDECAR_USER};
 use crate::model::{Labels, Upstream};
@@ -166,7 +168,7 @@ fn field<'a>(parent: &'a mut Value, name: &str) -> Result<&'a mut Value> {
     Ok(fields.entry(name).or_insert(Value::Null))
 }
 
-fn object(json: &str) -> serde_json::Result<Value> {
+pub fn object(json: &str) -> serde_json::Result<Value> {
     serde_json::from_str(json).map(Value::Object)
 }
 

@@ -1,6 +1,7 @@
 //! Pods as instances of the mesh's services.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::World;
@@ -13,7 +14,7 @@ use crate::identity::ServiceName;
 use crate::model::{AppPort, CheckState, Connect, Instance, Labels, Node, Registration};
 
 impl World<'_> {
-    pub(super) fn members(&self, name: &ServiceName, facts: &mut Vec<Fact>) -> Members {
+    pub fn members(&self, name: &ServiceName, facts: &mut Vec<Fact>) -> Members {
         facts.push(Fact::Members(name.clone()));
         let (ports, mut pods) = (self.ports(name), BTreeMap::new());
         for (service, _) in self.cluster.named(name) {
@@ -25,7 +26,34 @@ impl World<'_> {
                 pods.entry(pod_name).or_insert_with(new);
             }
         }
-        Members { ports, pods: pods.into_values().collect() }
+        let pods = pods.into_values().chain(self.outsiders(name, &ports)).collect();
+        Members { ports, pods, asks_for_sidecar: self.asks_for_sidecar(name) }
+    }
+
+    pub fn asks_for_sidecar(&self, name: &ServiceName) -> bool {
+        self.cluster
+            .named(name)
+            .flat_map(|(service, _)| self.cluster.pods_of(service))
+            .any(|(_, pod)| pod.asks_for_sidecar)
+    }
+
+    /// What EndpointSlices list besides pods. An address of the cluster's is not theirs to give, or they could lead a
+    /// route into a namespace that has granted nothing.
+    fn outsiders(&self, name: &ServiceName, ports: &[Port]) -> Vec<Member> {
+        let by_hand = self.cluster.named(name).filter(|(_, service)| service.selector.is_empty());
+        let listed = by_hand.flat_map(|(service, _)| self.cluster.slices_of(service)).flat_map(|slice| {
+            let target = |port: &Port| Some(slice.ports.iter().find(|(name, _)| *name == port.name)?.1);
+            let targets: Vec<_> = ports.iter().map(target).collect();
+            slice.addresses.iter().map(move |address| (*address, targets.clone()))
+        });
+        let is_outside =
+            |address| !self.cluster.holders.contains_key(&address) && !self.cluster.ranges.is_declared(address);
+        let member = |(address, targets): (IpAddr, _)| {
+            let (id, namespace, name) = (address.to_string(), name.namespace.to_string(), name.name.to_string());
+            let service = Registration { address: id.clone(), id, namespace, name, ..Registration::default() };
+            Member { instance: Instance { service, ..Instance::default() }, targets }
+        };
+        listed.filter(|(address, _)| is_outside(*address)).collect::<BTreeMap<_, _>>().into_iter().map(member).collect()
     }
 
     /// The services whose identities a pod holds, the one that it calls out under first, with the ports of each.

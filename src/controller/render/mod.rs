@@ -10,6 +10,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use super::chains::Chains;
 use super::cluster::{Cluster, Holder};
+use super::gateways::Gateways;
 use super::state::Fact;
 use super::{Name, Settings};
 use crate::feed::{Chain, Document, Occupant, Topic};
@@ -20,6 +21,7 @@ pub struct World<'a> {
     pub settings: &'a Settings,
     pub cluster: &'a Cluster,
     pub chains: &'a Chains,
+    pub gateways: &'a Gateways,
 }
 
 pub struct Rendered {
@@ -32,7 +34,7 @@ pub struct Rendered {
 impl World<'_> {
     /// Whether each pod gets a document of its own for this topic.
     pub fn is_personal(topic: &Topic) -> bool {
-        *topic == Topic::Own
+        matches!(topic, Topic::Own | Topic::Gateway | Topic::Routes(_))
     }
 
     pub fn render(&self, topic: &Topic, pod: Option<&Name>) -> Rendered {
@@ -45,14 +47,17 @@ impl World<'_> {
             }
             Topic::Address(address) => Document::Address(self.occupant(*address, &mut facts)),
             Topic::Chain(service) => Document::Chain(self.chain(service, &mut facts)),
+            Topic::Gateway => Document::Routes(pod.and_then(|pod| self.gateway(pod, &mut facts))),
+            Topic::Routes(service) => Document::Routes(pod.and_then(|pod| self.mesh_routes(service, pod, &mut facts))),
             Topic::Members(service) => Document::Members(self.members(service, &mut facts)),
         };
         let json = to_raw_value(&document).expect("documents have only text for keys").into();
         Rendered { json, implies: document.implies(), facts }
     }
 
-    fn chain(&self, service: &ServiceName, facts: &mut Vec<Fact>) -> Chain {
-        let mut chain = Chain { entries: Vec::new(), services: [service.clone()].into() };
+    pub fn chain(&self, service: &ServiceName, facts: &mut Vec<Fact>) -> Chain {
+        let routed = self.has_routes(service, facts).then(|| service.clone());
+        let mut chain = Chain { entries: Vec::new(), services: [service.clone()].into(), routed };
         facts.push(Fact::Chain(service.clone()));
         if let Some((tracked_as, closure)) = self.chains.in_force(service) {
             facts.push(Fact::Chain(tracked_as.clone()));
@@ -66,9 +71,7 @@ impl World<'_> {
     fn occupant(&self, address: IpAddr, facts: &mut Vec<Fact>) -> Occupant {
         facts.extend([Fact::Address(address), Fact::Ranges]);
         match self.cluster.holders.get(&address) {
-            Some(Holder::Service(service)) => {
-                self.meshed_service(service, facts).map_or(Occupant::Outside, Occupant::Service)
-            }
+            Some(Holder::Service(service)) => self.meshed_service(service, facts).unwrap_or(Occupant::Outside),
             Some(Holder::Pod(pod)) => self.meshed_pod(pod, facts).unwrap_or(Occupant::Outside),
             None if self.cluster.ranges.is_declared(address) => Occupant::Unknown,
             None => Occupant::Outside,
@@ -77,7 +80,7 @@ impl World<'_> {
 
     /// A Service joins the mesh when its first pod with a sidecar is ready, so that none of its callers is left with
     /// no instance on the way. One without pods is in the mesh if entries say where its traffic goes.
-    fn meshed_service(&self, service: &Name, facts: &mut Vec<Fact>) -> Option<ServiceName> {
+    fn meshed_service(&self, service: &Name, facts: &mut Vec<Fact>) -> Option<Occupant> {
         facts.push(Fact::Service(service.clone()));
         let name = self.cluster.mesh_name(service)?;
         facts.extend([Fact::Members(name.clone()), Fact::Chain(name.clone())]);
@@ -90,7 +93,8 @@ impl World<'_> {
             Some(_) => pods().any(|(_, it)| it.has_sidecar && it.has_served) || pods().all(|(_, it)| it.has_sidecar),
             None => self.chains.in_force(name).is_some_and(is_routed),
         };
-        is_meshed.then(|| name.clone())
+        let routed = || self.has_routes(name, facts).then(|| Occupant::Routed(name.clone()));
+        is_meshed.then(|| Occupant::Service(name.clone())).or_else(routed)
     }
 
     fn meshed_pod(&self, name: &Name, facts: &mut Vec<Fact>) -> Option<Occupant> {

@@ -5,6 +5,12 @@ use serde::Serialize;
 use super::{ParentRef, ResourceKind, RouteKind};
 use crate::identity::ServiceName;
 
+/// True if some backend of the route is reached without mutual TLS.
+pub const PLAIN_TEXT: &str = "pointsman.dev/PlainText";
+pub const PARTIALLY_INVALID: &str = "PartiallyInvalid";
+/// Those that are left out when they do not hold.
+pub const OCCASIONAL_CONDITIONS: [&str; 2] = [PLAIN_TEXT, PARTIALLY_INVALID];
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Statuses {
     pub gateways: Vec<GatewayStatus>,

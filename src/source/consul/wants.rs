@@ -50,7 +50,7 @@ impl Wants {
         let starts = match purpose {
             Purpose::Sidecar { id } => wants.sidecar(id, known),
             Purpose::Local { service, .. } => wants.named(service.as_ref().map(std::slice::from_ref), true, known),
-            Purpose::Gateway(_) | Purpose::Upstream { .. } => None,
+            Purpose::Backend { .. } | Purpose::Gateway(_) | Purpose::Upstream { .. } => None,
             Purpose::Inspect { services, caller, plain } => {
                 caller.iter().for_each(|caller| wants.entry(Kind::ServiceDefaults, caller, Importance::Everything));
                 let starts = wants.named(Some(services), *plain, known);

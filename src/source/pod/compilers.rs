@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::compile::{Compiled, Compiler, Options, Purpose};
+use crate::compile::{BackendPort, Compiled, Compiler, Options, Purpose};
 use crate::feed::{Own, Port, View, destination};
+use crate::identity::ServiceName;
 use crate::model::{Diagnostic, Kind, Snapshot, Upstream};
 use crate::routing::{Action, Chain, Table};
 
@@ -20,30 +21,44 @@ impl Compilers {
     /// The chain for calls to one port of a service.
     pub fn chain(&mut self, view: &View, upstream: &Upstream, port: &Port) -> Option<Arc<Chain>> {
         let (own, service) = (view.own()?, destination(upstream));
-        let (chain, served) = (view.chain(&service)?, own.services.first()?);
-        let caller = served.instance.service_name();
-        let mut entries = chain.entries.clone();
-        // The caller's ServiceDefaults has settings for its upstreams.
-        let own_defaults = served.entries.iter().filter(|entry| entry.kind() == Kind::ServiceDefaults);
-        let is_missing = !entries.iter().any(|entry| entry.kind() == Kind::ServiceDefaults && entry.name == caller);
-        entries.extend(own_defaults.filter(|_| is_missing).cloned());
-        let members = chain.services.iter().filter_map(|service| view.members(service));
-        let instances = members.flat_map(|members| members.instances(port)).collect();
+        if let Some(routed) = self.routed(view, &service, port) {
+            return Some(routed);
+        }
+        let caller = own.services.first()?.instance.service_name();
         let mut upstream = Box::new(upstream.clone());
         upstream.destination_port = port.number.to_string();
         upstream.config.protocol.clone_from(&port.protocol);
-        let (purpose, snapshot) =
-            (Purpose::Upstream { caller, upstream }, Snapshot { entries, instances, ..Snapshot::default() });
-        self.compile(own, purpose, &snapshot)?.chains.get(&service).cloned()
+        self.compile(own, Purpose::Upstream { caller, upstream }, &snapshot(view, &service, port)?)?
+            .chains
+            .get(&service)
+            .cloned()
     }
 
     pub(super) fn compile(&mut self, own: &Own, purpose: Purpose, from: &Snapshot) -> Option<Arc<Table>> {
+        self.compile_with(own, purpose, "", from, Vec::new())
+    }
+
+    /// For routes: `port` is that of their Service, and `backends` are the chains that they lead to.
+    pub(super) fn compile_with(
+        &mut self,
+        own: &Own,
+        purpose: Purpose,
+        port: &str,
+        from: &Snapshot,
+        backends: Vec<(BackendPort, Arc<Chain>)>,
+    ) -> Option<Arc<Table>> {
         let default_intention = if own.denies_by_default { Action::Deny } else { Action::Allow };
-        let options = Options { datacenter: own.datacenter.clone(), default_intention, ..Options::new(purpose) };
+        let options = Options {
+            datacenter: own.datacenter.clone(),
+            default_intention,
+            port: port.into(),
+            ..Options::new(purpose)
+        };
         let key = format!("{options:?}");
         let kept = self.before.remove(&key);
-        let compiled =
-            self.after.entry(key).or_insert_with(|| kept.unwrap_or_else(|| Compiler::new(options))).compile(from);
+        let compiler = self.after.entry(key).or_insert_with(|| kept.unwrap_or_else(|| Compiler::new(options)));
+        compiler.supply(backends);
+        let compiled = compiler.compile(from);
         self.diagnostics.extend(compiled.diagnostics.into_iter().filter(|problem| !problem.is_moot_in_pods()));
         compiled.table
     }
@@ -56,4 +71,20 @@ impl Compilers {
         diagnostics.dedup();
         Compiled { table: table.map(Arc::new), diagnostics }
     }
+}
+
+/// What the chain for calls to one port of a service is made of.
+pub(super) fn snapshot(view: &View, service: &ServiceName, port: &Port) -> Option<Snapshot> {
+    let (chain, served) = (view.chain(service)?, view.own()?.services.first()?);
+    let (caller, mut entries) = (served.instance.service_name(), chain.entries.clone());
+    // The caller's ServiceDefaults has settings for its upstreams.
+    let own_defaults = served.entries.iter().filter(|entry| entry.kind() == Kind::ServiceDefaults);
+    let is_missing = !entries.iter().any(|entry| entry.kind() == Kind::ServiceDefaults && entry.name == caller);
+    entries.extend(own_defaults.filter(|_| is_missing).cloned());
+    let members = chain.services.iter().filter_map(|service| view.members(service));
+    Some(Snapshot {
+        entries,
+        instances: members.flat_map(|members| members.instances(port)).collect(),
+        ..Snapshot::default()
+    })
 }

@@ -1,6 +1,8 @@
 //! Tables from the controller's feed, for a sidecar in a pod.
 
 mod compilers;
+mod gateway;
+mod routes;
 mod table;
 
 use std::net::IpAddr;
@@ -10,6 +12,7 @@ use super::publisher::Publisher;
 use crate::feed::{self, Subscriber, Topic, View};
 use crate::live::Live;
 pub use compilers::Compilers;
+pub use gateway::start_gateway;
 pub use table::Pod;
 
 /// Follows the feed from now on. The proxy is not ready until the first table has come.

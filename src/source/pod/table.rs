@@ -90,6 +90,7 @@ impl Pod {
                 Occupant::Unknown => continue,
                 Occupant::Outside => Destination { ports: Vec::new(), otherwise: Way::Outside },
                 Occupant::Service(service) => to_service(service, view, compilers, table)?,
+                Occupant::Routed(service) => to_routes(service, view, compilers, table)?,
                 Occupant::Pod { name, sidecar, ports, open_ports } => {
                     let meshed =
                         ports.iter().map(|(port, service)| (*port, to_pod(own, service, name, *sidecar, *port)));
@@ -116,6 +117,15 @@ fn to_service(service: &ServiceName, view: &View, compilers: &mut Compilers, tab
     Some(Destination { otherwise: ports.first()?.1.clone(), ports })
 }
 
+fn to_routes(service: &ServiceName, view: &View, compilers: &mut Compilers, table: &mut Table) -> Option<Destination> {
+    let routed = view.members(service)?.ports.iter().filter_map(|port| {
+        let chain = compilers.routed(view, service, port)?;
+        table.chains.entry(service.clone()).or_insert_with(|| chain.clone());
+        Some((port.number, Way::Mesh(Role::Upstream(chain))))
+    });
+    Some(Destination { ports: routed.collect(), otherwise: Way::Outside })
+}
+
 /// Exactly that pod, ready or not. The connection lasts as long as the pod, whatever is spoken in it.
 fn to_pod(own: &Own, service: &ServiceName, name: &str, sidecar: IpAddr, app_port: u16) -> Way {
     let endpoint = Endpoint { app_port, ..Endpoint::new(name, Address::Ip((sidecar, MESH_PORT).into())) };
@@ -127,7 +137,7 @@ fn to_pod(own: &Own, service: &ServiceName, name: &str, sidecar: IpAddr, app_por
     Way::Mesh(Role::Upstream(Arc::new(Chain::new(service.clone(), Protocol::Tcp, vec![Route::to(target.build())]))))
 }
 
-fn version(view: &View) -> String {
+pub(super) fn version(view: &View) -> String {
     let documents = serde_json::to_vec(&view.iter().collect::<Vec<_>>()).unwrap_or_default();
     format!("{:012x}", xxhash_rust::xxh64::xxh64(&documents, 0) >> 16)
 }

@@ -1,0 +1,156 @@
+//! Gateway API in the controller.
+//!
+//! This file keeps the objects. `render` makes the feed's documents of them. On the leader, `reconcile` runs each
+//! Gateway's `workload` and writes the `status` of all that is ours.
+
+pub mod reconcile;
+mod render;
+mod status;
+mod workload;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use kube::ResourceExt;
+use kube::api::{ApiResource, DynamicObject};
+use serde_json::{Value, json};
+
+use workload::Running;
+pub use workload::{GatewayTemplate, MANAGED, deployments};
+
+use super::Name;
+use super::api::resource;
+use super::state::{Fact, Facts};
+use crate::compile::RouteSurvey;
+use crate::identity::DEFAULT_NAMESPACE;
+use crate::model::gateway::{Body, CONTROLLER_NAME, GROUP, Resource, ResourceKind};
+use crate::model::{Declared, Diagnostic, Origin, Severity};
+use crate::read::{Format, read};
+
+/// Those that only Gateway API needs. What others refer to comes first.
+pub const KINDS: [ResourceKind; 6] = {
+    use ResourceKind::*;
+    [Secret, ReferenceGrant, HttpRoute, GrpcRoute, GatewayClass, Gateway]
+};
+
+#[derive(Default)]
+pub struct Gateways {
+    objects: BTreeMap<(ResourceKind, Name), Object>,
+    survey: RouteSurvey,
+    is_stale: bool,
+    /// The Services that are the parent of some route.
+    routed: HashSet<Name>,
+    /// The Deployments and Services that we run.
+    deployments: HashMap<Name, Running>,
+    services: HashMap<Name, Running>,
+    /// Whether something has changed since the last review.
+    review_due: bool,
+}
+
+struct Object {
+    resource: Arc<Declared<Resource>>,
+    uid: String,
+    generation: i64,
+    version: String,
+    /// As the API server has it. Null for core objects.
+    status: Value,
+}
+
+pub fn api_resource(kind: ResourceKind) -> ApiResource {
+    let version = match kind {
+        // The one version that every release of the CRDs serves.
+        ResourceKind::ReferenceGrant => format!("{GROUP}/v1beta1"),
+        _ if kind.group().is_empty() => "v1".into(),
+        _ => format!("{GROUP}/v1"),
+    };
+    let ending = if kind == ResourceKind::GatewayClass { "es" } else { "s" };
+    resource(&version, kind.name(), &(kind.name().to_lowercase() + ending))
+}
+
+impl Gateways {
+    /// Takes effect with the next `commit`.
+    pub fn set(&mut self, kind: ResourceKind, name: &Name, object: Option<&DynamicObject>) {
+        if kind == ResourceKind::Service {
+            note(&mut self.services, name, object);
+        }
+        let key = (kind, name.clone());
+        let (old, mut new) = (self.objects.remove(&key), object.and_then(|object| Object::of(kind, object)));
+        match (&old, &mut new) {
+            (Some(old), Some(new)) if old.resource.value == new.resource.value => new.resource = old.resource.clone(),
+            (None, None) => {}
+            _ => self.is_stale = true,
+        }
+        self.objects.extend(new.map(|new| (key, new)));
+    }
+
+    pub fn set_deployment(&mut self, name: &Name, object: Option<&DynamicObject>) {
+        note(&mut self.deployments, name, object);
+    }
+
+    pub fn commit(&mut self, changed: &mut Facts) {
+        self.review_due = true;
+        if !std::mem::take(&mut self.is_stale) {
+            return;
+        }
+        let counts = |object: &&Object| object.resource.kind() != ResourceKind::Gateway || self.is_ours(object);
+        let resources: Vec<_> = self.objects.values().filter(counts).map(|object| object.resource.clone()).collect();
+        self.survey.update(&resources);
+        let routed: HashSet<_> = self.survey.routed_services().cloned().collect();
+        changed.extend(routed.symmetric_difference(&self.routed).cloned().map(Fact::Routed).chain([Fact::Routes]));
+        self.routed = routed;
+    }
+
+    fn of_kind(&self, kind: ResourceKind) -> impl Iterator<Item = (&Name, &Object)> {
+        let from = self.objects.range((kind, Name::new("", ""))..);
+        from.take_while(move |(key, _)| key.0 == kind).map(|((_, name), object)| (name, object))
+    }
+
+    /// Of a GatewayClass or a Gateway.
+    fn is_ours(&self, object: &Object) -> bool {
+        match &object.resource.body {
+            Body::GatewayClass(class) => class.controller_name == CONTROLLER_NAME,
+            Body::Gateway(gateway) => self.class(&gateway.gateway_class_name).is_some_and(|class| self.is_ours(class)),
+            _ => false,
+        }
+    }
+
+    fn class(&self, name: &str) -> Option<&Object> {
+        self.objects.get(&(ResourceKind::GatewayClass, Name::new("", name)))
+    }
+}
+
+fn note(running: &mut HashMap<Name, Running>, name: &Name, object: Option<&DynamicObject>) {
+    running.remove(name);
+    running.extend(object.and_then(Running::of).map(|ours| (name.clone(), ours)));
+}
+
+impl Object {
+    /// By the reader of files, so that both mean the same. Fields of a newer Gateway API are warnings.
+    fn of(kind: ResourceKind, object: &DynamicObject) -> Option<Self> {
+        let metadata = json!({
+            "name": object.name_any(),
+            "namespace": object.namespace().unwrap_or(DEFAULT_NAMESPACE.into()),
+            "creationTimestamp": object.metadata.creation_timestamp,
+            "labels": object.labels(),
+        });
+        let content = if kind == ResourceKind::Secret { "data" } else { "spec" };
+        let version = api_resource(kind).api_version;
+        let document =
+            json!({"apiVersion": version, "kind": kind, "metadata": metadata, content: object.data[content]});
+        let found = read("", Format::Json, document.to_string().as_bytes(), Severity::Warning).resources.pop()?;
+        let Declared { value, diagnostics, .. } = Arc::unwrap_or_clone(found);
+        let diagnostics = diagnostics.into_iter().map(|it| Diagnostic { file: None, line: None, ..it }).collect();
+        Some(Self {
+            resource: Arc::new(Declared {
+                value,
+                origin: Origin { kubernetes: true, ..Origin::default() },
+                diagnostics,
+            }),
+            uid: object.uid().unwrap_or_default(),
+            generation: object.metadata.generation.unwrap_or_default(),
+            version: object.resource_version().unwrap_or_default(),
+            status: if kind.group().is_empty() { Value::Null } else { object.data["status"].clone() },
+        })
+    }
+}

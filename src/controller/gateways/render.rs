@@ -1,0 +1,63 @@
+//! The routes that a gateway or a sidecar is told of.
+
+use super::workload::GATEWAY_LABEL;
+use crate::compile::{Excerpt, MeshFacts};
+use crate::controller::Name;
+use crate::controller::render::World;
+use crate::controller::state::Fact;
+use crate::feed::Routes;
+use crate::identity::ServiceName;
+use crate::model::Kind;
+
+impl World<'_> {
+    /// A pod gets only a Gateway of its own namespace, whose certificates it could mount or has been granted anyway.
+    pub fn gateway(&self, pod: &Name, facts: &mut Vec<Fact>) -> Option<Routes> {
+        facts.extend([Fact::Routes, Fact::Pod(pod.clone())]);
+        let name = Name::new(&pod.namespace, self.cluster.pods.get(pod)?.labels.get(GATEWAY_LABEL)?);
+        let excerpt = self.gateways.survey.for_gateway(&name, self)?;
+        Some(self.routes_of(name, pod, &excerpt, facts))
+    }
+
+    /// Those that govern a pod's calls to a service of the mesh.
+    pub fn mesh_routes(&self, service: &ServiceName, pod: &Name, facts: &mut Vec<Fact>) -> Option<Routes> {
+        facts.extend([Fact::Routes, Fact::Members(service.clone())]);
+        let excerpt =
+            |(name, _): (&Name, _)| Some((name.clone(), self.gateways.survey.for_caller(name, &pod.namespace, self)?));
+        let (parent, excerpt) = self.cluster.named(service).find_map(excerpt)?;
+        Some(self.routes_of(parent, pod, &excerpt, facts))
+    }
+
+    /// Whether a route from any namespace has one of the service's Services as its parent.
+    pub fn has_routes(&self, service: &ServiceName, facts: &mut Vec<Fact>) -> bool {
+        facts.push(Fact::Members(service.clone()));
+        facts.extend(self.cluster.named(service).map(|(name, _)| Fact::Routed(name.clone())));
+        self.cluster.named(service).any(|(name, _)| self.gateways.routed.contains(name))
+    }
+
+    fn routes_of(&self, parent: Name, pod: &Name, excerpt: &Excerpt, facts: &mut Vec<Fact>) -> Routes {
+        facts.extend(excerpt.backends.iter().map(|backend| Fact::Service(backend.service.clone())));
+        let backends = excerpt.backends.iter().map(|backend| (backend.clone(), self.in_mesh(&backend.service)));
+        Routes { parent, caller: pod.clone(), resources: excerpt.resources(), backends: backends.collect() }
+    }
+
+    fn in_mesh(&self, service: &Name) -> ServiceName {
+        let unmeshed = || ServiceName::new(self.settings.home(&service.namespace), &service.name);
+        self.cluster.mesh_name(service).cloned().unwrap_or_else(unmeshed)
+    }
+}
+
+impl MeshFacts for &World<'_> {
+    fn has_service(self, _: &Name) -> bool {
+        false
+    }
+
+    fn has_router(self, service: &Name) -> bool {
+        self.chains.survey.entry(Kind::ServiceRouter, &self.in_mesh(service)).is_some()
+    }
+
+    fn takes_plain_text(self, service: &Name) -> bool {
+        let chain = self.chain(&self.in_mesh(service), &mut Vec::new());
+        !chain.services.iter().any(|service| self.asks_for_sidecar(service))
+            && chain.services.iter().any(|service| !self.members(service, &mut Vec::new()).pods.is_empty())
+    }
+}

@@ -1,0 +1,277 @@
+"""Gateway API. The CRDs are installed from GATEWAY_API_CRDS, after the controller has started without them."""
+
+import base64
+import json
+import os
+import re
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+from kit import (
+    Json,
+    Namespace,
+    assert_share,
+    entry,
+    eventually,
+    holds,
+    http,
+    manifest,
+    pod,
+    run,
+    same,
+    scenario,
+    service,
+    split,
+    subsets,
+    template,
+    unmeshed,
+)
+
+VERSION = "gateway.networking.k8s.io/v1"
+WEB = {"name": "web", "port": 80, "protocol": "HTTP"}
+INSTALLING = Lock()
+
+
+@cache
+def install_crds() -> None:
+    if folder := os.environ.get("GATEWAY_API_CRDS"):
+        run("kubectl", "apply", "--server-side", "-f", folder)
+    found = run("kubectl", "get", "crd", "gateways.gateway.networking.k8s.io", "--ignore-not-found")
+    assert found, "the cluster lacks Gateway API: set GATEWAY_API_CRDS to a folder with its standard CRDs"
+    Namespace("default").condition("gatewayclass/pointsman", "Accepted")
+
+
+def with_crds() -> None:
+    with INSTALLING:
+        install_crds()
+
+
+def gateway(name: str, *listeners: Json, of_class: str = "pointsman") -> Json:
+    return manifest(VERSION, "Gateway", name, spec={"gatewayClassName": of_class, "listeners": listeners})
+
+
+def route(name: str, *rules: Json, parent: Json | None = None, **spec: Any) -> Json:
+    return manifest(VERSION, "HTTPRoute", name, spec={"parentRefs": [parent or {"name": "edge"}], "rules": rules, **spec})
+
+
+def rule(prefix: str, **weights: int) -> Json:
+    backends = [{"name": name, "port": 8080, "weight": weight} for name, weight in weights.items()]
+    return {"matches": [{"path": {"value": prefix}}], "backendRefs": backends}
+
+
+def conditions(space: Namespace, name: str) -> str:
+    """Those of the route's present generation, as `Type=Status/Reason message`."""
+    found = space.get(f"httproute/{name}")
+    every = [it for parent in found.get("status", {}).get("parents", []) for it in parent["conditions"]]
+    current = [it for it in every if it["observedGeneration"] == found["metadata"]["generation"]]
+    return "\n".join(f"{it['type']}={it['status']}/{it['reason']} {it['message']}" for it in current)
+
+
+def says(space: Namespace, name: str, part: str) -> None:
+    eventually(f"the route {name} says {part}", lambda: part in conditions(space, name))
+
+
+@contextmanager
+def forwarded(space: Namespace, port: int) -> Iterator[int]:
+    """A local port that leads to the gateway."""
+    command = ["kubectl", "--namespace", space.name, "port-forward", "service/edge", f":{port}"]
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        with log.open("w") as output, subprocess.Popen(command, stdout=output) as process:
+            try:
+                yield int(eventually("the port is open", lambda: re.search(r"127.0.0.1:(\d+)", log.read_text()))[1])
+            finally:
+                process.terminate()
+
+
+def curl(url: str, count: int, *flags: str) -> Counter[str]:
+    lines = run("curl", "--silent", "--show-error", "--write-out", " %{http_code}\n", *flags, f"{url}?[1-{count}]")
+    return Counter(" ".join(reversed(line.rsplit(" ", 1))) for line in lines.splitlines())
+
+
+def certificate(name: str) -> tuple[Json, str]:
+    """A TLS Secret, and its certificate."""
+    with tempfile.TemporaryDirectory() as folder:
+        files = {"tls.crt": Path(folder, "crt"), "tls.key": Path(folder, "key")}
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", str(files["tls.key"])]
+        names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"]
+        run("openssl", "req", "-x509", *key, *names, "-out", str(files["tls.crt"]))
+        data = {field: base64.b64encode(path.read_bytes()).decode() for field, path in files.items()}
+        return manifest("v1", "Secret", name, type="kubernetes.io/tls", data=data), files["tls.crt"].read_text()
+
+
+@scenario
+def gateway_carries_the_canary_and_restarts_without_loss(space: Namespace) -> str:
+    with_crds()
+    beta = {"match": {"http": {"header": [{"name": "x-user-group", "exact": "beta"}]}}, "destination": {"serviceSubset": "v2"}}
+    secret, _ = certificate("my-app")
+    https = {"name": "tls", "port": 443, "protocol": "HTTPS", "tls": {"certificateRefs": [{"name": "my-app"}]}}
+    space.start(
+        http("my-app"),
+        subsets("my-app", "v1", "v2"),
+        split("my-app", v1=90, v2=10),
+        entry("ServiceRouter", "my-app", routes=[beta]),
+        secret,
+        gateway("edge", WEB, https),
+        route("my-app", rule("/", **{"my-app": 1}), hostnames=["my-app"]),
+        route("shop", rule("/catalog", catalog=1), rule("/inventory", inventory=1), rule("/lost", ghost=1)),
+        *(service(name) for name in ("my-app", "catalog", "inventory")),
+        *(pod(f"my-app-{version}", template("my-app", version)) for version in ("v1", "v2")),
+        pod("catalog", template("catalog", "catalog")),
+        unmeshed("inventory"),
+    )
+    space.condition("gateway/edge", "Programmed")
+    space.rolled_out("deploy/edge")
+    status = space.get("gateway/edge")["status"]
+    same(status["addresses"][0]["value"], space.get("service/edge")["spec"]["clusterIP"])
+    same([listener["attachedRoutes"] for listener in status["listeners"]], [2, 2])
+    says(space, "shop", "ResolvedRefs=False/BackendNotFound")
+    says(space, "shop", f"PlainText=True/NoSidecar requests go in plain text to {space.name}/inventory:")
+
+    with forwarded(space, 80) as port:
+        url, host = f"http://127.0.0.1:{port}", ("-H", "Host: my-app")
+        assert_share(tally := curl(f"{url}/", 500, *host), "v2", 10)
+        same(curl(f"{url}/", 50, *host, "-H", "x-user-group: beta"), {"200 v2": 50})
+        holds(next(iter(curl(f"{url}/caller", 1, *host))), f"/ns/{space.name}/dc/dc1/svc/edge")
+        same([*curl(f"{url}/catalog", 5), *curl(f"{url}/inventory", 5)], ["200 catalog", "200 plain"])
+        same([run("curl", "-so", os.devnull, "-w", "%{http_code}", url + path) for path in ("/lost", "/")], ["500", "404"])
+
+    renewed, root = certificate("my-app")
+    space.apply(renewed)
+    with forwarded(space, 443) as port, tempfile.NamedTemporaryFile("w") as roots:
+        Path(roots.name).write_text(root)
+        trust = ["--cacert", roots.name, "--resolve", f"my-app:{port}:127.0.0.1"]
+        eventually("the new certificate is shown", lambda: curl(f"https://my-app:{port}/", 1, *trust))
+
+    before = gateway_pods(space)
+    # POSTs, which no client sends again by itself.
+    with space.load("inventory", "http://edge/catalog", "--post", "--callers=4") as load:
+        space.kubectl("rollout", "restart", "deploy/edge")
+        eventually("the old pods are gone", lambda: not before & gateway_pods(space))
+    return f"{tally['200 v2']} of 500 went to v2; {load.assert_clean()} requests through a restart"
+
+
+def gateway_pods(space: Namespace) -> set[str]:
+    return set(space.kubectl("get", "pods", "-l", "gateway.networking.k8s.io/gateway-name", "-o", "name").split())
+
+
+def as_argo(space: Namespace, canary: int, header: Json | None = None) -> None:
+    """The reading and writing of Argo Rollouts' Gateway API plugin. It tries again on a conflict."""
+
+    def update() -> str:
+        found = space.get("httproute/app")
+        split_rule = found["spec"]["rules"][0]
+        for backend in split_rule["backendRefs"]:
+            backend["weight"] = canary if backend["name"] == "canary" else 100 - canary
+        matches = [{**match, "headers": [header]} for match in split_rule["matches"]]
+        to_canary = {"group": "", "kind": "Service", "name": "canary", "port": 8080}
+        managed = [{"name": "testers", "matches": matches, "backendRefs": [to_canary]}] if header else []
+        found["spec"]["rules"] = [split_rule, *managed]
+        found["metadata"]["labels"] = {"rollouts.argoproj.io/gatewayapi-canary": "in-progress"} if canary else {}
+        return space.kubectl("replace", "-f", "-", stdin=json.dumps(found))
+
+    eventually("the route is written", update)
+
+
+@scenario
+def gateway_and_mesh_routes_follow_argos_plugin(space: Namespace) -> None:
+    with_crds()
+    both = route("app", rule("/", stable=100, canary=0))
+    both["spec"]["parentRefs"].append({"group": "", "kind": "Service", "name": "stable"})
+    space.start(
+        gateway("edge", WEB),
+        both,
+        *(service(name) for name in ("stable", "canary")),
+        *(pod(name, template(name, name)) for name in ("stable", "canary")),
+    )
+    space.condition("gateway/edge", "Programmed")
+    tester = "--header=uid:test-7"
+
+    def expect(percent: int, *flags: str) -> None:
+        """Through the gateway, and through a sidecar."""
+        for url in ("http://edge/", "http://stable:8080/"):
+
+            def has_share(url: str = url) -> bool:
+                tally = space.tally("canary", url, 200, *flags)
+                assert all(line.startswith("200 ") for line in tally), tally
+                return abs(tally["200 canary"] / 2 - percent) <= (10 if 0 < percent < 100 else 0)
+
+            eventually(f"{percent}% of {url} go to the canary", has_share)
+
+    space.reaches("canary", "http://edge/", "200 stable")
+    expect(0)
+    as_argo(space, 30)
+    expect(30)
+    as_argo(space, 30, {"type": "RegularExpression", "name": "uid", "value": "test.*"})
+    expect(100, tester)
+    expect(30, "--header=uid:a-test")
+    as_argo(space, 100)
+    expect(100)
+    same(space.call("canary", f"http://{space.address('stable')}:8080/"), "200 stable")
+    as_argo(space, 0)
+    expect(0, tester)
+    eventually("both parents accept it", lambda: conditions(space, "app").count("Accepted=True") == 2)
+
+    space.apply(http("stable"), entry("ServiceRouter", "stable", routes=[{"destination": {"requestTimeout": "9s"}}]))
+    says(space, "app", "takes the place of the ServiceRouter")
+    eventually("the router says so too", lambda: "HTTPRoute" in space.condition("servicerouter/stable", "Synced").get("message", ""))
+
+
+@scenario
+def gateway_controller_leaves_alone_what_is_not_its_own(space: Namespace) -> None:
+    with_crds()
+    foreign = {"parentRef": {"name": "other"}, "controllerName": "example.com/other", "conditions": []}
+    foreign["conditions"] = [
+        {"type": "Accepted", "status": "True", "reason": "Accepted", "message": "", "observedGeneration": 1}
+        | {"lastTransitionTime": "2026-01-01T00:00:00Z"}
+    ]
+    shared = route("shared", rule("/", taken=1), parent={"name": "other"})
+    space.apply(service("taken"), gateway("taken", WEB), gateway("other", WEB, of_class="other"), shared)
+    space.kubectl("patch", "httproute/shared", "--subresource=status", "--type=merge", "-p", json.dumps({"status": {"parents": [foreign]}}))
+    eventually("the clash is named", lambda: "another Service" in space.condition("gateway/taken", "Programmed", "False")["message"])
+    same(space.get("service/taken")["spec"]["selector"], {"app": "taken"})
+
+    def controllers() -> list[str]:
+        return [parent["controllerName"] for parent in space.get("httproute/shared")["status"]["parents"]]
+
+    space.apply(gateway("other", WEB))
+    eventually("it runs once it is ours", lambda: space.get("deploy/other"))
+    eventually("both have a say", lambda: controllers() == ["example.com/other", "pointsman.dev/gateway"])
+    space.apply(gateway("other", WEB, of_class="other"))
+    eventually("it stops", lambda: not space.get("deployments")["items"])
+    eventually("our say is gone", lambda: controllers() == ["example.com/other"])
+
+    version = space.get("gateway/taken")["metadata"]["resourceVersion"]
+    time.sleep(6)
+    same(space.get("gateway/taken")["metadata"]["resourceVersion"], version)
+
+
+@scenario
+def gateway_api_reaches_slices_and_other_namespaces_in_plain_text(space: Namespace) -> None:
+    """A consumer route on a Service outside the mesh changes nothing for callers elsewhere."""
+    with_crds()
+    other = Namespace(f"{space.name}-b").create()
+    try:
+        by_hand = manifest("v1", "Service", "manual", spec={"clusterIP": "None", "ports": [{"port": 8080}]})
+        marked = {"type": "ResponseHeaderModifier", "responseHeaderModifier": {"set": [{"name": "x-mark", "value": "routed"}]}}
+        parent = {"group": "", "kind": "Service", "name": "plain", "namespace": space.name}
+        backend = {"name": "manual", "namespace": space.name, "port": 8080}
+        other.apply(pod("consumer"), route("own", {"filters": [marked], "backendRefs": [backend]}, parent=parent))
+        space.start(service("plain"), by_hand, unmeshed("plain"), pod("neighbour"))
+        listed = manifest("discovery.k8s.io/v1", "EndpointSlice", "manual", addressType="IPv4")
+        listed["metadata"]["labels"] = {"kubernetes.io/service-name": "manual"}
+        space.apply(listed | {"ports": [{"port": 8080}], "endpoints": [{"addresses": [space.address("plain")]}]})
+        other.start(pod("consumer"))
+        url = f"http://plain.{space.name}:8080/"
+        other.reaches("consumer", url, "200 plain routed")
+        same(space.call("neighbour", url), "200 plain")
+    finally:
+        run("kubectl", "delete", "namespace", other.name, "--wait=false")
