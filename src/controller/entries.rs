@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use foldhash::{HashMap, HashSet};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::verdict::Condition;
 use super::{Name, Settings, cluster, crds};
@@ -70,8 +70,10 @@ impl Object {
 
 fn entry(kind: Kind, object: &DynamicObject, namespace: &str, settings: &Settings) -> Result<Declared<Entry>, Refusal> {
     let metadata = json!({"name": object.name_any(), "annotations": object.annotations()});
+    let mut spec = object.data["spec"].clone();
+    name_homes(&mut spec, settings);
     let api_version = crds::resource(kind).api_version;
-    let document = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": object.data["spec"]});
+    let document = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec});
     let mut found = read("", Format::Json, document.to_string().as_bytes(), Severity::Error);
     let unplaced = |problem| Diagnostic { file: None, line: None, ..problem };
     let Some(Declared { mut value, diagnostics, .. }) = found.entries.pop().map(Arc::unwrap_or_clone) else {
@@ -82,10 +84,34 @@ fn entry(kind: Kind, object: &DynamicObject, namespace: &str, settings: &Setting
         return Err(Refusal { reason: "Invalid", message: format!("a {kind} must be named `{fixed}`") });
     }
     value.name = governed(&value, namespace, settings).map_err(|message| Refusal { reason: "Ignored", message })?;
+    // Intentions for the whole mesh are in no namespace, yet a bare name in them means the one they were written in.
+    if let Spec::ServiceIntentions(spec) = &mut value.spec
+        && &*value.name.namespace == WILDCARD
+    {
+        let bare = spec.sources.iter_mut().filter(|source| source.namespace.is_empty() && source.action != "deny");
+        bare.for_each(|source| source.namespace = settings.home(namespace).into());
+    }
     let origin = Origin { kubernetes: true, ..Origin::default() };
     let mut entry = Declared { value, origin, diagnostics: Vec::new() };
     entry.diagnostics = diagnostics.into_iter().map(|problem| entry.claim(unplaced(problem))).collect();
     Ok(entry)
+}
+
+/// Replaces each namespace that a spec refers to by its name in the mesh. Otherwise a deny might match nobody.
+fn name_homes(value: &mut Value, settings: &Settings) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| name_homes(item, settings)),
+        Value::Object(fields) => {
+            for (key, value) in fields {
+                match (&**key, value) {
+                    ("namespace", Value::String(namespace)) => *namespace = settings.home(namespace).into(),
+                    ("requestHeaders" | "responseHeaders" | "config" | "arguments", _) => {}
+                    (_, value) => name_homes(value, settings),
+                }
+            }
+        }
+        _ => {}
+    }
 }
 
 /// An entry governs only its own namespace, whatever it says, unless that is one of the two for the whole mesh.
@@ -100,7 +126,7 @@ fn governed(entry: &Entry, namespace: &str, settings: &Settings) -> Result<Servi
         Spec::ServiceIntentions(spec) => match &*spec.destination.namespace {
             "" | WILDCARD if is_mesh_wide && name == WILDCARD => Ok(ServiceName::new(WILDCARD, WILDCARD)),
             WILDCARD => Err(format!("intentions for every namespace count only in {}: move them", places())),
-            other if !other.is_empty() && settings.home(other) != home => {
+            other if !other.is_empty() && other != home => {
                 Err(format!("an entry governs only its own namespace: move it to {other}"))
             }
             _ => Ok(ServiceName::new(home, name)),

@@ -44,6 +44,10 @@ struct Reader {
 }
 
 impl Hub {
+    pub fn readers_in(&self, pod: &Name) -> usize {
+        self.readers.values().filter(|reader| reader.pod == *pod).count()
+    }
+
     /// `wake` is raised when there may be an update to collect.
     pub fn join(&mut self, pod: Name, wake: Arc<Notify>) -> ReaderId {
         self.last_reader += 1;

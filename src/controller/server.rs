@@ -1,10 +1,12 @@
 //! The controller's one HTTPS listener: for proxies, for the API server, and for the other replicas.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, UPGRADE};
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
@@ -20,11 +22,14 @@ use tokio::time::timeout;
 use super::api::{status, tokens};
 use super::{Controller, session, webhook};
 use crate::feed;
+use crate::routing::Gauge;
 
 /// Twice what the API server stores, since a review holds the old object and the new.
 const MAX_BODY_BYTES: usize = 4 << 20;
 /// Connections that are not feeds, and so have proved nothing.
 const MAX_STRANGERS: usize = 4096;
+/// So that no one pod can take all those places.
+const MAX_STRANGERS_AT_AN_ADDRESS: u32 = 512;
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the API server keeps an idle connection, so that no review meets our close.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -34,12 +39,19 @@ type Refused = (StatusCode, String);
 
 pub async fn serve(listener: TcpListener, controller: Arc<Controller>) {
     let places = Arc::new(Semaphore::new(MAX_STRANGERS));
+    let mut by_address: HashMap<IpAddr, Arc<Gauge>> = HashMap::default();
     while let Ok(place) = places.clone().acquire_owned().await {
         match listener.accept().await {
-            Ok((socket, _)) => {
+            Ok((socket, caller)) => {
+                if by_address.len() == by_address.capacity() {
+                    by_address.retain(|_, open| open.get() > 0);
+                }
+                let Some(held) = by_address.entry(caller.ip()).or_default().hold(MAX_STRANGERS_AT_AN_ADDRESS) else {
+                    continue;
+                };
                 let controller = controller.clone();
                 // A connection that breaks concerns only its caller.
-                tokio::spawn(async move { drop((converse(socket, controller).await, place)) });
+                tokio::spawn(async move { drop((converse(socket, controller).await, place, held)) });
             }
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
         }

@@ -17,6 +17,8 @@ use crate::feed::{Certificates, HEARTBEAT, Lines, MAX_WANTED, PATIENCE, Request,
 use crate::identity::ServiceName;
 
 const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// A proxy needs one, but those that it has lost linger until they time out.
+const MAX_FEEDS_OF_A_POD: usize = 8;
 /// Between two updates, so that no proxy can keep the controller busy.
 const REST: Duration = Duration::from_millis(5);
 
@@ -38,6 +40,9 @@ struct Issued {
 }
 
 pub async fn serve(controller: &Controller, pod: &Proved, stream: Upgraded) {
+    if controller.state().hub.readers_in(&pod.name) >= MAX_FEEDS_OF_A_POD {
+        return tracing::warn!("{} already has the limit of {MAX_FEEDS_OF_A_POD} feeds", pod.name);
+    }
     let wake = Arc::new(Notify::new());
     let id = controller.state().hub.join(pod.name.clone(), wake.clone());
     let lines = Lines::new(stream, MAX_REQUEST_BYTES);

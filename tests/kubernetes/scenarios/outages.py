@@ -37,6 +37,10 @@ def two_versions(space: Namespace) -> None:
     space.enforce(http("my-app"), subsets("my-app", "v1", "v2"), split("my-app", v1=100, v2=0))
 
 
+def issued(space: Namespace, name: str) -> int:
+    return space.kubectl("logs", name, "-c", "pointsman").count("certificate of")
+
+
 def stop_controller() -> None:
     CONTROLLER.kubectl("scale", "deploy/pointsman", "--replicas=0")
     eventually("the controller is gone", lambda: not CONTROLLER.get("pods")["items"])
@@ -82,19 +86,16 @@ def stored_chains() -> list[str]:
 def the_chart_upgrades_and_uninstalls_without_loss(space: Namespace) -> None:
     two_versions(space)
     root = CONTROLLER.get("secret/pointsman-ca")["data"]
+    shared = f"sharedNamespaces={{{space.name},{space.name}-twin}}"
     with space.load("caller", URL) as load:
-        helm_install("defaultIntention=deny", "ca.leafLifetime=30s")
+        helm_install("defaultIntention=deny", "ca.leafLifetime=30s", shared)
         load.first("403")
-    allow = entry(
-        "ServiceIntentions", "it", destination={"name": "my-app"}, sources=[{"name": "sa.default", "action": "allow"}]
-    )
-    space.enforce(allow)
+    source = {"name": "sa.default", "namespace": f"{space.name}-twin", "action": "allow"}
+    space.enforce(entry("ServiceIntentions", "it", destination={"name": "my-app"}, sources=[source]))
     space.reaches("caller", URL, "200 v1")
-    eventually(
-        "a certificate is renewed",
-        lambda: space.kubectl("logs", "caller", "-c", "pointsman").count("certificate of") > 2,
-    )
-    helm_install("defaultIntention=deny")
+    before = issued(space, "caller")
+    eventually("a certificate is renewed", lambda: issued(space, "caller") > before)
+    helm_install(shared)
     with space.load("caller", URL) as load:
         try:
             run("helm", "uninstall", "pointsman", "--namespace=pointsman", "--wait")
@@ -136,13 +137,10 @@ def callers_leave_a_node_that_is_cut_off(space: Namespace) -> str:
 
 @scenario_alone
 def the_root_is_replaced_under_load(space: Namespace) -> None:
-    def issued() -> list[int]:
-        return [space.kubectl("logs", it, "-c", "pointsman").count("certificate of") for it in ("caller", "my-app")]
-
     def change(data: dict[str, str | None]) -> None:
-        before = issued()
+        before = {name: issued(space, name) for name in ("caller", "my-app")}
         CONTROLLER.kubectl("patch", "secret/pointsman-ca", "--type=merge", f"--patch={json.dumps({'data': data})}")
-        eventually("both pods have it", lambda: all(now > then for now, then in zip(issued(), before, strict=True)))
+        eventually("both pods have it", lambda: all(issued(space, name) > then for name, then in before.items()))
 
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, name) for name in ("root.pem", "root.key")]

@@ -1,6 +1,7 @@
 """What capture does with each kind of address, and what the annotations ask for."""
 
 import json
+import re
 import subprocess
 
 from kit import (
@@ -9,6 +10,7 @@ from kit import (
     PATIENCE,
     ROOT_TEMPLATE,
     Namespace,
+    Skipped,
     deployment,
     entry,
     eventually,
@@ -91,6 +93,29 @@ def plain_text_goes_out_and_does_not_come_in(space: Namespace) -> None:
     space.enforce(entry("ServiceDefaults", "app", expose={"paths": paths}))
     space.reaches("plain", f"http://{space.address('app')}:21500/pod", "200 app")
     holds(space.call("plain", f"http://{space.address('app')}:21500/caller"), "404")
+
+
+@scenario
+def ipv6_is_no_way_around_capture(space: Namespace) -> None:
+    """Even in an IPv4 cluster, neighbours on a bridge reach each other by their link-local addresses."""
+    serve = (
+        "echo here > /tmp/index.html; httpd -p 8080 -h /tmp; httpd -p 8081 -h /tmp; trap exit TERM; sleep 600 & wait"
+    )
+    box = {"image": "busybox:1", "args": ["sh", "-c", serve], "readinessProbe": {"tcpSocket": {"port": 8081}}}
+    exempt = {f"transparent-proxy-exclude-{way}-ports": "8081" for way in ("inbound", "outbound")}
+    space.start(pod("meshed", template("meshed", "v1", exempt, **box)))
+    node = space.get("pod/meshed")["spec"]["nodeName"]
+    space.start(pod("plain", template("plain", "v1", {"connect-inject": "false"}, **box), nodeName=node))
+
+    def shell(name: str, script: str) -> str:
+        return space.kubectl("exec", name, "-c", "app", "--", "sh", "-c", f"{script}; true")
+
+    for caller, callee in (("plain", "meshed"), ("meshed", "plain")):
+        found = re.search(r"fe80::[0-9a-f:]+", shell(callee, "ip -6 address show eth0"))
+        ask = f"printf 'GET / HTTP/1.0\\r\\n\\r\\n' | nc -w 10 {found and found[0]}%eth0"
+        if not found or "here" not in shell(caller, f"{ask} 8081"):
+            raise Skipped("pods of one node share no IPv6 link here")
+        assert "here" not in shell(caller, f"{ask} 8080"), caller
 
 
 @scenario_alone
