@@ -19,13 +19,16 @@ impl ConsulFlags {
         self.consul.is_some() && self.consul != std::env::var("POINTSMAN_CONSUL").ok()
     }
 
+    pub fn address(&self) -> Option<String> {
+        self.consul.clone().or_else(|| std::env::var("CONSUL_HTTP_ADDR").ok().filter(|address| !address.is_empty()))
+    }
+
     /// `None` if there are files to read. With neither, it exits as for any wrong usage.
     pub fn api(&self, files: &[PathBuf]) -> anyhow::Result<Option<Api>> {
         if !files.is_empty() {
             return Ok(None);
         }
-        let usual = || std::env::var("CONSUL_HTTP_ADDR").ok().filter(|address| !address.is_empty());
-        let Some(address) = self.consul.clone().or_else(usual) else {
+        let Some(address) = self.address() else {
             let message = "name the configuration: --config PATH... or --consul ADDR\n\nSee --help.\n";
             clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, message).exit()
         };

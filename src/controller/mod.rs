@@ -13,6 +13,7 @@ mod entries;
 mod gateways;
 mod hub;
 pub mod inject;
+pub mod outside;
 mod render;
 mod server;
 mod session;
@@ -30,9 +31,11 @@ use tokio::net::TcpListener;
 use tokio::sync::{Notify, watch};
 
 use crate::identity::{ServiceName, SpiffeId};
+pub use api::resource;
 use api::secrets::{MeshAuthority, Serving};
 pub use gateways::GatewayTemplate;
 use state::State;
+pub use verdict::Condition;
 
 /// The namespace and the name of a Kubernetes object. Only some are names in the mesh as well.
 pub type Name = ServiceName;

@@ -28,10 +28,14 @@ impl Rollout {
             if state.release.phase == Phase::Undoing {
                 return Ok(());
             }
+            let filters = self.filters(state).await?;
+            if let Some([stable, _]) = filters.clone().filter(|_| state.is_over()) {
+                state.find_stable(stable, now());
+            }
             let target = state.undo_target(revision).map_err(|cause| anyhow!(cause))?.clone();
             if target.number != state.revision.number {
                 self.require_instances(state, &target.selects).await?;
-                let canary_is_stable = self.filters(state).await?.is_some_and(|[stable, canary]| stable == canary);
+                let canary_is_stable = filters.is_some_and(|[stable, canary]| stable == canary);
                 state.undo(target, canary_is_stable, now());
             }
             Ok(())

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use tokio::task::JoinSet;
 
-use super::lease::HEARTBEAT;
+use super::lease::{HEARTBEAT, LAPSE};
 use super::store::Versioned;
 use super::{Gauge, Observer, Rollout, now};
 use crate::model::Progress;
@@ -13,6 +13,7 @@ use crate::steps::{Arrival, Data, Lease, Phase, Plan, State, Ticket, Traffic};
 
 /// A runner that gave up would leave the canary unwatched, so it waits this long for a store that is away.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(600);
+const AFTER_CONFLICT: Duration = Duration::from_millis(20);
 
 type Answer = (Ticket, Result<Data, String>);
 
@@ -104,13 +105,7 @@ impl Driver<'_> {
         }
         let mut state = stored.clone();
         if !is_written {
-            if self.moves(&state) {
-                self.check_canary(&mut state).await?;
-            }
-            if state != stored {
-                return self.rollout.save(&state, version).await.map(|_| Turn::Again);
-            }
-            match self.write(&state).await {
+            match self.check_and_write(&stored, version.clone()).await {
                 // The analyses go on meanwhile, and may well abort.
                 Err(error) if state.release.phase == Phase::Stepping && self.written.is_some() => {
                     self.arrival = Arrival::Pending(Some(format!("{error:#}")));
@@ -119,6 +114,10 @@ impl Driver<'_> {
             }
         } else if self.arrival != Arrival::Done {
             self.arrival = self.rollout.store.arrival(&state.governed(), self.moved_at.elapsed()).await?;
+        }
+        // It was suspended, or cut off from the store.
+        if let Some(runner) = self.runner.filter(|_| now().since(state.heartbeat) >= LAPSE) {
+            state.take_over(runner.lease.clone(), now());
         }
         self.decide(&mut state);
         let has_changed = state != stored;
@@ -136,14 +135,27 @@ impl Driver<'_> {
         self.written.as_ref().is_none_or(|(traffic, _)| *traffic != state.traffic())
     }
 
+    async fn check_and_write(&mut self, stored: &State, version: Option<String>) -> Result<Turn> {
+        let mut state = stored.clone();
+        if self.moves(stored) {
+            self.check_canary(&mut state).await?;
+        }
+        if state != *stored {
+            return self.rollout.save(&state, version).await.map(|_| Turn::Again);
+        }
+        self.write(stored).await
+    }
+
     async fn write(&mut self, state: &State) -> Result<Turn> {
         self.is_unconfirmed = true;
-        if self.rollout.apply(state).await? {
-            if self.moves(state) {
-                (self.moved_at, self.arrival) = (Instant::now(), Arrival::Pending(None));
-            }
-            self.written = Some(state.orders());
+        if !self.rollout.apply(state).await? {
+            tokio::time::sleep(AFTER_CONFLICT).await;
+            return Ok(Turn::Again);
         }
+        if self.moves(state) {
+            (self.moved_at, self.arrival) = (Instant::now(), Arrival::Pending(None));
+        }
+        self.written = Some(state.orders());
         Ok(Turn::Again)
     }
 

@@ -1,13 +1,16 @@
 //! Reading the entries and instances that a rollout depends on, and bringing the entries in line with its state.
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::store::{Store, Versioned};
 use super::{Document, Refused, Rollout};
 use crate::filter::Filter;
 use crate::identity::ServiceName;
 use crate::model::{Entry, Kind, Progress, Status, referenced};
-use crate::steps::{Found, Sides, State};
+use crate::steps::{Found, Phase, Sides, State};
+
+/// Each mirrored route takes one of these annotations.
+const MAX_META: usize = 64;
 
 impl Rollout {
     pub(super) async fn found(&self, service: &ServiceName, sides: &Sides) -> Result<Found> {
@@ -23,12 +26,11 @@ impl Rollout {
     }
 
     /// The filters of the stable and the canary subset as they are written now. `None` between services.
-    pub(super) async fn filters(&self, State { service, sides, .. }: &State) -> Result<Option<[String; 2]>> {
-        if !sides.are_subsets {
+    pub(super) async fn filters(&self, state: &State) -> Result<Option<[String; 2]>> {
+        if !state.sides.are_subsets {
             return Ok(None);
         }
-        let found = Found(vec![self.entry(Kind::ServiceResolver, service).await?]);
-        Ok(Some([&sides.stable, &sides.canary].map(|subset| found.filter(subset).unwrap_or_default().into())))
+        filters(state, &self.entry(Kind::ServiceResolver, &state.service).await?).map(Some)
     }
 
     /// How many instances of a revision are not known to be failing.
@@ -46,15 +48,23 @@ impl Rollout {
     /// False if the state or an entry changed meanwhile. The state is looked at between each read and its write, so
     /// whoever changes it later also writes later.
     pub(super) async fn apply(&self, state: &State) -> Result<bool> {
+        let mut outcome = Ok(true);
         for (kind, name) in state.governed() {
-            let Versioned { value: document, version } = self.store.document(kind, &name).await?;
-            let Some((entry, value)) = self.edit(state, kind, &name, &document).await? else { continue };
-            let is_current = self.state().await?.orders() == state.orders();
-            if !is_current || !self.store.put(&entry, Versioned { value, version }).await? {
-                return Ok(false);
+            match self.apply_to(state, kind, &name).await {
+                Ok(true) => {}
+                // Each write of an abort helps, with or without the others.
+                Err(error) if state.release.phase == Phase::Aborting => outcome = outcome.and(Err(error)),
+                stopped => return stopped,
             }
         }
-        Ok(true)
+        outcome
+    }
+
+    async fn apply_to(&self, state: &State, kind: Kind, name: &ServiceName) -> Result<bool> {
+        let Versioned { value: document, version } = self.store.document(kind, name).await?;
+        let Some((entry, value)) = self.edit(state, kind, name, &document).await? else { return Ok(true) };
+        Ok(self.state().await?.orders() == state.orders()
+            && self.store.put(&entry, Versioned { value, version }).await?)
     }
 
     /// Makes every kind of edit that the release may need, in memory, so that none fails once traffic has moved.
@@ -74,12 +84,15 @@ impl Rollout {
                 }
                 entries.push(document.entry(*kind, name)?);
             }
-            if let Store::Files(files) = &self.store
-                && let errors @ [_, ..] = &files.errors(&state.service, &entries)[..]
-            {
-                bail!(Refused(errors.to_vec()));
-            }
+            self.check_files(&state.service, &entries)?;
         }
+        Ok(())
+    }
+
+    /// Consul and Kubernetes judge entries themselves, at the first write, which gives the canary no traffic.
+    pub(super) fn check_files(&self, service: &ServiceName, changed: &[Entry]) -> Result<()> {
+        let errors = if let Store::Files(files) = &self.store { files.errors(service, changed) } else { Vec::new() };
+        ensure!(errors.is_empty(), Refused(errors));
         Ok(())
     }
 
@@ -92,6 +105,9 @@ impl Rollout {
         old: &Document,
     ) -> Result<Option<(Entry, Document)>> {
         let entry = old.entry(kind, name)?;
+        if kind == Kind::ServiceResolver && state.sides.are_subsets {
+            filters(state, &entry)?;
+        }
         let mut wanted = state.wanted(&entry);
         if let Store::Consul(consul) = &self.store
             && !consul.keeps_meta(&state.service).await?
@@ -102,10 +118,20 @@ impl Rollout {
                 "setMirrorRoute needs Consul 1.8.4 or later; upgrade it, or remove the step"
             );
         }
+        ensure!(wanted.meta.len() <= MAX_META, "a mirror step can cover at most {MAX_META} routes of {name}");
         if wanted == entry {
             return Ok(None);
         }
         let edited = old.rewritten(&wanted)?;
         Ok(Some((wanted, edited)))
     }
+}
+
+fn filters(State { service, sides, .. }: &State, resolver: &Entry) -> Result<[String; 2]> {
+    let found = Found(vec![resolver.clone()]);
+    let [stable, canary] = [&sides.stable, &sides.canary].map(|subset| {
+        let filter = found.filter(subset).map(String::from);
+        filter.with_context(|| format!("no resolver that can be read gives {service} the subset {subset}"))
+    });
+    Ok([stable?, canary?])
 }

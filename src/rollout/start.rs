@@ -40,7 +40,9 @@ impl Rollout {
                 return Ok(Outcome::Ended(ended.into()));
             }
             let found = self.found(&plan.service, &plan.sides).await?;
-            let mut state = match (begin(&plan, stored.as_ref(), &found, now()).map_err(|it| anyhow!(it))?, stored) {
+            // A file that cannot be read may hold just what seems to be missing.
+            let explained = |cause| self.check_files(&plan.service, &[]).err().unwrap_or(anyhow!("{cause}"));
+            let mut state = match (begin(&plan, stored.as_ref(), &found, now()).map_err(explained)?, stored) {
                 (Beginning::Released(reason), _) => return Ok(Outcome::Released(reason)),
                 (Beginning::Resumed(state), _) => {
                     observer.note("going on where an earlier run stopped");

@@ -47,22 +47,20 @@ pub fn begin(plan: &Plan, stored: Option<&State>, found: &Found, now: Moment) ->
     }
     found.check_splitter(plan)?;
     check_routes(plan)?;
-    let first = Revision { number: 1, selects: stable.clone(), since: now, cause: "found in the configuration".into() };
+    let first = Revision { number: 1, selects: stable.clone(), since: now, cause: Revision::FOUND.into() };
     let earlier = stored.filter(|state| state.service == *service && state.sides.are_subsets == sides.are_subsets);
     let mut state = State {
         name: name.clone(),
         service: service.clone(),
         sides: sides.clone(),
-        revision: earlier.map_or(&first, |state| &state.revision).clone(),
+        revision: earlier.map_or(first, |state| state.revision.clone()),
         history: earlier.map(|state| state.history.clone()).unwrap_or_default(),
         release: release(plan, canary, now),
         canary_is_parked: false,
         runner: None,
         heartbeat: now,
     };
-    if state.revision.selects != stable {
-        state.revise(stable, first.cause, now);
-    }
+    state.find_stable(stable, now);
     Ok(Beginning::Fresh(state.into()))
 }
 

@@ -160,12 +160,23 @@ impl State {
         }
     }
 
+    /// What the user has made stable by hand is a revision too.
+    pub fn find_stable(&mut self, selects: String, now: Moment) {
+        if selects != self.revision.selects {
+            self.revise(selects, Revision::FOUND.into(), now);
+        }
+    }
+
     /// Makes stable a new revision.
     pub(super) fn revise(&mut self, selects: String, cause: String, now: Moment) {
         let next = Revision { number: self.revision.number + 1, selects, since: now, cause };
         self.history.push(std::mem::replace(&mut self.revision, next));
         self.history.drain(..self.history.len().saturating_sub(self.release.course.history_limit));
     }
+}
+
+impl Revision {
+    pub(super) const FOUND: &str = "found in the configuration";
 }
 
 impl Release {

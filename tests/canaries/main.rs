@@ -76,14 +76,18 @@ async fn on_files(is_killed: bool) {
     both_stories(&mesh, "--config config", [&mesh.caller("api").await, &v2], is_killed).await;
 }
 
-/// With `api-1` in subset `v1`, `api-2` in `v2`, and `web`.
-async fn consul_mesh(mesh: &Mesh) -> (Agent, [Instance; 3]) {
-    let agent = Agent::dev("").await;
+async fn write_entries(agent: &Agent) {
     agent.write("proxy-defaults", "global", "Config: {protocol: http}").await;
     let subsets =
         "v1: {Filter: Service.Meta.version == v1, OnlyPassing: true}, v2: {Filter: Service.Meta.version == v2}";
     agent.write("service-resolver", "api", &format!("ConnectTimeout: 7s, Subsets: {{{subsets}}}")).await;
     agent.write("service-splitter", "api", "Splits: [{Weight: 100, ServiceSubset: v1}, {ServiceSubset: v2}]").await;
+}
+
+/// With `api-1` in subset `v1`, `api-2` in `v2`, and `web`.
+async fn consul_mesh(mesh: &Mesh) -> (Agent, [Instance; 3]) {
+    let agent = Agent::dev("").await;
+    write_entries(&agent).await;
     let (v1, v2) =
         (agent.start(mesh.service("api").version("v1")).await, agent.start(mesh.service("api").version("v2")).await);
     let web = agent.start(mesh.service("web").upstream("api")).await;
@@ -134,4 +138,23 @@ async fn on_consul_a_header_route_comes_and_goes_with_its_router() {
     assert_eq!(runner.exited().await.code(), Some(1));
     beta_gets("api-1").await;
     assert_eq!(agent.send("GET", "config/service-router/api", "").await.status, 404);
+}
+
+#[tokio::test]
+async fn on_consul_the_documented_rights_are_enough() {
+    let (mesh, agent) = (Mesh::without_ca("http"), Agent::dev(Agent::ACLS).await);
+    write_entries(&agent).await;
+    for version in ["v1", "v2"] {
+        let passing = "connect: {sidecar_service: {checks: [{name: set, ttl: 1h, status: passing}]}}";
+        let service = mesh.service("api").version(version).with(passing);
+        agent.register(&service).await;
+        agent.shows("health/connect/api?passing", &service.id).await;
+    }
+    let manual = include_str!("../../docs/releases.md");
+    let rules = manual.split("```hcl").nth(1).unwrap().split("```").next().unwrap().replace("my-app", "api");
+    let release = Release::new(&mesh, &format!("--consul {}", agent.address));
+    release.steps("{setWeight: 20}").start("").await.assert_refused("403");
+    let mut command = with_consul("rollout start rollout.yaml", agent.address);
+    command.current_dir(mesh.path(".")).env("CONSUL_HTTP_TOKEN", agent.token_with("release", &rules).await);
+    assert!(run(command).await.success().contains("Healthy"));
 }

@@ -35,6 +35,7 @@ static CLOSING: LazyLock<watch::Sender<bool>> = LazyLock::new(watch::Sender::def
 #[derive(Parser)]
 enum Command {
     /// Answers with its name on four ports. At SIGTERM it finishes what it has accepted, and exits at once.
+    /// Under the name `flaky` it answers 500 to every third request that is not a probe.
     Serve {
         name: String,
         /// Is called three seconds after SIGTERM.
@@ -172,7 +173,9 @@ async fn answer(request: Request<Incoming>, name: &'static str) -> Result<Respon
         "/pod" => std::env::var("HOSTNAME")?,
         _ => name.to_owned(),
     };
-    Ok(Response::new(text.into()))
+    static ANSWERS: AtomicU64 = AtomicU64::new(0);
+    let fails = name == "flaky" && !head.headers.contains_key("user-agent") && ANSWERS.fetch_add(1, SeqCst) % 3 == 2;
+    Ok(Response::builder().status(if fails { 500 } else { 200 }).body(text.into())?)
 }
 
 impl Call {

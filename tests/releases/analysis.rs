@@ -95,3 +95,21 @@ spec:
     assert!(seen.target.starts_with("/prefix/api/v1/query_range?query=api%5Fv2&start="), "{seen:?}");
     assert!(seen.target.ends_with("&step=60") && seen.header("authorization") == "Bearer hush-hush");
 }
+
+#[tokio::test]
+async fn a_broken_file_holds_the_steps_but_not_the_rollback() {
+    let world = World::new();
+    let (release, proxy) = (world.measured_release("interval: 100ms"), world.proxy().await);
+    let runner = release.watched_steps("{setWeight: 50}, {pause: {}}, {setWeight: 100}").spawn("");
+    release.pauses_at(2).await;
+    let (file, resolver) = ("config/ServiceResolver-api.yaml", world.mesh.read("config/ServiceResolver-api.yaml"));
+    world.mesh.write(file, "spec: [");
+    release.run("promote").await.success();
+    runner.logs("waiting: config/ServiceResolver-api.yaml:").await;
+    world.reports(&["1"]);
+    goes_to(&proxy, anyone, &["api-1"]).await;
+    release.run("abort").await.assert_refused("no resolver that can be read gives api the subset v1");
+    world.mesh.write(file, &resolver);
+    assert_eq!(runner.exited().await.code(), Some(1));
+    assert_eq!(world.mesh.read(file), resolver.replace("== v2", "== v1"));
+}

@@ -91,6 +91,8 @@ async fn a_mesh_that_is_not_ready_for_it() {
         v2: {Filter: Service.Meta.version == v2}\n  legacy: *old\n";
     world.mesh.write("config/ServiceResolver-api.yaml", shared);
     is_refused(&world, world.release().steps("{setWeight: 10}"), &["cannot edit", "anchors"]).await;
+    world.mesh.write("config/ServiceResolver-api.yaml", "Subsets: [");
+    is_refused(&world, &world.release(), &["error[syntax]", "ServiceResolver-api.yaml:1"]).await;
     world.release().run("get").await.assert_refused("there is no rollout named api");
     world.mesh.run("rollout get ../api --config config").await.assert_refused("is no name of a rollout");
 }

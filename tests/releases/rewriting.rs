@@ -134,3 +134,45 @@ async fn a_file_keeps_its_encoding_line_ends_mode_and_symlink() {
         assert!(link.is_symlink() && real.metadata().unwrap().permissions().mode() & 0o777 == 0o640);
     }
 }
+
+#[test]
+fn no_slip_in_a_file_or_a_condition_causes_a_panic() {
+    let slips = [
+        "\n", " ", "  ", "#", "-", "- ", ":", ",", "[", "]", "{", "}", "\"", "'", "é", "&a ", "!", "|", "\\", "/*",
+        "?", "\t", "",
+    ];
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut with_slips = |text: &str| {
+        let mut text = text.to_owned();
+        for _ in 0..random.usize(1..4) {
+            let start = text.floor_char_boundary(random.usize(..=text.len()));
+            text.replace_range(
+                start..text.floor_char_boundary(start + random.usize(..3)),
+                slips[random.usize(..slips.len())],
+            );
+        }
+        text
+    };
+    let splitters = SPLITTERS
+        .iter()
+        .map(|(format, text, _)| (*format, text.replace("$M", "").replace("$A", "9").replace("$B", "1")));
+    let files: Vec<_> = splitters.chain(ROUTERS.iter().map(|(format, text)| (*format, (*text).into()))).collect();
+    let (rounds, mut edited) = (2000, 0);
+    for (format, text) in files.iter().cycle().take(rounds) {
+        let document = Document { place: "file".into(), format: *format, text: with_slips(text) };
+        let found = [Kind::ServiceSplitter, Kind::ServiceRouter].map(|kind| document.entry(kind, &"api".into()));
+        for original in found.into_iter().flatten() {
+            let mut entry = original.clone();
+            entry.meta.insert("pointsman-rollout".into(), "{}".into());
+            match &mut entry.spec {
+                Spec::ServiceSplitter(splitter) => splitter.splits.iter_mut().for_each(|split| split.weight = 50.0),
+                Spec::ServiceRouter(router) => router.routes.insert(router.routes.len() / 2, Route::default()),
+                _ => unreachable!(),
+            }
+            edited += usize::from(document.rewritten(&entry).and_then(|new| new.rewritten(&original)).is_ok());
+        }
+        let condition = with_slips("len(result) > 0 && all(result, {# < 1e3}) ? -result[0] ?? 1 < 2 : result in [1]");
+        drop(pointsman::steps::Condition::parse(&condition).map(|condition| condition.mistake(true)));
+    }
+    assert!(edited > rounds / 10, "only {edited} were still entries");
+}

@@ -101,3 +101,22 @@ async fn blue_green_previews_by_header_switches_once_and_switches_back_if_that_f
         goes_to(&proxy, anyone, &[winner]).await;
     }
 }
+
+#[tokio::test]
+async fn an_aborted_service_gets_its_name_back_when_another_is_released() {
+    let world = World::new();
+    let _apps = ["old", "bad", "good"].map(|name| world.mesh.service(name).start_app());
+    let (release, proxy) = (world.release(), world.mesh.local("").await);
+    let to = |canary| {
+        format!("strategy: {{canary: {{stableService: old, canaryService: {canary}, steps: [{{pause: {{}}}}]}}}}")
+    };
+    let _runner = release.spec(&to("bad")).spawn("");
+    release.pauses_at(1).await;
+    release.run("abort").await.success();
+    goes_to(&proxy, || get("/").header("host", "bad"), &["old-1"]).await;
+    let _runner = release.spec(&to("good")).spawn("");
+    release.pauses_at(1).await;
+    goes_to(&proxy, || get("/").header("host", "bad"), &["bad-1"]).await;
+    release.run("promote --full").await.success();
+    goes_to(&proxy, || get("/").header("host", "old"), &["good-1"]).await;
+}

@@ -19,6 +19,7 @@ use crate::steps::{Overrides, lower};
 #[command(after_help = "Examples:
   pointsman rollout start rollout.yaml --config mesh/
   pointsman rollout start rollout.yaml templates/ --consul 127.0.0.1:8500
+  pointsman rollout start rollout.yaml --kubernetes
   pointsman rollout start nginx-rollout.yaml --service my-app --config mesh/
 
 It exits with 0 once the canary is stable, and with 1 if it was refused or rolled back.")]
@@ -46,11 +47,13 @@ impl Command {
             files.push(swallowed(&mut target.config).unwrap_or_else(|| wrong_usage("FILE is missing")).into());
         }
         let overrides = Overrides { service, arguments: arguments.into_iter().collect(), preview_header };
-        let (plan, diagnostics) = lower(&crate::read::manifests(&files), &overrides);
+        let manifests = crate::read::manifests(&files);
+        let (plan, diagnostics) = lower(&manifests, &overrides);
+        let namespace = manifests.rollouts.first().and_then(|it| it.scalars.get("metadata.namespace")).cloned();
         output::report(&diagnostics)?;
         let Some(plan) = plan else { return Ok(ExitCode::FAILURE) };
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let (rollout, prometheus) = (target.open(plan.name.clone()).await?, Prometheus::new()?);
+        let (rollout, prometheus) = (target.open(plan.name.clone(), namespace).await?, Prometheus::new()?);
         let mut narrator = Narrator::new();
         let outcome = tokio::select! {
             outcome = rollout.start(plan, &prometheus, &mut narrator) => Some(outcome),

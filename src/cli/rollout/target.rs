@@ -18,6 +18,15 @@ pub struct Target {
     pub config: Vec<PathBuf>,
     #[command(flatten)]
     consul: ConsulFlags,
+    /// Use the cluster that kubectl would
+    #[arg(long, conflicts_with_all = ["config", "consul"], hide = cfg!(not(feature = "kubernetes")))]
+    kubernetes: bool,
+    /// Implies --kubernetes [default: the Rollout's for `start`, or else the context's]
+    #[arg(long, short, value_name = "NAME", conflicts_with_all = ["config", "consul"], hide = cfg!(not(feature = "kubernetes")))]
+    namespace: Option<String>,
+    /// A context of the kubeconfig. Implies --kubernetes
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["config", "consul"], hide = cfg!(not(feature = "kubernetes")))]
+    context: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -29,8 +38,15 @@ pub struct Named {
 }
 
 impl Target {
-    pub async fn open(self, name: String) -> Result<Rollout> {
+    /// `namespace` is the Rollout's own, which means something only on Kubernetes.
+    pub async fn open(self, name: String, namespace: Option<String>) -> Result<Rollout> {
         ensure!(is_name(&name), "{name:?} is no name of a rollout: that is the `metadata.name` of its Rollout");
+        if self.kubernetes || self.namespace.is_some() || self.context.is_some() {
+            return Ok(Rollout { name, store: cluster(self.context, self.namespace.or(namespace)).await? });
+        }
+        if self.config.is_empty() && self.consul.address().is_none() {
+            wrong_usage("say where the mesh is configured: --config PATH..., --consul ADDR or --kubernetes");
+        }
         let store = match self.consul.api(&self.config)? {
             Some(api) => Store::Consul(Consul::new(api)),
             None => Store::Files(Files::new(self.config)?),
@@ -42,6 +58,18 @@ impl Target {
 impl Named {
     pub async fn open(mut self) -> Result<Rollout> {
         let name = self.name.or_else(|| swallowed(&mut self.target.config));
-        self.target.open(name.unwrap_or_else(|| wrong_usage("NAME is missing"))).await
+        self.target.open(name.unwrap_or_else(|| wrong_usage("NAME is missing")), None).await
     }
+}
+
+#[cfg(feature = "kubernetes")]
+async fn cluster(context: Option<String>, namespace: Option<String>) -> Result<Store> {
+    let namespace = crate::controller::outside::Namespace::connect(context, namespace).await;
+    let namespace = anyhow::Context::context(namespace, "cannot reach Kubernetes")?;
+    Ok(Store::Kubernetes(crate::rollout::store::Kubernetes(namespace)))
+}
+
+#[cfg(not(feature = "kubernetes"))]
+async fn cluster(_: Option<String>, _: Option<String>) -> Result<Store> {
+    anyhow::bail!("this program was built without the feature `kubernetes`")
 }

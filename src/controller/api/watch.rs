@@ -43,7 +43,7 @@ impl Watched {
         [Self::GatewayDeployment].into_iter().chain(gateways::KINDS.map(Self::Resource))
     }
 
-    fn resource(self) -> ApiResource {
+    pub fn resource(self) -> ApiResource {
         match self {
             Self::Node => resource("v1", "Node", "nodes"),
             Self::ServiceCidr => resource("networking.k8s.io/v1", "ServiceCIDR", "servicecidrs"),

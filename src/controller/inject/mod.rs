@@ -28,7 +28,7 @@ const UNSUPPORTED: [&str; 5] = [
 ];
 
 /// What all injected sidecars have in common.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Default, clap::Args)]
 pub struct Template {
     /// The image of the sidecar
     #[arg(long, value_name = "IMAGE", env = "POINTSMAN_IMAGE")]

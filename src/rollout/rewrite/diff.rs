@@ -7,7 +7,7 @@ use crate::model::{Declared, Entry};
 /// Below these, keys are the user's own words, and not fields that Consul reads in any spelling.
 const FREE_FORM: [&str; 6] = ["annotations", "meta", "subsets", "failover", "set", "add"];
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     Field(String),
     Key(String),

@@ -33,9 +33,10 @@ impl Document {
         let (kind, before) = (wanted.kind(), self.read());
         let old = self.find(&before, kind, &wanted.name)?;
         let is_json = self.format == Format::Hcl && self.text.trim_start().starts_with('{');
-        let (format, mut text) = (if is_json { Format::Json } else { self.format }, Some(self.text.clone()));
-        for edit in diff::edits(old, wanted) {
-            text = text.and_then(|text| splice::apply(Text { text: &text, format }, wanted, &edit));
+        let (format, edits) = (if is_json { Format::Json } else { self.format }, diff::edits(old, wanted));
+        let (mut text, mut made) = (self.text.clone(), 0);
+        while let Some((new, count)) = splice::apply(Text { text: &text, format }, wanted, &edits[made..]) {
+            (text, made) = (new, made + count);
         }
         let is_right = |new: &Self| {
             let after = new.read();
@@ -45,12 +46,10 @@ impl Document {
                 && after.entries.iter().map(|entry| &entry.value).eq(expected)
                 && old_instances.eq(new_instances)
         };
-        text.map(|text| Self { text, place: self.place.clone(), format: self.format }).filter(is_right).with_context(
-            || {
-                let fix = "write it out in full, without YAML anchors, aliases or merges";
-                format!("{}: cannot edit the {kind} {} in place; {fix}", self.place, wanted.name)
-            },
-        )
+        Some(Self { text, place: self.place.clone(), format: self.format }).filter(is_right).with_context(|| {
+            let fix = "write it out in full, without YAML anchors, aliases or merges";
+            format!("{}: cannot edit the {kind} {} in place; {fix}", self.place, wanted.name)
+        })
     }
 
     fn read(&self) -> Snapshot {

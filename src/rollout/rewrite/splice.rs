@@ -22,15 +22,25 @@ struct Splicer<'a> {
     is_native: bool,
 }
 
-/// `None` if the text has a shape that this cannot edit.
-pub fn apply(text: Text, entry: &Entry, Edit { path, change, is_native }: &Edit) -> Option<String> {
+type Splice = (Range<usize>, String);
+
+/// Makes the first of the edits, or more, and says how many. `None` if the text has a shape that this cannot edit.
+pub fn apply(text: Text, entry: &Entry, edits: &[Edit]) -> Option<(String, usize)> {
+    let Edit { path, change, is_native } = edits.first()?;
     let root = text.documents().iter().find_map(|document| find_entry(text, document, entry, *is_native))?;
     let splicer = Splicer { text, root, is_native: *is_native };
-    match change {
-        Change::Set(value) => splicer.set(path, value),
-        Change::Insert(index, value) => splicer.insert(path, *index, value),
-        Change::Remove => splicer.remove(path),
+    let (splices, made) = match (splicer.series(edits), change) {
+        (series, _) if !series.is_empty() => (series.concat(), series.len()),
+        (_, Change::Set(value)) => (splicer.set(path, value)?, 1),
+        (_, Change::Insert(_, value)) => (splicer.append(path, value)?, 1),
+        (_, Change::Remove) => (splicer.remove(path)?, 1),
+    };
+    let (mut new, mut kept) = (String::new(), 0);
+    for (span, replacement) in splices {
+        new.extend([text.text.get(kept..span.start)?, &replacement]);
+        kept = span.end;
     }
+    Some((new + &text.text[kept..], made))
 }
 
 fn find_entry(text: Text, place: &Place, entry: &Entry, is_native: bool) -> Option<Place> {
@@ -90,7 +100,7 @@ impl Splicer<'_> {
         places.chain(path.is_empty().then(|| self.root.clone())).filter_map(|place| self.text.open(&place)).collect()
     }
 
-    fn set(&self, path: &[Step], value: &Value) -> Option<String> {
+    fn set(&self, path: &[Step], value: &Value) -> Option<Vec<Splice>> {
         let (last, parent) = path.split_last()?;
         let is_free = matches!(last, Step::Field(field) if is_free_form(field));
         let spelt = if self.is_native { capitalised(value, is_free) } else { value.clone() };
@@ -103,44 +113,66 @@ impl Splicer<'_> {
         let (pair, start) = (self.writer(object.style).pair(&key, &spelt), object.start + 1);
         Some(match Slot::all(object).last() {
             Some(last) => self.add_after(&last, &pair),
-            None => self.spliced([(start..start, pair)]),
+            None => Vec::from([(start..start, pair)]),
         })
     }
 
-    fn replace(&self, slot: &Slot, value: &Value) -> String {
+    fn replace(&self, slot: &Slot, value: &Value) -> Vec<Splice> {
         let (member, writer) = (slot.member(), self.writer(slot.0.style));
         let (span, column) = (member.value.span.clone(), self.text.column(member.span.start));
         if writer.is_nested(value) {
             // It starts on a new line, so a comment on this one stays where it is.
             let colon = self.text.text[..span.start].trim_end_matches(' ').len();
             let end = self.text.line_end(span.end);
-            return self
-                .spliced([(colon..span.end, String::new()), (end..end, indented(&writer.after_key(value), column))]);
+            return Vec::from([
+                (colon..span.end, String::new()),
+                (end..end, indented(&writer.after_key(value), column)),
+            ]);
         }
         let new = match value {
             _ if span.is_empty() => writer.after_key(value),
             Value::String(text) => writer.text(text, self.text.byte(span.start)),
             _ => writer.value(value),
         };
-        self.spliced([(span, new)])
+        Vec::from([(span, new)])
     }
 
-    fn insert(&self, path: &[Step], index: usize, value: &Value) -> Option<String> {
-        let items = self.items(path);
-        let Some(neighbour) = items.get(index).or(items.last()) else { return self.set(path, &json!([value])) };
+    /// A run of insertions or of removals before the end of one list, in one pass, as a router may have thousands.
+    fn series(&self, edits: &[Edit]) -> Vec<Vec<Splice>> {
+        let (first, mut items) = (&edits[0], None);
+        let splices = |(made, edit): (usize, &Edit)| match (&first.change, &edit.change, edit.path.split_last()?) {
+            (Change::Insert(..), Change::Insert(index, value), _) if edit.path == first.path => {
+                let next = items.get_or_insert_with(|| self.items(&edit.path)).get(index.checked_sub(made)?)?;
+                Some(self.add_before(next, &self.item(next, value)?))
+            }
+            (Change::Remove, Change::Remove, (Step::Index(index), list)) if first.path.starts_with(list) => {
+                let items = items.get_or_insert_with(|| self.items(list));
+                items.get(index + made + 1).map(|_| self.cut(&items[index + made]))
+            }
+            _ => None,
+        };
+        edits.iter().enumerate().map_while(splices).collect()
+    }
+
+    fn append(&self, path: &[Step], value: &Value) -> Option<Vec<Splice>> {
+        let Some(last) = self.items(path).pop() else { return self.set(path, &json!([value])) };
+        Some(self.add_after(&last, &self.item(&last, value)?))
+    }
+
+    /// The text of a new item that is to stand beside `neighbour`.
+    fn item(&self, neighbour: &Slot, value: &Value) -> Option<String> {
         let value = if self.is_native { capitalised(value, false) } else { value.clone() };
         let writer = self.writer(neighbour.0.style);
-        let new = match self.text.format {
-            _ if neighbour.0.is_list => writer.item(&value),
-            Format::Hcl => format!("{} {}", neighbour.member().key, writer.value(&value)),
-            _ => return None,
-        };
-        Some(if index < items.len() { self.add_before(neighbour, &new) } else { self.add_after(neighbour, &new) })
+        match self.text.format {
+            _ if neighbour.0.is_list => Some(writer.item(&value)),
+            Format::Hcl => Some(format!("{} {}", neighbour.member().key, writer.value(&value))),
+            _ => None,
+        }
     }
 
-    fn add_before(&self, slot: &Slot, new: &str) -> String {
+    fn add_before(&self, slot: &Slot, new: &str) -> Vec<Splice> {
         let start = slot.member().span.start;
-        let Some(indent) = self.indent(slot) else { return self.spliced([(start..start, format!("{new}, "))]) };
+        let Some(indent) = self.indent(slot) else { return Vec::from([(start..start, format!("{new}, "))]) };
         // The comments above a member are about that member.
         let mut at = self.text.line_start(start);
         while let Some(above) = at.checked_sub(1).map(|end| self.text.line_start(end))
@@ -148,40 +180,45 @@ impl Splicer<'_> {
         {
             at = above;
         }
-        self.spliced([(at..at, format!("{indent}{}{}\n", indented(new, indent.len()), self.separator(slot)))])
+        Vec::from([(at..at, format!("{indent}{}{}\n", indented(new, indent.len()), self.separator(slot)))])
     }
 
-    fn add_after(&self, slot: &Slot, new: &str) -> String {
+    fn add_after(&self, slot: &Slot, new: &str) -> Vec<Splice> {
         let span = &slot.member().span;
         let block = (slot.0.style == Style::Block).then(|| " ".repeat(self.text.column(span.start)));
         let Some(indent) = block.as_deref().or(self.indent(slot)) else {
-            return self.spliced([(span.end..span.end, format!(", {new}"))]);
+            return Vec::from([(span.end..span.end, format!(", {new}"))]);
         };
         let (comma, new) = (self.comma_after(slot.member()), indented(new, indent.len()));
         let (before, after) = if comma.is_some() { ("", ",") } else { (self.separator(slot), "") };
         let end = self.text.line_end(comma.unwrap_or(span.end));
-        self.spliced([(span.end..span.end, before.into()), (end..end, format!("\n{indent}{new}{after}"))])
+        Vec::from([(span.end..span.end, before.into()), (end..end, format!("\n{indent}{new}{after}"))])
     }
 
     /// Takes back what adding did, with any object that is left empty.
-    fn remove(&self, path: &[Step]) -> Option<String> {
+    fn remove(&self, path: &[Step]) -> Option<Vec<Splice>> {
         let slot = self.find(path).pop()?;
-        let (collection, member, parent) = (&slot.0, slot.member(), &path[..path.len() - 1]);
+        let (collection, parent) = (&slot.0, &path[..path.len() - 1]);
         let is_optional = parent.len() > usize::from(!self.is_native) && !matches!(parent.last(), Some(Step::Index(_)));
         let is_lone = collection.members.len() == 1 && self.find(parent).len() == 1;
         if is_lone && is_optional && (!collection.is_list || collection.style == Style::Block) {
             return self.remove(parent);
         }
+        Some(self.cut(&slot))
+    }
+
+    fn cut(&self, slot: &Slot) -> Vec<Splice> {
+        let (collection, member) = (&slot.0, slot.member());
         let (comma, earlier) =
             (self.comma_after(member), slot.1.checked_sub(1).map(|index| &collection.members[index]));
         let end = comma.map_or(member.span.end, |comma| comma + 1);
-        let own = match (self.indent(&slot), comma, earlier) {
+        let own = match (self.indent(slot), comma, earlier) {
             (Some(_), ..) => self.text.line_start(member.span.start).saturating_sub(1)..self.text.line_end(end),
             (None, None, Some(_)) => self.text.text[..member.span.start].trim_end_matches(' ').len()..end,
             (None, ..) => member.span.start..self.text.skip(end, |byte| byte == b' '),
         };
         let spare = earlier.and_then(|earlier| self.comma_after(earlier)).filter(|_| comma.is_none());
-        Some(self.spliced(spare.map(|at| at..at + 1).into_iter().chain([own]).map(|span| (span, String::new()))))
+        spare.map(|at| at..at + 1).into_iter().chain([own]).map(|span| (span, String::new())).collect()
     }
 
     /// What stands before a member that has its lines to itself.
@@ -205,15 +242,5 @@ impl Splicer<'_> {
 
     fn writer(&self, style: Style) -> Writer {
         Writer { format: self.text.format, is_block: style == Style::Block }
-    }
-
-    /// The spans are in order.
-    fn spliced(
-        &self,
-        changes: impl IntoIterator<Item = (Range<usize>, String), IntoIter: DoubleEndedIterator>,
-    ) -> String {
-        let mut text = self.text.text.to_owned();
-        changes.into_iter().rev().for_each(|(span, new)| text.replace_range(span, &new));
-        text
     }
 }

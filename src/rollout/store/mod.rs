@@ -2,6 +2,8 @@
 
 mod consul;
 mod files;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 
 use std::time::Duration;
 
@@ -9,6 +11,8 @@ use anyhow::Result;
 
 pub use self::consul::Consul;
 pub use self::files::Files;
+#[cfg(feature = "kubernetes")]
+pub use self::kubernetes::Kubernetes;
 use super::Document;
 use crate::identity::ServiceName;
 use crate::model::{Entry, Kind, Snapshot};
@@ -17,6 +21,8 @@ use crate::steps::Arrival;
 pub enum Store {
     Files(Files),
     Consul(Consul),
+    #[cfg(feature = "kubernetes")]
+    Kubernetes(Kubernetes),
 }
 
 /// Something as it was read.
@@ -31,6 +37,8 @@ macro_rules! each {
         match $self {
             Store::Files($store) => $call,
             Store::Consul($store) => $call,
+            #[cfg(feature = "kubernetes")]
+            Store::Kubernetes($store) => $call,
         }
     };
 }

@@ -1,0 +1,121 @@
+//! One namespace as a command sees it, with the user's own rights and no controller to ask.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use kube::api::{Api, ApiResource, DeleteParams, DynamicObject, ListParams, PostParams, Preconditions};
+use kube::config::KubeConfigOptions;
+use kube::{Config, ResourceExt};
+use serde_json::Value;
+
+use super::api::api;
+use super::api::watch::Watched;
+use super::cluster::Service;
+use super::state::State;
+use super::{Name, Settings};
+use crate::model::Instance;
+
+pub struct Namespace {
+    pub name: String,
+    client: kube::Client,
+}
+
+impl Namespace {
+    /// By default the context and namespace that kubectl would use, or in a pod its own.
+    pub async fn connect(context: Option<String>, name: Option<String>) -> Result<Self> {
+        let config = match context {
+            None => Config::infer().await.map_err(|error| anyhow!("{error}"))?,
+            context => Config::from_kubeconfig(&KubeConfigOptions { context, ..Default::default() }).await?,
+        };
+        Ok(Self { name: name.unwrap_or_else(|| config.default_namespace.clone()), client: config.try_into()? })
+    }
+
+    pub async fn get(&self, resource: &ApiResource, name: &str) -> Result<Option<Value>> {
+        let Some(mut object) = promptly(self.api(resource).get_opt(name)).await? else { return Ok(None) };
+        object.metadata.managed_fields = None;
+        Ok(Some(serde_json::to_value(object)?))
+    }
+
+    /// Replaces an object that has a `resourceVersion`, and creates any other. False if someone else has written it.
+    pub async fn put(&self, resource: &ApiResource, object: Value) -> Result<bool> {
+        let (api, object): (_, DynamicObject) = (self.api(resource), serde_json::from_value(object)?);
+        match object.resource_version() {
+            None => unless_overtaken(promptly(api.create(&PostParams::default(), &object)).await, &[409]),
+            _ => unless_overtaken(
+                promptly(api.replace(&object.name_any(), &PostParams::default(), &object)).await,
+                &[404, 409],
+            ),
+        }
+    }
+
+    /// False if it is no longer at that version.
+    pub async fn delete(&self, resource: &ApiResource, name: &str, version: Option<String>) -> Result<bool> {
+        let only_that = DeleteParams::default().preconditions(Preconditions { resource_version: version, uid: None });
+        unless_overtaken(promptly(self.api(resource).delete(name, &only_that)).await, &[404, 409])
+    }
+
+    /// The pods of a service in this namespace, as the controller makes instances of them.
+    pub async fn instances(&self, service: &str) -> Result<Vec<Instance>> {
+        let namesake = promptly(self.api(&Watched::Service.resource()).get_opt(service)).await?;
+        let selector = namesake.map(|object| Service::of(&object).selector).unwrap_or_default();
+        let selector = selector.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",");
+        let mut lists = vec![(Watched::Service, ""), (Watched::Pod, &selector)];
+        lists.extend(selector.is_empty().then_some((Watched::EndpointSlice, "")));
+        let mut state = State::new(Arc::new(settings()));
+        for (watched, labels) in lists {
+            let (resource, params) = (watched.resource(), ListParams::default().labels(labels));
+            let objects = promptly(self.api(&resource).list(&params)).await;
+            for object in objects.with_context(|| format!("cannot list the {} of {}", resource.plural, self.name))? {
+                state.observe(watched, Name::new(&self.name, &object.name_any()), Some(&object));
+            }
+        }
+        let members = state.world().members(&Name::new(&self.name, service), &mut Vec::new());
+        Ok(members.pods.into_iter().map(|member| member.instance).collect())
+    }
+
+    fn api(&self, resource: &ApiResource) -> Api<DynamicObject> {
+        api(&self.client, resource, Some(&self.name))
+    }
+}
+
+/// What the API server said. The library's own error says it three times over.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+struct Refusal {
+    code: u16,
+    message: String,
+}
+
+async fn promptly<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    super::api::promptly(call).await.map_err(|error| match error.downcast_ref() {
+        Some(kube::Error::Api(status)) => Refusal { code: status.code, message: status.message.clone() }.into(),
+        _ => anyhow!("no answer from the API server: {}", error.root_cause()),
+    })
+}
+
+fn unless_overtaken<T>(outcome: Result<T>, codes: &[u16]) -> Result<bool> {
+    match outcome.as_ref().map_err(anyhow::Error::downcast_ref) {
+        Err(Some(Refusal { code, .. })) if codes.contains(code) => Ok(false),
+        _ => outcome.map(|_| true),
+    }
+}
+
+/// None of them bears on which pods of one namespace a service has.
+fn settings() -> Settings {
+    let (trust_domain, datacenter, ca_secret, creates_ca, leaf_lifetime) = Default::default();
+    let (mesh_namespace, shared_namespaces, denies_by_default, sidecar) = Default::default();
+    Settings {
+        listen: (Ipv4Addr::LOCALHOST, 0).into(),
+        pod: "".into(),
+        trust_domain,
+        datacenter,
+        ca_secret,
+        creates_ca,
+        leaf_lifetime,
+        mesh_namespace,
+        shared_namespaces,
+        denies_by_default,
+        sidecar,
+    }
+}
