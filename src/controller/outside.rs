@@ -104,7 +104,7 @@ fn unless_overtaken<T>(outcome: Result<T>, codes: &[u16]) -> Result<bool> {
 /// None of them bears on which pods of one namespace a service has.
 fn settings() -> Settings {
     let (trust_domain, datacenter, ca_secret, creates_ca, leaf_lifetime) = Default::default();
-    let (mesh_namespace, shared_namespaces, denies_by_default, sidecar) = Default::default();
+    let (mesh_namespace, shared_namespaces, denies_by_default, sidecar, gateways) = Default::default();
     Settings {
         listen: (Ipv4Addr::LOCALHOST, 0).into(),
         pod: "".into(),
@@ -117,5 +117,6 @@ fn settings() -> Settings {
         shared_namespaces,
         denies_by_default,
         sidecar,
+        gateways,
     }
 }

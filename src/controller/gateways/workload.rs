@@ -24,7 +24,7 @@ const DRAIN_LEAD_SECONDS: u32 = 10;
 const DRAIN_DEADLINE_SECONDS: u32 = 40;
 
 /// What all gateways have in common.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Default, clap::Args)]
 pub struct GatewayTemplate {
     /// Whether to serve Gateway API, which takes the right to read TLS Secrets and to run Deployments
     #[arg(long, value_name = "BOOL", env = "POINTSMAN_GATEWAY_API", default_value = "true")]

@@ -83,7 +83,7 @@ def keep_killing(command: list[str], log: Path) -> tuple[int, list[str]]:
 
             if isinstance(found := eventually("the runner goes on", news), bool):
                 return runner.returncode, killed_at
-            killed_at += found
+            killed_at.extend(found)
 
 
 @scenario
