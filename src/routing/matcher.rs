@@ -187,7 +187,7 @@ impl Subject {
             },
             Self::Cookie(name) => first(request.cookies(), name),
             Self::Query(name) => first(request.query(), name),
-            Self::Hostname => Some(request.domain().into()),
+            Self::Hostname => Some(request.domain()).filter(|name| !name.is_empty()).map(Cow::from),
         }
     }
 

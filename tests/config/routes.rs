@@ -37,7 +37,10 @@ fn each_mistake_is_named_with_its_line_and_field() {
         ("backendRefs: [{name: apy, port: 80}]", 0, "the Service apy does not exist"),
     ] {
         let (found, said) = check(&format!("parentRefs: [{{name: edge}}], rules: [{{{rule}}}]"));
-        assert!(found == code && said.contains("routes.yaml:10") && said.contains(part), "{rule}: {found} {said}");
+        assert!(
+            found == code && said.contains("routes.yaml:10") && part.split(": ").all(|it| said.contains(it)),
+            "{rule}: {found} {said}"
+        );
     }
 }
 

@@ -1,4 +1,4 @@
-//! The request cases of `tests/conformance/httproute.json`, or of the file that `HTTPROUTE_CASES` names, through running
+//! The request cases of `tests/conformance/httproute.json` and `more.yaml`, or of the file that `HTTPROUTE_CASES` names, through running
 //! gateways and sidecars. The cases are this project's own, and not Gateway API's conformance suite.
 
 #[path = "../support/mod.rs"]
@@ -21,10 +21,16 @@ async fn every_case_holds_with_backends_that_have_none() {
 }
 
 async fn run_all(with_sidecars: bool) {
-    let own = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/conformance/httproute.json");
-    let path = std::env::var("HTTPROUTE_CASES").unwrap_or(own.into());
-    let text = std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{path}: {error}"));
-    let file: Value = serde_json::from_str(&text).unwrap_or_else(|error| panic!("{path}: {error}"));
+    if let Ok(path) = std::env::var("HTTPROUTE_CASES") {
+        let text = std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{path}: {error}"));
+        return run_file(serde_json::from_str(&text).unwrap_or_else(|error| panic!("{path}: {error}")), with_sidecars)
+            .await;
+    }
+    run_file(serde_json::from_str(include_str!("../conformance/httproute.json")).unwrap(), with_sidecars).await;
+    run_file(serde_yaml::from_str(include_str!("more.yaml")).unwrap(), with_sidecars).await;
+}
+
+async fn run_file(file: Value, with_sidecars: bool) {
     let all = file["cases"].as_array().expect("the file has no cases");
     let (mut ran, mut failures) = (0, Vec::new());
     for (name, objects) in file["configs"].as_object().unwrap() {

@@ -185,7 +185,7 @@ class Namespace:
             wanted = (kind, status, found["metadata"]["generation"])
             conditions = found.get("status", {}).get("conditions", [])
             return next(
-                (it for it in conditions if (it["type"], it["status"], it["observedGeneration"]) == wanted), None
+                (it for it in conditions if (it["type"], it["status"], it.get("observedGeneration")) == wanted), None
             )
 
         return eventually(f"{name} has {kind}={status}", look)

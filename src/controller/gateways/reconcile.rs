@@ -60,7 +60,9 @@ pub async fn keep(controller: Arc<Controller>) {
         }
         for (name, uid, manifests) in work.apply {
             let outcome = apply(&controller, &name, &uid, &manifests).await;
-            let failure = report(&format!("run the Gateway {name}"), outcome);
+            let failure = outcome.err().map(|error| format!("{:.2000}", format!("{error:#}")));
+            let is_news = |why: &&String| applied.get(&name).is_none_or(|last| last.failure.as_ref() != Some(why));
+            failure.iter().filter(is_news).for_each(|why| tracing::warn!("cannot run the Gateway {name}: {why}"));
             applied.insert(name, Applied { manifests, at: Instant::now(), failure });
             controller.state().gateways.review_due = true;
         }
@@ -217,7 +219,6 @@ fn unless_overtaken<T>(outcome: Result<T>) -> Result<()> {
     }
 }
 
-fn report(what: &str, outcome: Result<()>) -> Option<String> {
-    let failure = outcome.err().map(|error| format!("{:.2000}", format!("{error:#}")));
-    failure.inspect(|why| tracing::warn!("cannot {what}: {why}"))
+fn report(what: &str, outcome: Result<()>) {
+    outcome.unwrap_or_else(|error| tracing::warn!("cannot {what}: {error:#}"));
 }

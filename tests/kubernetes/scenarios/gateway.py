@@ -16,6 +16,7 @@ from threading import Lock
 from typing import Any
 
 from kit import (
+    PATIENCE,
     Json,
     Namespace,
     assert_share,
@@ -59,7 +60,9 @@ def gateway(name: str, *listeners: Json, of_class: str = "pointsman") -> Json:
 
 
 def route(name: str, *rules: Json, parent: Json | None = None, **spec: Any) -> Json:
-    return manifest(VERSION, "HTTPRoute", name, spec={"parentRefs": [parent or {"name": "edge"}], "rules": rules, **spec})
+    return manifest(
+        VERSION, "HTTPRoute", name, spec={"parentRefs": [parent or {"name": "edge"}], "rules": rules, **spec}
+    )
 
 
 def rule(prefix: str, **weights: int) -> Json:
@@ -111,7 +114,10 @@ def certificate(name: str) -> tuple[Json, str]:
 @scenario
 def gateway_carries_the_canary_and_restarts_without_loss(space: Namespace) -> str:
     with_crds()
-    beta = {"match": {"http": {"header": [{"name": "x-user-group", "exact": "beta"}]}}, "destination": {"serviceSubset": "v2"}}
+    beta = {
+        "match": {"http": {"header": [{"name": "x-user-group", "exact": "beta"}]}},
+        "destination": {"serviceSubset": "v2"},
+    }
     secret, _ = certificate("my-app")
     https = {"name": "tls", "port": 443, "protocol": "HTTPS", "tls": {"certificateRefs": [{"name": "my-app"}]}}
     space.start(
@@ -142,7 +148,10 @@ def gateway_carries_the_canary_and_restarts_without_loss(space: Namespace) -> st
         same(curl(f"{url}/", 50, *host, "-H", "x-user-group: beta"), {"200 v2": 50})
         holds(next(iter(curl(f"{url}/caller", 1, *host))), f"/ns/{space.name}/dc/dc1/svc/edge")
         same([*curl(f"{url}/catalog", 5), *curl(f"{url}/inventory", 5)], ["200 catalog", "200 plain"])
-        same([run("curl", "-so", os.devnull, "-w", "%{http_code}", url + path) for path in ("/lost", "/")], ["500", "404"])
+        same(
+            [run("curl", "-so", os.devnull, "-w", "%{http_code}", url + path) for path in ("/lost", "/")],
+            ["500", "404"],
+        )
 
     renewed, root = certificate("my-app")
     space.apply(renewed)
@@ -222,21 +231,32 @@ def gateway_and_mesh_routes_follow_argos_plugin(space: Namespace) -> None:
 
     space.apply(http("stable"), entry("ServiceRouter", "stable", routes=[{"destination": {"requestTimeout": "9s"}}]))
     says(space, "app", "takes the place of the ServiceRouter")
-    eventually("the router says so too", lambda: "HTTPRoute" in space.condition("servicerouter/stable", "Synced").get("message", ""))
+    eventually(
+        "the router says so too",
+        lambda: "HTTPRoute" in space.condition("servicerouter/stable", "Synced").get("message", ""),
+    )
 
 
 @scenario
 def gateway_controller_leaves_alone_what_is_not_its_own(space: Namespace) -> None:
     with_crds()
-    foreign = {"parentRef": {"name": "other"}, "controllerName": "example.com/other", "conditions": []}
-    foreign["conditions"] = [
-        {"type": "Accepted", "status": "True", "reason": "Accepted", "message": "", "observedGeneration": 1}
-        | {"lastTransitionTime": "2026-01-01T00:00:00Z"}
-    ]
+    accepted = {"type": "Accepted", "status": "True", "reason": "Accepted", "message": ""}
+    accepted["lastTransitionTime"] = "2026-01-01T00:00:00Z"
+    foreign = {"parentRef": {"name": "other"}, "controllerName": "example.com/other", "conditions": [accepted]}
     shared = route("shared", rule("/", taken=1), parent={"name": "other"})
     space.apply(service("taken"), gateway("taken", WEB), gateway("other", WEB, of_class="other"), shared)
-    space.kubectl("patch", "httproute/shared", "--subresource=status", "--type=merge", "-p", json.dumps({"status": {"parents": [foreign]}}))
-    eventually("the clash is named", lambda: "another Service" in space.condition("gateway/taken", "Programmed", "False")["message"])
+    space.kubectl(
+        "patch",
+        "httproute/shared",
+        "--subresource=status",
+        "--type=merge",
+        "-p",
+        json.dumps({"status": {"parents": [foreign]}}),
+    )
+    eventually(
+        "the clash is named",
+        lambda: "another Service" in space.condition("gateway/taken", "Programmed", "False")["message"],
+    )
     same(space.get("service/taken")["spec"]["selector"], {"app": "taken"})
 
     def controllers() -> list[str]:
@@ -261,17 +281,21 @@ def gateway_api_reaches_slices_and_other_namespaces_in_plain_text(space: Namespa
     other = Namespace(f"{space.name}-b").create()
     try:
         by_hand = manifest("v1", "Service", "manual", spec={"clusterIP": "None", "ports": [{"port": 8080}]})
-        marked = {"type": "ResponseHeaderModifier", "responseHeaderModifier": {"set": [{"name": "x-mark", "value": "routed"}]}}
+        outside = pod("outside", template("outside", "outside", {"connect-inject": "false"}), hostNetwork=True)
+        marked = {
+            "type": "ResponseHeaderModifier",
+            "responseHeaderModifier": {"set": [{"name": "x-mark", "value": "routed"}]},
+        }
         parent = {"group": "", "kind": "Service", "name": "plain", "namespace": space.name}
         backend = {"name": "manual", "namespace": space.name, "port": 8080}
         other.apply(pod("consumer"), route("own", {"filters": [marked], "backendRefs": [backend]}, parent=parent))
-        space.start(service("plain"), by_hand, unmeshed("plain"), pod("neighbour"))
+        space.start(service("plain"), by_hand, unmeshed("plain"), outside, pod("neighbour"))
         listed = manifest("discovery.k8s.io/v1", "EndpointSlice", "manual", addressType="IPv4")
         listed["metadata"]["labels"] = {"kubernetes.io/service-name": "manual"}
-        space.apply(listed | {"ports": [{"port": 8080}], "endpoints": [{"addresses": [space.address("plain")]}]})
-        other.start(pod("consumer"))
+        space.apply(listed | {"ports": [{"port": 8080}], "endpoints": [{"addresses": [space.address("outside")]}]})
+        other.kubectl("wait", "--for=condition=Ready", f"--timeout={PATIENCE}s", "pod/consumer")
         url = f"http://plain.{space.name}:8080/"
-        other.reaches("consumer", url, "200 plain routed")
+        other.reaches("consumer", url, "200 outside routed")
         same(space.call("neighbour", url), "200 plain")
     finally:
         run("kubectl", "delete", "namespace", other.name, "--wait=false")
