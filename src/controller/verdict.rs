@@ -99,13 +99,21 @@ impl State {
         let (world, mut notes) = (self.world(), Vec::new());
         let mut named: Vec<ServiceName> = entry.owner().into_iter().collect();
         match &entry.spec {
-            Spec::ServiceIntentions(spec) if &*entry.name.namespace != WILDCARD => {
-                if &*entry.name.name == WILDCARD {
+            Spec::ServiceIntentions(spec) => {
+                let is_mesh_wide = &*entry.name.namespace == WILDCARD;
+                if &*entry.name.name == WILDCARD && !is_mesh_wide {
                     let whole = &world.settings.mesh_namespace;
                     notes.push(format!("`*` covers only this namespace: for the whole mesh, move it to {whole}"));
                 }
-                let bare = spec.sources.iter().filter(|source| source.namespace.is_empty() && source.action != "deny");
-                named.extend(bare.map(|source| referenced(&entry.name, "", &source.name)));
+                let bare =
+                    spec.sources.iter().filter(|it| (is_mesh_wide || it.namespace.is_empty()) && it.action != "deny");
+                named.extend(bare.map(|source| referenced(&entry.name, &source.namespace, &source.name)));
+                if let Some(some) = named.iter().find(|it| &*it.name == WILDCARD && &*it.namespace != WILDCARD) {
+                    notes.push(format!(
+                        "the source `*` covers only {}: for all, set its namespace to `*`",
+                        some.namespace
+                    ));
+                }
             }
             Spec::ServiceRouter(_) | Spec::ServiceSplitter(_) | Spec::ServiceResolver(_) => {
                 let reached = self.chains.in_force(&entry.name).into_iter().flat_map(|(_, chain)| &chain.services);

@@ -73,3 +73,16 @@ def the_feed_takes_only_a_token_made_for_it_and_for_a_pod(space: Namespace) -> N
         space.apply(pod(name, bare, volumes=[{"name": "pointsman-token", "secret": {"secretName": name}}]))
     for name, (_, why) in cases.items():
         space.logs(name, why)
+
+
+@scenario
+def an_entry_that_means_less_than_in_consul_says_so(space: Namespace) -> None:
+    everyone = entry("ServiceIntentions", "all", destination={"name": "*"}, sources=[{"name": "*", "action": "allow"}])
+    # Every cluster has a Service of this name, in the namespace `default`.
+    space.enforce(everyone, http("kubernetes"))
+    notes = space.condition("serviceintentions/all", "Synced")["message"]
+    holds(notes, "`*` covers only this namespace")
+    holds(notes, f"the source `*` covers only {space.name}")
+    holds(space.condition("servicedefaults/kubernetes", "Synced")["message"], "sharedNamespaces")
+    space.apply({**everyone, "metadata": {"name": "later"}})
+    same(space.condition("serviceintentions/later", "Synced", "False")["reason"], "Duplicate")
