@@ -36,6 +36,12 @@ struct Exchange<'a> {
     response_filters: Option<rule::ResponseFilters>,
 }
 
+/// Runs the exchange of one stream of many as a task of its own.
+pub fn spawn(origin: Rc<Origin>, mut stream: impl Pipe + 'static, request: Result<Head, Fault>, port: u16) {
+    // Boxed, since the runtime copies a future several times over and this one is large.
+    tokio::task::spawn_local(Box::pin(async move { run(&origin, &mut stream, request, port).await }));
+}
+
 /// `port` is the application's port that a link's stream names, or 0.
 pub async fn run(origin: &Rc<Origin>, caller: &mut dyn Pipe, request: Result<Head, Fault>, port: u16) {
     let _counted = origin.worker.exchanges.enter();

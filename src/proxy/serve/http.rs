@@ -6,7 +6,6 @@ use std::rc::Rc;
 use std::task::{Poll, ready};
 
 use bytes::BytesMut;
-use tokio::task::spawn_local;
 use tokio::time::{Sleep, sleep, timeout};
 
 use super::Origin;
@@ -90,10 +89,7 @@ async fn serve_http2(origin: Rc<Origin>, transport: Transport, input: BytesMut, 
     let max_streams = if origin.outsider.is_some() { MAX_OUTSIDER_STREAMS } else { MAX_STREAMS };
     let handshake = timeout(patience, http2::Server::handshake(transport, input, max_streams));
     let Ok(Some(server)) = handshake.await else { return };
-    let on_request = |mut stream: http2::Stream, request| {
-        let origin = origin.clone();
-        spawn_local(async move { exchange::run(&origin, &mut stream, request, port).await });
-    };
+    let on_request = |stream, request| exchange::spawn(origin.clone(), stream, request, port);
     let serve = server.serve(origin.retired(Phase::Draining), on_request);
     match &origin.outsider {
         // Being sent away needs the caller's answer, which it may withhold.

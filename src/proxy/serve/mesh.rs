@@ -75,8 +75,7 @@ async fn serve_link(origin: Rc<Origin>, trust: LinkTrust, transport: Transport) 
     let herald = spawn_local(keep_caller_informed(origin.clone(), link.clone()));
     let on_event = |event| {
         let Event::Opened { id, port, request } = event else { return };
-        let (origin, mut stream) = (origin.clone(), link.accept(id));
-        spawn_local(async move { exchange::run(&origin, &mut stream, request, port).await });
+        exchange::spawn(origin.clone(), link.accept(id), request, port);
     };
     trust.drive(&origin.worker, &link, transport, on_event).await;
     herald.abort();
