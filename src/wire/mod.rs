@@ -23,6 +23,9 @@ pub trait Pipe {
     /// After the last part this yields only a [`Part::Hangup`] or a fault.
     fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>>;
 
+    /// Called in place of [`Pipe::poll_recv`] while its parts cannot be passed on.
+    fn hold(&mut self, _: &mut Context) {}
+
     /// Queues a head.
     fn send_head(&mut self, head: &Head);
 

@@ -80,6 +80,25 @@ async fn tiny_chunks_do_not_keep_the_padding_around_them_in_memory() {
 }
 
 #[tokio::test]
+async fn tiny_frames_of_a_stalled_stream_do_not_keep_the_frames_around_them_in_memory() {
+    let mesh = Mesh::new("http2").await;
+    let stall = "routes: [{match: {http: {pathPrefix: /hang}}}]";
+    mesh.annotated("ServiceRouter", "api", "pointsman-fault: delay=10m percent=100 route=0", stall);
+    let (web, _api) = mesh.pair().await;
+    let mut frames = Frames::client(web.raw().await).await;
+    frames.0.send(open(1, Frames::END_HEADERS)).await;
+    let before = web.sidecar.resident_kb();
+    let ignored = Frames::encode(0xf0, 0, 0, &[0; 8000]);
+    frames.0.send([Frames::encode(Frames::DATA, 0, 1, b"x"), ignored].concat().repeat(6000)).await;
+    let flags = Frames::END_HEADERS | Frames::END_STREAM;
+    frames.send(Frames::HEADERS, flags, 3, &Frames::request("GET", "/", &[])).await.unwrap();
+    let answer = frames.next().await.unwrap();
+    assert_eq!((answer.kind, answer.stream), (Frames::HEADERS, 3));
+    let grown = web.sidecar.peak_resident_kb() - before;
+    assert!(grown < 20_000, "it grew by {grown} kB");
+}
+
+#[tokio::test]
 async fn endless_interim_responses() {
     let ends = Ends::new("http").await;
     let (mut caller, mut app, _) = ends.send("GET / HTTP/1.1\r\nHost: api\r\n\r\n").await;

@@ -19,7 +19,7 @@ use crate::wire::Pipe;
 const BATCH_BYTES: usize = 128 * 1024;
 /// Flow control does not cover interim heads, so they would pile up for a slow HTTP/2 caller.
 const MAX_INTERIM_BYTES: usize = 1 << 20;
-/// A smaller piece of an upload may be a sliver of a read that was mostly padding, all of which it keeps in memory.
+/// A smaller piece of a body may be a sliver of a read that was mostly padding, all of which it keeps in memory.
 const DETACH_BELOW: usize = 4096;
 
 pub struct Relay<'a> {
@@ -102,7 +102,10 @@ impl<'a> Relay<'a> {
         let waited = poll_fn(|cx| match future.as_mut().poll(cx) {
             Poll::Ready(output) => Poll::Ready(Ok(output)),
             Poll::Pending if let Poll::Ready(fault) = self.clock.poll_expired(cx, false) => Poll::Ready(Err(fault)),
-            Poll::Pending => self.caller.poll_cancelled(cx).map(Err),
+            Poll::Pending => {
+                self.caller.hold(cx);
+                self.caller.poll_cancelled(cx).map(Err)
+            }
         });
         waited.await.inspect_err(|_| self.is_over = true)
     }
@@ -170,18 +173,15 @@ impl<'a> Relay<'a> {
 
     fn poll_upload(&mut self, upstream: &mut dyn Pipe, cx: &mut Context) -> Result<(), Fault> {
         if !self.upload_refused {
-            let pumped = self.upload.pump(self.caller, upstream, cx, true, |mut part| {
+            let pumped = self.upload.pump(self.caller, upstream, cx, true, |part| {
                 self.clock.data_moved();
-                match &mut part {
+                match &part {
                     Part::Hangup => {
                         self.hung_up = true;
                         self.clock.half_closed();
                     }
-                    Part::Data { bytes, last } => {
-                        if !*last && bytes.len() < DETACH_BELOW {
-                            *bytes = Bytes::copy_from_slice(bytes);
-                        }
-                        self.request_bytes += bytes.len() as u64;
+                    Part::Data { bytes, .. } => {
+ self.request_bytes += bytes.len() as u64;
                         self.meter.iter().for_each(|meter| meter.count_request_bytes(bytes.len()));
                     }
                     _ => {}
@@ -199,6 +199,7 @@ impl<'a> Relay<'a> {
                 Err(Broken::Source(fault) | Broken::Sink(fault)) => return Err(self.end(fault)),
             }
         }
+        self.caller.hold(cx);
         match self.caller.poll_cancelled(cx) {
             Poll::Ready(fault) => Err(self.end(fault)),
             Poll::Pending => Ok(()),
@@ -231,6 +232,9 @@ impl<'a> Relay<'a> {
             }
             Some(part)
         });
+        if self.download.is_blocked {
+            upstream.hold(cx);
+        }
         match pumped {
             Ok(()) if self.interim_bytes > MAX_INTERIM_BYTES => {
                 Err(Reason::BadResponse.because(format_args!("its interim heads are over {MAX_INTERIM_BYTES} bytes")))
@@ -281,7 +285,7 @@ impl Flow {
             while !may_have_more
                 && (reads_past_end || !self.is_done)
                 && let Poll::Ready(part) = source.poll_recv(cx)
-                && let Some(part) = inspect(part.map_err(Broken::Source)?)
+                && let Some(part) = inspect(detached(part.map_err(Broken::Source)?))
             {
                 gathered += part.size();
                 may_have_more = part.is_last() || gathered >= BATCH_BYTES;
@@ -297,6 +301,15 @@ impl Flow {
             }
         }
     }
+}
+
+fn detached(mut part: Part) -> Part {
+    if let Part::Data { bytes, last: false } = &mut part
+        && bytes.len() < DETACH_BELOW
+    {
+        *bytes = Bytes::copy_from_slice(bytes);
+    }
+    part
 }
 
 /// Codes that gRPC does not define count as unknown, which keeps the label's values few.

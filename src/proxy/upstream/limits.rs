@@ -11,9 +11,12 @@ use crate::identity::ServiceName;
 use crate::message::{Fault, Head, Reason};
 use crate::routing::{Gauge, GaugeHold, Limits, LocalService, Target, TokenBucket};
 
+/// A service, a subset and a datacenter, and the limits that are set for them.
+type TargetKey = (ServiceName, String, String, Limits);
+
 #[derive(Default)]
 pub struct SharedLimits {
-    targets: Mutex<HashMap<(ServiceName, String, String, Limits), Weak<TargetLimits>>>,
+    targets: Mutex<HashMap<TargetKey, Weak<TargetLimits>>>,
     connections: Mutex<HashMap<ServiceName, Arc<Gauge>>>,
     exchanges: Mutex<HashMap<ServiceName, Arc<Gauge>>>,
     buckets: Mutex<HashMap<(ServiceName, usize), Arc<TokenBucket>>>,

@@ -18,6 +18,7 @@ pub struct Pool {
     pub link: RefCell<Option<Link>>,
     http2: RefCell<Vec<Pooled<http2::Client>>>,
     /// The most recently used comes last.
+    #[expect(clippy::vec_box, reason = "a lease takes the box, which keeps every exchange small")]
     idle: RefCell<Vec<Box<Pooled<http1::Connection>>>>,
 }
 

@@ -17,6 +17,8 @@ use crate::wire::Pipe;
 pub struct Stream {
     end: End,
     incoming: Option<RecvStream>,
+    /// Data that has left h2's queue and still counts against the window.
+    held: Vec<u8>,
     outgoing: Option<SendStream<Bytes>>,
     /// Whether data was queued since the last flush, and more may follow.
     needs_window: bool,
@@ -40,7 +42,7 @@ impl Stream {
     }
 
     fn new(end: End, incoming: Option<RecvStream>) -> Self {
-        Self { end, incoming, outgoing: None, needs_window: false, owes_status: false, fault: None }
+        Self { end, incoming, held: Vec::new(), outgoing: None, needs_window: false, owes_status: false, fault: None }
     }
 
     fn try_send_head(&mut self, head: &Head) -> Result<(), Fault> {
@@ -80,8 +82,9 @@ impl Stream {
         Poll::Ready(convert::response_head(&parts, self.incoming.is_some()))
     }
 
-    fn poll_body(body: &mut RecvStream, cx: &mut Context) -> Poll<Result<Part, h2::Error>> {
-        if let Some(bytes) = ready!(body.poll_data(cx)).transpose()? {
+    fn poll_body(body: &mut RecvStream, held: &mut Vec<u8>, cx: &mut Context) -> Poll<Result<Part, h2::Error>> {
+        let data = if held.is_empty() { ready!(body.poll_data(cx)).transpose()? } else { Some(std::mem::take(held).into()) };
+        if let Some(bytes) = data {
             body.flow_control().release_capacity(bytes.len())?;
             return Poll::Ready(Ok(Part::Data { bytes, last: body.is_end_stream() }));
         }
@@ -112,7 +115,7 @@ impl Pipe for Stream {
     fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>> {
         match (&mut self.incoming, &self.end, &self.fault) {
             (Some(body), ..) => {
-                let part = ready!(Self::poll_body(body, cx)).map_err(|error| self.lost(&error))?;
+                let part = ready!(Self::poll_body(body, &mut self.held, cx)).map_err(|error| self.lost(&error))?;
                 if part.is_last() {
                     self.incoming = None;
                 }
@@ -121,6 +124,14 @@ impl Pipe for Stream {
             (_, End::Client { response: Some(_), .. }, _) => self.poll_response(cx).map_ok(Part::Head),
             (.., Some(fault)) => Poll::Ready(Err(fault.clone())),
             _ => self.poll_cancelled(cx).map(Err),
+        }
+    }
+
+    /// Each frame in h2's queue keeps the whole buffer that it was read into, so the window alone bounds nothing.
+    fn hold(&mut self, cx: &mut Context) {
+        let Some(body) = &mut self.incoming else { return };
+        while let Poll::Ready(Some(Ok(bytes))) = body.poll_data(cx) {
+            self.held.extend_from_slice(&bytes);
         }
     }
 
