@@ -16,6 +16,9 @@ pub use transport::Transport;
 
 use crate::message::{Fault, Head, Part};
 
+/// After reading this much, a shared connection lets its streams pass it on while it is still in the cache.
+const READ_PER_TURN: usize = 256 * 1024;
+
 /// One side of one exchange: a caller, from which a request comes and to which the response goes, or an upstream.
 ///
 /// A 101 response reopens both directions as a tunnel. Dropping a pipe before its exchange is complete cancels that.

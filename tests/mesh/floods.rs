@@ -95,7 +95,7 @@ async fn tiny_frames_of_a_stalled_stream_do_not_keep_the_frames_around_them_in_m
     let answer = frames.next().await.unwrap();
     assert_eq!((answer.kind, answer.stream), (Frames::HEADERS, 3));
     let grown = web.sidecar.peak_resident_kb() - before;
-    assert!(grown < 20_000, "it grew by {grown} kB");
+    assert!(grown < 16_000, "it grew by {grown} kB");
 }
 
 #[tokio::test]

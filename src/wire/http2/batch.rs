@@ -12,7 +12,7 @@ use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::wire::socket::hand_out;
-use crate::wire::{Outbox, Transport};
+use crate::wire::{Outbox, READ_PER_TURN, Transport};
 
 const MAX_BATCH: usize = 128 * 1024;
 
@@ -24,22 +24,27 @@ struct Inner {
     /// Gone once it is being closed.
     transport: Option<Transport>,
     input: BytesMut,
+    read_this_turn: usize,
     output: Outbox,
 }
 
 impl Batch {
     pub fn new(transport: Transport, input: BytesMut) -> Self {
-        Self(Rc::new(RefCell::new(Inner { transport: Some(transport), input, output: Outbox::default() })))
+        Self(Rc::new(RefCell::new(Inner { transport: Some(transport), input, read_this_turn: 0, output: Outbox::default() })))
     }
 
     /// Runs a future of h2's, writing whenever it rests. `None` if a write fails.
     pub async fn drive<T>(&self, future: impl Future<Output = T>) -> Option<T> {
         let mut future = pin!(future);
-        poll_fn(|cx| match future.as_mut().poll(cx) {
+        let mut turn = |cx: &mut Context| {
+            self.0.borrow_mut().read_this_turn = 0;
+            future.as_mut().poll(cx)
+        };
+        poll_fn(|cx| match turn(cx) {
             Poll::Ready(output) => Poll::Ready(Some(output)),
             Poll::Pending if matches!(self.0.borrow_mut().poll_write(cx), Poll::Ready(Err(_))) => {
                 // The peer may have answered before it closed, so read once more.
-                Poll::Ready(if let Poll::Ready(output) = future.as_mut().poll(cx) { Some(output) } else { None })
+                Poll::Ready(if let Poll::Ready(output) = turn(cx) { Some(output) } else { None })
             }
             Poll::Pending => Poll::Pending,
         })
@@ -66,7 +71,12 @@ impl AsyncRead for Batch {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         let inner = &mut *self.0.borrow_mut();
         if inner.input.is_empty() {
+            if inner.read_this_turn >= READ_PER_TURN {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
             inner.input = ready!(inner.transport.as_mut().ok_or(io::ErrorKind::NotConnected)?.poll_chunk(cx))?;
+            inner.read_this_turn += inner.input.len();
         }
         hand_out(&mut inner.input, buffer);
         Poll::Ready(Ok(()))

@@ -16,10 +16,9 @@ use tokio::time::{Instant, sleep};
 use super::liveness::TICK;
 use super::{End, Event, Session, StreamId};
 use crate::message::{Fault, Head, Part, Reason};
-use crate::wire::{Pipe, Transport, tls};
+use crate::wire::{Pipe, READ_PER_TURN, Transport, tls};
 
-/// After reading this much the driver lets the streams pass it on, while it is still in the cache.
-const READ_PER_TURN: usize = 256 * 1024;
+
 
 #[derive(Clone)]
 pub struct Link(Rc<Shared>);
