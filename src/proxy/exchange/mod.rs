@@ -13,6 +13,7 @@ mod rule;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 pub use inbound::local_service;
@@ -37,9 +38,15 @@ struct Exchange<'a> {
 }
 
 /// Runs the exchange of one stream of many as a task of its own.
-pub fn spawn(origin: Rc<Origin>, mut stream: impl Pipe + 'static, request: Result<Head, Fault>, port: u16) {
+pub fn spawn(origin: Rc<Origin>, mut stream: impl Pipe + 'static, mut request: Result<Head, Fault>, port: u16) {
     // Boxed, since the runtime copies a future several times over and this one is large.
-    tokio::task::spawn_local(Box::pin(async move { run(&origin, &mut stream, request, port).await }));
+    tokio::task::spawn_local(Box::pin(async move {
+        // Passed on, a flood of cancelled streams would make the application close the connection that all callers share.
+        if let Poll::Ready(fault) = poll_fn(|cx| Poll::Ready(stream.poll_cancelled(cx))).await {
+            request = Err(fault);
+        }
+        run(&origin, &mut stream, request, port).await;
+    }));
 }
 
 /// `port` is the application's port that a link's stream names, or 0.

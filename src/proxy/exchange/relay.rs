@@ -181,7 +181,7 @@ impl<'a> Relay<'a> {
                         self.clock.half_closed();
                     }
                     Part::Data { bytes, .. } => {
- self.request_bytes += bytes.len() as u64;
+                        self.request_bytes += bytes.len() as u64;
                         self.meter.iter().for_each(|meter| meter.count_request_bytes(bytes.len()));
                     }
                     _ => {}

@@ -189,7 +189,8 @@ pub fn parse_trailers(text: &[u8]) -> Result<Option<(Fields, usize)>, &'static s
 /// Some applications merge trailers into the head, where these would override what was checked.
 pub fn clean_trailers(trailers: &mut Fields) {
     let names_caller = |name: &[u8]| {
-        let letters: Vec<u8> = name.iter().filter(|byte| byte.is_ascii_alphanumeric()).map(u8::to_ascii_lowercase).collect();
+        let letters: Vec<u8> =
+            name.iter().filter(|byte| byte.is_ascii_alphanumeric()).map(u8::to_ascii_lowercase).collect();
         letters.starts_with(b"xforwarded") || letters == b"forwarded" || letters == b"xrealip"
     };
     trailers.retain(|name, known| known == Known::GrpcStatus || known == Known::Other && !names_caller(name));

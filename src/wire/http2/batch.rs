@@ -30,7 +30,12 @@ struct Inner {
 
 impl Batch {
     pub fn new(transport: Transport, input: BytesMut) -> Self {
-        Self(Rc::new(RefCell::new(Inner { transport: Some(transport), input, read_this_turn: 0, output: Outbox::default() })))
+        Self(Rc::new(RefCell::new(Inner {
+            transport: Some(transport),
+            input,
+            read_this_turn: 0,
+            output: Outbox::default(),
+        })))
     }
 
     /// Runs a future of h2's, writing whenever it rests. `None` if a write fails.

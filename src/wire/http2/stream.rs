@@ -83,7 +83,8 @@ impl Stream {
     }
 
     fn poll_body(body: &mut RecvStream, held: &mut Vec<u8>, cx: &mut Context) -> Poll<Result<Part, h2::Error>> {
-        let data = if held.is_empty() { ready!(body.poll_data(cx)).transpose()? } else { Some(std::mem::take(held).into()) };
+        let data =
+            if held.is_empty() { ready!(body.poll_data(cx)).transpose()? } else { Some(std::mem::take(held).into()) };
         if let Some(bytes) = data {
             body.flow_control().release_capacity(bytes.len())?;
             return Poll::Ready(Ok(Part::Data { bytes, last: body.is_end_stream() }));

@@ -18,8 +18,6 @@ use super::{End, Event, Session, StreamId};
 use crate::message::{Fault, Head, Part, Reason};
 use crate::wire::{Pipe, READ_PER_TURN, Transport, tls};
 
-
-
 #[derive(Clone)]
 pub struct Link(Rc<Shared>);
 
