@@ -31,7 +31,11 @@ impl State {
         let release = &mut self.release;
         let (waited, deadline) = (now.since(release.entered), release.course.deadline);
         let is_late = release.arrived.is_none() && Some(waited) > deadline.positive();
-        release.waiting = if let Arrival::Pending(lack) = arrival { lack.clone() } else { None };
+        release.waiting = match arrival {
+            Arrival::Done => None,
+            Arrival::Pending(lack) => lack.clone(),
+            Arrival::Refused(cause) => Some(cause.clone()),
+        };
         let lack = release.waiting.as_ref().map(|lack| format!(": {lack}")).unwrap_or_default();
         let is_done = *arrival == Arrival::Done;
         match (release.phase, arrival, plan) {
@@ -175,6 +179,7 @@ impl State {
     pub fn abort(&mut self, now: Moment) -> Result<(), String> {
         match self.release.phase {
             Phase::Starting | Phase::Stepping | Phase::Switching => self.fail("aborted by hand", now),
+            Phase::Degraded if self.release.waiting.is_some() => self.enter(Phase::Aborting, now),
             Phase::Aborting | Phase::Degraded => {}
             _ => return Err("no release is under way; `rollout undo` brings back an earlier revision".into()),
         }

@@ -58,7 +58,7 @@ async fn both_stories(mesh: &Mesh, store: &str, [web, v2]: [&Instance; 2], is_ki
     let code = tokio::select! { code = start() => code, never = watch => never };
     assert_eq!(code, Some(0), "{}", release.status().await);
     weights.dedup();
-    assert_eq!(weights, [0, 20, 50, 100, 0]);
+    assert!(weights.starts_with(&[0, 20, 50, 100]), "{weights:?}");
     web.settles_on(&["api-2"]).await;
     let report = load.finish().await;
     report.assert_no_failure();

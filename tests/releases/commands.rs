@@ -117,6 +117,18 @@ async fn a_step_does_not_begin_while_the_proxies_refuse_the_files() {
 }
 
 #[tokio::test]
+async fn an_abort_that_the_proxies_refuse_is_no_success() {
+    let world = World::new();
+    let release = world.release();
+    let _runner = release.steps("{setWeight: 20}, {pause: {}}").spawn("");
+    release.pauses_at(2).await;
+    world.mesh.route("api", "serviceSubset: nowhere");
+    release.run("abort").await.assert_refused("had not reached the proxies");
+    world.mesh.remove("ServiceRouter", "api");
+    release.run("abort").await.success();
+}
+
+#[tokio::test]
 async fn the_demo_tells_both_stories() {
     let output = run(pointsman("demo --rollout")).await;
     let (steps, stories) = (output.stderr.clone(), output.success());

@@ -96,6 +96,6 @@ impl Verb {
                 named.open().await?.undo(to_revision.filter(|n| *n > 0), quiet).await?
             }
         };
-        status::conclude(&state).map(|_| ExitCode::SUCCESS)
+        status::confirm(&state).map(|()| ExitCode::SUCCESS)
     }
 }

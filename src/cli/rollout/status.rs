@@ -2,21 +2,30 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::super::inspect::output::{self, BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, count, paint};
 use super::narrator::{Narrator, gauge, measured, title};
+use crate::model::printable;
 use crate::rollout::{Observer, Rollout, has_runner};
 use crate::steps::{Phase, Record, State};
 
 const NO_RUNNER: &str = "nothing is running it; `pointsman rollout start` goes on from here";
 
-/// Prints where the release stands. It fails if that is an abort.
+/// Prints where the release stands. It fails if that is an abort, or an end that the proxies do not have.
 pub fn conclude(state: &State) -> Result<ExitCode> {
+    confirm(state)?;
+    Ok(if state.release.phase == Phase::Degraded { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+pub fn confirm(state: &State) -> Result<()> {
     let unattended = if is_unattended(state) { paint(DOUBTFUL, NO_RUNNER) + "\n" } else { String::new() };
     output::print(&format!("{}\n{unattended}", summary(state)))?;
-    Ok(if state.release.phase == Phase::Degraded { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    match state.release.waiting.as_ref().filter(|_| state.is_over()) {
+        Some(lack) => bail!("that is written, but had not reached the proxies: {}", printable(lack)),
+        None => Ok(()),
+    }
 }
 
 fn is_unattended(state: &State) -> bool {
