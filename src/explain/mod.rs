@@ -14,7 +14,7 @@ pub use question::{Question, Unanswerable};
 use crate::identity::ServiceName;
 use crate::message::{Fault, Head};
 use crate::routing::{
-    Access, Action, Chain, Edge, EditContext, HealthBoard, Leg, Protocol, Route, Standing, Table, Target,
+    Access, Action, Chain, Edge, EditContext, HealthBoard, Leg, Protocol, Route, Standing, Subject, Table, Target,
 };
 use question::Entrance;
 
@@ -101,7 +101,14 @@ impl Inquiry<'_> {
             Entrance::Inbound(own) => (&own.name, std::slice::from_ref(&own.route), Some((0, &own.route))),
         };
         let earlier = &routes[..selected.map_or(routes.len(), |(index, _)| index)];
-        let missed = earlier.iter().enumerate().filter_map(|(index, route)| {
+        // A gateway may have thousands of routes for other hosts. They are the reason only if this host has none.
+        let is_for_host = |route: &Route| {
+            route.matcher.conditions.iter().all(|it| it.subject != Subject::Hostname || it.holds(request))
+        };
+        let has_own = routes.iter().any(is_for_host);
+        let shown =
+            earlier.iter().enumerate().filter(|(index, route)| is_for_host(route) || !has_own && *index < OTHER_HOSTS);
+        let missed = shown.filter_map(|(index, route)| {
             let why = describe::miss(&route.matcher, route.matcher.miss(request)?, request);
             Some(MissedRoute { index, conditions: describe::matcher(&route.matcher), why })
         });
@@ -210,4 +217,5 @@ impl Inquiry<'_> {
     }
 }
 
+const OTHER_HOSTS: usize = 20;
 const DEFAULT_DECIDES: &str = "no intention names the caller, so the default decides";

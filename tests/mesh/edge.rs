@@ -183,3 +183,24 @@ async fn one_client_cannot_take_every_connection() {
     other.bind((mesh.net.ip, 0).into()).unwrap();
     Client::http1_over(other.connect(edge.http()).await.unwrap()).await.send(get("/")).await.assert_ok();
 }
+
+#[tokio::test]
+async fn a_quiet_tunnel_outlives_the_idle_timeout_and_an_unread_response_does_not() {
+    let mesh = Mesh::without_ca("http");
+    let api = plain_api(&mesh);
+    let edge = mesh.edge("--idle-timeout 1s").await;
+    let mut unread = Raw::connect(edge.http()).await;
+    unread.send("GET /bytes/200000000 HTTP/1.1\r\nHost: a\r\n\r\n").await;
+    edge.process.logs("idle-timeout").await;
+
+    let (backend, mut caller) = (api.take_over().await, Raw::connect(edge.http()).await);
+    let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
+    caller.send(format!("GET / HTTP/1.1\r\nHost: a\r\n{upgrade}")).await;
+    let mut callee = backend.accept().await;
+    callee.head().await;
+    callee.send(format!("HTTP/1.1 101 Switching Protocols\r\n{upgrade}")).await;
+    assert_eq!(caller.reply().await.status, 101);
+    sleep(ms(2500)).await;
+    caller.send("ping").await;
+    callee.expect("ping").await;
+}

@@ -52,6 +52,7 @@ async fn a_backend_goes_through_its_consul_chain_and_only_what_a_route_names_is_
         let parts = ["listener web", "HTTPRoute api rules[0]", "100% backend api:80", "100% subset v2 of api", "allow"];
         assert!(parts.iter().all(|part| answer.contains(part)), "{answer}");
     }
+    assert!(mesh.run("explain http://nobody/ --config config").await.success().contains("host is \"nobody\""));
     let drawn = mesh.run("chain edge --config config").await.success();
     assert!(drawn.contains("host is \"api\"") && drawn.contains("10% subset v2 of api"), "{drawn}");
 }

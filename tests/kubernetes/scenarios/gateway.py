@@ -83,6 +83,15 @@ def says(space: Namespace, name: str, part: str) -> None:
 
 
 @contextmanager
+def beside(space: Namespace) -> Iterator[Namespace]:
+    other = Namespace(f"{space.name}-b").create()
+    try:
+        yield other
+    finally:
+        run("kubectl", "delete", "namespace", other.name, "--wait=false")
+
+
+@contextmanager
 def forwarded(space: Namespace, port: int) -> Iterator[int]:
     """A local port that leads to the gateway."""
     command = ["kubectl", "--namespace", space.name, "port-forward", "service/edge", f":{port}"]
@@ -278,8 +287,7 @@ def gateway_controller_leaves_alone_what_is_not_its_own(space: Namespace) -> Non
 def gateway_api_reaches_slices_and_other_namespaces_in_plain_text(space: Namespace) -> None:
     """A consumer route on a Service outside the mesh changes nothing for callers elsewhere."""
     with_crds()
-    other = Namespace(f"{space.name}-b").create()
-    try:
+    with beside(space) as other:
         by_hand = manifest("v1", "Service", "manual", spec={"clusterIP": "None", "ports": [{"port": 8080}]})
         outside = pod("outside", template("outside", "outside", {"connect-inject": "false"}), hostNetwork=True)
         marked = {
@@ -297,5 +305,31 @@ def gateway_api_reaches_slices_and_other_namespaces_in_plain_text(space: Namespa
         url = f"http://plain.{space.name}:8080/"
         other.reaches("consumer", url, "200 outside routed")
         same(space.call("neighbour", url), "200 plain")
-    finally:
-        run("kubectl", "delete", "namespace", other.name, "--wait=false")
+
+
+@scenario
+def gateway_crosses_namespaces_only_as_far_as_it_is_allowed(space: Namespace) -> None:
+    with_crds()
+    with beside(space) as team:
+        invited = {
+            "allowedRoutes": {"namespaces": {"from": "Selector", "selector": {"matchLabels": {"trust": "high"}}}}
+        }
+        across = {"backendRefs": [{"name": "plain", "namespace": space.name, "port": 8080}]}
+        team.apply(route("guest", across, parent={"name": "edge", "namespace": space.name}))
+        calls = route("calls", {"backendRefs": [{"name": "plain", "port": 9090}]}) | {"kind": "GRPCRoute"}
+        ports = [{"name": "http", "port": 8080}, {"name": "grpc", "port": 9090}]
+        listeners = WEB | invited, WEB | {"name": "grpc", "port": 19000}
+        space.start(gateway("edge", *listeners), calls, service("plain", ports=ports), unmeshed("plain"))
+        space.reaches("plain", "http://edge:19000/shop.Cart/Pay", "200", "--http2", "--post")
+        says(team, "guest", "Accepted=False/NotAllowedByListeners")
+        holds(space.call("plain", "http://edge/"), "404")
+
+        run("kubectl", "label", "namespace", team.name, "trust=high")
+        says(team, "guest", "ResolvedRefs=False/RefNotPermitted")
+        space.reaches("plain", "http://edge/", "500")
+        origin = {"group": "gateway.networking.k8s.io", "kind": "HTTPRoute", "namespace": team.name}
+        grant = {"from": [origin], "to": [{"group": "", "kind": "Service"}]}
+        space.apply(manifest(VERSION, "ReferenceGrant", "team", spec=grant))
+        space.reaches("plain", "http://edge/", "200 plain")
+        space.kubectl("delete", "referencegrant/team")
+        space.reaches("plain", "http://edge/", "500")
