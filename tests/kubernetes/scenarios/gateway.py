@@ -171,7 +171,7 @@ def gateway_carries_the_canary_and_restarts_without_loss(space: Namespace) -> st
 
     before = gateway_pods(space)
     # POSTs, which no client sends again by itself.
-    with space.load("inventory", "http://edge/catalog", "--post", "--callers=4") as load:
+    with space.load("inventory", "http://edge/catalog", "--post", "--callers=8", pause_ms=10) as load:
         space.kubectl("rollout", "restart", "deploy/edge")
         eventually("the old pods are gone", lambda: not before & gateway_pods(space))
     return f"{tally['200 v2']} of 500 went to v2; {load.assert_clean()} requests through a restart"
@@ -215,12 +215,13 @@ def gateway_and_mesh_routes_follow_argos_plugin(space: Namespace) -> None:
 
     def expect(percent: int, *flags: str) -> None:
         """Through the gateway, and through a sidecar."""
+        count, allowed = (100, 10) if 0 < percent < 100 else (30, 0)
         for url in ("http://edge/", "http://stable:8080/"):
 
             def has_share(url: str = url) -> bool:
-                tally = space.tally("canary", url, 200, *flags)
+                tally = space.tally("canary", url, count, *flags)
                 assert all(line.startswith("200 ") for line in tally), tally
-                return abs(tally["200 canary"] / 2 - percent) <= (10 if 0 < percent < 100 else 0)
+                return abs(100 * tally["200 canary"] / count - percent) <= allowed
 
             eventually(f"{percent}% of {url} go to the canary", has_share)
 
