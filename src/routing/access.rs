@@ -26,6 +26,8 @@ pub struct Intention {
     pub action: Option<Action>,
     /// The first that matches decides. If none does, the default decides.
     pub permissions: Vec<Permission>,
+    /// Whether it applies only to what its permissions deny, and leaves the rest to the next intention.
+    pub only_denies: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,19 +73,29 @@ impl Access {
 
     /// `request` is normalised already, and `None` for a TCP connection.
     pub fn decide(&self, caller: &ServiceName, request: Option<&Head>) -> Decision<'_> {
-        let intention = self.intentions.iter().find(|intention| intention.names(caller));
+        for intention in self.intentions.iter().filter(|intention| intention.names(caller)) {
+            let default = if intention.only_denies { Action::Allow } else { self.default };
+            let decision = self.decide_by(Some(intention), request, default);
+            if !intention.only_denies || decision.action == Action::Deny {
+                return decision;
+            }
+        }
+        self.decide_by(None, request, self.default)
+    }
+
+    fn decide_by<'a>(&self, intention: Option<&'a Intention>, request: Option<&Head>, default: Action) -> Decision<'a> {
         let plain = |action| Decision { action, intention, permission: None, ambiguous_path: false };
         // A connection from when the service spoke TCP carries requests that no permission sees.
         let (intention, request) = match (intention, request.filter(|request| !request.is_tcp())) {
             _ if self.closed.is_some() => return plain(Action::Deny),
-            (None, _) => return plain(self.default),
+            (None, _) => return plain(default),
             (Some(Intention { action: Some(action), .. }), _) => return plain(*action),
             (Some(_), None) => return plain(Action::Deny),
             (Some(intention), Some(request)) => (intention, request),
         };
         let judge = |request: &Head| {
             let permission = intention.permissions.iter().position(|permission| permission.matches(request));
-            Decision { permission, ..plain(permission.map_or(self.default, |at| intention.permissions[at].action)) }
+            Decision { permission, ..plain(permission.map_or(default, |at| intention.permissions[at].action)) }
         };
         let decision = judge(request);
         let is_settled = decision.action == Action::Deny

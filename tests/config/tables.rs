@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pointsman::compile::{Compiler, Options, Purpose};
+use pointsman::message::{Fields, Head};
 use pointsman::read::FileSet;
 use pointsman::routing::{Chain, LocalService, Protocol, Role, Table};
 
@@ -139,4 +140,26 @@ fn a_peer_is_never_taken_for_its_local_namesake() {
     let table = Follower::sidecar(&folder, "web-1").accepts();
     assert!(own(&table).access.admit(&"a".into(), None).is_err());
     assert!(chain(&table, "my-app").targets().iter().all(|target| target.endpoints.is_empty()));
+}
+
+#[test]
+fn what_a_bare_name_denies_is_denied_in_every_namespace() {
+    let admits = |sources: &str, caller: &str, path: &str| {
+        let intentions = entry("ServiceIntentions", "a", &format!("destination: {{name: web}}, sources: [{sources}]"));
+        let folder = Folder::canary();
+        folder.write("intentions.yaml", intentions).write("http.yaml", HTTP);
+        let table = Follower::sidecar(&folder, "web-1").accepts();
+        let request = Head::request(b"GET", path.as_bytes(), Fields::default());
+        own(&table).access.admit(&caller.into(), Some(&request)).is_ok()
+    };
+    let rules = "permissions: [{action: deny, http: {pathPrefix: /admin}}, {action: allow, http: {pathPrefix: /}}]";
+    for source in ["a", "'*'"].map(|name| format!("{{name: {name}, {rules}}}")) {
+        for caller in ["a", "other/a"] {
+            assert!(admits(&source, caller, "/") && !admits(&source, caller, "/admin"), "{source}: {caller}");
+        }
+        let closed = format!("{source}, {{name: '*', namespace: '*', action: deny}}");
+        assert!(admits(&closed, "a", "/") && !admits(&closed, "other/a", "/"), "{closed}");
+        assert!(admits(&format!("{source}, {{name: a, namespace: other, action: allow}}"), "other/a", "/admin"));
+    }
+    assert!(!admits("{name: '*', namespace: '*', action: allow}, {name: '*', action: deny}", "a", "/"));
 }

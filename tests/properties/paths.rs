@@ -48,8 +48,14 @@ fn as_read_by_application(path: &str, [drops_first, decodes, drops_parameters, m
 
 fn admits(denied: Matcher, request: &Head) -> bool {
     let permissions = vec![Permission { matcher: denied, action: Action::Deny }];
-    let intention =
-        Intention { label: String::new(), source_namespace: None, source_name: None, action: None, permissions };
+    let intention = Intention {
+        label: String::new(),
+        source_namespace: None,
+        source_name: None,
+        action: None,
+        permissions,
+        only_denies: false,
+    };
     let access = Access { intentions: vec![intention], ..Access::by_default(Action::Allow) };
     access.admit(&"web".into(), Some(request)).is_ok()
 }

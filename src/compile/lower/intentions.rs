@@ -26,10 +26,16 @@ impl Lower for ServiceIntentions {
             let caller = ServiceName::new(or(&source.namespace, home), &source.name);
             let identity = (caller.clone(), &source.peer, or(&source.partition, "default"), &source.sameness_group);
             report.require(seen.insert(identity), "name", "this source is listed twice");
-            intention(source, &caller, &entry.name, report)
+            let own = intention(source, &caller, &entry.name, report);
+            let elsewhere = own.as_ref().filter(|_| source.namespace.is_empty()).and_then(denials_elsewhere);
+            own.into_iter().chain(elsewhere)
         });
         let mut intentions: Vec<_> = intentions.into_iter().flatten().collect();
-        intentions.sort_by_key(|intention| (intention.source_name.is_none(), intention.source_namespace.is_none()));
+        // A bare `*` that denies comes level with `*` in the namespace `*`, and must not lose by its place in the list.
+        intentions.sort_by_key(|it| {
+            let can_allow = it.action != Some(Action::Deny) && !it.only_denies;
+            (it.source_name.is_none(), it.source_namespace.is_none(), can_allow)
+        });
         let permissions = self.sources.iter().flat_map(|source| &source.permissions);
         let needs_jwt = permissions.map(|permission| &permission.jwt).chain([&self.jwt]).any(|jwt| !is_unset(jwt));
         Rules { intentions, needs_jwt }
@@ -68,7 +74,14 @@ fn intention(
         source_name: exact(&caller.name),
         action,
         permissions,
+        only_denies: false,
     })
+}
+
+/// What the permissions of a bare name deny, they deny in every namespace. What they allow stays in its own.
+fn denials_elsewhere(own: &Intention) -> Option<Intention> {
+    let denies = own.permissions.iter().any(|permission| permission.action == Action::Deny);
+    denies.then(|| Intention { source_namespace: None, only_denies: true, ..own.clone() })
 }
 
 fn permission(permission: &model::Permission, report: &mut Report) -> Permission {
