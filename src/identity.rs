@@ -46,7 +46,8 @@ impl From<ServiceName> for String {
 impl fmt::Display for ServiceName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &*self.namespace {
-            DEFAULT_NAMESPACE => f.pad(&self.name),
+            // Written short, a name with a slash would be read back as another namespace's service.
+            DEFAULT_NAMESPACE if !self.name.contains('/') => f.pad(&self.name),
             namespace => f.pad(&format!("{namespace}/{}", self.name)),
         }
     }
@@ -120,4 +121,15 @@ impl fmt::Display for SpiffeId {
 /// Whether SPIFFE allows this text between two slashes. Such text is safe in a header, a label and a file name.
 pub fn is_spiffe_segment(text: &str) -> bool {
     !matches!(text, "" | "." | "..") && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_with_a_slash_stays_in_its_namespace() {
+        let service = ServiceName::new(DEFAULT_NAMESPACE, "prod/db");
+        assert_eq!(ServiceName::from(service.to_string()), service);
+    }
 }

@@ -75,8 +75,12 @@ impl Chains {
         self.tracked.get(service).map_or(&[], |tracked| &tracked.newest.errors)
     }
 
+    /// A chain can blame only entries of its own namespace, or anyone could spoil another's status by leading to it.
     pub fn errors(&self) -> impl Iterator<Item = &Diagnostic> {
-        self.tracked.values().flat_map(|tracked| &tracked.newest.errors)
+        self.tracked.iter().flat_map(|(service, tracked)| {
+            let errors = tracked.newest.errors.iter();
+            errors.filter(move |error| error.service.as_ref().is_none_or(|it| it.namespace == service.namespace))
+        })
     }
 
     pub fn set_stored(&mut self, service: ServiceName, entries: Option<Vec<Entry>>) {
@@ -128,5 +132,29 @@ impl Chains {
         }
         let closure = Survey::of(&rest).closure(service, &self.datacenter);
         if closure.errors.is_empty() { Arc::new(closure) } else { self.salvaged(service, &closure) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Severity;
+    use crate::read::{Format, read};
+
+    #[test]
+    fn a_chain_blames_no_entry_of_another_namespace() {
+        let blames = |namespace: &str| {
+            let entries = format!(
+                "[{{Kind: service-resolver, Namespace: shop, Name: db, Failover: {{'*': {{Service: spare}}}}}},
+                  {{Kind: service-defaults, Namespace: {namespace}, Name: web, Protocol: http}},
+                  {{Kind: service-resolver, Namespace: {namespace}, Name: web,
+                    Redirect: {{Namespace: shop, Service: db}}}}]"
+            );
+            let mut chains = Chains::new("dc1");
+            chains.update(&read("", Format::Yaml, entries.as_bytes(), Severity::Error).entries);
+            assert!(!chains.errors_of(&ServiceName::new(namespace, "web")).is_empty());
+            chains.errors().any(|error| error.service == Some("shop/db".into()))
+        };
+        assert!(blames("shop") && !blames("other"));
     }
 }

@@ -129,7 +129,10 @@ impl Service {
 
 impl Slice {
     pub fn of(object: &DynamicObject) -> Self {
-        let endpoints = items(&object.data["endpoints"]).iter().filter(|it| it["conditions"]["ready"] != false);
+        // The API server keeps loopback and link-local addresses out of the other types, but takes any for a name.
+        let has_addresses = object.data["addressType"] != "FQDN";
+        let endpoints = items(&object.data["endpoints"]).iter();
+        let endpoints = endpoints.filter(|it| has_addresses && it["conditions"]["ready"] != false);
         Self {
             service: object.labels().get("kubernetes.io/service-name").cloned().unwrap_or_default(),
             addresses: parsed(endpoints.flat_map(|endpoint| items(&endpoint["addresses"]))),
@@ -154,4 +157,20 @@ fn named_ports(ports: &Value, field: &str) -> impl Iterator<Item = (String, u16)
 
 fn tcp_port(port: &Value, field: &str) -> Option<u16> {
     port[field].as_u64()?.try_into().ok().filter(|_| or(text(&port["protocol"]), "TCP") == "TCP")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_name_in_a_slice_is_never_taken_for_an_address() {
+        let addresses = |kind: &str, address: &str| {
+            let slice = json!({"metadata": {}, "addressType": kind, "endpoints": [{"addresses": [address]}]});
+            Slice::of(&serde_json::from_value(slice).unwrap()).addresses.len()
+        };
+        assert_eq!((addresses("IPv4", "192.0.2.1"), addresses("FQDN", "127.0.0.1")), (1, 0));
+    }
 }

@@ -26,7 +26,7 @@ impl World<'_> {
                 pods.entry(pod_name).or_insert_with(new);
             }
         }
-        let pods = pods.into_values().chain(self.outsiders(name, &ports)).collect();
+        let pods = pods.into_values().chain(self.outsiders(name, &ports, facts)).collect();
         Members { ports, pods, asks_for_sidecar: self.asks_for_sidecar(name) }
     }
 
@@ -39,7 +39,7 @@ impl World<'_> {
 
     /// What EndpointSlices list besides pods. An address of the cluster's is not theirs to give, or they could lead a
     /// route into a namespace that has granted nothing.
-    fn outsiders(&self, name: &ServiceName, ports: &[Port]) -> Vec<Member> {
+    fn outsiders(&self, name: &ServiceName, ports: &[Port], facts: &mut Vec<Fact>) -> Vec<Member> {
         let by_hand = self.cluster.named(name).filter(|(_, service)| service.selector.is_empty());
         let listed = by_hand.flat_map(|(service, _)| self.cluster.slices_of(service)).flat_map(|slice| {
             let target = |port: &Port| Some(slice.ports.iter().find(|(name, _)| *name == port.name)?.1);
@@ -53,7 +53,10 @@ impl World<'_> {
             let service = Registration { address: id.clone(), id, namespace, name, ..Registration::default() };
             Member { instance: Instance { service, ..Instance::default() }, targets }
         };
-        listed.filter(|(address, _)| is_outside(*address)).collect::<BTreeMap<_, _>>().into_iter().map(member).collect()
+        let listed: BTreeMap<_, _> = listed.collect();
+        // An address may become the cluster's after it was listed.
+        facts.extend(listed.keys().copied().map(Fact::Address).chain((!listed.is_empty()).then_some(Fact::Ranges)));
+        listed.into_iter().filter(|(address, _)| is_outside(*address)).map(member).collect()
     }
 
     /// The services whose identities a pod holds, the one that it calls out under first, with the ports of each.
