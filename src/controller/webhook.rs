@@ -3,6 +3,8 @@
 use k8s_openapi::ByteString;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
+use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::entries::{Object, Refusal};
@@ -32,8 +34,27 @@ pub fn inject(controller: &Controller, mut review: Value) -> Value {
 }
 
 /// Refuses only what is wrong whatever else there is, so that entries can be applied in any order.
-pub fn validate(controller: &Controller, review: Value) -> Value {
-    respond(&review, examine(controller, &review["request"]).map(|warnings| json!({"warnings": warnings})))
+pub fn validate(controller: &Controller, review: &RawValue) -> Value {
+    judge(review, |request| examine(controller, request))
+}
+
+/// What is nested too deep to read must be refused: an error would let it in, and no list that holds it can be read.
+fn judge(review: &RawValue, examine: impl FnOnce(&Value) -> Result<Vec<String>, String>) -> Value {
+    #[derive(Default, Deserialize)]
+    struct Review {
+        request: Request,
+    }
+    #[derive(Default, Deserialize)]
+    struct Request {
+        uid: String,
+    }
+    match serde_json::from_str::<Value>(review.get()) {
+        Ok(review) => respond(&review, examine(&review["request"]).map(|warnings| json!({"warnings": warnings}))),
+        Err(error) => {
+            let Review { request } = serde_json::from_str(review.get()).unwrap_or_default();
+            respond(&json!({"request": {"uid": request.uid}}), Err(format!("the entry cannot be read: {error}")))
+        }
+    }
 }
 
 fn examine(controller: &Controller, request: &Value) -> Result<Vec<String>, String> {
@@ -63,4 +84,19 @@ fn respond(review: &Value, outcome: Result<Value, String>) -> Value {
     let mut response = outcome.unwrap_or_else(|message| json!({"status": {"code": 400, "message": message}}));
     (response["allowed"], response["uid"]) = (allowed.into(), review["request"]["uid"].clone());
     json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_that_is_too_deep_to_read_is_refused() {
+        for (depth, allowed) in [(10, true), (1000, false)] {
+            let object = "[".repeat(depth) + &"]".repeat(depth);
+            let review = format!(r#"{{"request": {{"object": {object}, "uid": "7"}}}}"#);
+            let answer = judge(serde_json::from_str(&review).unwrap(), |_| Ok(Vec::new()));
+            assert_eq!((&answer["response"]["allowed"], &answer["response"]["uid"]), (&json!(allowed), &json!("7")));
+        }
+    }
 }

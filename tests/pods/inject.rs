@@ -98,6 +98,8 @@ async fn a_pod_that_could_not_work_is_refused() {
         (pod("", "ports: [{containerPort: 20000}]", ""), "on which the sidecar listens"),
         (pod("", "", "securityContext: {runAsUser: 5995}"), "would escape capture"),
         (pod("", "livenessProbe: {httpGet: {port: web}}", ""), "app/livenessProbe: the container has no such port"),
+        (pod("", "", "initContainers: [{name: pointsman, command: [/pointsman, check]}]"), "has the sidecar's name"),
+        (pod("", "", &format!("initContainers: [{}]", ["{}"; 128].join(","))), "the limit of 128 containers"),
         (pod("", "lifecycle: 7", ""), "expected an object"),
         ("kind: [".into(), "app.yaml: did not find expected node content at line"),
         (String::new(), "there is no manifest"),

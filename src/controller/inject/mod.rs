@@ -18,6 +18,8 @@ use crate::model::{Labels, Upstream};
 pub const SIDECAR: &str = "pointsman";
 /// Long enough for every caller to have heard that the pod is leaving.
 const LINGER_SECONDS: u64 = 3;
+/// Each gets variables for every upstream, so a short review could otherwise make a huge answer.
+const MAX_CONTAINERS: usize = 128;
 /// Annotations of Consul's that would change what happens, and that have no effect here.
 const UNSUPPORTED: [&str; 5] = [
     "enable-metrics-merging",
@@ -66,7 +68,8 @@ impl Injector<'_> {
         let as_text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
         let written: Labels = written.map(|(key, value)| (key.clone(), as_text(value))).collect();
         let mut annotations = Annotations::new(&written);
-        let has_sidecar = items(&pod["spec"]["initContainers"]).iter().any(|container| container["name"] == SIDECAR);
+        let is_sidecar = |container: &Value| container["name"] == SIDECAR && container["command"][1] == "sidecar";
+        let has_sidecar = items(&pod["spec"]["initContainers"]).iter().any(is_sidecar);
         let mut warnings = Vec::new();
         if annotations.flag("connect-inject") == Some(true) && !has_sidecar {
             self.add_sidecar(&mut pod["spec"], &mut annotations)?;
@@ -117,8 +120,14 @@ fn check(spec: &Value, captures: bool, upstreams: &[Upstream], lifecycle_port: u
     for port in upstreams.iter().map(|upstream| upstream.local_bind_port) {
         ensure!(taken.insert(port.into()), "{PREFIX}connect-service-upstreams: the port {port} is taken");
     }
-    for container in items(&spec["containers"]).iter().chain(items(&spec["initContainers"])) {
+    let containers = items(&spec["containers"]).iter().chain(items(&spec["initContainers"]));
+    ensure!(
+        containers.clone().count() <= MAX_CONTAINERS,
+        "the pod has more than the limit of {MAX_CONTAINERS} containers"
+    );
+    for container in containers {
         let (name, own_user) = (text(&container["name"]), container["securityContext"]["runAsUser"].as_u64());
+        ensure!(name != SIDECAR, "the container {name} has the sidecar's name: rename it");
         let escapes =
             captures && own_user.or(spec["securityContext"]["runAsUser"].as_u64()) == Some(SIDECAR_USER.into());
         ensure!(!escapes, "the container {name} runs as the sidecar's user {SIDECAR_USER}, and would escape capture");
