@@ -28,6 +28,8 @@ pub struct Object {
     rank: (bool, i64),
     /// Under the name of what it governs.
     pub entry: Result<Arc<Declared<Entry>>, Refusal>,
+    /// Why this generation cannot be read, if `entry` is an earlier one.
+    pub unreadable: Option<Refusal>,
 }
 
 /// Why an object has no effect at all.
@@ -59,6 +61,7 @@ impl Object {
             generation: object.metadata.generation.unwrap_or_default(),
             rank: (*namespace != *settings.pod.namespace, cluster::created(object)),
             entry: entry(kind, object, &namespace, settings).map(Arc::new),
+            unreadable: None,
         }
     }
 
@@ -147,8 +150,16 @@ impl Entries {
             }
             None => drop(self.conditions.remove(&key)),
         }
-        let new = object.map(|object| Object::of(key.0, object, settings));
+        let mut new = object.map(|object| Object::of(key.0, object, settings));
         let newest = self.waiting.get(&key).map_or(self.objects.get(&key), Option::as_ref);
+        // Otherwise a slip in an edit would take its denies away.
+        if let (Some(old), Some(new)) = (newest, &mut new)
+            && old.uid == new.uid
+            && old.entry.is_ok()
+            && new.entry.as_ref().is_err_and(|refusal| refusal.reason == "Invalid")
+        {
+            new.unreadable = std::mem::replace(&mut new.entry, old.entry.clone()).err();
+        }
         if newest.zip(new.as_ref()).is_some_and(|(old, new)| old.is_same(new)) {
             return;
         }

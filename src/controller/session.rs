@@ -19,7 +19,7 @@ use crate::identity::ServiceName;
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 /// A proxy needs one, but those that it has lost linger until they time out.
 const MAX_FEEDS_OF_A_POD: usize = 8;
-/// Between two updates, so that no proxy can keep the controller busy.
+/// The least between two updates, and costly ones earn more, so that no proxy can keep the controller busy.
 const REST: Duration = Duration::from_millis(5);
 
 struct Session<'a> {
@@ -64,12 +64,14 @@ impl Session<'_> {
                 () = sleep_until(heartbeat) => {}
                 request = self.lines.receive() => ensure!(!self.is_applied(request?)?, "there was nothing to apply"),
             }
+            let began = Instant::now();
             let (mut update, services) = {
                 let mut state = self.controller.state();
                 ensure!(self.pod.is_in(&state.cluster), "the pod is gone");
                 let (world, hub) = state.parts();
                 (hub.collect(self.id, &self.wanted, &world), world.memberships(&self.pod.name, &mut Vec::new()))
             };
+            let rest = REST.max(began.elapsed() * 10);
             update.certificates = self.renew(&public_key, services.into_iter().map(|(name, _)| name).collect())?;
             if !update.is_empty() || Instant::now() >= heartbeat {
                 let deliver = async {
@@ -86,7 +88,7 @@ impl Session<'_> {
                 heartbeat = Instant::now() + HEARTBEAT;
             }
             self.controller.state().hub.acknowledge(self.id);
-            sleep(REST).await;
+            sleep(rest.min(HEARTBEAT)).await;
         }
     }
 
@@ -100,6 +102,8 @@ impl Session<'_> {
 
     fn want(&mut self, wanted: Vec<Topic>) -> Result<()> {
         ensure!(wanted.len() <= MAX_WANTED, "it wants more than the limit of {MAX_WANTED} topics");
+        let is_implied = |topic: &Topic| !matches!(topic, Topic::Address(_) | Topic::Ranges | Topic::Gateway);
+        ensure!(!wanted.iter().any(is_implied), "it wants a topic that only comes with another");
         self.wanted = wanted;
         self.wake.notify_one();
         Ok(())

@@ -68,9 +68,10 @@ impl Verdict {
 impl State {
     /// `blamed` are the errors of all chains. `None` if the object is gone.
     pub fn verdict(&self, key: &Key, blamed: &[&Diagnostic]) -> Option<Verdict> {
-        let entry = match &self.entries.objects.get(key)?.entry {
-            Ok(entry) => entry,
-            Err(refusal) => return Some(Verdict::Refused(refusal.clone())),
+        let object = self.entries.objects.get(key)?;
+        let entry = match (&object.entry, &object.unreadable) {
+            (Ok(entry), None) => entry,
+            (Err(refusal), _) | (_, Some(refusal)) => return Some(Verdict::Refused(refusal.clone())),
         };
         if let Some(refusal) = self.entries.rival(key, entry) {
             return Some(Verdict::Refused(refusal));

@@ -5,6 +5,7 @@ pub mod lease;
 pub mod secrets;
 pub mod status;
 pub mod tokens;
+mod tolerant;
 pub mod watch;
 
 use std::time::{Duration, SystemTime};

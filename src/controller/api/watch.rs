@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use foldhash::HashSet;
 use futures_util::StreamExt;
 use kube::ResourceExt;
-use kube::api::ApiResource;
+use kube::api::{Api, ApiResource};
 use kube::runtime::watcher::{Config, Error, Event, watcher};
 use tokio::sync::{Notify, oneshot};
 
-use super::{api, last_good, resource};
+use super::tolerant::Tolerant;
+use super::{last_good, resource};
 use crate::controller::{Controller, Name, crds, gateways};
 use crate::model::Kind;
 use crate::model::gateway::ResourceKind;
@@ -96,20 +97,24 @@ pub async fn start(controller: &Arc<Controller>) {
 async fn follow(controller: Arc<Controller>, watched: Watched, changed: Arc<Notify>, listed: oneshot::Sender<()>) {
     let (resource, mut listed) = (watched.resource(), Some(listed));
     let namespace = (watched == Watched::LastGood).then_some(&*controller.settings.pod.namespace);
-    let mut events = std::pin::pin!(watcher(api(&controller.client, &resource, namespace), watched.config()));
+    let objects: Api<Tolerant> = match namespace {
+        Some(namespace) => Api::namespaced_with(controller.client.clone(), namespace, &resource),
+        None => Api::all_with(controller.client.clone(), &resource),
+    };
+    let mut events = std::pin::pin!(watcher(objects, watched.config()));
     let (mut known, mut unconfirmed) = (HashSet::default(), HashSet::default());
     let name =
         |object: &kube::api::DynamicObject| Name::new(&object.namespace().unwrap_or_default(), &object.name_any());
     while let Some(event) = events.next().await {
         match event {
             Ok(Event::Init) => unconfirmed.clone_from(&known),
-            Ok(Event::Apply(object) | Event::InitApply(object)) => {
+            Ok(Event::Apply(Tolerant(object)) | Event::InitApply(Tolerant(object))) => {
                 let name = name(&object);
                 unconfirmed.remove(&name);
                 known.insert(name.clone());
                 controller.state().observe(watched, name, Some(&object));
             }
-            Ok(Event::Delete(object)) => {
+            Ok(Event::Delete(Tolerant(object))) => {
                 known.remove(&name(&object));
                 controller.state().observe(watched, name(&object), None);
             }

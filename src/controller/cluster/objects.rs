@@ -67,12 +67,13 @@ impl Pod {
         let containers = || items(&spec["containers"]).iter().chain(items(&spec["initContainers"]));
         let has_network = spec["hostNetwork"] != true && !matches!(text(&status["phase"]), "Succeeded" | "Failed");
         let addresses = items(&status["podIPs"]).iter().map(|address| &address["ip"]).filter(|_| has_network);
-        let applications = containers().filter(|container| container["name"] != SIDECAR);
+        let is_sidecar = |container: &Value| container["name"] == SIDECAR && container["restartPolicy"] == "Always";
+        let applications = containers().filter(|container| !is_sidecar(container));
         let condition = |name: &str| items(&status["conditions"]).iter().find(|it| it["type"] == name);
         let since = |name| condition(name).map(|condition| text(&condition["lastTransitionTime"]));
         let is_ready = condition("Ready").is_some_and(|ready| ready["status"] == "True");
         let mut annotations = Annotations::new(object.annotations());
-        let has_sidecar = containers().any(|container| container["name"] == SIDECAR);
+        let has_sidecar = items(&spec["initContainers"]).iter().any(is_sidecar);
         Self {
             uid: object.uid().unwrap_or_default(),
             labels: object.labels().clone(),

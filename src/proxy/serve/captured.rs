@@ -2,13 +2,14 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::address::Address;
 use crate::message::{Fault, Reason};
 use crate::proxy::listen::Arrival;
 use crate::proxy::worker::Worker;
-use crate::routing::{Role, Way};
+use crate::routing::{Role, Table, Way};
 use crate::telemetry::{Direction, Occurrence};
 use crate::wire::Socket;
 
@@ -32,7 +33,7 @@ pub async fn serve(worker: Rc<Worker>, socket: Socket, mut arrival: Arrival, inb
     arrival.listener = meant.into();
     match next {
         Ok(Next::Serve) => super::spawn(&worker, socket, arrival),
-        Ok(Next::Relay(to)) => Box::pin(relay(socket, to)).await,
+        Ok(Next::Relay(to)) => Box::pin(relay(socket, to, forbidden(&worker, meant, inbound))).await,
         Err(fault) => {
             socket.set_close_is_reset(true);
             worker.bare_meter(direction).count(Occurrence::Error(fault.reason));
@@ -71,9 +72,25 @@ async fn way_out(worker: &Worker, meant: SocketAddr) -> Result<Next, Fault> {
     tokio::time::timeout(PATIENCE, answered).await.map_err(unknown)?
 }
 
-async fn relay(mut caller: Socket, to: SocketAddr) {
+/// Completes when a new table no longer lets this plain text through.
+async fn forbidden(worker: &Worker, meant: SocketAddr, inbound: bool) {
+    let mut tables = worker.proxy.live.table.subscribe();
+    let is_allowed = |table: Arc<Table>| match inbound {
+        true => table.capture.permissive.contains(&meant.port()),
+        false => !matches!(table.capture.way(meant), Some(Way::Refused(_))),
+    };
+    while worker.table().is_ok_and(is_allowed) {
+        drop(tables.changed().await);
+    }
+}
+
+async fn relay(mut caller: Socket, to: SocketAddr, forbidden: impl Future<Output = ()>) {
     let Ok(mut callee) = Socket::connect(&to.into()).await else { return caller.set_close_is_reset(true) };
-    if tokio::io::copy_bidirectional(&mut caller, &mut callee).await.is_err() {
+    let is_complete = tokio::select! {
+        copied = tokio::io::copy_bidirectional(&mut caller, &mut callee) => copied.is_ok(),
+        () = forbidden => false,
+    };
+    if !is_complete {
         caller.set_close_is_reset(true);
         callee.set_close_is_reset(true);
     }

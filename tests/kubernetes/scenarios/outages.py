@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kit import (
     CONTROLLER,
+    Json,
     Namespace,
     Skipped,
     entry,
@@ -35,6 +36,10 @@ URL = "http://my-app:8080/"
 def two_versions(space: Namespace) -> None:
     space.start(service("my-app"), pod("caller"), *(pod(it, template("my-app", it)) for it in ("v1", "v2")))
     space.enforce(http("my-app"), subsets("my-app", "v1", "v2"), split("my-app", v1=100, v2=0))
+
+
+def nested(depth: int) -> Json:
+    return {"in": nested(depth - 1)} if depth else {}
 
 
 def issued(space: Namespace, name: str) -> int:
@@ -63,9 +68,12 @@ def traffic_goes_on_without_the_controller(space: Namespace) -> None:
     space.apply(split("broken", "bad", v1=50, v3=50))
     holds(space.condition("servicesplitter/broken", "Synced", "False")["message"], "no subset `v3`")
     same(space.condition("serviceresolver/broken", "Applied", "False")["reason"], "HeldBack")
+    deep = entry("ServiceDefaults", "deep", envoyExtensions=[{"name": "lua", "arguments": nested(150)}])
     with space.load("caller", URL) as load:
         try:
             stop_controller()
+            # Nothing refuses it now, and it must not keep the controller from starting.
+            space.apply(deep)
             same(space.tally("caller", URL, 50), {"200 v1": 50})
             space.apply(split("my-app", v1=0, v2=100))
             holds(refusal(lambda: space.apply(pod("late"))), "inject.pointsman.dev")
@@ -74,6 +82,7 @@ def traffic_goes_on_without_the_controller(space: Namespace) -> None:
             start_controller()
         load.first("200 v2")
     load.assert_clean()
+    space.condition("servicedefaults/deep", "Synced", "False")
     space.start(pod("late"))
     same(space.tally("late", "http://broken:8080/", 50), {"200 v2 good": 50})
 

@@ -120,7 +120,8 @@ def ipv6_is_no_way_around_capture(space: Namespace) -> None:
 
 @scenario_alone
 def the_mesh_entry_opens_and_closes_the_edges(space: Namespace) -> None:
-    space.start(pod("app"), service("app"), unmeshed("plain"), service("plain"))
+    ports = [{"name": "web", "port": 8080}, {"name": "raw", "port": 7000}]
+    space.start(pod("app"), service("app", ports=ports), unmeshed("plain"), service("plain"))
     space.enforce(entry("ServiceDefaults", "app", mutualTLSMode="permissive"))
     holds(space.condition("servicedefaults/app", "Synced")["message"], "allowEnablingPermissiveMutualTLS")
     holds(space.call("plain", "http://app:8080/"), "error")
@@ -130,8 +131,11 @@ def the_mesh_entry_opens_and_closes_the_edges(space: Namespace) -> None:
         CONTROLLER.enforce(mesh)
         same(space.call("plain", "http://app:8080/"), "200 v1")
         holds(space.call("app", "http://plain:8080/"), "error")
+        held = subprocess.Popen(space.inside("plain", "greet", "app:7000", "--hold"), stdout=subprocess.PIPE)
+        same(held.stdout and held.stdout.readline(), b"app\n")
     finally:
         CONTROLLER.kubectl("delete", "mesh/mesh")
+    held.wait(PATIENCE)
     space.reaches("plain", "http://app:8080/", "error")
 
 

@@ -1,0 +1,67 @@
+//! An object as it is watched. One that cannot be read must not fail the whole list that it is in.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use kube::Resource;
+use kube::api::{ApiResource, DynamicObject, ObjectMeta};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+#[derive(Clone, Debug)]
+pub struct Tolerant(pub DynamicObject);
+
+/// What is left of an object that nests too deeply, as its free-form fields and their `managedFields` can.
+#[derive(Deserialize)]
+struct Shallow<'a> {
+    #[serde(borrow)]
+    metadata: BTreeMap<String, &'a RawValue>,
+    #[serde(default)]
+    status: Option<&'a RawValue>,
+}
+
+impl<'de> Deserialize<'de> for Tolerant {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let raw = Box::<RawValue>::deserialize(from)?;
+        let shallow = |_| {
+            let Shallow { metadata, status } = serde_json::from_str(raw.get())?;
+            let read = |raw: &RawValue| serde_json::from_str::<Value>(raw.get()).unwrap_or_default();
+            let metadata: BTreeMap<_, _> = metadata.into_iter().map(|(key, value)| (key, read(value))).collect();
+            serde_json::from_value(
+                json!({"metadata": metadata, "spec": "too deep a nesting", "status": status.map(read)}),
+            )
+        };
+        serde_json::from_str(raw.get()).or_else(shallow).map(Self).map_err(D::Error::custom)
+    }
+}
+
+impl Resource for Tolerant {
+    type DynamicType = ApiResource;
+    type Scope = kube::core::DynamicResourceScope;
+
+    fn kind(of: &ApiResource) -> Cow<'_, str> {
+        DynamicObject::kind(of)
+    }
+
+    fn group(of: &ApiResource) -> Cow<'_, str> {
+        DynamicObject::group(of)
+    }
+
+    fn version(of: &ApiResource) -> Cow<'_, str> {
+        DynamicObject::version(of)
+    }
+
+    fn plural(of: &ApiResource) -> Cow<'_, str> {
+        DynamicObject::plural(of)
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.0.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.0.metadata
+    }
+}
