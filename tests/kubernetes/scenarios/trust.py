@@ -1,8 +1,9 @@
 """The namespace is the boundary of trust."""
 
+import json
 from functools import partial
 
-from kit import Namespace, entry, holds, http, pod, refusal, run, same, scenario, service, subsets, template
+from kit import Namespace, entry, eventually, holds, http, pod, refusal, run, same, scenario, service, subsets, template
 
 
 @scenario
@@ -86,3 +87,26 @@ def an_entry_that_means_less_than_in_consul_says_so(space: Namespace) -> None:
     holds(space.condition("servicedefaults/kubernetes", "Synced")["message"], "sharedNamespaces")
     space.apply({**everyone, "metadata": {"name": "later"}})
     same(space.condition("serviceintentions/later", "Synced", "False")["reason"], "Duplicate")
+
+
+@scenario
+def a_slip_that_gets_past_the_webhook_keeps_the_denies(space: Namespace) -> None:
+    sources = [{"name": "*", "action": "deny"}]
+    space.start(pod("app"), service("db", "app"))
+    space.enforce(http("db"), entry("ServiceIntentions", "db", destination={"name": "db"}, sources=sources))
+    holds(space.call("app", "http://db:8080/"), "403")
+    others = {"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": [space.name]}]}
+    skip = json.dumps([{"op": "add", "path": "/webhooks/0/namespaceSelector", "value": others}])
+    webhook = ["patch", "validatingwebhookconfiguration/pointsman", "--type=json"]
+    space.kubectl(*webhook, f"--patch={skip}")
+    try:
+        eventually(
+            "the slip is stored",
+            lambda: space.kubectl(
+                "patch", "serviceintentions/db", "--type=merge", '--patch={"spec":{"destination":null}}'
+            ),
+        )
+    finally:
+        space.kubectl(*webhook, '--patch=[{"op": "remove", "path": "/webhooks/0/namespaceSelector"}]')
+    holds(space.condition("serviceintentions/db", "Synced", "False")["message"], "the name is missing")
+    holds(space.call("app", "http://db:8080/"), "403")
