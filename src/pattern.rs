@@ -1,5 +1,6 @@
 //! Regular expressions that mean what they mean in RE2, which Consul and Envoy use.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
@@ -9,7 +10,13 @@ use regex_syntax::ast::{self, AssertionKind, Ast, ClassPerl, ClassPerlKind, Clas
 use regex_syntax::hir::literal::Extractor;
 
 pub const MAX_PATTERN_BYTES: usize = 4096;
-const MAX_COMPILED_BYTES: usize = 1 << 20;
+/// The regex crate tells only whether a pattern fits a size, so a pattern counts as the first of these that it fits.
+const COMPILED_SIZES: [usize; 4] = [8 << 10, 32 << 10, 128 << 10, 1 << 20];
+const BUDGET_MIB: usize = 128;
+
+/// What the patterns of one entry have taken so far.
+#[derive(Default)]
+pub struct Budget(Cell<usize>);
 
 #[derive(Clone, Debug)]
 pub struct Pattern {
@@ -24,16 +31,32 @@ pub struct InvalidPattern(String);
 impl Pattern {
     /// A pattern that must cover the whole value, as in routes and intentions.
     pub fn whole(source: &str) -> Result<Self, InvalidPattern> {
-        Self::compile(source, &format!(r"\A(?:{})\z", translate(source)?))
+        Self::whole_within(source, &Budget::default())
+    }
+
+    pub fn whole_within(source: &str, budget: &Budget) -> Result<Self, InvalidPattern> {
+        Self::compile(source, &format!(r"\A(?:{})\z", translate(source)?), budget)
     }
 
     /// A pattern that may match anywhere, as in filters.
-    pub fn search(source: &str) -> Result<Self, InvalidPattern> {
-        Self::compile(source, &translate(source)?)
+    pub fn search(source: &str, budget: &Budget) -> Result<Self, InvalidPattern> {
+        Self::compile(source, &translate(source)?, budget)
     }
 
-    fn compile(source: &str, translated: &str) -> Result<Self, InvalidPattern> {
-        let regex = RegexBuilder::new(translated).size_limit(MAX_COMPILED_BYTES).build().map_err(|error| {
+    fn compile(source: &str, translated: &str, Budget(spent): &Budget) -> Result<Self, InvalidPattern> {
+        if spent.get() >= BUDGET_MIB << 20 {
+            return Err(InvalidPattern(format!(
+                "those before it in this entry reach the limit of {BUDGET_MIB} MiB, compiled"
+            )));
+        }
+        let (mut size, mut built) = (0, Err(regex::Error::CompiledTooBig(0)));
+        for larger in COMPILED_SIZES {
+            if matches!(built, Err(regex::Error::CompiledTooBig(_))) {
+                (size, built) = (larger, RegexBuilder::new(translated).size_limit(larger).build());
+            }
+        }
+        spent.set(spent.get() + size);
+        let regex = built.map_err(|error| {
             InvalidPattern(error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ").into())
         })?;
         Ok(Self { source: source.into(), regex })
@@ -174,5 +197,18 @@ mod tests {
         assert!(covers(r"\Qa.b\E+", "a.bb") && !covers(r"\Qa.b", "axb"));
         assert!(covers("/admin.*", b"/admin\xff"));
         assert!(Pattern::whole("a)(b").is_err());
+    }
+
+    #[test]
+    fn a_budget_takes_many_ordinary_patterns_and_few_huge_ones() {
+        let cost = |pattern| {
+            let budget = Budget::default();
+            Pattern::whole_within(pattern, &budget).unwrap();
+            budget.0.get()
+        };
+        assert!(cost(r"/api/v\d+/users/[^/]+/.*") * 10_000 < BUDGET_MIB << 20);
+        assert_eq!(cost(r"\pL{10}"), 1 << 20);
+        let spent = Budget(Cell::new(BUDGET_MIB << 20));
+        assert!(Pattern::whole_within("a", &spent).unwrap_err().to_string().contains("128 MiB"));
     }
 }

@@ -4,7 +4,7 @@ mod parse;
 mod selector;
 
 use crate::model::Instance;
-use crate::pattern::Pattern;
+use crate::pattern::{Budget, Pattern};
 use parse::{Expression, Operator};
 use selector::{Selector, Value};
 
@@ -41,7 +41,11 @@ enum Operand {
 impl Filter {
     /// The empty filter selects everything.
     pub fn parse(text: &str) -> Result<Self, InvalidFilter> {
-        parse::parse(text)?.try_map(&Test::bind).map(Self)
+        Self::parse_within(text, &Budget::default())
+    }
+
+    pub fn parse_within(text: &str, budget: &Budget) -> Result<Self, InvalidFilter> {
+        parse::parse(text)?.try_map(&|test| Test::bind(test, budget)).map(Self)
     }
 
     pub fn matches(&self, instance: &Instance) -> bool {
@@ -56,7 +60,10 @@ impl InvalidFilter {
 }
 
 impl Test {
-    fn bind(parse::Test { path, operator, negated, value }: parse::Test) -> Result<Self, InvalidFilter> {
+    fn bind(
+        parse::Test { path, operator, negated, value }: parse::Test,
+        budget: &Budget,
+    ) -> Result<Self, InvalidFilter> {
         let selector = Selector::find(&path)?;
         let name = || path.join(".");
         let unfit = |wanted| InvalidFilter::new("value", format!("{} is {wanted}, and {value:?} is not", name()));
@@ -69,9 +76,11 @@ impl Test {
             (Operator::Contains, Value::Text(_) | Value::List(_) | Value::Map(_) | Value::Addresses(_)) => {
                 Operand::Part(value)
             }
-            (Operator::Matches, Value::Text(_)) => Operand::Pattern(Pattern::search(&value).map_err(|error| {
-                InvalidFilter::new("regex", format!("{value:?} is not a regular expression: {error}"))
-            })?),
+            (Operator::Matches, Value::Text(_)) => {
+                Operand::Pattern(Pattern::search(&value, budget).map_err(|error| {
+                    InvalidFilter::new("regex", format!("{value:?} is not a regular expression: {error}"))
+                })?)
+            }
             (Operator::IsEmpty, Value::List(_) | Value::Map(_) | Value::Addresses(_) | Value::Objects(_)) => {
                 Operand::Empty
             }

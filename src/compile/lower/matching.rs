@@ -73,6 +73,6 @@ fn condition(subject: Subject, literal: Option<Test>, regex: &str, report: &mut 
 }
 
 pub fn pattern(field: &str, regex: &str, report: &mut Report) -> Option<Pattern> {
-    let compiled = (!regex.is_empty()).then(|| Pattern::whole(regex))?;
+    let compiled = (!regex.is_empty()).then(|| Pattern::whole_within(regex, &report.patterns))?;
     report.accept(field, compiled.map_err(|error| format!("not a usable regular expression: {error}")))
 }

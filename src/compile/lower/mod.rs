@@ -20,6 +20,7 @@ pub use router::{Routes, header_edits};
 pub use splitter::Drawing;
 
 use crate::model::{Code, Diagnostic, Entry, Kind, Spec, SpecOf, WILDCARD, is_unset};
+use crate::pattern::Budget;
 
 pub trait Lower: SpecOf {
     type Output: Send + Sync + 'static;
@@ -61,6 +62,7 @@ fn check_envelope(entry: &Entry, report: &mut Report) {
 pub struct Report {
     pub diagnostics: Vec<Diagnostic>,
     scope: String,
+    patterns: Budget,
 }
 
 impl Report {

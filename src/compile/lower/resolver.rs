@@ -47,7 +47,7 @@ fn lower_subset(name: &str, subset: &model::Subset, report: &mut Report) -> Opti
         && name.trim_matches('-') == name;
     report.require(is_label, "", "a subset's name is up to 63 lower-case letters, digits and inner hyphens");
     let refuse = |error: crate::filter::InvalidFilter| Diagnostic { hint: error.hint, ..invalid(error.cause) };
-    Filter::parse(&subset.filter).map_err(|error| report.add("filter", refuse(error))).ok()
+    Filter::parse_within(&subset.filter, &report.patterns).map_err(|error| report.add("filter", refuse(error))).ok()
 }
 
 pub fn check_locality(locality: &model::Mode, report: &mut Report) {
