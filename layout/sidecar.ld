@@ -1,0 +1,1 @@
+SECTIONS { .text.sidecar : { *(.text.main) } } INSERT BEFORE .text;
