@@ -11,6 +11,9 @@ from .base import Multiplexer, admin_page
 Json = dict[str, Any]
 EVERYTHING = {"prefix": "/"}
 
+# With its default of 1,024 streams, `many` is refused now and then.
+HTTP2 = {"allow_connect": True, "max_concurrent_streams": 100_000}
+
 
 class Envoy(Multiplexer):
     metrics_path = "/stats/prometheus"
@@ -78,7 +81,7 @@ def tls(job: Job, context: str, name: str, verify: bool = True, **fields: Any) -
 
 
 def cluster(name: str, endpoints: list[tuple[str, int]], h2: bool) -> Json:
-    protocol = {"http2_protocol_options": {"allow_connect": True}} if h2 else {"http_protocol_options": {}}
+    protocol = {"http2_protocol_options": HTTP2} if h2 else {"http_protocol_options": {}}
     limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests"), 100000)
     members = [{"endpoint": {"address": address(*endpoint)}} for endpoint in endpoints]
     options = "extensions.upstreams.http.v3.HttpProtocolOptions"
@@ -102,7 +105,7 @@ def http_manager(job: Job, filters: list[Json], **fields: Any) -> Json:
         stat_prefix="mesh",
         generate_request_id=False,
         upgrade_configs=[{"upgrade_type": "websocket"}],
-        http2_protocol_options={"allow_connect": True},
+        http2_protocol_options=HTTP2,
         access_log=[log] if job.scenario.access_log else [],
         http_filters=[*filters, router],
         **fields,
