@@ -140,8 +140,16 @@ impl Client {
 }
 
 pub(super) async fn dial(address: SocketAddr) -> TcpStream {
-    let stream = soon("a connection", TcpStream::connect(address)).await;
-    let stream = stream.unwrap_or_else(|error| panic!("connect to {address}: {error}"));
+    let connect = async {
+        loop {
+            match TcpStream::connect(address).await {
+                // A refusal can overtake the connect. The next try meets it where the test looks for it.
+                Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => {}
+                connected => return connected,
+            }
+        }
+    };
+    let stream = soon("a connection", connect).await.unwrap_or_else(|error| panic!("connect to {address}: {error}"));
     stream.set_nodelay(true).unwrap();
     stream
 }
