@@ -200,6 +200,16 @@ impl Agent {
 
     pub async fn lists_as_healthy(&self, definition: &Value) {
         let [name, id] = ["name", "id"].map(|key| definition[key].as_str().unwrap());
+        // The catalog lags behind the agent, and may not have heard yet of a check that ran before the sidecar listened.
+        let passes_here = async || {
+            let (checks, proxy) = (self.get("agent/checks").await, format!("{id}-sidecar-proxy"));
+            checks
+                .as_object()
+                .unwrap()
+                .values()
+                .all(|check| check["ServiceID"] != proxy || check["Status"] == "passing")
+        };
+        super::eventually("the agent's own checks pass", passes_here).await;
         self.shows(&format!("health/connect/{name}?passing"), &format!("\"{id}-sidecar-proxy\"")).await;
     }
 }
