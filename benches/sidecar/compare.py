@@ -1,5 +1,6 @@
 """Runs the same job through Pointsman and its peers, in turn, and compares what each request costs."""
 
+import argparse
 import json
 import sys
 from functools import partial
@@ -24,7 +25,7 @@ def main() -> None:
         parser.error(f"no scenario is named {', '.join(unknown)}")
 
     # Builds come first, so that none heats the machine between two measurements.
-    if OURS in args.proxies:
+    if OURS in args.proxies or any(known[title].pods for title in titles):
         programs.pointsman()
     if any(needs_traffic(known[title]) for title in titles):
         programs.traffic()
@@ -38,7 +39,10 @@ def main() -> None:
 
 
 def custom(text: str) -> Scenario:
-    return Scenario(**json.loads(text))
+    try:
+        return Scenario(**json.loads(text))
+    except (TypeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def compare(title: str, scenario: Scenario, proxies: list[str], count: int, seconds: int) -> list[Result]:

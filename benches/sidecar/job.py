@@ -17,6 +17,11 @@ CALLER_INBOUND = BASE_PORT + 3
 APP_H1, APP_H2 = BASE_PORT + 10, BASE_PORT + 11
 ADMIN = {"caller": BASE_PORT + 20, "v1": BASE_PORT + 21, "v2": BASE_PORT + 22}
 
+# In pods. No interface has the Service's address, so only a captured connection is answered.
+NODE_IP, SERVICE_IP, SERVICE_PORT = "10.244.0.1", "10.96.0.80", 80
+POD_IPS = {"caller": "10.244.0.10", "v1": "10.244.0.11", "v2": "10.244.0.12"}
+CAPTURE_PORT, MESH_PORT = 15001, 20000
+
 WEIGHTS = {"v1": 90, "v2": 10}
 PATH = "/catalog/items/4711?lang=en"
 CALLER_ID = "spiffe://bench.consul/ns/default/dc/dc1/svc/web"
@@ -45,9 +50,27 @@ class Job:
         return APP_H2 if self.scenario.h2 else APP_H1
 
     @property
-    def callee_host(self) -> str:
-        """To stand for many instances, a callee's sidecar must answer at all their addresses."""
-        return "0.0.0.0" if self.scenario.instances > len(INBOUND) else "127.0.0.1"
+    def dialled(self) -> tuple[str, int]:
+        """What the load calls."""
+        if self.scenario.pods:
+            return SERVICE_IP, SERVICE_PORT
+        return "localhost" if self.scenario.layout == "gateway" else "127.0.0.1", OUTBOUND
+
+    @property
+    def url(self) -> str:
+        host, port = self.dialled
+        return f"{'https' if self.scenario.layout == 'gateway' else 'http'}://{host}:{port}{PATH}"
+
+    @property
+    def caller_port(self) -> int:
+        """Where the caller's proxy listens, on loopback."""
+        return CAPTURE_PORT if self.scenario.pods else OUTBOUND
+
+    def callee_address(self, version: str) -> tuple[str, int]:
+        """Where a callee's sidecar listens. To stand for many instances, it must answer at all their addresses."""
+        if self.scenario.pods:
+            return POD_IPS[version], MESH_PORT
+        return "0.0.0.0" if self.scenario.instances > len(INBOUND) else "127.0.0.1", INBOUND[version]
 
     @property
     def certs(self) -> Path:
@@ -60,6 +83,8 @@ class Job:
 
     def endpoints(self, version: str) -> list[tuple[str, int]]:
         """What the caller's proxy dials for one version."""
+        if self.scenario.pods:
+            return [self.callee_address(version)]
         port = self.app_port if self.scenario.layout == "local" else INBOUND[version]
         return [(f"127.0.{n // 250}.{n % 250 + 1}", port) for n in range(self.scenario.instances // 2)]
 
@@ -99,10 +124,11 @@ def prepared(scenario: Scenario) -> Iterator[Job]:
     key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
     script = f"openssl req -x509 {key} -subj /CN=ca -keyout ca.key -out ca.pem"
     for name in ("web", "my-app", "localhost"):
+        controller = f",IP:{NODE_IP}" if name == "localhost" else ""
         script += f"""
         openssl req -x509 {key} -subj /CN={name} -CA ca.pem -CAkey ca.key -keyout {name}.key -out {name}.pem \
           -addext basicConstraints=critical,CA:FALSE -addext extendedKeyUsage=serverAuth,clientAuth \
-          -addext subjectAltName=DNS:{name},URI:{CALLER_ID.removesuffix("web")}{name}
+          -addext subjectAltName=DNS:{name},URI:{CALLER_ID.removesuffix("web")}{name}{controller}
         cat {name}.pem {name}.key > {name}.both.pem"""
     with tempfile.TemporaryDirectory() as folder:
         job = Job(scenario, Path(folder))

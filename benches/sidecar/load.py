@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from . import programs
-from .job import OUTBOUND, PATH, Command, Job, RunFailed
+from .job import OUTBOUND, Command, Job, RunFailed
 from .processes import LOAD_CORE, field
 
 MANY_USERS = """
@@ -102,9 +102,8 @@ def h2load(job: Job, seconds: int) -> Tally:
 
 
 def request(job: Job) -> list[str]:
-    origin = "https://localhost" if job.scenario.layout == "gateway" else "http://127.0.0.1"
     headers = [word for name, value in job.headers().items() for word in ("-H", f"{name}: {value}")]
-    return [*headers, f"{origin}:{OUTBOUND}{PATH}"]
+    return [*headers, job.url]
 
 
 def run(tool: Command, seconds: int) -> str:

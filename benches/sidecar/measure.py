@@ -1,11 +1,12 @@
 """One round of one scenario through one kind of proxy."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from http.client import HTTPException
 from subprocess import SubprocessError
 
-from . import load, probe
+from . import load, pods, probe
 from .application import application
 from .chores import chores
 from .job import INBOUND, OUTBOUND, Job, RunFailed
@@ -17,15 +18,19 @@ FAILURES = (RunFailed, OSError, HTTPException, SubprocessError)
 
 
 def serving(job: Job) -> AbstractContextManager[list[int]]:
+    if job.scenario.pods:  # each round has new ones, with their own applications
+        pods.require_root()
+        return nullcontext([])
     return running([application(job)], LOAD_CORE, job.folder / "app.log")
 
 
 def caller(job: Job, proxy: Proxy) -> list[Server]:
-    return [Server(proxy.caller(job), OUTBOUND)]
+    return [Server(proxy.caller(job), job.caller_port)]
 
 
 def callees(job: Job, proxy: Proxy) -> list[Server]:
-    return [Server(proxy.callee(job, version), port) for version, port in INBOUND.items()]
+    addresses = {version: job.callee_address(version) for version in INBOUND}
+    return [Server(proxy.callee(job, version), port, host) for version, (host, port) in addresses.items()]
 
 
 def cast(job: Job, proxy: Proxy) -> tuple[list[Server], list[Server]]:
@@ -53,9 +58,29 @@ def started(job: Job, proxy: Proxy) -> Iterator[list[int]]:
         yield pids
 
 
+@contextmanager
+def started_in_pods(job: Job, proxy: Proxy) -> Iterator[list[int]]:
+    """Meanwhile this thread is in the caller's pod. New pods have no tracked connections of an earlier round."""
+    with pods.network() as (node, places), ExitStack() as stack:
+
+        def start(place: pods.Namespace, servers: list[Server], cores: str, log: str) -> list[int]:
+            with pods.inside(place):
+                return stack.enter_context(running(servers, cores, job.folder / f"{log}.log"))
+
+        start(node, proxy.control_plane(job), LOAD_CORE, "others")
+        for version in INBOUND:
+            start(places[version], [application(job)], LOAD_CORE, f"app-{version}")
+        pids = []
+        for party, server in zip(["caller", *INBOUND], caller(job, proxy) + callees(job, proxy)):
+            sidecar = replace(server, command=pods.as_sidecar(server.command))
+            pids += start(places[party], [sidecar], proxy_cores(job.scenario.workers), party)
+        with pods.inside(places["caller"]):
+            yield pids
+
+
 def measure(job: Job, proxy: Proxy, seconds: int) -> Figures:
     scenario = job.scenario
-    with started(job, proxy) as pids:
+    with (started_in_pods if scenario.pods else started)(job, proxy) as pids:
         if scenario.targets:
             probe.use_every_target(job)
         with load.warmed_up(job, seconds) as offer, chores(job, proxy, pids[0]):

@@ -7,14 +7,14 @@ from http.client import HTTPConnection, HTTPResponse, HTTPSConnection
 
 from . import programs
 from .application import answer
-from .job import OUTBOUND, PATH, Job, RunFailed
+from .job import PATH, Job, RunFailed
 
 
 def connect(job: Job) -> HTTPConnection:
     if job.scenario.layout != "gateway":
-        return HTTPConnection("127.0.0.1", OUTBOUND, timeout=20)
+        return HTTPConnection(*job.dialled, timeout=20)
     trust = ssl.create_default_context(cafile=job.certs / "ca.pem")
-    return HTTPSConnection("localhost", OUTBOUND, timeout=20, context=trust)
+    return HTTPSConnection(*job.dialled, timeout=20, context=trust)
 
 
 def ask(job: Job, connection: HTTPConnection, path: str = PATH, status: int = 200) -> HTTPResponse:
@@ -41,7 +41,7 @@ def check_answers(job: Job) -> None:
     if scenario.h2:
         upload = ["-d", str(job.folder / "upload")] if scenario.upload else []
         headers = [f"-H{name}: {value}" for name, value in job.headers().items()]
-        command = [programs.system("nghttp"), *upload, *headers, f"http://127.0.0.1:{OUTBOUND}{PATH}"]
+        command = [programs.system("nghttp"), *upload, *headers, job.url]
         if subprocess.check_output(command, timeout=20) != answer(scenario):
             raise RunFailed("wrong answer over HTTP/2")
         return

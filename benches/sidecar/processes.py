@@ -1,5 +1,6 @@
 """Starts and stops processes, and reads what they have used."""
 
+import errno
 import os
 import re
 import signal
@@ -21,6 +22,7 @@ LOAD_CORE = CORES[0]
 class Server:
     command: Command
     port: int
+    host: str = "127.0.0.1"
 
 
 def proxy_cores(workers: int) -> str:
@@ -42,7 +44,7 @@ def running(servers: list[Server], cores: str, log: Path, *, wait: bool = True) 
                 processes.append(subprocess.Popen(command, stdout=sink, stderr=sink, process_group=0))
         for server, process in zip(servers, processes):
             if wait:
-                wait_for(server.port, process, log)
+                wait_for(server, process, log)
         yield [process.pid for process in processes]
     finally:
         for process in processes:
@@ -60,13 +62,16 @@ def require_free(port: int) -> None:
     raise RunFailed(f"port {port} is taken: set BASE_PORT")
 
 
-def wait_for(port: int, process: subprocess.Popen[bytes], log: Path) -> None:
+def wait_for(server: Server, process: subprocess.Popen[bytes], log: Path) -> None:
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline and process.poll() is None:
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
-            return
+        # A listener for captured traffic resets whoever dials it directly.
+        with suppress(OSError), socket.socket() as knock:
+            knock.settimeout(1)
+            if knock.connect_ex((server.host, server.port)) in (0, errno.ECONNRESET):
+                return
         time.sleep(0.02)
-    raise RunFailed(f"nothing listens on {port}:\n{log.read_text()[-2000:]}")
+    raise RunFailed(f"nothing listens on {server.port}:\n{log.read_text()[-2000:]}")
 
 
 def family(pid: int) -> list[Path]:

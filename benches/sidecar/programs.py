@@ -45,7 +45,7 @@ def envoy() -> str:
 def system(name: str) -> str:
     """A program that is the system's to install."""
     path = os.environ.get(name.upper()) or shutil.which(name)
-    return path or sys.exit(f"{name} is not on PATH. On Debian: apt-get install haproxy wrk nghttp2-client")
+    return path or sys.exit(f"{name} is not on PATH. On Debian: apt-get install haproxy wrk nghttp2-client iproute2")
 
 
 def build(product: str, *target: str) -> str:

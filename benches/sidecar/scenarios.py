@@ -27,6 +27,12 @@ class Scenario:
     swaps: int = 0  # changes of the split in each second
     workers: int = 1
     access_log: bool = False
+    pods: bool = False  # each sidecar has a network namespace, and the caller's takes captured traffic
+
+    def __post_init__(self) -> None:
+        is_plain = (self.talk, self.layout, self.instances) == ("http", "mesh", 2)
+        if self.pods and (not is_plain or self.swaps or self.scrape or self.access_log):
+            raise ValueError("pods go with none of talk, layout, instances, swaps, scrape and access_log")
 
     @property
     def grpc(self) -> bool:
@@ -79,4 +85,6 @@ SCENARIOS = {
     "scraped": Scenario(routes=1000, targets=True, scrape=True),
     "local": Scenario(layout="local"),
     "gateway": Scenario(layout="gateway"),
+    "pods": Scenario(pods=True),
+    "pods-churn": Scenario(32, close=True, pods=True),
 }

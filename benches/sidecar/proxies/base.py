@@ -5,6 +5,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 from ..job import ADMIN, Command, Job
+from ..processes import Server
 from ..scenarios import Scenario
 
 
@@ -18,6 +19,10 @@ class Proxy(ABC):
     @abstractmethod
     def callee(self, job: Job, version: str) -> Command:
         """Writes the configuration of the sidecar in front of the application."""
+
+    def control_plane(self, job: Job) -> list[Server]:
+        """What must run on the node for its sidecars in pods. It is not measured."""
+        return []
 
     def can_do(self, scenario: Scenario) -> bool:
         return True

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from .. import programs
-from ..job import ADMIN, CALLER_ID, INBOUND, OUTBOUND, WEIGHTS, Command, Job
+from ..job import ADMIN, CALLER_ID, SERVICE_IP, WEIGHTS, Command, Job
 from ..processes import field
 from .base import Multiplexer, admin_page
 
@@ -35,7 +35,10 @@ class Envoy(Multiplexer):
                 source = {"rds": {"route_config_name": "mesh", "config_source": watched}}
             network = http_manager(job, [], use_remote_address=scenario.layout == "gateway", **source)
         clusters = [cluster(name, where, self.multiplex or scenario.h2) | fields for name, where in endpoints.items()]
-        return command(job, "caller", address("127.0.0.1", OUTBOUND), {"filters": [network], **edge}, clusters)
+        chain: Json = {"filters": [network], **edge}
+        if scenario.pods:
+            chain["filter_chain_match"] = {"prefix_ranges": [{"address_prefix": SERVICE_IP, "prefix_len": 32}]}
+        return command(job, "caller", address("127.0.0.1", job.caller_port), chain, clusters)
 
     def callee(self, job: Job, version: str) -> Command:
         scenario = job.scenario
@@ -47,7 +50,7 @@ class Envoy(Multiplexer):
             options |= {"disable_stateless_session_resumption": True, "disable_stateful_session_resumption": True}
         chain = {"filters": [network], **tls(job, "DownstreamTlsContext", "my-app", **options)}
         app = cluster("app", [("127.0.0.1", job.app_port)], scenario.h2)
-        return command(job, version, address(job.callee_host, INBOUND[version]), chain, [app])
+        return command(job, version, address(*job.callee_address(version)), chain, [app])
 
     def set_canary(self, job: Job, pid: int, percent: int) -> None:
         publish_routes(job, percent)
@@ -162,6 +165,8 @@ def publish_routes(job: Job, canary: int) -> str:
 def command(job: Job, party: str, listen: Json, chain: Json, clusters: list[Json]) -> Command:
     scenario = job.scenario
     listener: Json = {"address": listen, "filter_chains": [chain]}
+    if scenario.pods and party == "caller":
+        listener["listener_filters"] = [extension("extensions.filters.listener.original_dst.v3.OriginalDst")]
     if scenario.workers > 1:  # or the callers' few HTTP/2 connections may all fall to one worker
         listener["connection_balance_config"] = {"exact_balance": {}}
     config: Json = {

@@ -3,7 +3,7 @@
 import socket
 
 from .. import programs
-from ..job import ADMIN, INBOUND, OUTBOUND, WEIGHTS, Command, Job
+from ..job import ADMIN, SERVICE_IP, WEIGHTS, Command, Job
 from ..scenarios import Scenario
 from .base import Multiplexer
 
@@ -16,7 +16,9 @@ class HAProxy(Multiplexer):
         scenario, plain = job.scenario, cleartext(job.scenario)
         edge = f"ssl crt {job.certs}/localhost.both.pem" if scenario.layout == "gateway" else plain
         lines = [f"stats socket {job.folder}/haproxy.sock level admin"] if scenario.swaps else []
-        lines += [defaults(scenario), "frontend outbound", f"bind 127.0.0.1:{OUTBOUND} {edge}"]
+        lines += [defaults(scenario), "frontend outbound", f"bind 127.0.0.1:{job.caller_port} {edge}"]
+        if scenario.pods:  # `dst` is the address that was meant. Asked here, it costs nothing for each request
+            lines.append(f"tcp-request connection reject unless {{ dst {SERVICE_IP} }}")
         if scenario.talk == "tcp":
             lines += ["default_backend all", "backend all", *self.servers(job, "v1"), *self.servers(job, "v2")]
             return command(job, "out", lines)
@@ -54,7 +56,8 @@ class HAProxy(Multiplexer):
         lines = []
         if scenario.layout == "handshakes":  # nobody resumes, so sessions would be kept in vain
             lines += ["tune.ssl.cachesize 0", "ssl-default-bind-options no-tls-tickets"]
-        lines += [defaults(scenario), "listen inbound", f"bind {job.callee_host}:{INBOUND[version]} {tls}"]
+        host, port = job.callee_address(version)
+        lines += [defaults(scenario), "listen inbound", f"bind {host}:{port} {tls}"]
         if scenario.policies:
             lines.append("http-request deny unless { ssl_c_s_dn(cn) -m str web } { method GET } { path_beg /catalog/ }")
         return command(job, version, [*lines, f"server app 127.0.0.1:{job.app_port} {cleartext(scenario)}"])

@@ -3,7 +3,7 @@
 import os
 
 from .. import programs
-from ..job import INBOUND, OUTBOUND, WEIGHTS, Command, Job
+from ..job import OUTBOUND, SERVICE_IP, WEIGHTS, Command, Job
 from ..scenarios import Scenario
 from .base import Proxy
 
@@ -47,12 +47,15 @@ class Nginx(Proxy):
         is_edge = scenario.layout == "gateway"
         if is_edge:
             top.append("proxy_set_header X-Forwarded-For $remote_addr; proxy_set_header X-Forwarded-Proto https;")
-        edge = listen(job, "127.0.0.1", OUTBOUND, "localhost" if is_edge else None)
+        edge = listen(job, "127.0.0.1", job.caller_port, "localhost" if is_edge else None)
+        if scenario.pods:  # it cannot ask for the address that was meant, so it goes by Host
+            top.append(f"server {{ listen 127.0.0.1:{job.caller_port}; return 421; }}")
+            edge += f"server_name {SERVICE_IP};"
         return sidecar(job, "out", "\n".join([*top, f"server {{ {edge}", *locations, "}"]))
 
     def callee(self, job: Job, version: str) -> Command:
         scenario = job.scenario
-        server = listen(job, job.callee_host, INBOUND[version], "my-app")
+        server = listen(job, *job.callee_address(version), "my-app")
         server += f"ssl_client_certificate {job.certs}/ca.pem; ssl_verify_client on;"
         if scenario.layout == "handshakes":  # nobody resumes, so tickets would be made in vain
             server += "ssl_session_tickets off; ssl_session_cache off; ssl_conf_command NumTickets 0;"

@@ -8,6 +8,8 @@ from typing import Any
 
 from .. import programs
 from ..job import ADMIN, CALLER_INBOUND, INBOUND, OUTBOUND, WEIGHTS, Command, Job
+from ..processes import Server
+from . import pointsman_pod
 from .base import Proxy
 
 Json = dict[str, Any]
@@ -15,6 +17,8 @@ Json = dict[str, Any]
 
 class Pointsman(Proxy):
     def caller(self, job: Job) -> Command:
+        if job.scenario.pods:
+            return pointsman_pod.sidecar(job, "caller")
         if job.scenario.layout == "local":
             return command(job, "caller", "local", "--listen", f"127.0.0.1:{OUTBOUND}", "--service", "my-app")
         if job.scenario.layout == "gateway":
@@ -23,7 +27,12 @@ class Pointsman(Proxy):
         return command(job, "caller", "sidecar", "--for", "web-1", "--certs", str(job.certs))
 
     def callee(self, job: Job, version: str) -> Command:
+        if job.scenario.pods:
+            return pointsman_pod.sidecar(job, version)
         return command(job, version, "sidecar", "--for", f"my-app-{version}-0", "--certs", str(job.certs))
+
+    def control_plane(self, job: Job) -> list[Server]:
+        return [pointsman_pod.controller(job, [*entries(job), splitter(WEIGHTS["v2"])])]
 
     def set_canary(self, job: Job, pid: int, percent: int) -> None:
         job.write("mesh-caller/splitter.json", json.dumps(splitter(percent)))
@@ -119,8 +128,9 @@ def services(job: Job) -> list[Json]:
 
     upstreams = [{"destination_name": "my-app", "local_bind_port": OUTBOUND}]
     found = [instance("web", "127.0.0.1", {"port": CALLER_INBOUND, "proxy": {"upstreams": upstreams}}, id="web-1")]
-    for version, port in INBOUND.items():
-        sidecar = {"port": port, "proxy": {"config": {"bind_address": job.callee_host}}}
+    for version in INBOUND:
+        host, port = job.callee_address(version)
+        sidecar = {"port": port, "proxy": {"config": {"bind_address": host}}}
         for n, (address, _) in enumerate(job.endpoints(version)):
             found.append(instance("my-app", address, sidecar, id=f"my-app-{version}-{n}", meta={"version": version}))
     return found
