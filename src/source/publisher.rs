@@ -5,32 +5,47 @@ use std::sync::Arc;
 use crate::compile::Compiled;
 use crate::live::Live;
 use crate::model::Diagnostic;
+use crate::routing::Table;
 
 pub struct Publisher {
     live: Arc<Live>,
-    /// Sorted, as the compiler gives them.
-    logged: Vec<Diagnostic>,
+    /// Those of the newest compilation. Sorted, as the compiler gives them.
+    diagnostics: Vec<Diagnostic>,
+    /// The table in force, as the compiler gave it.
+    table: Option<Arc<Table>>,
 }
 
 impl Publisher {
     pub fn new(live: Arc<Live>) -> Self {
-        Self { live, logged: Vec::new() }
+        Self { live, diagnostics: Vec::new(), table: None }
     }
 
+    pub fn table(&self) -> Option<&Arc<Table>> {
+        self.table.as_ref()
+    }
+
+    pub fn errors(&self) -> impl Iterator<Item = String> {
+        self.diagnostics.iter().filter(|problem| problem.is_error()).map(Diagnostic::to_string)
+    }
+
+    /// Logs new warnings, and publishes what `adapt` makes of a new table. Errors are left to the caller.
+    pub fn put_in_force(&mut self, compiled: Compiled, adapt: impl FnOnce(Arc<Table>) -> Arc<Table>) {
+        let is_new = |warning: &&Diagnostic| !warning.is_error() && self.diagnostics.binary_search(warning).is_err();
+        compiled.diagnostics.iter().filter(is_new).for_each(|warning| tracing::warn!("{warning}"));
+        self.diagnostics = compiled.diagnostics;
+        if let Some(table) = compiled.table.filter(|table| self.table().is_none_or(|old| !Arc::ptr_eq(old, table))) {
+            tracing::info!("configuration {} is in force", table.version);
+            self.live.table.publish(adapt(table.clone()));
+            self.table = Some(table);
+        }
+    }
+
+    /// For a source whose only problems are the compiler's errors.
     pub fn publish(&mut self, compiled: Compiled) {
-        let problems: Vec<String> = compiled.errors().map(Diagnostic::to_string).collect();
+        self.put_in_force(compiled, |table| table);
+        let problems: Vec<String> = self.errors().collect();
         for problem in &problems {
             tracing::error!("refused, and what was last good stays in force: {problem}");
-        }
-        let is_new = |warning: &&Diagnostic| !warning.is_error() && self.logged.binary_search(warning).is_err();
-        for warning in compiled.diagnostics.iter().filter(is_new) {
-            tracing::warn!("{warning}");
-        }
-        self.logged = compiled.diagnostics;
-        let current = self.live.table.get();
-        if let Some(table) = compiled.table.filter(|table| current.is_none_or(|old| !Arc::ptr_eq(&old, table))) {
-            tracing::info!("configuration {} is in force", table.version);
-            self.live.table.publish(table);
         }
         match self.live.problems.get() {
             Some(old) if *old == problems => return,

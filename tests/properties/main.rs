@@ -1,6 +1,7 @@
 //! Seeded properties of the deciding code and the wire protocols, and the rule on layers.
 
 mod balancing;
+mod deny;
 mod framing;
 mod layers;
 mod link;

@@ -1,11 +1,10 @@
 use pointsman::message::{Fields, Head};
 use pointsman::pattern::Pattern;
-use pointsman::routing::{
-    Access, Action, Condition, Intention, Matcher, Normalization, PathMatch, Permission, Subject, Test,
-};
+use pointsman::routing::{Condition, Matcher, Normalization, PathMatch, Subject, Test};
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use crate::deny::admits;
 use crate::{get, seeded};
 
 const NO_HEADERS: &[(&str, &str)] = &[];
@@ -44,20 +43,6 @@ fn as_read_by_application(path: &str, [drops_first, decodes, drops_parameters, m
         }
     }
     format!("/{}", kept.join("/"))
-}
-
-fn admits(denied: Matcher, request: &Head) -> bool {
-    let permissions = vec![Permission { matcher: denied, action: Action::Deny }];
-    let intention = Intention {
-        label: String::new(),
-        source_namespace: None,
-        source_name: None,
-        action: None,
-        permissions,
-        only_denies: false,
-    };
-    let access = Access { intentions: vec![intention], ..Access::by_default(Action::Allow) };
-    access.admit(&"web".into(), Some(request)).is_ok()
 }
 
 fn on_path(path: PathMatch) -> Matcher {

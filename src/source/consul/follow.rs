@@ -18,6 +18,7 @@ use crate::live::Live;
 use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Labels, Snapshot};
 use crate::routing::{Action, Table};
 use crate::source::certs;
+use crate::source::publisher::Publisher;
 use crate::wire::tls::Credentials;
 
 /// One write in Consul wakes several watches.
@@ -38,7 +39,7 @@ pub async fn start(api: Api, purpose: Purpose, live: Arc<Live>) -> anyhow::Resul
         follower.wait(Some(deadline)).await;
     }
     let mut refusals = follower.failures(|resource, error| error.is_refusal && !resource.is_remote());
-    if follower.compiled.is_none() && !refusals.is_empty() {
+    if follower.publisher.table().is_none() && !refusals.is_empty() {
         let denials = follower.failures(|_, error| error.lacks_rights);
         refusals.extend((!denials.is_empty()).then(|| RIGHTS.into()));
         bail!("{}", refusals.join("\n  "));
@@ -60,9 +61,7 @@ struct Follower {
     compiler: Compiler,
     watches: BTreeMap<Resource, Watch>,
     bells: Arc<Bells>,
-    /// The table in force, as the compiler gave it.
-    compiled: Option<Arc<Table>>,
-    diagnostics: Vec<Diagnostic>,
+    publisher: Publisher,
     unusable_credentials: Option<String>,
     /// The roots and the leaf in force.
     certificates: Vec<Arc<Data>>,
@@ -71,8 +70,9 @@ struct Follower {
 impl Follower {
     fn new(api: Api, purpose: Purpose, live: Arc<Live>) -> Self {
         let compiler = Compiler::new(Options::new(replies::purpose(&purpose)));
-        let (watches, bells, compiled, diagnostics, unusable_credentials, certificates) = Default::default();
-        Self { api, purpose, live, compiler, watches, bells, compiled, diagnostics, unusable_credentials, certificates }
+        let publisher = Publisher::new(live.clone());
+        let (watches, bells, unusable_credentials, certificates) = Default::default();
+        Self { api, purpose, live, compiler, watches, bells, publisher, unusable_credentials, certificates }
     }
 
     async fn wait(&self, deadline: Option<Instant>) {
@@ -92,7 +92,7 @@ impl Follower {
         let wants = Wants::of(&self.purpose, &known, &mut self.compiler);
         self.adjust_watches(&wants, &known);
         known.retain(|resource, _| self.watches.contains_key(resource));
-        let patience = if self.compiled.is_some() { PATIENCE } else { FIRST_PATIENCE };
+        let patience = if self.publisher.table().is_some() { PATIENCE } else { FIRST_PATIENCE };
         let awaited =
             self.watches.iter().filter(|(it, watch)| !known.contains_key(it) && watch.state().failure.is_none());
         let deadline = awaited.map(|(_, watch)| watch.started + patience).max().filter(|end| *end > Instant::now());
@@ -105,7 +105,8 @@ impl Follower {
 
     /// The instances in the table in force. A chain that is kept as it last was still needs the news of its own.
     fn in_use(&self, wants: &Wants) -> BTreeSet<Resource> {
-        let targets = self.compiled.iter().flat_map(|table| table.targets()).filter(|it| it.mesh != wants.plain);
+        let targets =
+            self.publisher.table().into_iter().flat_map(|table| table.targets()).filter(|it| it.mesh != wants.plain);
         targets.filter_map(|target| wants.instances_of(&target.service, &target.datacenter)).collect()
     }
 
@@ -122,26 +123,18 @@ impl Follower {
         for (resource, importance) in wants.resources.iter().filter(|(resource, _)| !known.contains_key(resource)) {
             match importance {
                 Importance::Everything => return,
-                _ if self.compiled.is_none() && !resource.is_remote() => return,
+                _ if self.publisher.table().is_none() && !resource.is_remote() => return,
                 // There is no better chain to stay on.
-                _ if self.compiled.is_none() || in_use.contains(resource) => {}
+                _ if self.publisher.table().is_none() || in_use.contains(resource) => {}
                 Importance::Chains(kind, name) => hold_back(&mut snapshot, *kind, name, resource),
                 Importance::Nothing => {}
             }
         }
         self.publish_credentials(known);
         self.compiler.options().default_intention = wants.default_intention.unwrap_or(Action::Deny);
-        let compiled = self.compiler.compile(&snapshot);
-        let is_new = |warning: &&Diagnostic| !warning.is_error() && self.diagnostics.binary_search(warning).is_err();
-        compiled.diagnostics.iter().filter(is_new).for_each(|warning| tracing::warn!("{warning}"));
-        self.diagnostics = compiled.diagnostics;
-        let is_changed = |table: &Arc<Table>| self.compiled.as_ref().is_none_or(|old| !Arc::ptr_eq(old, table));
-        if let Some(table) = compiled.table.filter(is_changed) {
-            tracing::info!("configuration {} is in force", table.version);
-            // The intentions of callees are not watched, so nothing can be said of them.
-            self.live.table.publish(Table { callee_access: BTreeMap::new(), ..Table::clone(&table) });
-            self.compiled = Some(table);
-        }
+        // The intentions of callees are not watched, so nothing can be said of them.
+        let without_callees = |table| Arc::new(Table { callee_access: BTreeMap::new(), ..Arc::unwrap_or_clone(table) });
+        self.publisher.put_in_force(self.compiler.compile(&snapshot), without_callees);
     }
 
     fn publish_credentials(&mut self, known: &Known) {
@@ -163,14 +156,14 @@ impl Follower {
     fn report(&self) {
         let mut problems = self.failures(|_, _| true);
         problems.extend(self.unusable_credentials.clone());
-        problems.extend(self.diagnostics.iter().filter(|it| it.is_error()).map(Diagnostic::to_string));
-        if self.compiled.is_none() && problems.is_empty() {
+        problems.extend(self.publisher.errors());
+        if self.publisher.table().is_none() && problems.is_empty() {
             problems.push("Consul has not answered yet".into());
         }
         let before = self.live.problems.get().unwrap_or_default();
         // As watches fail and recover one by one, only the list of resources before the cause changes.
         let cause = |line: &String| line.split_once(" from Consul: ").map_or(&**line, |(_, cause)| cause).to_owned();
-        let outcome = if self.compiled.is_some() { "what was last good stays in force" } else { "not ready" };
+        let outcome = if self.publisher.table().is_some() { "what was last good stays in force" } else { "not ready" };
         for problem in problems.iter().filter(|problem| !before.iter().any(|old| cause(old) == cause(problem))) {
             tracing::error!("{outcome}: {problem}");
         }
