@@ -1,8 +1,7 @@
 //! A CA on disk: the folder that sidecars read, and the private one beside it.
 
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,12 +10,10 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::authority::to_pem;
+use super::durable::{NewFile, PUBLIC, SECRET, replace, replace_all};
 use super::state::State;
 use super::{Authority, Leaf};
 use crate::identity::{ServiceName, SpiffeId, is_spiffe_segment};
-
-const SECRET: u32 = 0o600;
-pub(super) const PUBLIC: u32 = 0o644;
 
 pub struct Folder {
     certs: PathBuf,
@@ -71,21 +68,29 @@ impl Folder {
         self.trust(authority)
     }
 
-    /// Writes `NAME.pem` and `NAME.key`, and returns the first's path and content.
-    pub fn issue(&self, service: ServiceName, datacenter: Option<&str>, lifetime: Duration) -> Result<(PathBuf, Leaf)> {
-        let name = service.name.clone();
-        ensure!(!name.eq_ignore_ascii_case("ca"), "the name {name:?} is reserved: ca.pem holds the roots");
+    /// Writes `NAME.pem` and `NAME.key` for each, and returns the former. If any name is refused, it writes nothing.
+    pub fn issue(
+        &self,
+        services: impl IntoIterator<Item = ServiceName>,
+        datacenter: Option<&str>,
+        lifetime: Duration,
+    ) -> Result<Vec<(PathBuf, Leaf)>> {
         let (_lock, state) = self.open()?;
         let mut mesh = state.mesh();
         mesh.datacenter = datacenter.map_or(mesh.datacenter, str::to_owned);
-        let authority = state.signing.authority()?;
-        let issued = authority.issue(&mesh.id_of(service)?, lifetime)?;
+        let (authority, mut files, mut leaves) = (state.signing.authority()?, Vec::new(), Vec::new());
+        for service in services {
+            let name = service.name.clone();
+            ensure!(!name.eq_ignore_ascii_case("ca"), "the name {name:?} is reserved: ca.pem holds the roots");
+            let issued = authority.issue(&mesh.id_of(service)?, lifetime)?;
+            let path = self.certs.join(format!("{name}.pem"));
+            leaves.push((path.clone(), Leaf::from_pem(issued.certificate.as_bytes())?));
+            files.push(NewFile { path: path.with_extension("key"), content: issued.key, mode: SECRET });
+            files.push(NewFile { path, content: issued.certificate, mode: PUBLIC });
+        }
         fs::create_dir_all(&self.certs).with_context(|| cannot("create", &self.certs))?;
         self.trust(&authority)?;
-        let path = self.certs.join(format!("{name}.pem"));
-        replace(&path.with_extension("key"), &issued.key, SECRET)?;
-        replace(&path, &issued.certificate, PUBLIC)?;
-        Ok((path, Leaf::from_pem(issued.certificate.as_bytes())?))
+        replace_all(&files).map(|()| leaves)
     }
 
     /// Other processes wait until the returned file is dropped.
@@ -110,7 +115,7 @@ impl Folder {
     }
 
     pub(super) fn save(&self, state: &State) -> Result<()> {
-        replace(&self.state_path(), &(serde_json::to_string_pretty(state)? + "\n"), SECRET)
+        replace(self.state_path(), serde_json::to_string_pretty(state)? + "\n", SECRET)
     }
 
     pub(super) fn roots(&self) -> Result<Vec<CertificateDer<'static>>> {
@@ -132,12 +137,12 @@ impl Folder {
         if roots.contains(authority.root()) {
             return Ok(());
         }
-        replace(&self.roots_path(), &roots.iter().chain([authority.root()]).map(to_pem).collect::<String>(), PUBLIC)
+        replace(self.roots_path(), roots.iter().chain([authority.root()]).map(to_pem).collect(), PUBLIC)
     }
 
     pub(super) fn distrust(&self, authority: &Authority) -> Result<()> {
         let others: String = self.roots()?.iter().filter(|root| *root != authority.root()).map(to_pem).collect();
-        replace(&self.roots_path(), &others, PUBLIC)
+        replace(self.roots_path(), others, PUBLIC)
     }
 
     /// Every `.pem` file that holds a service's certificate, by name.
@@ -174,20 +179,6 @@ impl MeshName {
     }
 }
 
-/// A reader sees the old content or the new, and so does whoever comes after a crash.
-pub(super) fn replace(path: &Path, content: &str, mode: u32) -> Result<()> {
-    let write = || -> io::Result<()> {
-        let folder = path.parent().unwrap_or(Path::new("."));
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(content.as_bytes())?;
-        file.as_file().set_permissions(Permissions::from_mode(mode))?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        File::open(folder)?.sync_all()
-    };
-    write().with_context(|| cannot("write", path))
-}
-
-fn cannot(verb: &str, path: &Path) -> String {
+pub(super) fn cannot(verb: &str, path: &Path) -> String {
     format!("cannot {verb} {}", path.display())
 }

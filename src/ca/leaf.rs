@@ -34,6 +34,10 @@ impl Leaf {
         Ok(Self { id, expires: expires.into(), lifetime, public_key: parsed.public_key().raw.to_vec(), der })
     }
 
+    pub fn has_expired(&self) -> bool {
+        self.expires < SystemTime::now()
+    }
+
     pub fn der(&self) -> &CertificateDer<'static> {
         &self.der
     }

@@ -1,6 +1,7 @@
 //! The mesh's certificate authority: an [`Authority`] signs in memory, and a [`Folder`] keeps one on disk.
 
 mod authority;
+mod durable;
 mod folder;
 mod leaf;
 mod rotation;
@@ -9,4 +10,4 @@ mod state;
 pub use authority::{Authority, Credentials, new_key};
 pub use folder::{Folder, MeshName};
 pub use leaf::Leaf;
-pub use rotation::{Signer, Stage};
+pub use rotation::{Reissued, Signer, Stage};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
-use super::folder::{PUBLIC, replace};
+use super::durable::{NewFile, PUBLIC, replace_all};
 use super::{Authority, Credentials, Folder, Leaf};
 
 /// A stage that was interrupted can be run again.
@@ -13,7 +13,7 @@ use super::{Authority, Credentials, Folder, Leaf};
 pub enum Stage {
     /// Make a new root, and trust it beside the old one
     Add,
-    /// Sign every leaf again with the new root
+    /// Sign every leaf that has not expired again, with the new root
     Reissue,
     /// Stop trusting the old root
     Retire,
@@ -26,6 +26,11 @@ pub enum Signer {
     /// The one that a rotation under way will remove.
     Old,
     Foreign,
+}
+
+pub struct Reissued {
+    pub signed: Vec<PathBuf>,
+    pub expired: Vec<PathBuf>,
 }
 
 impl Folder {
@@ -65,7 +70,9 @@ impl Folder {
     }
 
     /// Each leaf keeps its key, so that only one file changes, and gets its first lifetime anew.
-    pub fn reissue_leaves(&self) -> Result<Vec<PathBuf>> {
+    ///
+    /// One that has expired stays so, or whoever still holds its key would be let in again.
+    pub fn reissue_leaves(&self) -> Result<Reissued> {
         let (_lock, mut state) = self.open()?;
         if let Some(incoming) = state.incoming.take() {
             let trusted = self.roots()?.contains(incoming.authority()?.root());
@@ -75,10 +82,20 @@ impl Folder {
         }
         let Some(old) = &state.outgoing else { bail!("no rotation is under way: the first stage is `add`") };
         let (old, new) = (old.authority()?, state.signing.authority()?);
-        let reissue = |(path, leaf): (PathBuf, Leaf)| {
-            replace(&path, &new.sign(&leaf.public_key, &leaf.id, leaf.lifetime)?, PUBLIC).map(|()| path)
-        };
-        self.leaves()?.into_iter().filter(|(_, leaf)| old.has_signed(leaf)).map(reissue).collect()
+        let (mut files, mut expired) = (Vec::new(), Vec::new());
+        for (path, leaf) in self.leaves()?.into_iter().filter(|(_, leaf)| old.has_signed(leaf)) {
+            if leaf.has_expired() {
+                expired.push(path);
+            } else {
+                files.push(NewFile {
+                    path,
+                    content: new.sign(&leaf.public_key, &leaf.id, leaf.lifetime)?,
+                    mode: PUBLIC,
+                });
+            }
+        }
+        replace_all(&files)?;
+        Ok(Reissued { signed: files.into_iter().map(|file| file.path).collect(), expired })
     }
 
     pub fn retire_root(&self) -> Result<()> {
@@ -86,7 +103,7 @@ impl Folder {
         ensure!(state.incoming.is_none(), "the leaves still need the old root: run the stage `reissue` first");
         let Some(old) = state.outgoing.take() else { bail!("no rotation is under way: the first stage is `add`") };
         let old = old.authority()?;
-        if let Some((path, _)) = self.leaves()?.iter().find(|(_, leaf)| old.has_signed(leaf)) {
+        if let Some((path, _)) = self.leaves()?.iter().find(|(_, leaf)| !leaf.has_expired() && old.has_signed(leaf)) {
             bail!("{} still needs the old root: run the stage `reissue` again", path.display());
         }
         self.distrust(&old)?;

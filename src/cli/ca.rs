@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use humantime::{format_duration, format_rfc3339_seconds as timestamp, parse_duration};
 
-use crate::ca::{Authority, Folder, MeshName, Signer, Stage};
+use crate::ca::{Authority, Folder, MeshName, Reissued, Signer, Stage};
 use crate::identity::{DEFAULT_DATACENTER, DEFAULT_NAMESPACE, ServiceName};
 
 const ROOT_LIFETIME: &str = "3650d";
@@ -116,9 +116,8 @@ impl Init {
 
 impl Issue {
     fn run(self, folder: &Folder) -> Result<()> {
-        for name in &self.services {
-            let service = ServiceName::new(&self.namespace, name);
-            let (path, leaf) = folder.issue(service, self.datacenter.as_deref(), self.ttl)?;
+        let services = self.services.iter().map(|name| ServiceName::new(&self.namespace, name));
+        for (path, leaf) in folder.issue(services, self.datacenter.as_deref(), self.ttl)? {
             report(format!("{}: {}, valid until {}", path.display(), leaf.id, timestamp(leaf.expires)));
             if leaf.lifetime < Duration::from_secs(self.ttl.as_secs()) {
                 eprintln!("warning: the root expires then, which cut the lifetime short; run `pointsman ca rotate`");
@@ -155,8 +154,12 @@ impl Rotate {
                 report(format!("{}: added the new root", folder.roots_path().display()));
             }
             Stage::Reissue => {
-                for path in folder.reissue_leaves()? {
+                let Reissued { signed, expired } = folder.reissue_leaves()?;
+                for path in signed {
                     report(format!("{}: signed by the new root", path.display()));
+                }
+                for path in expired {
+                    report(format!("{}: expired, and left so. `pointsman ca issue` renews it", path.display()));
                 }
             }
             Stage::Retire => {
@@ -171,11 +174,12 @@ impl Rotate {
 fn print_status(folder: &Folder) -> Result<()> {
     for (path, leaf, signer) in folder.signers()? {
         let note = match signer {
+            _ if leaf.has_expired() => "",
             Signer::Current => "",
             Signer::Old => ", needs the old root",
             Signer::Foreign => ", not signed by this CA",
         };
-        let tense = if leaf.expires < std::time::SystemTime::now() { "expired at" } else { "valid until" };
+        let tense = if leaf.has_expired() { "expired at" } else { "valid until" };
         writeln!(stdout(), "{}: {}, {tense} {}{note}", path.display(), leaf.id, timestamp(leaf.expires))?;
     }
     Ok(writeln!(stdout(), "{}", next_step(folder)?)?)

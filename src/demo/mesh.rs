@@ -64,7 +64,7 @@ impl Mesh {
 
         let (mut apps, mut admins, v2_has_bug) = (JoinSet::new(), Vec::new(), Arc::<AtomicBool>::default());
         for instance in &instances {
-            certs.issue(instance.name.as_str().into(), None, LIFETIME)?;
+            certs.issue([instance.name.as_str().into()], None, LIFETIME)?;
             let listener = reserved.remove(&instance.port).context("an application's port was not reserved")?;
             listener.set_nonblocking(true)?;
             let greeting = format!("{} from {}\n", instance.meta.get("version").unwrap_or(&instance.name), instance.id);

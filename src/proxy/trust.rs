@@ -77,11 +77,12 @@ impl LinkTrust {
             let renewed = offered.as_ref().and_then(|proof| self.binding.verify(proof, &credentials, now).ok());
             if let Some(renewed) = renewed.filter(|renewed| renewed.id == self.peer.id) {
                 (self.peer, offered) = (renewed, None);
-            } else if let Err(fault) = check_roots(&self.peer, &self.credentials, &credentials) {
-                return fault;
             }
+            let left = match time_left(&mut self.peer, &self.credentials, &credentials, now) {
+                Ok(left) => left,
+                Err(fault) => return fault,
+            };
             self.credentials = credentials;
-            let Ok(left) = self.peer.not_after.duration_since(now) else { return expired() };
             tokio::select! {
                 () = changed => {}
                 () = async { tokio::time::sleep(BETWEEN_PROOFS).await; inbox.arrived.notified().await } => {}
@@ -106,16 +107,16 @@ impl LinkTrust {
     }
 }
 
-/// Completes when the root of another proxy's certificate has been removed.
-pub async fn root_removed(worker: &Worker, peer: &PeerCertificate, checked_by: Arc<Credentials>) -> Fault {
+/// Completes when another proxy's certificate has expired or lost its root. Only a link can show a renewed one.
+pub async fn lost(worker: &Worker, mut peer: PeerCertificate, mut checked_by: Arc<Credentials>) -> Fault {
     loop {
         let changed = worker.credentials_changed.notified();
-        if let Some(Err(fault)) =
-            worker.proxy.live.credentials.get().map(|newest| check_roots(peer, &checked_by, &newest))
-        {
-            return fault;
+        let newest = worker.proxy.live.credentials.get().unwrap_or(checked_by.clone());
+        match time_left(&mut peer, &checked_by, &newest, SystemTime::now()) {
+            Ok(left) => drop(tokio::time::timeout(left.min(LOOK_AT_CLOCK), changed).await),
+            Err(fault) => return fault,
         }
-        changed.await;
+        checked_by = newest;
     }
 }
 
@@ -123,9 +124,17 @@ pub fn expired() -> Fault {
     Reason::TrustLost.because("the peer's certificate has expired")
 }
 
-fn check_roots(peer: &PeerCertificate, before: &Credentials, now: &Credentials) -> Result<(), Fault> {
-    if now.has_same_roots(before) {
-        return Ok(());
+/// At the end of one path to a root there may be another, as with a cross-signed intermediate.
+fn time_left(
+    peer: &mut PeerCertificate,
+    checked_by: &Credentials,
+    newest: &Credentials,
+    now: SystemTime,
+) -> Result<Duration, Fault> {
+    if peer.not_after < now || !newest.has_same_roots(checked_by) {
+        // Validity is counted in whole seconds, and the one that has just begun is already too late.
+        let judged_at = if peer.not_after < now { now + Duration::from_secs(1) } else { now };
+        *peer = newest.verify_again(peer, judged_at).map_err(|why| Reason::TrustLost.because(why))?;
     }
-    now.still_trusts(peer).map_err(|why| Reason::TrustLost.because(why))
+    peer.not_after.duration_since(now).map_err(|_| expired())
 }

@@ -85,6 +85,7 @@ async fn bad_names_and_lifetimes_are_refused_and_write_nothing() {
     {
         mesh.run(&format!("ca issue {name}")).await.assert_refused("not a valid");
     }
+    mesh.run("ca issue web a/b").await.assert_refused("not a valid");
     for ttl in ["0s", "99999y"] {
         mesh.run(&format!("ca issue web --ttl {ttl}")).await.assert_refused("lifetime");
     }
@@ -148,4 +149,28 @@ async fn a_rotation_leaves_other_roots_and_their_leaves_alone() {
     assert!(roots(&mesh) == 2 && mesh.read("certs/ca.pem").contains(&root));
     assert_eq!(mesh.read("certs/guest.pem"), leaf);
     assert!(mesh.run("ca status").await.success().contains("not signed by this CA"));
+}
+
+#[tokio::test]
+async fn a_rotation_revives_no_expired_leaf() {
+    let mesh = Mesh::new("http").await;
+    let lapsed = Root::of(&mesh).sign_valid(&[&Mesh::spiffe_id("gone")], -7200, -3600);
+    lapsed.install(&mesh, "gone");
+    mesh.run("ca issue web").await.success();
+    let said = mesh.run("ca rotate --wait 0s").await.success();
+    assert!(said.contains("gone.pem: expired") && said.contains("web.pem: signed by the new root"), "{said}");
+    assert_eq!((mesh.read("certs/gone.pem"), roots(&mesh)), (lapsed.certificate, 1));
+}
+
+#[tokio::test]
+async fn each_of_many_services_gets_its_own_name_and_key() {
+    let mesh = Mesh::new("http").await;
+    let names: Vec<_> = (0..300).map(|number| format!("s{number}")).collect();
+    mesh.run(&format!("ca issue {} s7", names.join(" "))).await.success();
+    assert_eq!(files(&mesh, "certs").len(), 2 * names.len() + 1);
+    for name in names {
+        let [chain, key] = ["pem", "key"].map(|ending| mesh.read(&format!("certs/{name}.{ending}")));
+        let leaf = pointsman::wire::tls::Leaf::from_pem(chain.as_bytes(), key.as_bytes()).unwrap();
+        assert_eq!(leaf.id.to_string(), Mesh::spiffe_id(&name));
+    }
 }

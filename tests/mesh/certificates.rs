@@ -54,6 +54,64 @@ async fn a_link_ends_with_either_peers_certificate_and_a_new_one_mends_it() {
 }
 
 #[tokio::test]
+async fn a_link_ends_with_an_intermediate_or_a_root_that_expires_before_the_leaf() {
+    let expire = async |service: &str, is_root: bool| {
+        let mesh = Mesh::new("http").await;
+        let (issuer, certificate) = Root::until(12, (!is_root).then(|| Root::of(&mesh)).as_ref());
+        let mut identity = issuer.sign(&[&Mesh::spiffe_id(service)]);
+        match is_root {
+            true => mesh.write("certs/ca.pem", &(mesh.read("certs/ca.pem") + &certificate)),
+            false => identity.certificate += &certificate,
+        }
+        identity.install(&mesh, service);
+        let (web, api) = mesh.pair().await;
+        let endless = web.http1().await.open(get("/drip/100000/50")).await;
+        assert_eq!(endless.status(), 200);
+        assert!(soon("the stream ends", Reply::read(endless)).await.is_err());
+        eventually("calls are refused", async || web.get("/").await.from() == "tls-failed").await;
+        let holder = if service == "api" { &api } else { &web };
+        assert!(seconds_left(holder).await <= 0 && !holder.admin.is_ready().await);
+    };
+    tokio::join!(expire("web", false), expire("api", false), expire("web", true), expire("api", true));
+}
+
+#[tokio::test]
+async fn another_proxy_is_sent_away_in_good_time_and_its_streams_end_with_its_certificate() {
+    let mesh = Mesh::new("http2").await;
+    let api = mesh.service("api").start().await;
+    let web = Root::of(&mesh).sign_valid(&[&Mesh::spiffe_id("web")], -60, 16);
+    let last_seconds = Instant::now() + secs(13);
+    let dial = async |alpn| api.dial_inbound(&web.connector_for(&mesh, rustls::ALL_VERSIONS, &[alpn])).await.unwrap();
+    let (mut http1, mut http2) =
+        (Client::http1_over(dial("http/1.1").await).await, Client::http2_over(dial("h2").await).await);
+    let endless = Client::http1_over(dial("http/1.1").await).await.open(get("/drip/100000/50")).await;
+    let (feed, body) = channel();
+    let mut stream = http2.open(request("POST", "/echo").body(body)).await.into_body();
+
+    eventually("HTTP/1 is told to close", async || http1.send(get("/")).await.header("connection") == "close").await;
+    eventually("HTTP/2 takes no new stream", async || http2.try_send(get("/")).await.is_err()).await;
+    assert!(Instant::now() < last_seconds, "a slow request would have met the end");
+    feed.data("still here").await;
+    assert_eq!(next_data(&mut stream).await, "still here");
+
+    assert!(soon("the HTTP/1 stream ends", Reply::read(endless)).await.is_err());
+    assert!(soon("the HTTP/2 stream ends", http_body_util::BodyExt::collect(stream)).await.is_err());
+    api.sidecar.logs("expired").await;
+}
+
+#[tokio::test]
+async fn another_proxys_tcp_connection_ends_with_its_certificate() {
+    let mesh = Mesh::new("tcp").await;
+    let db = mesh.service("db").start().await;
+    db.app.take_over().await.echo();
+    let web = Root::of(&mesh).sign_valid(&[&Mesh::spiffe_id("web")], -60, 10);
+    let mut connection = Raw::over(db.dial_inbound(&web.connector(&mesh)).await.unwrap());
+    connection.assert_echoes().await;
+    connection.assert_closed().await;
+    db.sidecar.logs("expired").await;
+}
+
+#[tokio::test]
 async fn a_root_rotation_fails_no_request_and_then_old_leaves_are_refused() {
     let mesh = Mesh::new("http").await;
     let (web, api) = mesh.pair().await;
@@ -117,8 +175,7 @@ async fn certificates_behind_a_swapped_symlink_reload_and_broken_ones_are_not_ta
 async fn a_certificate_near_its_end_is_warned_of() {
     let mesh = Mesh::new("http").await;
     let aging = Root::of(&mesh).sign_valid(&[&Mesh::spiffe_id("api")], -72 * 3600, 600);
-    mesh.write("certs/api.pem", &aging.certificate);
-    mesh.write("certs/api.key", &aging.key);
+    aging.install(&mesh, "api");
     let api = mesh.service("api").start().await;
     let warned = async || api.sidecar.log().lines().any(|line| line.contains("WARN") && line.contains("expires"));
     eventually("it warns", warned).await;

@@ -34,9 +34,16 @@ impl Root {
     }
 
     pub fn foreign() -> Self {
-        let mut params = CertificateParams::default();
+        Self::until(3600, None).0
+    }
+
+    /// A CA that ends in so many seconds, and its certificate. With a parent it is an intermediate.
+    pub fn until(until: i64, parent: Option<&Self>) -> (Self, String) {
+        let (key, mut params) = (KeyPair::generate().unwrap(), CertificateParams::default());
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Self(Issuer::new(params, KeyPair::generate().unwrap()))
+        params.not_after = OffsetDateTime::now_utc() + Duration::seconds(until);
+        let signed = parent.map_or_else(|| params.self_signed(&key), |parent| params.signed_by(&key, &parent.0));
+        (Self(Issuer::new(params, key)), signed.unwrap().pem())
     }
 
     pub fn sign(&self, uris: &[&str]) -> Identity {
@@ -64,6 +71,12 @@ impl Identity {
             certificate: mesh.read(&format!("certs/{service}.pem")),
             key: mesh.read(&format!("certs/{service}.key")),
         }
+    }
+
+    /// Puts it in `certs`, for the service's sidecars.
+    pub fn install(&self, mesh: &Mesh, service: &str) {
+        mesh.write(&format!("certs/{service}.pem"), &self.certificate);
+        mesh.write(&format!("certs/{service}.key"), &self.key);
     }
 
     pub fn chain(&self) -> Vec<CertificateDer<'static>> {

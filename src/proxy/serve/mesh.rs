@@ -65,7 +65,7 @@ async fn serve_other_proxy(origin: &Rc<Origin>, secured: Secured) -> Result<(), 
     };
     tokio::select! {
         biased;
-        fault = trust::root_removed(&origin.worker, &peer, credentials) => Err(fault),
+        fault = trust::lost(&origin.worker, peer, credentials) => Err(fault),
         () = serve => Ok(()),
     }
 }

@@ -15,7 +15,7 @@ use crate::routing::Role;
 use crate::telemetry::{Direction, Occurrence};
 use crate::wire::tls::Secured;
 
-/// Another proxy's connection is sent away this long before its certificate ends, so that no request meets the end.
+/// Another proxy's idle connection is closed this long before its certificate ends, so that no request meets the end.
 const BEFORE_EXPIRY: Duration = Duration::from_secs(2);
 
 pub struct Origin {
@@ -38,6 +38,8 @@ pub struct MeshCaller {
     pub description: String,
     /// `None` on a link, which watches over its own certificates.
     pub expires: Option<SystemTime>,
+    /// When another proxy is asked to connect anew, and so to show its newest certificate.
+    retires: Option<SystemTime>,
 }
 
 impl Origin {
@@ -61,10 +63,11 @@ impl Origin {
 
     /// Whether the caller should be asked not to use the connection again.
     pub fn is_retiring(&self) -> bool {
-        self.front.is_some() && self.worker.phase.get() != Phase::Serving || self.time_left() == Some(Duration::ZERO)
+        self.front.is_some() && self.worker.phase.get() != Phase::Serving
+            || self.time_until(Phase::Draining) == Some(Duration::ZERO)
     }
 
-    /// Completes when a drain reaches `phase`, the caller's certificate is about to end, or an outsider rests too long.
+    /// Completes when a drain or the caller's certificate reaches `phase`, or an outsider rests too long.
     pub async fn retired(&self, phase: Phase) {
         let drained = async {
             if self.front.is_none() {
@@ -72,7 +75,7 @@ impl Origin {
             }
             self.worker.reaches(phase).await;
         };
-        match (self.time_left(), &self.outsider) {
+        match (self.time_until(phase), &self.outsider) {
             (Some(left), _) => drop(Box::pin(tokio::time::timeout(left, drained)).await),
             (_, Some(outsider)) => Box::pin(outsider.until_idle(Duration::ZERO, drained)).await,
             _ => drained.await,
@@ -85,9 +88,12 @@ impl Origin {
         self.worker.log(fault, &format_args!("{} calling {}", self.remote(), self.listener()));
     }
 
-    fn time_left(&self) -> Option<Duration> {
-        let left = self.mesh.as_ref()?.expires?.duration_since(SystemTime::now()).unwrap_or_default();
-        Some(left.saturating_sub(BEFORE_EXPIRY))
+    /// Another proxy's connection drains and closes by its certificate, as all do when the process stops.
+    fn time_until(&self, phase: Phase) -> Option<Duration> {
+        let caller = self.mesh.as_ref()?;
+        let closes = caller.expires? - BEFORE_EXPIRY;
+        let at = if phase == Phase::Closing { closes } else { closes.min(caller.retires?) };
+        Some(at.duration_since(SystemTime::now()).unwrap_or_default())
     }
 
     fn connections(&self) -> &ConnectionMeter {
@@ -109,6 +115,7 @@ impl MeshCaller {
             uri: peer.id.to_string(),
             called: own.id.service.clone(),
             expires: link.is_none().then_some(peer.not_after),
+            retires: link.is_none().then(|| peer.halfway_to_expiry()),
         }
     }
 }

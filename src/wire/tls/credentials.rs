@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
 use rustls::sign::CertifiedKey;
-use webpki::{EndEntityCert, KeyUsage};
-use x509_parser::extensions::GeneralName;
+use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
+use x509_parser::prelude::{GeneralName, X509Certificate};
 
 use super::provider;
 use crate::identity::{ServiceName, SpiffeId};
@@ -15,6 +15,8 @@ use crate::read::pem::{certificates, with_key};
 #[derive(Clone, Debug)]
 pub struct Credentials {
     roots: Vec<TrustAnchor<'static>>,
+    /// When each of the roots expires, which an anchor does not say.
+    root_ends: Vec<SystemTime>,
     /// Never empty. We call out under the first.
     leaves: Vec<Leaf>,
 }
@@ -23,6 +25,7 @@ pub struct Credentials {
 pub struct Leaf {
     pub id: SpiffeId,
     pub not_before: SystemTime,
+    /// Among [`Credentials`], the first end of any certificate on its path to a root.
     pub not_after: SystemTime,
     pub(super) key: Arc<CertifiedKey>,
 }
@@ -31,6 +34,7 @@ pub struct Leaf {
 #[derive(Clone, Debug)]
 pub struct PeerCertificate {
     pub id: SpiffeId,
+    /// The first end of any certificate on its path, the root's included.
     pub not_after: SystemTime,
     chain: Vec<CertificateDer<'static>>,
     role: Role,
@@ -64,13 +68,17 @@ impl Credentials {
         let _ = provider().secure_random.fill(&mut [0]);
         let anchor = |root| webpki::anchor_from_trusted_cert(root).map(|anchor| anchor.to_owned());
         let roots = certificates(roots).map_err(InvalidCredentials::Roots)?;
+        let root_ends = roots.iter().map(|root| end_of(root)).collect::<Result<_, _>>();
+        let root_ends = root_ends.map_err(|error| InvalidCredentials::Roots(error.0))?;
         let roots = roots.iter().map(anchor).collect::<Result<_, _>>();
         let roots = roots.map_err(|error| InvalidCredentials::Roots(error.to_string()))?;
-        Ok(Self { roots, leaves: vec![Leaf::from_pem(chain, key)?] })
+        Ok(Self { roots, root_ends, leaves: Vec::new() }.with_leaf(Leaf::from_pem(chain, key)?))
     }
 
     /// Adds a certificate for callers that ask for another of this instance's services.
-    pub fn with_leaf(mut self, leaf: Leaf) -> Self {
+    pub fn with_leaf(mut self, mut leaf: Leaf) -> Self {
+        let path_end = self.path_end(&leaf.key.cert, Role::Server, SystemTime::now());
+        leaf.not_after = leaf.not_after.min(path_end.unwrap_or(leaf.not_after));
         self.leaves.push(leaf);
         self
     }
@@ -103,13 +111,10 @@ impl Credentials {
 
     /// Requires a path to one of our roots, and exactly one SPIFFE ID, of our own mesh.
     pub fn verify(&self, chain: &[CertificateDer], role: Role, now: SystemTime) -> Result<PeerCertificate, Untrusted> {
-        let (leaf, intermediates) = chain.split_first().ok_or_else(|| Untrusted("no certificate".into()))?;
-        let usage = if role == Role::Client { KeyUsage::client_auth() } else { KeyUsage::server_auth() };
-        let time = UnixTime::since_unix_epoch(now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
-        let algorithms = provider().signature_verification_algorithms.all;
-        let certificate = EndEntityCert::try_from(leaf)?;
-        certificate.verify_for_usage(algorithms, &self.roots, intermediates, time, usage, None, None)?;
-        let peer = PeerCertificate::of_verified(chain, role, now)?;
+        let path_end = self.path_end(chain, role, now)?;
+        let (id, [_, leaf_end]) = describe(&chain[0])?;
+        let chain = chain.iter().map(|certificate| certificate.clone().into_owned()).collect();
+        let peer = PeerCertificate { id, not_after: leaf_end.min(path_end), chain, role, verified_at: now };
         let own = &self.own().id;
         if (&peer.id.trust_domain, &peer.id.partition) != (&own.trust_domain, &own.partition) {
             return Err(Untrusted(format!("{} is outside the trust domain or partition of {own}", peer.id)));
@@ -117,13 +122,35 @@ impl Credentials {
         Ok(peer)
     }
 
-    /// Whether a certificate that was accepted earlier would have been under the present roots.
-    pub fn still_trusts(&self, peer: &PeerCertificate) -> Result<(), Untrusted> {
-        self.verify(&peer.chain, peer.role, peer.verified_at).map(drop)
+    /// Judges again a certificate that was accepted earlier. It may now have another path, with another end.
+    pub fn verify_again(&self, peer: &PeerCertificate, now: SystemTime) -> Result<PeerCertificate, Untrusted> {
+        self.verify(&peer.chain, peer.role, now)
     }
 
     pub fn has_same_roots(&self, other: &Self) -> bool {
-        self.roots == other.roots
+        self.roots == other.roots && self.root_ends == other.root_ends
+    }
+
+    /// Finds a path from the leaf to a root, and gives the first end of any certificate above the leaf.
+    fn path_end(&self, chain: &[CertificateDer], role: Role, now: SystemTime) -> Result<SystemTime, Untrusted> {
+        let (leaf, intermediates) = chain.split_first().ok_or_else(|| Untrusted("no certificate".into()))?;
+        let usage = if role == Role::Client { KeyUsage::client_auth() } else { KeyUsage::server_auth() };
+        let (time, algorithms) = (unix(now), provider().signature_verification_algorithms.all);
+        let root_is_valid = |path: &VerifiedPath| match unix(self.root_end(path.anchor())) {
+            not_after if not_after < time => Err(webpki::Error::CertExpired { time, not_after }),
+            _ => Ok(()),
+        };
+        let leaf = EndEntityCert::try_from(leaf)?;
+        let path =
+            leaf.verify_for_usage(algorithms, &self.roots, intermediates, time, usage, None, Some(&root_is_valid))?;
+        let root_end = self.root_end(path.anchor());
+        path.intermediate_certificates().try_fold(root_end, |first, issuer| Ok(first.min(end_of(&issuer.der())?)))
+    }
+
+    /// A root that was renewed with its old key may be listed twice.
+    fn root_end(&self, root: &TrustAnchor) -> SystemTime {
+        let copies = self.roots.iter().zip(&self.root_ends).filter(|(listed, _)| *listed == root);
+        copies.map(|(_, end)| *end).max().unwrap_or(SystemTime::UNIX_EPOCH)
     }
 }
 
@@ -141,10 +168,9 @@ impl Leaf {
 }
 
 impl PeerCertificate {
-    pub(super) fn of_verified(chain: &[CertificateDer], role: Role, now: SystemTime) -> Result<Self, Untrusted> {
-        let (id, [_, not_after]) = describe(chain.first().ok_or_else(|| Untrusted("no certificate".into()))?)?;
-        let chain = chain.iter().map(|certificate| certificate.clone().into_owned()).collect();
-        Ok(Self { id, not_after, chain, role, verified_at: now })
+    /// When a connection that cannot show a renewal should take no more requests. Its streams keep the other half.
+    pub fn halfway_to_expiry(&self) -> SystemTime {
+        self.verified_at + self.not_after.duration_since(self.verified_at).unwrap_or_default() / 2
     }
 
     /// The SHA-256 of the leaf, in hex.
@@ -156,18 +182,36 @@ impl PeerCertificate {
 
 /// The one SPIFFE ID of a certificate, and its start and end.
 fn describe(der: &[u8]) -> Result<(SpiffeId, [SystemTime; 2]), Untrusted> {
-    let unreadable = |error: &dyn std::error::Error| Untrusted(error.to_string());
-    let (_, certificate) = x509_parser::parse_x509_certificate(der).map_err(|error| unreadable(&error))?;
-    let names = certificate.subject_alternative_name().map_err(|error| unreadable(&error))?;
+    let certificate = parse(der)?;
+    let names = certificate.subject_alternative_name().map_err(unreadable)?;
     let names = names.iter().flat_map(|names| &names.value.general_names);
     let uris: Vec<&str> =
         names.filter_map(|name| if let GeneralName::URI(uri) = name { Some(*uri) } else { None }).collect();
     let [uri] = uris[..] else {
         return Err(Untrusted(format!("it has {} URI names, and needs exactly one: its SPIFFE ID", uris.len())));
     };
-    let validity = [certificate.validity().not_before, certificate.validity().not_after]
-        .map(|time| SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0)));
-    Ok((uri.parse().map_err(|error| unreadable(&error))?, validity))
+    Ok((uri.parse().map_err(unreadable)?, validity(&certificate)))
+}
+
+fn end_of(der: &[u8]) -> Result<SystemTime, Untrusted> {
+    Ok(validity(&parse(der)?)[1])
+}
+
+fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Untrusted> {
+    Ok(x509_parser::parse_x509_certificate(der).map_err(unreadable)?.1)
+}
+
+fn validity(certificate: &X509Certificate) -> [SystemTime; 2] {
+    [certificate.validity().not_before, certificate.validity().not_after]
+        .map(|time| SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0)))
+}
+
+fn unix(time: SystemTime) -> UnixTime {
+    UnixTime::since_unix_epoch(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+}
+
+fn unreadable(error: impl std::error::Error) -> Untrusted {
+    Untrusted(error.to_string())
 }
 
 impl From<webpki::Error> for Untrusted {

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
@@ -16,7 +15,7 @@ use rustls::{
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector, TlsStream};
 
 use super::verifier::Verifier;
-use super::{Binding, Credentials, Leaf, PeerCertificate, Role, provider};
+use super::{Binding, Credentials, Leaf, PeerCertificate, provider};
 use crate::identity::SpiffeId;
 use crate::message::{Fault, Reason};
 use crate::model::TlsOffer;
@@ -48,12 +47,12 @@ pub struct Dial<'a> {
 
 pub async fn connect(socket: Socket, credentials: Arc<Credentials>, dial: Dial<'_>) -> Result<Secured, Fault> {
     let own = credentials.own().clone();
-    let verifier = Verifier { credentials: credentials.clone(), expected: Some(dial.expected.clone()) };
+    let verifier = Verifier::new(credentials, Some(dial.expected.clone()));
     let builder = ClientConfig::builder_with_provider(suites(dial.offer)).with_protocol_versions(&versions(dial.offer));
     let mut config = builder
         .map_err(|error| Reason::TlsFailed.because(error))?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier))
+        .with_custom_certificate_verifier(verifier.clone())
         .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own.key.clone())));
     config.resumption = Resumption::disabled();
     config.alpn_protocols = link_name(dial.offer).chain([if dial.http2 { H2 } else { HTTP1 }]).map(Vec::from).collect();
@@ -61,18 +60,18 @@ pub async fn connect(socket: Socket, credentials: Arc<Credentials>, dial: Dial<'
     let name = ServerName::try_from(dial.sni.to_owned()).unwrap_or(std::net::Ipv4Addr::LOCALHOST.into());
     let limit = |connection: &mut rustls::ClientConnection| connection.set_buffer_limit(Some(WRITE_BYTES));
     let stream = TlsConnector::from(Arc::new(config)).connect_with(name, socket, limit).await.map_err(failure)?;
-    secured(stream.into(), own, credentials, Role::Server)
+    secured(stream.into(), own, &verifier)
 }
 
 pub async fn accept(socket: Socket, credentials: Arc<Credentials>, offer: TlsOffer) -> Result<Secured, Fault> {
     let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await.map_err(failure)?;
     let hello = start.client_hello();
     let own = credentials.leaf_for_sni(hello.server_name()).clone();
-    let verifier = Verifier { credentials: credentials.clone(), expected: None };
+    let verifier = Verifier::new(credentials, None);
     let builder = ServerConfig::builder_with_provider(suites(offer)).with_protocol_versions(&versions(offer));
     let mut config = builder
         .map_err(|error| Reason::TlsFailed.because(error))?
-        .with_client_cert_verifier(Arc::new(verifier))
+        .with_client_cert_verifier(verifier.clone())
         .with_cert_resolver(Arc::new(SingleCertAndKey::from(own.key.clone())));
     (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
     // A client that offers nothing that we know gets no ALPN, rather than a refusal.
@@ -80,19 +79,12 @@ pub async fn accept(socket: Socket, credentials: Arc<Credentials>, offer: TlsOff
     config.alpn_protocols = link_name(offer).chain([H2, HTTP1]).filter(offered).map(Vec::from).collect();
     let limit = |connection: &mut rustls::ServerConnection| connection.set_buffer_limit(Some(WRITE_BYTES));
     let stream = start.into_stream_with(Arc::new(config), limit).await.map_err(failure)?;
-    secured(stream.into(), own, credentials, Role::Client)
+    secured(stream.into(), own, &verifier)
 }
 
-fn secured(
-    stream: TlsStream<Socket>,
-    own: Leaf,
-    credentials: Arc<Credentials>,
-    peer_role: Role,
-) -> Result<Secured, Fault> {
-    let (_, state) = stream.get_ref();
-    let peer =
-        PeerCertificate::of_verified(state.peer_certificates().unwrap_or_default(), peer_role, SystemTime::now());
-    let peer = peer.map_err(|error| Reason::TlsFailed.because(error))?;
+fn secured(stream: TlsStream<Socket>, own: Leaf, verifier: &Verifier) -> Result<Secured, Fault> {
+    let ((_, state), credentials) = (stream.get_ref(), verifier.credentials.clone());
+    let peer = verifier.take_accepted().ok_or_else(|| Reason::TlsFailed.because("the peer showed no certificate"))?;
     let link = match (state.alpn_protocol(), state.protocol_version()) {
         (Some(link::ALPN), Some(ProtocolVersion::TLSv1_3)) => Some(Binding::of(&stream)?),
         (Some(link::ALPN), _) => return Err(Reason::TlsFailed.because("the link needs TLS 1.3")),

@@ -1,6 +1,6 @@
 //! Gives rustls our rule for certificates, in place of its check of host names.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -9,25 +9,37 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, SignatureScheme};
 
-use super::{Credentials, Role, Untrusted, provider};
+use super::{Credentials, PeerCertificate, Role, Untrusted, provider};
 use crate::identity::SpiffeId;
 
+/// For one handshake.
 #[derive(Debug)]
 pub struct Verifier {
     pub credentials: Arc<Credentials>,
     /// The server that we mean to reach. A client may be any service of the mesh.
-    pub expected: Option<SpiffeId>,
+    expected: Option<SpiffeId>,
+    accepted: Mutex<Option<PeerCertificate>>,
 }
 
 impl Verifier {
+    pub fn new(credentials: Arc<Credentials>, expected: Option<SpiffeId>) -> Arc<Self> {
+        Arc::new(Self { credentials, expected, accepted: Mutex::default() })
+    }
+
+    pub fn take_accepted(&self) -> Option<PeerCertificate> {
+        self.accepted.lock().ok()?.take()
+    }
+
     fn verify(&self, leaf: &CertificateDer, rest: &[CertificateDer], role: Role, now: UnixTime) -> Result<(), Error> {
         let chain: Vec<CertificateDer> = std::iter::once(leaf).chain(rest).cloned().collect();
         let now = SystemTime::UNIX_EPOCH + Duration::from_secs(now.as_secs());
         let checked = self.credentials.verify(&chain, role, now).and_then(|peer| match &self.expected {
             Some(expected) if *expected != peer.id => Err(Untrusted(format!("it is {}, not {expected}", peer.id))),
-            _ => Ok(()),
+            _ => Ok(peer),
         });
-        checked.map_err(|why| CertificateError::Other(OtherError(Arc::new(why))).into())
+        let peer = checked.map_err(|why| CertificateError::Other(OtherError(Arc::new(why))))?;
+        *self.accepted.lock().unwrap_or_else(PoisonError::into_inner) = Some(peer);
+        Ok(())
     }
 }
 
