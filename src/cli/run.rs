@@ -44,6 +44,9 @@ pub struct ProxyFlags {
     /// After SIGTERM, how long new requests are still served
     #[arg(long, value_name = "TIME", env = "POINTSMAN_DRAIN_LEAD", default_value = "2s")]
     drain_lead: humantime::Duration,
+    /// After SIGTERM, how long a sidecar keeps its upstreams open for its application [default: --drain-deadline]
+    #[arg(long, value_name = "TIME", env = "POINTSMAN_DRAIN_OUTBOUND")]
+    drain_outbound: Option<humantime::Duration>,
     /// After SIGTERM, when to exit even with work left
     #[arg(long, value_name = "TIME", env = "POINTSMAN_DRAIN_DEADLINE", default_value = "30s")]
     drain_deadline: humantime::Duration,
@@ -148,6 +151,7 @@ impl ProxyFlags {
             // The rest is for connections to upstreams, files and the admin listener.
             max_connections: self.max_connections.unwrap_or((files - files / 8).saturating_sub(32).max(1)),
             drain_lead: self.drain_lead.into(),
+            drain_outbound: self.drain_outbound.unwrap_or(self.drain_deadline).into(),
             drain_deadline: Duration::from(self.drain_deadline),
         }
     }

@@ -22,7 +22,7 @@ use std::time::{Duration, Instant, SystemTime};
 use tokio::sync::{mpsc, watch};
 
 use crate::live::Live;
-use crate::routing::Gauge;
+use crate::routing::{Gauge, Role};
 use crate::telemetry::Telemetry;
 pub use clients::EdgeOptions;
 use upstream::SharedLimits;
@@ -39,6 +39,8 @@ pub struct Options {
     /// Accepted connections, and streams on any one link.
     pub max_connections: u32,
     pub drain_lead: Duration,
+    /// How long a sidecar with upstreams stays for its application's calls, however quiet that is.
+    pub drain_outbound: Duration,
     pub drain_deadline: Duration,
     /// `Some` in a gateway.
     pub edge: Option<EdgeOptions>,
@@ -130,16 +132,32 @@ impl Proxy {
 
     /// Returns whether all work finished before the deadline.
     pub async fn drain(&self) -> bool {
+        let application_done = tokio::time::sleep(self.time_for_application());
+        let is_drained = || self.drained.iter().all(|drained| drained.load(SeqCst));
         let finish = async {
             if *self.phase.borrow() == Phase::Serving {
                 self.begin_drain();
                 tokio::time::sleep(self.options.drain_lead).await;
             }
             self.phase.send_replace(Phase::Closing);
-            while !self.drained.iter().all(|drained| drained.load(SeqCst)) {
+            application_done.await;
+            while !is_drained() {
                 tokio::time::sleep(worker::DRAIN_POLL).await;
             }
         };
-        tokio::time::timeout(self.options.drain_deadline, finish).await.is_ok()
+        tokio::time::timeout(self.options.drain_deadline, finish).await.is_ok() || is_drained()
+    }
+
+    /// Nothing tells an application that has exited from one that has closed its port and is finishing its work.
+    fn time_for_application(&self) -> Duration {
+        let table = self.live.table.get().unwrap_or_default();
+        let has_upstreams = table.listeners.iter().any(|listener| matches!(listener.role, Role::Upstream(_)));
+        let time = self.options.drain_outbound.min(self.options.drain_deadline);
+        if !self.options.is_sidecar || !has_upstreams || time.is_zero() {
+            return Duration::ZERO;
+        }
+        let shown = humantime::format_duration(time);
+        tracing::info!("upstreams stay open for {shown}, for the application's last calls. SIGINT exits at once");
+        time
     }
 }

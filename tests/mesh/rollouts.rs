@@ -136,13 +136,27 @@ async fn other_proxies_are_told_to_leave_by_connection_close_and_goaway() {
 async fn outbound_stays_usable_while_the_application_finishes() {
     let mesh = Mesh::new("http").await;
     let _api = mesh.service("api").start().await;
-    let web = mesh.service("web").upstream("api").flags("--drain-lead 4s").start().await;
+    let web = mesh.service("web").upstream("api").flags("--drain-lead 100ms --drain-deadline 12s").start().await;
     web.sidecar.signal(Signal::TERM);
-    let start = Instant::now();
-    while start.elapsed() < secs(6) {
-        web.get("/delay/50").await.assert_ok();
+    // It closes its port, and works for a while before each of its last calls.
+    web.app.stop().await;
+    for _ in 0..2 {
+        sleep(secs(2)).await;
+        web.get("/").await.assert_ok();
     }
-    assert!(web.sidecar.exited().await.success());
+    assert!(web.sidecar.exited().await.success() && !web.sidecar.log().contains("work left"));
+}
+
+#[tokio::test]
+async fn a_sidecar_that_no_application_can_need_exits_before_the_deadline() {
+    let mesh = Mesh::new("http").await;
+    let api = mesh.service("api").flags("--drain-deadline 1h").start().await;
+    let web = mesh.service("web").upstream("api").flags("--drain-deadline 1h --drain-outbound 0s").start().await;
+    web.get("/").await.assert_ok();
+    for instance in [&web, &api] {
+        instance.sidecar.signal(Signal::TERM);
+        assert!(instance.sidecar.exited().await.success());
+    }
 }
 
 #[tokio::test]
