@@ -29,7 +29,7 @@ sidecar:
   env: {}
 
 gateway:
-  # Gateway API, whenever its CRDs are there. It lets the controller read every TLS Secret and run Deployments.
+  # Gateway API, whenever its CRDs are there. It lets the controller get Secrets by name and run gateways.
   enabled: true
   # The GatewayClass that the controller makes. Empty for none.
   className: pointsman

@@ -30,6 +30,8 @@ pub struct Live {
 pub struct Dialled {
     waiting: Mutex<BTreeSet<IpAddr>>,
     arrived: Notify,
+    /// Those that a connection has waited for in vain, so that the next need not.
+    unanswered: Mutex<BTreeSet<IpAddr>>,
 }
 
 /// A value that is replaced whole and read without a lock.
@@ -77,6 +79,18 @@ impl Dialled {
         if waiting.len() < Self::MAX_WAITING && waiting.insert(address) {
             self.arrived.notify_one();
         }
+    }
+
+    pub fn give_up_on(&self, address: IpAddr) {
+        let mut unanswered = self.unanswered.lock().unwrap_or_else(PoisonError::into_inner);
+        if unanswered.len() >= Self::MAX_WAITING {
+            unanswered.clear();
+        }
+        unanswered.insert(address);
+    }
+
+    pub fn was_given_up(&self, address: IpAddr) -> bool {
+        self.unanswered.lock().unwrap_or_else(PoisonError::into_inner).contains(&address)
     }
 
     /// Loses nothing if it is cancelled.

@@ -16,7 +16,7 @@ from .job import NODE_IP, POD_IPS, Command, RunFailed
 CLONE_NEWNET = 0x40000000
 LIBC = ctypes.CDLL(None, use_errno=True)  # `os` has unshare and setns only from Python 3.12
 PRESENT_NAMESPACE = "/proc/thread-self/ns/net"
-SIDECAR_USER = 5995
+SIDECAR_USER, SIDECAR_GROUP = 5995, 60817
 
 Namespace = int  # an open file
 
@@ -39,8 +39,8 @@ def network() -> Iterator[tuple[Namespace, dict[str, Namespace]]]:
 
 
 def as_sidecar(command: Command) -> Command:
-    """As the user whom the rules let out. It keeps the right to use root's files, such as the job's folder."""
-    user = [f"--reuid={SIDECAR_USER}", f"--regid={SIDECAR_USER}", "--clear-groups"]
+    """As the user and group that the rules let out. It keeps the right to use root's files, such as the job's folder."""
+    user = [f"--reuid={SIDECAR_USER}", f"--regid={SIDECAR_GROUP}", "--clear-groups"]
     return ["setpriv", *user, "--inh-caps=+dac_override", "--ambient-caps=+dac_override", *command]
 
 

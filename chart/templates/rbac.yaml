@@ -35,10 +35,11 @@ rules:
   - apiGroups: [gateway.networking.k8s.io]
     resources: [gatewayclasses/status, gateways/status, httproutes/status, grpcroutes/status]
     verbs: [patch]
-  # Only those of the type kubernetes.io/tls are read, but Kubernetes cannot limit a right to a type.
+  # For those that Gateways name. Kubernetes cannot limit a right to a type or a label.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [list, watch]
+    verbs: [get]
+  # confinement.yaml keeps these writes to the workloads of Gateways.
   - apiGroups: [""]
     resources: [services]
     verbs: [get, create, patch, delete]
@@ -68,6 +69,14 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
+  # A replica marks its own pod and Service, to see whether its watches have caught up. A pod's name is not known here.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [services/status]
+    resourceNames: [pointsman]
+    verbs: [patch]
   # The last good chains.
   - apiGroups: [""]
     resources: [configmaps]

@@ -7,8 +7,10 @@ mod rules;
 
 pub use rules::Exemptions;
 
-/// The sidecar runs as this user, whose own connections are not captured.
+/// The sidecar runs as this user and group. Only connections with both are taken for its own, and not captured.
 pub const SIDECAR_USER: u32 = 5995;
+/// Unlike the user, since images give both one number. Below 65536, where a pod's user namespace ends.
+pub const SIDECAR_GROUP: u32 = 60817;
 /// Mutual TLS from other sidecars.
 pub const MESH_PORT: u16 = 20000;
 /// `/ready` and `/metrics`.

@@ -36,6 +36,7 @@ pub enum Hook {
 pub enum Field {
     OutputInterface,
     User,
+    Group,
     Family,
     Transport,
     DestinationV4,
@@ -79,6 +80,7 @@ impl Rule {
         let (name, attributes) = match field {
             Field::OutputInterface => meta(5),
             Field::User => meta(10),
+            Field::Group => meta(11),
             Field::Family => meta(15),
             Field::Transport => meta(16),
             Field::DestinationV4 => payload(1, 16, 4),

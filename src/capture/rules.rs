@@ -5,7 +5,7 @@ use std::io;
 use ipnet::IpNet;
 
 use super::netlink::{Batch, Field, Hook, Rule};
-use super::{INBOUND_PORT, OPEN_PORTS, OUTBOUND_PORT, SIDECAR_USER};
+use super::{INBOUND_PORT, OPEN_PORTS, OUTBOUND_PORT, SIDECAR_GROUP, SIDECAR_USER};
 
 const LOOPBACK_INTERFACE: u32 = 1;
 const TCP: u8 = 6;
@@ -34,7 +34,7 @@ impl Exemptions {
     pub fn capture_the_rest(&self) -> io::Result<()> {
         let tcp = || Rule::default().when(Field::Transport, &[TCP]);
         let to_port = |port: &u16| tcp().when(Field::DestinationPort, &port.to_be_bytes()).accept();
-        let from_user = |user: &u32| tcp().when(Field::User, &user.to_ne_bytes()).accept();
+        let from_user = |user: &u32| tcp().when(Field::User, &user.to_ne_bytes());
         let to_range = |range: &IpNet| match range.trunc() {
             IpNet::V4(range) => {
                 let rule = tcp().when(Field::Family, &[IPV4]);
@@ -47,8 +47,10 @@ impl Exemptions {
         };
         let inbound = OPEN_PORTS.iter().chain(&self.inbound_ports).map(to_port);
         let within_the_pod = tcp().when(Field::OutputInterface, &LOOPBACK_INTERFACE.to_ne_bytes()).accept();
-        let outbound = std::iter::once(within_the_pod)
-            .chain([SIDECAR_USER].iter().chain(&self.users).map(from_user))
+        let from_sidecar = from_user(&SIDECAR_USER).when(Field::Group, &SIDECAR_GROUP.to_ne_bytes()).accept();
+        let outbound = [within_the_pod, from_sidecar]
+            .into_iter()
+            .chain(self.users.iter().map(|user| from_user(user).accept()))
             .chain(self.outbound_ports.iter().map(to_port))
             .chain(self.outbound_ranges.iter().map(to_range));
         let mut batch = Batch::replacing("pointsman");

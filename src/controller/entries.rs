@@ -9,10 +9,10 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
-use super::verdict::Condition;
+use super::verdict::{Condition, GOVERNS};
 use super::{Name, Settings, cluster, crds};
 use crate::identity::ServiceName;
-use crate::model::{Declared, Diagnostic, Entry, Kind, Origin, Severity, Spec, WILDCARD};
+use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Origin, Severity, Spec, WILDCARD};
 use crate::read::{Format, read};
 
 /// Changes to one service count together if they come this close, as the two writes of Argo's plugin do.
@@ -28,7 +28,7 @@ pub struct Object {
     rank: (bool, i64),
     /// Under the name of what it governs.
     pub entry: Result<Arc<Declared<Entry>>, Refusal>,
-    /// Why this generation cannot be read, if `entry` is an earlier one.
+    /// Why this generation cannot be used, if `entry` is an earlier one or a stand-in.
     pub unreadable: Option<Refusal>,
 }
 
@@ -62,6 +62,24 @@ impl Object {
             rank: (*namespace != *settings.pod.namespace, cluster::created(object)),
             entry: entry(kind, object, &namespace, settings).map(Arc::new),
             unreadable: None,
+        }
+    }
+
+    /// Intentions that govern nothing would let in whom they denied. With no earlier generation to keep, invalid ones
+    /// stand in, for the destination that their status records or else for the service of their own name.
+    fn close_if_astray(&mut self, object: &DynamicObject, conditions: &[Condition], settings: &Settings) {
+        let Err(refusal) = self.entry.clone() else { return };
+        let namespace = object.namespace().unwrap_or_default();
+        let recorded = conditions.iter().find(|it| it.r#type == GOVERNS).map(|it| ServiceName::from(&*it.message));
+        let namesake = (refusal.reason == "Invalid").then(|| ServiceName::new("", &object.name_any()));
+        // It is read like any other, so a status can lead it no further than a spec could.
+        let stand_in = |to: ServiceName| {
+            let spec = json!({"spec": {"destination": {"name": to.name, "namespace": to.namespace}}});
+            entry(Kind::ServiceIntentions, &object.clone().data(spec), &namespace, settings).ok()
+        };
+        if let Some(mut entry) = recorded.into_iter().chain(namesake).find_map(stand_in) {
+            entry.diagnostics.push(entry.claim(Diagnostic::error(Code::InvalidEntry, &refusal.message)));
+            (self.entry, self.unreadable) = (Ok(Arc::new(entry)), Some(refusal));
         }
     }
 
@@ -156,9 +174,12 @@ impl Entries {
         if let (Some(old), Some(new)) = (newest, &mut new)
             && old.uid == new.uid
             && old.entry.is_ok()
-            && new.entry.as_ref().is_err_and(|refusal| refusal.reason == "Invalid")
+            && new.entry.as_ref().is_err_and(|refusal| refusal.reason == "Invalid" || key.0 == Kind::ServiceIntentions)
         {
             new.unreadable = std::mem::replace(&mut new.entry, old.entry.clone()).err();
+        }
+        if let (Kind::ServiceIntentions, Some(new), Some(object)) = (key.0, &mut new, object) {
+            new.close_if_astray(object, &self.conditions[&key], settings);
         }
         if newest.zip(new.as_ref()).is_some_and(|(old, new)| old.is_same(new)) {
             return;
@@ -210,6 +231,12 @@ impl Entries {
     pub fn unsettle(&mut self, service: &ServiceName) {
         let keys = Kind::ALL.iter().filter_map(|kind| self.governing.get(&(*kind, service.clone())));
         self.unsettled.extend(keys.cloned());
+    }
+
+    /// The destination of intentions that count.
+    pub fn destination(&self, key: &Key) -> Option<&ServiceName> {
+        let entry = self.objects.get(key)?.entry.as_ref().ok()?;
+        (key.0 == Kind::ServiceIntentions && self.rival(key, entry).is_none()).then_some(&entry.name)
     }
 
     /// Why the object does not count, if another governs the same.

@@ -48,6 +48,10 @@ impl Hub {
         self.readers.values().filter(|reader| reader.pod == *pod).count()
     }
 
+    pub fn is_held(&self, topic: &Topic) -> bool {
+        self.pages.contains_key(&(topic.clone(), None))
+    }
+
     /// `wake` is raised when there may be an update to collect.
     pub fn join(&mut self, pod: Name, wake: Arc<Notify>) -> ReaderId {
         self.last_reader += 1;

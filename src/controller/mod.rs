@@ -31,6 +31,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{Notify, watch};
 
 use crate::identity::{ServiceName, SpiffeId};
+use api::freshness::Freshness;
 pub use api::resource;
 use api::secrets::{MeshAuthority, Serving};
 pub use gateways::GatewayTemplate;
@@ -73,6 +74,7 @@ pub struct Controller {
     serving: Serving,
     authority: watch::Sender<Arc<MeshAuthority>>,
     state: Mutex<State>,
+    freshness: Freshness,
     is_leader: AtomicBool,
     /// Raised when a status may have to be written.
     status_due: Notify,
@@ -99,6 +101,7 @@ async fn start(settings: Arc<Settings>) -> Result<Arc<Controller>> {
         serving: Serving::obtain(&client, &settings).await?,
         authority: watch::Sender::new(Arc::new(MeshAuthority::obtain(&client, &settings).await?)),
         state: Mutex::new(State::new(settings.clone())),
+        freshness: Freshness::default(),
         is_leader: AtomicBool::new(false),
         status_due: Notify::new(),
         client,
@@ -112,6 +115,7 @@ async fn start(settings: Arc<Settings>) -> Result<Arc<Controller>> {
     tracing::info!("listening on {address}");
     tokio::spawn(server::serve(listener, controller.clone()));
     tokio::spawn(api::secrets::keep(controller.clone()));
+    tokio::spawn(api::freshness::keep(controller.clone()));
     tokio::spawn(api::status::keep(controller.clone()));
     tokio::spawn(api::last_good::keep(controller.clone()));
     if controller.settings.gateways.gateway_api {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use foldhash::{HashMap, HashSet};
 use hyper::upgrade::Upgraded;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -13,6 +14,7 @@ use super::Controller;
 use super::api::secrets::MeshAuthority;
 use super::api::tokens::Proved;
 use super::hub::ReaderId;
+use super::state::State;
 use crate::feed::{Certificates, HEARTBEAT, Lines, MAX_WANTED, PATIENCE, Request, Topic};
 use crate::identity::ServiceName;
 
@@ -28,6 +30,8 @@ struct Session<'a> {
     id: ReaderId,
     lines: Lines,
     wanted: Vec<Topic>,
+    /// Those of them that are still kept from the proxy, and since when it wants each.
+    unsure: HashMap<Topic, std::time::Instant>,
     wake: Arc<Notify>,
     issued: Option<Issued>,
 }
@@ -46,7 +50,8 @@ pub async fn serve(controller: &Controller, pod: &Proved, stream: Upgraded) {
     let wake = Arc::new(Notify::new());
     let id = controller.state().hub.join(pod.name.clone(), wake.clone());
     let lines = Lines::new(stream, MAX_REQUEST_BYTES);
-    let Err(error) = Session { controller, pod, id, lines, wanted: Vec::new(), wake, issued: None }.run().await;
+    let (wanted, unsure) = Default::default();
+    let Err(error) = Session { controller, pod, id, lines, wanted, unsure, wake, issued: None }.run().await;
     tracing::debug!("the feed of {} ends: {error:#}", pod.name);
 }
 
@@ -57,19 +62,22 @@ impl Session<'_> {
         let public_key = pem::parse(public_key).context("the public key is not PEM")?.into_contents();
         self.want(wanted)?;
         let (mut heartbeat, mut authority) = (Instant::now(), self.controller.authority.subscribe());
+        let (controller, mut fresh) = (self.controller, self.controller.freshness.as_of.subscribe());
         loop {
             tokio::select! {
                 () = self.wake.notified() => {}
                 _ = authority.changed() => {}
+                _ = fresh.changed(), if !self.unsure.is_empty() => {}
                 () = sleep_until(heartbeat) => {}
                 request = self.lines.receive() => ensure!(!self.is_applied(request?)?, "there was nothing to apply"),
             }
             let began = Instant::now();
             let (mut update, services) = {
-                let mut state = self.controller.state();
+                let mut state = controller.state();
                 ensure!(self.pod.is_in(&state.cluster), "the pod is gone");
+                let answerable = self.answerable(&state, *fresh.borrow_and_update());
                 let (world, hub) = state.parts();
-                (hub.collect(self.id, &self.wanted, &world), world.memberships(&self.pod.name, &mut Vec::new()))
+                (hub.collect(self.id, &answerable, &world), world.memberships(&self.pod.name, &mut Vec::new()))
             };
             let rest = REST.max(began.elapsed() * 10);
             update.certificates = self.renew(&public_key, services.into_iter().map(|(name, _)| name).collect())?;
@@ -104,9 +112,25 @@ impl Session<'_> {
         ensure!(wanted.len() <= MAX_WANTED, "it wants more than the limit of {MAX_WANTED} topics");
         let is_implied = |topic: &Topic| !matches!(topic, Topic::Address(_) | Topic::Ranges | Topic::Gateway);
         ensure!(!wanted.iter().any(is_implied), "it wants a topic that only comes with another");
+        let (before, now) = (HashSet::from_iter(&self.wanted), std::time::Instant::now());
+        let since = |topic: &Topic| self.unsure.get(topic).copied().or((!before.contains(topic)).then_some(now));
+        self.unsure = wanted.iter().filter_map(|topic| Some((topic.clone(), since(topic)?))).collect();
         self.wanted = wanted;
         self.wake.notify_one();
         Ok(())
+    }
+
+    /// The application may have heard of a pod or a Service before we have. So it is told that nothing of the mesh is
+    /// at an address only by a state that is newer than its question, or if another proxy has had that answer.
+    fn answerable(&mut self, state: &State, as_of: Option<std::time::Instant>) -> Vec<Topic> {
+        self.unsure.retain(|topic, asked| {
+            let is_in_doubt = matches!(topic, Topic::Address(address) if state.world().is_outside_for_now(*address));
+            is_in_doubt && as_of < Some(*asked) && !state.hub.is_held(topic)
+        });
+        if !self.unsure.is_empty() {
+            self.controller.freshness.wanted.notify_one();
+        }
+        self.wanted.iter().filter(|topic| !self.unsure.contains_key(topic)).cloned().collect()
     }
 
     /// Of all that the proxy says, only its public key goes into a certificate.

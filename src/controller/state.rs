@@ -98,6 +98,7 @@ impl State {
     /// Puts in force what has changed, entries only if they were due by `now`.
     pub fn publish(&mut self, now: Instant) {
         let mut changed = std::mem::take(&mut self.cluster.changed);
+        changed.extend(self.cluster.ranges.lapse(now).into_iter().map(Fact::Address));
         self.gateways.commit(&mut changed);
         let entries = self.entries.commit(now);
         if !entries.is_empty() || self.chains.in_force(&super::chains::any_service()).is_none() {
@@ -108,6 +109,11 @@ impl State {
             changed.extend(entries.into_iter().map(|(kind, name)| Fact::Entry(kind, name)));
         }
         self.refresh(&changed);
+    }
+
+    /// When `publish` will have something to do, even if nothing more changes.
+    pub fn next_due(&self) -> Option<Instant> {
+        self.entries.next_commit().into_iter().chain(self.cluster.ranges.next_lapse()).min()
     }
 
     pub fn refresh(&mut self, changed: &Facts) {

@@ -8,6 +8,8 @@ use crate::identity::ServiceName;
 use crate::model::{Diagnostic, Entry, Kind, Spec, Subject, WILDCARD, referenced};
 
 const MAX_MESSAGE_CHARACTERS: usize = 4000;
+/// The condition of intentions whose message is their destination. Consul's CRDs would drop a field of our own.
+pub const GOVERNS: &str = "Governs";
 
 /// The fields that Consul's own CRDs keep too, without the time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,7 +23,13 @@ pub struct Condition {
     pub message: String,
 }
 
-pub enum Verdict {
+pub struct Verdict {
+    pub standing: Standing,
+    /// Of intentions, for a replica that starts after they have lost it.
+    destination: Option<ServiceName>,
+}
+
+pub enum Standing {
     Refused(Refusal),
     /// Valid, but its service stays on its last good chain.
     HeldBack {
@@ -44,37 +52,43 @@ impl Verdict {
         };
         let applied =
             |holds, reason, what: &str| condition("Applied", holds, reason, &format!("generation {generation} {what}"));
-        match self {
-            Self::Refused(Refusal { reason, message }) => {
+        let mut conditions = match &self.standing {
+            Standing::Refused(Refusal { reason, message }) => {
                 vec![condition("Synced", false, reason, message), applied(false, reason, "is not in force")]
             }
-            Self::HeldBack { notes, why } => vec![
+            Standing::HeldBack { notes, why } => vec![
                 condition("Synced", true, "", notes),
                 applied(false, "HeldBack", &format!("waits, and the last good chain stays in force: {why}")),
             ],
-            Self::InForce { notes } if is_everywhere => {
+            Standing::InForce { notes } if is_everywhere => {
                 vec![
                     condition("Synced", true, "", notes),
                     applied(true, "InForce", "is in force in every proxy that uses it"),
                 ]
             }
-            Self::InForce { notes } => {
+            Standing::InForce { notes } => {
                 vec![condition("Synced", true, "", notes), applied(false, "Pending", "has not reached every proxy yet")]
             }
-        }
+        };
+        conditions.extend(self.destination.iter().map(|it| condition(GOVERNS, true, "Destination", &it.to_string())));
+        conditions
     }
 }
 
 impl State {
     /// `blamed` are the errors of all chains. `None` if the object is gone.
     pub fn verdict(&self, key: &Key, blamed: &[&Diagnostic]) -> Option<Verdict> {
+        Some(Verdict { standing: self.standing(key, blamed)?, destination: self.entries.destination(key).cloned() })
+    }
+
+    fn standing(&self, key: &Key, blamed: &[&Diagnostic]) -> Option<Standing> {
         let object = self.entries.objects.get(key)?;
         let entry = match (&object.entry, &object.unreadable) {
             (Ok(entry), None) => entry,
-            (Err(refusal), _) | (_, Some(refusal)) => return Some(Verdict::Refused(refusal.clone())),
+            (Err(refusal), _) | (_, Some(refusal)) => return Some(Standing::Refused(refusal.clone())),
         };
         if let Some(refusal) = self.entries.rival(key, entry) {
-            return Some(Verdict::Refused(refusal));
+            return Some(Standing::Refused(refusal));
         }
         let (survey, is_intentions) = (&self.chains.survey, key.0 == Kind::ServiceIntentions);
         let (title, own) = (entry.title(), survey.diagnostics(key.0, &entry.name));
@@ -84,14 +98,14 @@ impl State {
         let chain = self.chains.in_force(&entry.name).filter(|_| is_intentions);
         errors.extend(chain.and_then(|(_, chain)| survey.unenforceable(&entry.name, chain.protocol)));
         if !errors.is_empty() {
-            return Some(Verdict::Refused(Refusal { reason: "Invalid", message: sentences(&errors) }));
+            return Some(Standing::Refused(Refusal { reason: "Invalid", message: sentences(&errors) }));
         }
         let mut notes = self.narrowings(entry);
         notes.extend(warnings.iter().filter(|warning| !warning.is_moot_in_pods()).map(sentence));
         let notes = notes.join("; ");
         Some(match self.chains.errors_of(&entry.name) {
-            [first, ..] if !is_intentions => Verdict::HeldBack { notes, why: first.to_string() },
-            _ => Verdict::InForce { notes },
+            [first, ..] if !is_intentions => Standing::HeldBack { notes, why: first.to_string() },
+            _ => Standing::InForce { notes },
         })
     }
 

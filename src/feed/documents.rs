@@ -33,7 +33,7 @@ pub enum Topic {
 #[serde(rename_all = "snake_case")]
 pub enum Document {
     Own(Own),
-    /// Where the cluster's addresses lie. Any other is outside the mesh.
+    /// Where the cluster's addresses are known to lie.
     Ranges(Vec<IpNet>),
     Address(Occupant),
     Chain(Chain),

@@ -37,6 +37,12 @@ pub enum Way {
 impl Capture {
     /// `None` if the controller has yet to say.
     pub fn way(&self, to: SocketAddr) -> Option<&Way> {
+        // A cluster can grow into any private range, and nothing announces that beforehand.
+        self.way_without_asking(to).filter(|_| self.known.contains_key(&to.ip()) || !is_private(to.ip()))
+    }
+
+    /// For when no answer comes. `None` within the cluster's ranges, where nothing but an answer will do.
+    pub fn way_without_asking(&self, to: SocketAddr) -> Option<&Way> {
         let way = match self.known.get(&to.ip()) {
             Some(Destination { ports, otherwise }) => {
                 ports.iter().find(|(port, _)| *port == to.port()).map_or(otherwise, |(_, way)| way)
@@ -59,5 +65,15 @@ impl Capture {
 impl Way {
     pub fn role(&self) -> Option<&Role> {
         if let Self::Mesh(role) = self { Some(role) } else { None }
+    }
+}
+
+/// With the shared, benchmarking and reserved blocks, which clusters use when the private ones run out.
+fn is_private(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(v4) => {
+            v4.is_private() || matches!(v4.octets(), [100, 64..=127, ..] | [198, 18 | 19, ..] | [240..=255, ..])
+        }
+        IpAddr::V6(v6) => v6.is_unique_local(),
     }
 }

@@ -18,6 +18,7 @@ PROJECT = Path(__file__).resolve().parents[2]
 IMAGE = os.environ.get("POINTSMAN_IMAGE", "pointsman:test")
 FIXTURE = os.environ.get("FIXTURE_IMAGE", "pointsman-fixture:test")
 PREFIX = "consul.hashicorp.com/"
+AS_CONTROLLER = "--as=system:serviceaccount:pointsman:pointsman"
 ROOT_TEMPLATE = 'go-template={{index .data "tls.crt"|base64decode}}'
 # Long enough for anything on a loaded machine. Only a failing scenario waits it out.
 PATIENCE = 150.0
@@ -222,6 +223,16 @@ class Namespace:
 
 
 CONTROLLER = Namespace("pointsman")
+
+
+def stop_controller() -> None:
+    CONTROLLER.kubectl("scale", "deploy/pointsman", "--replicas=0")
+    eventually("the controller is gone", lambda: not CONTROLLER.get("pods")["items"])
+
+
+def start_controller() -> None:
+    CONTROLLER.kubectl("scale", "deploy/pointsman", "--replicas=2")
+    CONTROLLER.rolled_out("deploy/pointsman")
 
 
 class Load:

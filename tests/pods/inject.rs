@@ -96,7 +96,7 @@ async fn a_pod_that_could_not_work_is_refused() {
         (with("connect-service-upstreams", "prepared_query:db:1"), "expected NAME:PORT"),
         (with("transparent-proxy-exclude-outbound-cidrs", "10.0.0.0/33"), "expected an address or a range"),
         (pod("", "ports: [{containerPort: 20000}]", ""), "on which the sidecar listens"),
-        (pod("", "", "securityContext: {runAsUser: 5995}"), "would escape capture"),
+        (pod("", "", "securityContext: {runAsGroup: 60817}"), "could escape capture"),
         (pod("", "livenessProbe: {httpGet: {port: web}}", ""), "app/livenessProbe: the container has no such port"),
         (pod("", "", "initContainers: [{name: pointsman, command: [/pointsman, check]}]"), "has the sidecar's name"),
         (pod("", "", &format!("initContainers: [{}]", ["{}"; 128].join(","))), "the limit of 128 containers"),

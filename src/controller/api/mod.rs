@@ -1,5 +1,6 @@
 //! All dealings with the API server. Objects are plain JSON here, and only the fields that matter are read.
 
+pub mod freshness;
 pub mod last_good;
 pub mod lease;
 pub mod secrets;

@@ -16,7 +16,7 @@ use serde_json::json;
 use super::{api, now, promptly};
 use crate::controller::entries::Key;
 use crate::controller::state::State;
-use crate::controller::verdict::{Condition, Verdict};
+use crate::controller::verdict::{Condition, Standing, Verdict};
 use crate::controller::{Controller, Name, OWN_NAME, crds};
 
 /// Where a replica tells the leader how far its own proxies are.
@@ -61,7 +61,8 @@ pub async fn keep(controller: Arc<Controller>) {
         }
         let applied = applied_everywhere(&controller, &versions).await;
         let due = versions.into_iter().zip(verdicts).zip(applied).filter_map(|((version, verdict), is_applied)| {
-            let can_wait = matches!(verdict, Verdict::InForce { .. }) && asked_since[&version].elapsed() < PATIENCE;
+            let can_wait =
+                matches!(verdict.standing, Standing::InForce { .. }) && asked_since[&version].elapsed() < PATIENCE;
             let conditions = verdict.conditions(version.generation, is_applied);
             (is_applied || !can_wait).then_some((version, conditions))
         });

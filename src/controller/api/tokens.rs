@@ -26,6 +26,11 @@ impl Proved {
     pub fn is_in(&self, cluster: &Cluster) -> bool {
         cluster.pods.get(&self.name).is_some_and(|pod| pod.uid == self.uid)
     }
+
+    /// Until then its sidecar gets no table and takes no connection, which callers would have sent in plain text.
+    fn has_address_in(&self, cluster: &Cluster) -> bool {
+        self.is_in(cluster) && !cluster.pods[&self.name].addresses.is_empty()
+    }
 }
 
 pub async fn review(controller: &Controller, token: &str) -> Result<Proved> {
@@ -45,10 +50,10 @@ pub async fn review(controller: &Controller, token: &str) -> Result<Proved> {
     let (name, uid) = claim("pod-name").zip(claim("pod-uid")).context("the token is not bound to a pod")?;
     let pod = Proved { name: Name::new(namespace, name), uid: uid.into() };
     for _ in 0..20 {
-        if pod.is_in(&controller.state().cluster) {
+        if pod.has_address_in(&controller.state().cluster) {
             return Ok(pod);
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
-    bail!("the controller has not seen the pod yet")
+    bail!("the controller has not seen the pod with its address yet")
 }

@@ -67,7 +67,6 @@ impl Watched {
                 config.labels("endpointslice.kubernetes.io/managed-by!=endpointslice-controller.k8s.io")
             }
             Self::LastGood => config.labels(last_good::LABEL),
-            Self::Resource(ResourceKind::Secret) => config.fields("type=kubernetes.io/tls"),
             Self::GatewayDeployment => config.labels(gateways::MANAGED),
             _ => config,
         }
@@ -89,6 +88,7 @@ pub async fn start(controller: &Arc<Controller>) {
         tokio::spawn(follow(controller.clone(), watched, changed.clone(), listed));
         drop(is_listed.await);
     }
+    gateways::secrets::start(controller).await;
     controller.state().publish(Instant::now() + Duration::from_secs(60));
     tokio::spawn(publish(controller.clone(), changed));
 }
@@ -106,13 +106,17 @@ async fn follow(controller: Arc<Controller>, watched: Watched, changed: Arc<Noti
     let name =
         |object: &kube::api::DynamicObject| Name::new(&object.namespace().unwrap_or_default(), &object.name_any());
     while let Some(event) = events.next().await {
+        let is_change = matches!(event, Ok(Event::Apply(_)));
         match event {
             Ok(Event::Init) => unconfirmed.clone_from(&known),
             Ok(Event::Apply(Tolerant(object)) | Event::InitApply(Tolerant(object))) => {
                 let name = name(&object);
                 unconfirmed.remove(&name);
                 known.insert(name.clone());
-                controller.state().observe(watched, name, Some(&object));
+                controller.state().observe(watched, name.clone(), Some(&object));
+                if is_change {
+                    controller.freshness.notice(watched, &name, &object);
+                }
             }
             Ok(Event::Delete(Tolerant(object))) => {
                 known.remove(&name(&object));
@@ -142,7 +146,7 @@ async fn follow(controller: Arc<Controller>, watched: Watched, changed: Arc<Noti
 
 async fn publish(controller: Arc<Controller>, changed: Arc<Notify>) {
     loop {
-        let due = controller.state().entries.next_commit();
+        let due = controller.state().next_due();
         match due {
             Some(due) => drop(tokio::time::timeout_at(due.into(), changed.notified()).await),
             None => changed.notified().await,

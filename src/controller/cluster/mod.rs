@@ -8,6 +8,7 @@ mod ranges;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use foldhash::HashMap;
 use ipnet::IpNet;
@@ -138,6 +139,7 @@ impl Cluster {
         for address in old.iter().filter(|address| !new.contains(address)) {
             if self.holders.get(address) == Some(&holder) {
                 self.holders.remove(address);
+                self.ranges.vacate(*address, Instant::now());
             }
         }
         let is_leaving = |holder: &Holder| matches!(holder, Holder::Pod(pod) if self.pods.get(pod).is_some_and(|pod| pod.is_leaving));
@@ -145,7 +147,7 @@ impl Cluster {
             if !self.holders.contains_key(address) || !old.contains(address) && !is_leaving(&holder) {
                 self.holders.insert(*address, holder.clone());
             }
-            if self.ranges.notice(*address) {
+            if self.ranges.notice(*address, &holder) {
                 self.changed.insert(Fact::Ranges);
             }
         }

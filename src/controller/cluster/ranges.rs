@@ -1,9 +1,16 @@
 //! Where the cluster's addresses lie.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use ipnet::IpNet;
+
+use super::Holder;
+
+/// An address leads to its last holder for a while: nodes drop a Service late, and a pod deleted by force runs on.
+const AFTERLIFE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Ranges {
@@ -13,6 +20,9 @@ pub struct Ranges {
     declared: Vec<IpNet>,
     /// Around the addresses that were seen elsewhere, since many network plugins declare nothing.
     inferred: BTreeSet<IpNet>,
+    /// Until when each undeclared address that was given up stays the cluster's, and the same in order of time.
+    vacated: HashMap<IpAddr, Instant>,
+    lapsing: VecDeque<(Instant, IpAddr)>,
 }
 
 impl Ranges {
@@ -27,18 +37,70 @@ impl Ranges {
     }
 
     /// Returns whether that changes anything.
-    pub fn notice(&mut self, address: IpAddr) -> bool {
-        let around = IpNet::new_assert(address, if address.is_ipv4() { 16 } else { 48 }).trunc();
+    pub fn notice(&mut self, address: IpAddr, holder: &Holder) -> bool {
+        let prefix = match (address, holder) {
+            // An API server that declares no range for Services allows none that is larger.
+            (IpAddr::V4(_), Holder::Service(_)) => 12,
+            (IpAddr::V4(_), Holder::Pod(_)) => 16,
+            (IpAddr::V6(_), _) => 48,
+        };
+        let around = IpNet::new_assert(address, prefix).trunc();
         !self.is_declared(address) && self.inferred.insert(around)
     }
 
-    /// An inferred range may hold other machines as well, and a declared one does not.
-    pub fn is_declared(&self, address: IpAddr) -> bool {
+    pub fn vacate(&mut self, address: IpAddr, now: Instant) {
+        if !self.is_declared(address) {
+            self.vacated.insert(address, now + AFTERLIFE);
+            self.lapsing.push_back((now + AFTERLIFE, address));
+        }
+    }
+
+    pub fn next_lapse(&self) -> Option<Instant> {
+        self.lapsing.front().map(|(at, _)| *at)
+    }
+
+    /// Returns the addresses that other machines may have from now on.
+    pub fn lapse(&mut self, now: Instant) -> Vec<IpAddr> {
+        let due = self.lapsing.partition_point(|(at, _)| *at <= now);
+        let is_last = |(at, address): &(Instant, IpAddr)| {
+            self.vacated.get(address) == Some(at) && self.vacated.remove(address).is_some()
+        };
+        self.lapsing.drain(..due).filter(is_last).map(|(_, address)| address).collect()
+    }
+
+    /// Whether no machine outside the cluster can have the address. In an inferred range one can.
+    pub fn is_reserved(&self, address: IpAddr) -> bool {
+        self.is_declared(address) || self.vacated.contains_key(&address)
+    }
+
+    fn is_declared(&self, address: IpAddr) -> bool {
         let after = self.declared.partition_point(|range| range.network() <= address);
         self.declared[..after].last().is_some_and(|range| range.contains(&address))
     }
 
     pub fn all(&self) -> Vec<IpNet> {
         IpNet::aggregate(&self.declared.iter().chain(&self.inferred).copied().collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_service_shows_the_largest_range_that_services_can_have() {
+        let mut ranges = Ranges::default();
+        ranges.notice([10, 96, 0, 1].into(), &Holder::Service("kubernetes".into()));
+        assert_eq!(ranges.all(), ["10.96.0.0/12".parse().unwrap()]);
+    }
+
+    #[test]
+    fn an_address_stays_reserved_for_a_while_after_its_last_holder() {
+        let (mut ranges, address, start) = (Ranges::default(), IpAddr::from([10, 0, 0, 1]), Instant::now());
+        ranges.vacate(address, start);
+        ranges.vacate(address, start + AFTERLIFE / 2);
+        assert!(ranges.lapse(start + AFTERLIFE).is_empty() && ranges.is_reserved(address));
+        assert_eq!(ranges.lapse(start + AFTERLIFE * 2), [address]);
+        assert!(!ranges.is_reserved(address) && ranges.next_lapse().is_none());
     }
 }

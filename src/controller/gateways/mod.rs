@@ -1,20 +1,22 @@
 //! Gateway API in the controller.
 //!
-//! This file keeps the objects. `render` makes the feed's documents of them. On the leader, `reconcile` runs each
-//! Gateway's `workload` and writes the `status` of all that is ours.
+//! This file keeps the objects, and `secrets` fetches their certificates. `render` makes the feed's documents of them.
+//! On the leader, `reconcile` runs each Gateway's `workload` and writes the `status` of all that is ours.
 
 pub mod reconcile;
 mod render;
+pub mod secrets;
 mod status;
 mod workload;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject};
 use serde_json::{Value, json};
+use tokio::sync::Notify;
 
 use workload::Running;
 pub use workload::{GatewayTemplate, MANAGED, deployments};
@@ -29,9 +31,9 @@ use crate::model::{Declared, Diagnostic, Origin, Severity};
 use crate::read::{Format, read};
 
 /// Those that only Gateway API needs. What others refer to comes first.
-pub const KINDS: [ResourceKind; 6] = {
+pub const KINDS: [ResourceKind; 5] = {
     use ResourceKind::*;
-    [Secret, ReferenceGrant, HttpRoute, GrpcRoute, GatewayClass, Gateway]
+    [ReferenceGrant, HttpRoute, GrpcRoute, GatewayClass, Gateway]
 };
 
 #[derive(Default)]
@@ -46,6 +48,10 @@ pub struct Gateways {
     services: HashMap<Name, Running>,
     /// Whether something has changed since the last review.
     review_due: bool,
+    /// The Secrets that the API server has been asked for, whatever it said.
+    tried_secrets: BTreeSet<Name>,
+    /// Raised when a Gateway names another.
+    secret_named: Arc<Notify>,
 }
 
 struct Object {
@@ -90,9 +96,14 @@ impl Gateways {
 
     pub fn commit(&mut self, changed: &mut Facts) {
         self.review_due = true;
-        if !std::mem::take(&mut self.is_stale) {
+        if !self.is_stale {
             return;
         }
+        // A listener that moves to another Secret must not be without a certificate in between.
+        if !self.named_secrets().is_subset(&self.tried_secrets) {
+            return self.secret_named.notify_one();
+        }
+        self.is_stale = false;
         let counts = |object: &&Object| object.resource.kind() != ResourceKind::Gateway || self.is_ours(object);
         let resources: Vec<_> = self.objects.values().filter(counts).map(|object| object.resource.clone()).collect();
         self.survey.update(&resources);

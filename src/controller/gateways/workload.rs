@@ -26,7 +26,7 @@ const DRAIN_DEADLINE_SECONDS: u32 = 40;
 /// What all gateways have in common.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct GatewayTemplate {
-    /// Whether to serve Gateway API, which takes the right to read TLS Secrets and to run Deployments
+    /// Whether to serve Gateway API, which takes the right to get Secrets by name and to run Deployments
     #[arg(long, value_name = "BOOL", env = "POINTSMAN_GATEWAY_API", default_value = "true")]
     #[arg(action = clap::ArgAction::Set)]
     pub gateway_api: bool,

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{Injector, SIDECAR, field};
 use crate::capture::annotations::Annotations;
 use crate::capture::hooks::Hooks;
-use crate::capture::{Exemptions, METRICS_PORT, SIDECAR_USER};
+use crate::capture::{Exemptions, METRICS_PORT, SIDECAR_GROUP, SIDECAR_USER};
 use crate::controller::host_name;
 use crate::feed::AUDIENCE;
 
@@ -42,7 +42,7 @@ impl Injector<'_> {
             "env": env,
             "ports": [{"name": "mesh-metrics", "containerPort": METRICS_PORT}],
             "resources": self.template.sidecar_resources,
-            "securityContext": security(SIDECAR_USER, &[]),
+            "securityContext": security(SIDECAR_USER, SIDECAR_GROUP, &[]),
             "volumeMounts": [{"name": TOKEN_VOLUME, "mountPath": TOKEN_FOLDER, "readOnly": true}],
             "startupProbe": {"httpGet": ready, "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 600},
             "readinessProbe": {"httpGet": ready, "periodSeconds": 5, "timeoutSeconds": 3},
@@ -58,7 +58,8 @@ impl Injector<'_> {
     ) -> Result<Value> {
         let mut sidecar = self.proxy("sidecar");
         // SIGTERM comes only once the application has exited, so there is nothing left to wait for by then.
-        let mut args = vec![format!("--lifecycle-port={port}"), "--drain-lead=0s".into(), "--drain-deadline=2s".into()];
+        let mut args = Vec::from(["--drain-lead=0s", "--drain-outbound=0s", "--drain-deadline=2s"].map(String::from));
+        args.push(format!("--lifecycle-port={port}"));
         args.extend(captures.then(|| "--captured".into()));
         args.extend(
             annotations.number::<NonZeroU16>("consul-envoy-proxy-concurrency").map(|n| format!("--workers={n}")),
@@ -101,7 +102,7 @@ impl Injector<'_> {
             "command": [PROGRAM, "capture"],
             "args": args.concat(),
             "resources": sidecar["resources"],
-            "securityContext": security(0, &["NET_ADMIN"]),
+            "securityContext": security(0, 0, &["NET_ADMIN"]),
         })
     }
 }
@@ -115,10 +116,10 @@ fn variable(name: &str, value: impl Display) -> Value {
     json!({"name": name, "value": value.to_string()})
 }
 
-fn security(user: u32, capabilities: &[&str]) -> Value {
+fn security(user: u32, group: u32, capabilities: &[&str]) -> Value {
     json!({
         "runAsUser": user,
-        "runAsGroup": user,
+        "runAsGroup": group,
         "runAsNonRoot": user != 0,
         "readOnlyRootFilesystem": true,
         "allowPrivilegeEscalation": false,

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 pub use containers::token_volume;
 
 use crate::capture::annotations::{Annotations, PREFIX};
-use crate::capture::{self, SIDECAR_USER};
+use crate::capture::{self, SIDECAR_GROUP};
 use crate::model::{Labels, Upstream};
 
 pub const SIDECAR: &str = "pointsman";
@@ -126,11 +126,12 @@ fn check(spec: &Value, captures: bool, upstreams: &[Upstream], lifecycle_port: u
         "the pod has more than the limit of {MAX_CONTAINERS} containers"
     );
     for container in containers {
-        let (name, own_user) = (text(&container["name"]), container["securityContext"]["runAsUser"].as_u64());
+        let (name, own_group) = (text(&container["name"]), container["securityContext"]["runAsGroup"].as_u64());
         ensure!(name != SIDECAR, "the container {name} has the sidecar's name: rename it");
+        // Its user may come from its image, which cannot be seen here.
         let escapes =
-            captures && own_user.or(spec["securityContext"]["runAsUser"].as_u64()) == Some(SIDECAR_USER.into());
-        ensure!(!escapes, "the container {name} runs as the sidecar's user {SIDECAR_USER}, and would escape capture");
+            captures && own_group.or(spec["securityContext"]["runAsGroup"].as_u64()) == Some(SIDECAR_GROUP.into());
+        ensure!(!escapes, "the container {name} runs in the sidecar's group {SIDECAR_GROUP}, and could escape capture");
         let ports = items(&container["ports"]).iter().filter(|port| port["protocol"] != "UDP");
         for port in ports.filter_map(|port| port["containerPort"].as_u64()) {
             ensure!(!taken.contains(&port), "the container {name} has the port {port}, on which the sidecar listens");

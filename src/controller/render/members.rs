@@ -47,7 +47,7 @@ impl World<'_> {
             slice.addresses.iter().map(move |address| (*address, targets.clone()))
         });
         let is_outside =
-            |address| !self.cluster.holders.contains_key(&address) && !self.cluster.ranges.is_declared(address);
+            |address| !self.cluster.holders.contains_key(&address) && !self.cluster.ranges.is_reserved(address);
         let member = |(address, targets): (IpAddr, _)| {
             let (id, namespace, name) = (address.to_string(), name.namespace.to_string(), name.name.to_string());
             let service = Registration { address: id.clone(), id, namespace, name, ..Registration::default() };

@@ -68,12 +68,25 @@ impl World<'_> {
         chain
     }
 
+    /// Whether the address counts as outside the mesh only for want of a pod or a Service, which may be on its way here.
+    pub fn is_outside_for_now(&self, address: IpAddr) -> bool {
+        let is_vacant = match self.cluster.holders.get(&address) {
+            Some(Holder::Service(name)) => {
+                let selects = self.cluster.services.get(name).is_some_and(|service| !service.selector.is_empty());
+                selects && self.cluster.mesh_name(name).is_some() && self.cluster.pods_of(name).next().is_none()
+            }
+            Some(Holder::Pod(_)) => false,
+            None => true,
+        };
+        is_vacant && matches!(self.occupant(address, &mut Vec::new()), Occupant::Outside | Occupant::Routed(_))
+    }
+
     fn occupant(&self, address: IpAddr, facts: &mut Vec<Fact>) -> Occupant {
         facts.extend([Fact::Address(address), Fact::Ranges]);
         match self.cluster.holders.get(&address) {
             Some(Holder::Service(service)) => self.meshed_service(service, facts).unwrap_or(Occupant::Outside),
             Some(Holder::Pod(pod)) => self.meshed_pod(pod, facts).unwrap_or(Occupant::Outside),
-            None if self.cluster.ranges.is_declared(address) => Occupant::Unknown,
+            None if self.cluster.ranges.is_reserved(address) => Occupant::Unknown,
             None => Occupant::Outside,
         }
     }

@@ -5,6 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::{Instant, timeout_at};
+
 use crate::address::Address;
 use crate::message::{Fault, Reason};
 use crate::proxy::listen::Arrival;
@@ -15,6 +17,8 @@ use crate::wire::Socket;
 
 /// How long a connection waits to learn what is at an address of the cluster.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// For one outside its known ranges, which must stay within reach while the controller is away.
+const PATIENCE_OUTSIDE: Duration = Duration::from_secs(2);
 
 enum Next {
     /// As if it had come to a listener at the address that it was meant for.
@@ -54,22 +58,24 @@ fn way_in(worker: &Worker, meant: SocketAddr) -> Result<Next, Fault> {
 }
 
 async fn way_out(worker: &Worker, meant: SocketAddr) -> Result<Next, Fault> {
-    let live = &worker.proxy.live;
-    let answered = async {
-        let mut tables = live.table.subscribe();
-        loop {
-            match worker.table()?.capture.way(meant) {
-                Some(Way::Mesh(_)) => return Ok(Next::Serve),
-                Some(Way::Outside) => return Ok(Next::Relay(meant)),
-                Some(Way::Refused(why)) => return Err(Reason::NoRoute.because(why)),
-                None => live.dialled.ask(meant.ip()),
-            }
-            drop(tables.changed().await);
+    let (live, began) = (&worker.proxy.live, Instant::now());
+    let mut tables = live.table.subscribe();
+    loop {
+        let table = worker.table()?;
+        let presumed = table.capture.way_without_asking(meant);
+        match table.capture.way(meant).or_else(|| presumed.filter(|_| live.dialled.was_given_up(meant.ip()))) {
+            Some(Way::Mesh(_)) => return Ok(Next::Serve),
+            Some(Way::Outside) => return Ok(Next::Relay(meant)),
+            Some(Way::Refused(why)) => return Err(Reason::NoRoute.because(why)),
+            None => live.dialled.ask(meant.ip()),
         }
-    };
-    let unknown =
-        |_| Reason::NoRoute.because("the address is the cluster's, and the controller has named nothing there");
-    tokio::time::timeout(PATIENCE, answered).await.map_err(unknown)?
+        let patience = if presumed.is_some() { PATIENCE_OUTSIDE } else { PATIENCE };
+        if timeout_at(began + patience, tables.changed()).await.is_err() {
+            let why = "the address may be the cluster's, and the controller has named nothing there";
+            presumed.ok_or_else(|| Reason::NoRoute.because(why))?;
+            live.dialled.give_up_on(meant.ip());
+        }
+    }
 }
 
 /// Completes when a new table no longer lets this plain text through.
@@ -77,7 +83,7 @@ async fn forbidden(worker: &Worker, meant: SocketAddr, inbound: bool) {
     let mut tables = worker.proxy.live.table.subscribe();
     let is_allowed = |table: Arc<Table>| match inbound {
         true => table.capture.permissive.contains(&meant.port()),
-        false => !matches!(table.capture.way(meant), Some(Way::Refused(_))),
+        false => !matches!(table.capture.way_without_asking(meant), Some(Way::Refused(_))),
     };
     while worker.table().is_ok_and(is_allowed) {
         drop(tables.changed().await);

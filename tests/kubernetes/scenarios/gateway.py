@@ -10,22 +10,25 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from threading import Lock
 from typing import Any
 
 from kit import (
+    AS_CONTROLLER,
     PATIENCE,
     Json,
     Namespace,
     assert_share,
+    deployment,
     entry,
     eventually,
     holds,
     http,
     manifest,
     pod,
+    refusal,
     run,
     same,
     scenario,
@@ -169,6 +172,13 @@ def gateway_carries_the_canary_and_restarts_without_loss(space: Namespace) -> st
         trust = ["--cacert", roots.name, "--resolve", f"my-app:{port}:127.0.0.1"]
         eventually("the new certificate is shown", lambda: curl(f"https://my-app:{port}/", 1, *trust))
 
+        # A Secret that no Gateway has named before.
+        other, other_root = certificate("my-app")
+        space.apply({**other, "metadata": {"name": "next"}})
+        space.apply(gateway("edge", WEB, https | {"tls": {"certificateRefs": [{"name": "next"}]}}))
+        Path(roots.name).write_text(other_root)
+        eventually("the other Secret is used", lambda: curl(f"https://my-app:{port}/", 1, *trust))
+
     before = gateway_pods(space)
     # POSTs, which no client sends again by itself.
     with space.load("inventory", "http://edge/catalog", "--post", "--callers=8", pause_ms=10) as load:
@@ -282,6 +292,56 @@ def gateway_controller_leaves_alone_what_is_not_its_own(space: Namespace) -> Non
     version = space.get("gateway/taken")["metadata"]["resourceVersion"]
     time.sleep(6)
     same(space.get("gateway/taken")["metadata"]["resourceVersion"], version)
+
+
+@scenario
+def gateway_rights_reach_no_further_than_gateways(space: Namespace) -> None:
+    with_crds()
+    odd = {"name": "tls", "port": 443, "protocol": "HTTPS", "tls": {"certificateRefs": [{"name": "../x?y z"}]}}
+    space.apply(gateway("edge", WEB, odd), service("theirs"), deployment("theirs", template("theirs"), 0))
+    space.rolled_out(eventually("it runs", lambda: space.kubectl("get", "deploy/edge", "-o", "name").strip()))
+
+    def tries(*command: str, stdin: str = "") -> str:
+        return space.kubectl(*command, AS_CONTROLLER, "--dry-run=server", stdin=stdin)
+
+    def patch(what: str, **spec: Any) -> str:
+        return tries("patch", what, "-p", json.dumps({"spec": spec}))
+
+    def patch_pod(**spec: Any) -> str:
+        return patch("deploy/edge", template={"spec": spec})
+
+    def patch_container(**fields: Any) -> str:
+        return patch_pod(containers=[{"name": "gateway", **fields}])
+
+    holds(refusal(lambda: space.kubectl("get", "secrets", AS_CONTROLLER)), "cannot list")
+    secret = {"name": "db", "key": "password"}
+    stranger = json.dumps(deployment("new", template("new"), 0))
+    forbidden = [
+        partial(tries, "create", "-f", "-", stdin=stranger),
+        partial(tries, "delete", "deploy/theirs"),
+        partial(tries, "delete", "service/theirs"),
+        partial(patch, "deploy/theirs", replicas=1),
+        partial(patch, "service/theirs", selector={"app": "other"}),
+        partial(patch, "service/edge", selector={"app.kubernetes.io/managed-by": None}),
+        partial(patch, "service/edge", externalIPs=["192.0.2.1"]),
+        partial(patch_pod, serviceAccountName="admin"),
+        partial(patch_pod, automountServiceAccountToken=True),
+        partial(patch_pod, hostPID=True),
+        partial(patch_pod, volumes=[{"name": "db", "secret": {"secretName": "db"}}]),
+        partial(patch_container, image="other:1"),
+        partial(patch_container, securityContext={"capabilities": {"add": ["NET_ADMIN"]}}),
+        partial(patch_container, env=[{"name": "DB", "valueFrom": {"secretKeyRef": secret}}]),
+        partial(patch_container, envFrom=[{"secretRef": {"name": "db"}}]),
+    ]
+    for write in forbidden:
+        said = refusal(write)
+        assert "ValidatingAdmissionPolicy" in said and " may " in said, said
+
+    # What its owner has added does not lock the controller out.
+    own = {"name": "gateway", "env": [{"name": "DB", "valueFrom": {"secretKeyRef": {**secret, "optional": True}}}]}
+    added = {"nodeSelector": {"kubernetes.io/os": "linux"}, "containers": [own]}
+    space.kubectl("patch", "deploy/edge", "-p", json.dumps({"spec": {"template": {"spec": added}}}))
+    holds(patch_container(args=["--workers=1"]), "patched")
 
 
 @scenario

@@ -25,6 +25,8 @@ from kit import (
     scenario_alone,
     service,
     split,
+    start_controller,
+    stop_controller,
     subsets,
     template,
     unmeshed,
@@ -44,16 +46,6 @@ def nested(depth: int) -> Json:
 
 def issued(space: Namespace, name: str) -> int:
     return space.kubectl("logs", name, "-c", "pointsman").count("certificate of")
-
-
-def stop_controller() -> None:
-    CONTROLLER.kubectl("scale", "deploy/pointsman", "--replicas=0")
-    eventually("the controller is gone", lambda: not CONTROLLER.get("pods")["items"])
-
-
-def start_controller() -> None:
-    CONTROLLER.kubectl("scale", "deploy/pointsman", "--replicas=2")
-    CONTROLLER.rolled_out("deploy/pointsman")
 
 
 @scenario_alone
@@ -85,6 +77,32 @@ def traffic_goes_on_without_the_controller(space: Namespace) -> None:
     space.condition("servicedefaults/deep", "Synced", "False")
     space.start(pod("late"))
     same(space.tally("late", "http://broken:8080/", 50), {"200 v2 good": 50})
+
+
+@scenario_alone
+def intentions_that_lose_their_destination_meanwhile_keep_denying(space: Namespace) -> None:
+    def guard(name: str, /, **destination: str) -> Json:
+        return entry("ServiceIntentions", name, destination=destination, sources=[{"name": "*", "action": "deny"}])
+
+    closed = ("lost", "moved", "unnamed")
+    services = [it for name in (*closed, "open") for it in (service(name, "app"), http(name))]
+    space.start(pod("old", template("app")), pod("caller"), *services)
+    space.enforce(guard("first", name="lost"), guard("second", name="moved"))
+    same(space.condition("serviceintentions/first", "Governs")["message"], f"{space.name}/lost")
+    try:
+        stop_controller()
+        space.apply(guard("first"), guard("second", name="moved", namespace="elsewhere"), guard("unnamed"))
+    finally:
+        start_controller()
+    for name in ("first", "second", "unnamed"):
+        space.condition(f"serviceintentions/{name}", "Synced", "False")
+    # A new pod has no last good intentions to keep.
+    space.start(pod("new", template("app", "v2")))
+    space.reaches("caller", "http://open:8080/", "200 v2")
+    for name in closed:
+        same({answer[:3] for answer in space.tally("caller", f"http://{name}:8080/", 20)}, {"403"})
+    space.kubectl("delete", "serviceintentions/first")
+    space.reaches("caller", "http://lost:8080/", "200")
 
 
 def stored_chains() -> list[str]:

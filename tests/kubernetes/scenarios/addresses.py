@@ -1,0 +1,100 @@
+"""Nothing leaves in plain text by mistake: not for a new address, and not for the sidecar's user."""
+
+import ipaddress
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kit import (
+    CONTROLLER,
+    Namespace,
+    Skipped,
+    holds,
+    http,
+    pod,
+    run,
+    same,
+    scenario,
+    scenario_alone,
+    service,
+    start_controller,
+    stop_controller,
+    template,
+)
+
+
+def claim(space: Namespace, name: str, address: str) -> None:
+    """A meshed pod, as far as the API server knows, in a range that nothing declares. It is never scheduled."""
+    space.apply(pod(name, schedulerName="none"))
+    status = {"status": {"podIP": address, "podIPs": [{"ip": address}]}}
+    space.kubectl("patch", f"pod/{name}", "--subresource=status", "--type=merge", "-p", json.dumps(status))
+
+
+@contextmanager
+def stalled_watches() -> Iterator[None]:
+    """The controller lists pods and Services when it starts, and then hears of no change."""
+
+    def allow(*verbs: str) -> None:
+        role = CONTROLLER.get("clusterrole/pointsman")
+        role["rules"][0]["verbs"] = verbs
+        # As Helm would, or its next upgrade would find the rules owned by another.
+        as_helm = ["--server-side", "--field-manager=helm", "--force-conflicts"]
+        run("kubectl", "apply", *as_helm, "-f", "-", stdin=json.dumps(role))
+
+    try:
+        stop_controller()
+        allow("list")
+        start_controller()
+        yield
+    finally:
+        allow("list", "watch")
+
+
+@scenario_alone
+def an_address_that_the_controller_has_yet_to_see_gets_no_plain_text(space: Namespace) -> None:
+    """Servers on the nodes' own addresses stand for machines outside, and answer whatever plain text comes."""
+    nodes = [it["metadata"]["name"] for it in space.get("nodes")["items"] if not it["spec"].get("taints")][:2]
+    if len(nodes) < 2:
+        raise Skipped("it needs two nodes")
+    plain = template("plain", "plain", {"connect-inject": "false"})
+    servers = [pod(f"plain-{index}", plain, hostNetwork=True, nodeName=node) for index, node in enumerate(nodes)]
+    space.start(pod("caller"), pod("other"), *servers)
+    machine, taken = (space.address(f"plain-{index}") for index in range(2))
+    if not ipaddress.ip_address(machine).is_private or ":" in machine:
+        raise Skipped("it needs nodes with private IPv4 addresses")
+
+    # Outside all of the cluster's ranges, an address stays within reach of a sidecar that has nobody to ask.
+    try:
+        stop_controller()
+        same(space.tally("other", f"http://{machine}:8080/", 8), {"200 plain": 8})
+    finally:
+        start_controller()
+    space.kubectl("delete", "pod/other")
+
+    # From this pod the controller infers a range, with both machines in it.
+    claim(space, "neighbour", f"{machine.rsplit('.', 1)[0]}.254")
+    space.apply(service("own", "caller"), http("own"))
+    with stalled_watches():
+        space.reaches("caller", "http://own:8080/", "200 v1")
+        claim(space, "unseen", taken)
+        holds(space.call("caller", f"http://{taken}:8080/"), "error")
+    space.reaches("caller", f"http://{machine}:8080/", "200 plain")
+    holds(space.call("caller", f"http://{taken}:8080/"), "error")
+
+    # A pod that is deleted by force may run on.
+    space.kubectl("delete", "pod/unseen", "pod/neighbour", "--force")
+    holds(space.call("caller", f"http://{taken}:8080/"), "error")
+    stop_controller()
+    start_controller()
+
+
+@scenario
+def a_process_with_the_sidecars_user_is_captured(space: Namespace) -> None:
+    """Injection cannot see a user that comes from the image, or that an entrypoint changes to."""
+    idle = {"image": "busybox:1", "args": ["sh", "-c", "trap exit TERM; sleep 600 & wait"], "readinessProbe": None}
+    space.start(pod("box", template("box", "v1", None, **idle)), pod("app"), service("app"))
+    space.enforce(http("app"))
+    space.kubectl("exec", "box", "-c", "app", "--", "sh", "-c", "echo app:x:5995:5995::/:/bin/sh >> /etc/passwd")
+    for user in ("app", "app:root"):
+        fetch = ["start-stop-daemon", "-S", "-c", user, "-x", "wget", "--", "-qO-", "http://app:8080/caller"]
+        holds(space.kubectl("exec", "box", "-c", "app", "--", *fetch), "/svc/sa.default")
