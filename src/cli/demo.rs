@@ -20,7 +20,7 @@ pub struct Command {
 
 impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = crate::cli::process::runtime()?;
         let show = if self.rollout { Show::Rollouts } else { Show::Live };
         runtime.block_on(demo::run(self.requests.map_or(show, |count| Show::Requests(count.get())), Narrator::new))?;
         Ok(ExitCode::SUCCESS)

@@ -8,7 +8,8 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::run::{raise_file_limit, socket_address, start_logging};
+use super::process::{raise_file_limit, start_logging};
+use super::run::socket_address;
 use crate::controller::inject::{Injector, Template, manifests};
 use crate::controller::{self, GatewayTemplate, Name, Settings, crds};
 use crate::identity::{DEFAULT_DATACENTER, DEFAULT_NAMESPACE, is_spiffe_segment};
@@ -117,7 +118,7 @@ impl Controller {
         };
         raise_file_limit();
         let log = start_logging(self.log_level)?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = crate::cli::process::runtime()?;
         let outcome = runtime.block_on(async {
             let mut terminate = signal(SignalKind::terminate())?;
             controller::run(settings, async { terminate.recv().await.unwrap_or_default() }).await

@@ -9,6 +9,7 @@ mod inspect;
 mod kubernetes;
 mod local;
 mod pod;
+mod process;
 mod rollout;
 mod run;
 mod sidecar;

@@ -101,7 +101,7 @@ impl Command {
             Self::Drain { lifecycle_port } => {
                 let url = format!("http://{}/graceful_shutdown", lifecycle(lifecycle_port));
                 let request = http::Request::post(url).body(Default::default())?;
-                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+                let runtime = crate::cli::process::runtime()?;
                 let status = runtime.block_on(async { Client::new(Tls::default())?.open(request).await })?.status();
                 ensure!(status.is_success(), "the sidecar answers {status}");
             }

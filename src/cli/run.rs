@@ -8,17 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::process::{raise_file_limit, start_logging};
 use super::telemetry::{TelemetryFlags, own_name};
-use crate::admin::{Admin, Scope};
+use crate::admin::{Admin, Scope, USUAL_ADMIN_PORT};
 use crate::live::Live;
 use crate::proxy::{EdgeOptions, Options, Proxy};
-use crate::telemetry::LineWriter;
 
-const USUAL_ADMIN_PORT: u16 = 19000;
 const MAX_SIDECAR_WORKERS: usize = 2;
 
 #[derive(clap::Args)]
@@ -87,7 +85,7 @@ impl ProxyFlags {
                 std::process::exit(0);
             });
         }
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = crate::cli::process::runtime()?;
         let outcome = runtime.block_on(self.serve(kind, start_sources));
         log.finish();
         runtime.shutdown_background();
@@ -167,13 +165,6 @@ impl ProxyFlags {
     }
 }
 
-pub fn start_logging(level: tracing::Level) -> io::Result<LineWriter> {
-    let log = LineWriter::start(io::stderr(), Arc::default())?;
-    let writer = log.clone();
-    tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(move || writer.clone()).init();
-    Ok(log)
-}
-
 async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("{flag}: cannot listen on {address}"))
 }
@@ -185,12 +176,4 @@ pub fn socket_address(text: &str) -> io::Result<SocketAddr> {
     }
     let addresses = std::net::ToSocketAddrs::to_socket_addrs(text)?;
     addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| ErrorKind::NotFound.into())
-}
-
-/// Takes all the open files that we are allowed, and returns how many that is.
-pub fn raise_file_limit() -> u32 {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    // If this is refused, the present limit serves.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20) as u32
 }

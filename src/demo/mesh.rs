@@ -17,13 +17,13 @@ use tokio::time::{sleep, timeout};
 
 use super::app::{self, Caller};
 use super::example::{Entries, Example, Instance, reserve};
+use crate::admin::USUAL_ADMIN_PORT;
 use crate::ca::{Authority, Folder, MeshName};
 use crate::client::{Client, Tls};
 use crate::identity::DEFAULT_DATACENTER;
 
 const TRUST_DOMAIN: &str = "demo.consul";
 const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
-const USUAL_ADMIN_PORT: u16 = 19000;
 const START_DEADLINE: Duration = Duration::from_secs(30);
 
 /// Dropping it ends the sidecars and then removes the folder.

@@ -75,6 +75,8 @@ pub struct TakenSplit {
     pub targets: Vec<TriedTarget>,
     /// `None` if the caller, or the callee's intentions, are not known.
     pub intention: Option<Verdict>,
+    /// Intentions apply, and the source tells them to the callee alone.
+    pub only_callee_knows: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

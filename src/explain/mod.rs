@@ -170,6 +170,7 @@ impl Inquiry<'_> {
                 .access(callee)
                 .filter(|_| leg.primary.mesh || matches!(self.entrance, Entrance::Inbound(_)))
                 .and_then(|access| self.intention(access, route, leg)),
+            only_callee_knows: leg.primary.mesh && self.access(callee).is_none(),
             targets,
         }
     }

@@ -79,6 +79,8 @@ async fn a_sidecars_token_is_enough_and_the_default_denies() {
     assert_eq!(web.get("/").await.status, 403);
     let explain = async || run(holding(&web_token, agent.pointsman("explain http://api/ --from web"))).await.success();
     assert!(explain().await.contains("intention: deny"));
+    let asked = mesh.run(&format!("explain http://api/ --admin {}", web.admin.0)).await.success();
+    assert!(asked.contains("intention: not known here"), "{asked}");
     agent.intention("web", "api", "allow").await;
     gets(&web, 200).await;
     assert!(explain().await.contains("web => api"));

@@ -6,14 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 
-use super::output::{self, BAD, DOUBTFUL, FAINT, Format, GOOD, PLAIN, STRONG, Tree, paint};
+use super::explanation::as_tree;
+use super::output::{self, Format};
 use super::{Source, warn_if_unknown};
 use crate::cli::run::socket_address;
 use crate::client::{Client, Tls};
 use crate::compile::{self, Compiler, GatewayPurpose, Options, Purpose};
-use crate::explain::{
-    Explanation, Question, State, TakenBackend, TakenRoute, TakenSplit, TriedTarget, describe, explain,
-};
+use crate::explain::{Explanation, Question, describe, explain};
 use crate::identity::ServiceName;
 use crate::model::{Snapshot, printable};
 use crate::routing::{Action, HealthBoard};
@@ -156,7 +155,7 @@ impl Command {
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+    crate::cli::process::runtime()?.block_on(work)
 }
 
 fn ask_proxy(admin: SocketAddr, question: &Question) -> anyhow::Result<Explanation> {
@@ -172,92 +171,4 @@ fn ask_proxy(admin: SocketAddr, question: &Question) -> anyhow::Result<Explanati
         bail!("{admin} answers: {:.500}", printable(describe::text(answer.body()).trim()));
     }
     serde_json::from_slice(answer.body()).with_context(|| format!("{admin} is no admin listener of Pointsman"))
-}
-
-fn as_tree(explanation: &Explanation) -> Tree {
-    let Explanation { version, request, caller, service, protocol, listener, .. } = explanation;
-    let from = caller.as_ref().map(|caller| format!(" from {caller}")).unwrap_or_default();
-    let title = paint(STRONG, format!("{request}{from} to {service}"));
-    let title = format!("{title} {}", paint(FAINT, format!("({protocol}, config version {version})")));
-    Tree::new(title, listener.iter().map(Tree::note).chain(routes_as_trees(explanation)))
-}
-
-fn routes_as_trees(Explanation { missed, route, refusal, .. }: &Explanation) -> Vec<Tree> {
-    let missed = missed.iter().map(|route| {
-        let line = format!("route {} {}: {}", route.index, paint(DOUBTFUL, "missed"), paint(PLAIN, &route.conditions));
-        Tree::new(line, [Tree::note(&route.why)])
-    });
-    let untaken = || refusal.as_ref().map_or_else(|| Tree::leaf(paint(BAD, "no route matches")), answer_as_tree);
-    missed.chain([route.as_ref().map_or_else(untaken, route_as_tree)]).collect()
-}
-
-fn answer_as_tree(answer: &String) -> Tree {
-    Tree::leaf(format!("the proxy answers {}", paint(STRONG, answer)))
-}
-
-fn backend_as_tree(TakenBackend { name, chance, actions, answer, onward }: &TakenBackend) -> Tree {
-    let notes = actions.iter().map(Tree::note).chain(answer.iter().map(answer_as_tree));
-    let line = format!("{} backend {}", paint(STRONG, format!("{chance}%")), paint(PLAIN, name));
-    let sent = onward.iter().map(|onward| Tree::note(format!("as {}", onward.request)));
-    Tree::new(line, notes.chain(sent).chain(onward.iter().flat_map(routes_as_trees)))
-}
-
-fn route_as_tree(route: &TakenRoute) -> Tree {
-    let rewritten = route.rewritten_path.iter().map(|path| Tree::note(format!("the path becomes {path}")));
-    let splits = route.splits.iter().map(|split| split_as_tree(split, route.pinned));
-    let line = format!("route {} {}: {}", route.index, paint(GOOD, "matched"), paint(STRONG, &route.conditions));
-    let named = route.rule.iter().map(|rule| Tree::note(&rule.name));
-    let answer = route.rule.iter().flat_map(|rule| &rule.answer).map(answer_as_tree);
-    let backends = route.rule.iter().flat_map(|rule| &rule.backends).map(backend_as_tree);
-    let notes = named.chain(route.actions.iter().map(Tree::note)).chain(rewritten);
-    Tree::new(line, notes.chain(splits).chain(answer).chain(backends))
-}
-
-fn split_as_tree(split: &TakenSplit, pinned: bool) -> Tree {
-    let name =
-        |target: &TriedTarget| paint(PLAIN, describe::target(&target.service, &target.subset, &target.datacenter));
-    let mut children: Vec<Tree> = split.actions.iter().map(Tree::note).collect();
-    children.extend(split.targets.iter().take(1).flat_map(details));
-    children.extend(split.targets.iter().skip(1).map(|target| {
-        let state = if target.serving { paint(GOOD, "in use") } else { paint(FAINT, "not in use") };
-        Tree::new(format!("failover to {}: {state}", name(target)), details(target))
-    }));
-    if !split.targets.iter().any(|target| target.serving) {
-        children.push(Tree::leaf(paint(BAD, "no usable instance: a request that comes here fails")));
-    }
-    children.extend(split.intention.as_ref().map(|verdict| {
-        let action = if verdict.allowed { paint(GOOD, "allow") } else { paint(BAD, "deny") };
-        let label = verdict.intention.as_ref().map(|label| paint(PLAIN, format!(" {label}"))).unwrap_or_default();
-        Tree::leaf(format!("intention{label}: {action} {}", paint(FAINT, format!("({})", verdict.why))))
-    }));
-    let moved = if pinned { "the sticky value decides" } else { "shares have moved" };
-    let note = if (split.chance - split.weight).abs() < 0.1 {
-        String::new()
-    } else {
-        format!("  (weight {}%; {moved})", split.weight)
-    };
-    let primary = split.targets.first().map(name).unwrap_or_default();
-    Tree::new(format!("{} {primary}{}", paint(STRONG, format!("{}%", split.chance)), paint(FAINT, note)), children)
-}
-
-fn details(target: &TriedTarget) -> Vec<Tree> {
-    let notes = [
-        (!target.filter.is_empty()).then(|| format!("filter: {}", target.filter)),
-        target.only_passing.then(|| "only passing instances".into()),
-        (target.balancing != "round_robin").then(|| format!("balancing: {}", target.balancing)),
-    ];
-    let instances = target.instances.iter().map(|instance| {
-        let state = match instance.state {
-            State::In => paint(GOOD, "in "),
-            State::LastResort => paint(DOUBTFUL, "last resort"),
-            State::Out => paint(BAD, "out"),
-        };
-        let address = instance.address.as_ref().map(|address| format!(" at {address}")).unwrap_or_default();
-        Tree::leaf(format!(
-            "{state} {}: {}",
-            paint(PLAIN, format!("{}{address}", instance.id)),
-            paint(FAINT, &instance.why)
-        ))
-    });
-    notes.into_iter().flatten().map(Tree::note).chain(instances).collect()
 }

@@ -3,6 +3,7 @@
 mod chain;
 mod check;
 mod explain;
+mod explanation;
 mod instances;
 pub(super) mod output;
 
@@ -70,7 +71,7 @@ impl Source {
     /// `None` if the source is files.
     fn survey(&self, purpose: Option<&Purpose>) -> anyhow::Result<Option<Survey>> {
         let Some(api) = self.consul.api(&self.config)? else { return Ok(None) };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = crate::cli::process::runtime()?;
         Ok(Some(match purpose {
             Some(purpose) => runtime.block_on(Survey::of(&api, purpose))?,
             None => runtime.block_on(Survey::whole(&api))?,

@@ -71,7 +71,7 @@ enum Verb {
 
 impl Command {
     pub fn run(self) -> Result<ExitCode> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = crate::cli::process::runtime()?;
         runtime.block_on(self.verb.run()).or_else(|error| {
             output::report(&error.downcast::<Refused>()?.0)?;
             Ok(ExitCode::FAILURE)

@@ -1,13 +1,11 @@
-//! ServiceDefaults, ProxyDefaults and Mesh, and a proxy's own registration, which overrides the first two.
+//! ServiceDefaults and ProxyDefaults, and a proxy's own registration, which overrides both.
 
 use std::time::Duration;
 
 use super::resolver::{check_failover_policy, check_locality};
 use super::{Lower, NO_EFFECT, Report, count_set, extensions, matching};
 use crate::model::*;
-use crate::model::{CIPHER_SUITES, TlsOffer};
-use crate::routing::TlsPolicy;
-use crate::routing::{EscapedSlashes, Normalization, PathMatch, Protocol, Rate, RateRule, Underscores};
+use crate::routing::{PathMatch, Protocol, Rate, RateRule};
 
 const NUMERIC_KEYS: [&str; 6] = [
     "local_connect_timeout_ms",
@@ -34,11 +32,6 @@ pub struct ProxySettings {
     pub missing_guard: Option<String>,
     pub rate_limits: Vec<RateRule>,
     pub forward_address: bool,
-}
-
-pub struct MeshSettings {
-    pub tls: TlsPolicy,
-    pub normalization: Normalization,
 }
 
 impl ProxySettings {
@@ -264,62 +257,4 @@ fn rate_limits(limit: &InstanceRateLimit, report: &mut Report) -> Vec<RateRule> 
     let overall = RateRule { path: PathMatch::Any, rate: rate(requests_per_second, requests_max_burst) };
     rules.extend((requests_per_second > 0).then_some(overall));
     rules
-}
-
-impl Lower for Mesh {
-    type Output = MeshSettings;
-
-    fn lower(&self, _: &Entry, report: &mut Report) -> MeshSettings {
-        report.unsupported("peering", &self.peering, NO_EFFECT);
-        report.unsupported("validateClusters", &self.validate_clusters, "every chain is validated anyway");
-        report.unsupported("transparentProxy", &self.transparent_proxy, "no traffic is captured");
-        let incoming = report.within("tls.incoming", |report| tls_offer(&self.tls.incoming, report));
-        let outgoing = report.within("tls.outgoing", |report| tls_offer(&self.tls.outgoing, report));
-        let written = &self.http.incoming.request_normalization;
-        let normalization =
-            report.within("http.incoming.requestNormalization", |report| normalization(written, report));
-        MeshSettings { tls: TlsPolicy { incoming, outgoing }, normalization }
-    }
-}
-
-fn tls_offer(tls: &TlsSettings, report: &mut Report) -> TlsOffer {
-    let minors =
-        [("TLS_AUTO", None), ("TLSv1_0", Some(0)), ("TLSv1_1", Some(1)), ("TLSv1_2", Some(2)), ("TLSv1_3", Some(3))];
-    let min = report.choose("tlsMinVersion", &tls.tls_min_version, &minors).flatten();
-    let max = report.choose("tlsMaxVersion", &tls.tls_max_version, &minors).flatten().unwrap_or(3);
-    report.require(min <= Some(max), "tlsMaxVersion", "it is below tlsMinVersion");
-    report.require(tls.cipher_suites.is_empty() || min != Some(3), "cipherSuites", "TLS 1.3 has none to choose");
-    report.unsupported("tlsMinVersion", &matches!(min, Some(0 | 1)), "the lowest version is TLS 1.2");
-    report.require(max >= 2, "tlsMaxVersion", "the lowest version is TLS 1.2");
-    let slower = "the link between two Pointsmans needs TLS 1.3, so they treat each other as any other proxy";
-    report.unsupported("tlsMaxVersion", &(max == 2), slower);
-    report.each("cipherSuites", &tls.cipher_suites, |name, report| {
-        let only = "of TLS 1.2, only the ECDHE suites with AES-GCM or ChaCha20 are offered";
-        report.unsupported("", &!CIPHER_SUITES.contains(&name.as_str()), only);
-    });
-    let is_listed = |suite| tls.cipher_suites.is_empty() || tls.cipher_suites.iter().any(|name| name == suite);
-    let offer = TlsOffer { v1_3: max == 3, v1_2_suites: CIPHER_SUITES.map(|suite| min != Some(3) && is_listed(suite)) };
-    report.require(offer.v1_3 || offer.v1_2() || min == Some(3), "cipherSuites", "none of them is supported");
-    offer
-}
-
-fn normalization(written: &RequestNormalization, report: &mut Report) -> Normalization {
-    let slashes = [
-        ("IMPLEMENTATION_SPECIFIC_DEFAULT", EscapedSlashes::Keep),
-        ("KEEP_UNCHANGED", EscapedSlashes::Keep),
-        ("REJECT_REQUEST", EscapedSlashes::Reject),
-        ("UNESCAPE_AND_REDIRECT", EscapedSlashes::Redirect),
-        ("UNESCAPE_AND_FORWARD", EscapedSlashes::Unescape),
-    ];
-    let underscores =
-        [("ALLOW", Underscores::Allow), ("REJECT_REQUEST", Underscores::Reject), ("DROP_HEADER", Underscores::Drop)];
-    let slashes = report.choose("pathWithEscapedSlashesAction", &written.path_with_escaped_slashes_action, &slashes);
-    let underscores =
-        report.choose("headersWithUnderscoresAction", &written.headers_with_underscores_action, &underscores);
-    Normalization {
-        keep_path: written.insecure_disable_path_normalization,
-        merge_slashes: written.merge_slashes,
-        escaped_slashes: slashes.unwrap_or_default(),
-        underscores: underscores.unwrap_or_default(),
-    }
 }

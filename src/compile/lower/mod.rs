@@ -5,6 +5,7 @@ mod extensions;
 mod http_route;
 mod intentions;
 mod matching;
+mod mesh;
 mod resolver;
 mod route_filters;
 mod router;

@@ -9,7 +9,7 @@ use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
 use x509_parser::prelude::{GeneralName, X509Certificate};
 
 use super::provider;
-use crate::identity::{ServiceName, SpiffeId};
+use crate::identity::SpiffeId;
 use crate::read::pem::{certificates, with_key};
 
 #[derive(Clone, Debug)]
@@ -89,10 +89,6 @@ impl Credentials {
 
     pub fn leaves(&self) -> &[Leaf] {
         &self.leaves
-    }
-
-    pub fn leaf_for(&self, service: &ServiceName) -> Option<&Leaf> {
-        self.leaves.iter().find(|leaf| leaf.id.service == *service)
     }
 
     /// The leaf that a server name in Consul's form asks for, else our first.
