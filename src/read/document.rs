@@ -6,6 +6,7 @@ use super::decode::{File, Reading};
 use super::tree::{Node, Value, same_key};
 use super::{definition, resource};
 use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
+use crate::model::gateway::ResourceKind;
 use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Labels, Snapshot, Spec, likely, or};
 
 const API_VERSION: &str = "consul.hashicorp.com/v1alpha1";
@@ -34,9 +35,10 @@ pub(super) fn read(file: &File, node: &Node, found: &mut Snapshot) {
         Value::Map(_) if definition::is_agent_file(node) => return definition::agent_file(file, node, found),
         _ => Err(unknown_document(node)),
     };
-    found
-        .diagnostics
-        .extend(outcome.err().map(|diagnostic| file.report(node.get("kind").unwrap_or(node), *diagnostic)));
+    if let Err(diagnostic) = outcome {
+        let place = node.get(&diagnostic.field).or(node.get("kind")).unwrap_or(node);
+        found.diagnostics.push(file.report(place, *diagnostic));
+    }
 }
 
 type Outcome = Result<(), Box<Diagnostic>>;
@@ -98,8 +100,15 @@ pub(super) fn kind_twice() -> Diagnostic {
 
 /// Objects of other API groups, such as Deployments, share folders with entries and are skipped.
 fn other_group(group: &str, kind: &str) -> Outcome {
+    let gateway_group = ResourceKind::Gateway.group();
+    let is_gateway_kind = ResourceKind::ALL.iter().any(|known| known.name() == kind && known.group() == gateway_group);
     match group {
-        "gateway.networking.k8s.io" => Err(unsupported_kind(kind)),
+        _ if group == gateway_group => Err(unsupported_kind(kind)),
+        _ if group.starts_with("gateway.") && is_gateway_kind => {
+            let error =
+                Diagnostic::error(Code::InvalidEntry, format!("expected the group {gateway_group}, found {group:?}"));
+            Err(error.at("apiVersion").into())
+        }
         _ => Ok(()),
     }
 }

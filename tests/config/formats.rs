@@ -89,6 +89,15 @@ fn the_way_a_file_was_saved_changes_nothing() {
 }
 
 #[test]
+fn a_slip_in_the_gateway_apis_group_is_not_taken_for_another_products_object() {
+    let object = |group| format!("apiVersion: {group}/v1\nkind: Gateway\nmetadata: {{name: edge}}\nspec: {{}}\n");
+    let folder = Folder::canary();
+    folder.write("edge.yaml", object("networking.istio.io")).assert_finds(&[]);
+    folder.write("edge.yaml", object("gateway.networking.k8s.com"));
+    folder.assert_finds(&["error invalid-entry edge.yaml:1 apiVersion: expected the group gateway.networking.k8s.io"]);
+}
+
+#[test]
 fn documents_lists_and_unrelated_objects_may_share_a_file() {
     let (folder, texts) = without_entries();
     let deployment = "apiVersion: apps/v1\nkind: Deployment\nmetadata: {name: my-app}\nspec: {replicas: !Ref count}\n";
