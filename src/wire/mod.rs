@@ -3,6 +3,7 @@
 pub mod http1;
 pub mod http2;
 pub mod link;
+mod listener;
 mod outbox;
 mod socket;
 pub mod tls;
@@ -10,8 +11,9 @@ mod transport;
 
 use std::task::{Context, Poll};
 
+pub use listener::ListeningSocket;
 pub use outbox::Outbox;
-pub use socket::{DetachedSocket, ListeningSocket, Socket};
+pub use socket::{DetachedSocket, Socket};
 pub use transport::Transport;
 
 use crate::message::{Fault, Head, Part};

@@ -3,28 +3,27 @@
 use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::FileTypeExt;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
+use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendFlags};
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest, ReadBuf};
-use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::net::{TcpSocket, TcpStream, UnixStream};
 
 use crate::address::Address;
 
 pub(super) const READ_BYTES: usize = 128 * 1024;
-const BACKLOG: u32 = 4096;
 
 thread_local! {
     /// Every read lands here first. Small results are copied out and large ones take the buffer with them.
-    static SCRATCH: RefCell<BytesMut> = RefCell::default();
+    static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
 pub struct Socket {
@@ -35,7 +34,7 @@ pub struct Socket {
     send_flags: Cell<SendFlags>,
 }
 
-enum Stream {
+pub(super) enum Stream {
     Tcp(TcpStream),
     Unix(UnixStream),
 }
@@ -76,16 +75,37 @@ impl Socket {
 
     /// Whatever has arrived. Empty at the end of input.
     pub fn poll_chunk(&mut self, cx: &mut Context) -> Poll<io::Result<BytesMut>> {
-        SCRATCH.with_borrow_mut(|scratch| {
-            scratch.reserve(READ_BYTES);
-            let count = ready!(with_stream!(&mut self.stream, stream => pin!(stream.read_buf(scratch)).poll(cx)))?;
-            if count >= READ_BYTES / 4 {
-                return Poll::Ready(Ok(std::mem::take(scratch)));
-            }
-            let chunk = BytesMut::from(&scratch[..]);
-            scratch.clear();
-            Poll::Ready(Ok(chunk))
+        self.poll_receive(cx, |arrived| keep(arrived, 0))
+    }
+
+    /// Lends what has arrived to `consume`.
+    pub fn poll_receive<T>(&self, cx: &mut Context, consume: impl FnOnce(&mut Vec<u8>) -> T) -> Poll<io::Result<T>> {
+        with_stream!(&self.stream, stream => {
+            ready!(stream.poll_read_ready(cx))?;
+            SCRATCH.with_borrow_mut(|scratch| {
+                scratch.clear();
+                scratch.reserve(READ_BYTES);
+                loop {
+                    let received = rustix::net::recv(stream, spare_capacity(scratch), RecvFlags::empty());
+                    // A short read has emptied the socket, so another would be a system call for nothing.
+                    if matches!(received, Ok((1..READ_BYTES, _)) | Err(Errno::AGAIN)) {
+                        drop(stream.try_io(Interest::READABLE, would_block));
+                    }
+                    match received {
+                        Err(Errno::AGAIN) => ready!(stream.poll_read_ready(cx))?,
+                        Err(error) => return Poll::Ready(Err(error.into())),
+                        Ok(_) => return Poll::Ready(Ok(consume(scratch))),
+                    }
+                }
+            })
         })
+    }
+
+    /// Acknowledges what has arrived now, and not with our next write.
+    pub fn acknowledge(&self) {
+        // A Unix socket refuses, and has no need.
+        #[cfg(target_os = "linux")]
+        let _ = self.options().set_tcp_quickack(true);
     }
 
     /// Asks the kernel itself, which may know of a close that the event loop has not heard of yet.
@@ -116,7 +136,7 @@ impl Socket {
         with_stream!(&self.stream, stream => loop {
             match send(stream.as_fd(), self.send_flags.get()) {
                 // The event loop runs on this thread, so no event can have come since.
-                Err(Errno::AGAIN) => drop(stream.try_io(Interest::WRITABLE, || Err::<(), _>(Errno::AGAIN.into()))),
+                Err(Errno::AGAIN) => drop(stream.try_io(Interest::WRITABLE, would_block)),
                 sent => return Poll::Ready(Ok(sent?)),
             }
             ready!(stream.poll_write_ready(cx))?;
@@ -142,11 +162,31 @@ impl From<Stream> for Socket {
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         if self.read_ahead.is_empty() {
-            self.read_ahead = ready!(self.poll_chunk(cx))?;
+            self.read_ahead = ready!(self.poll_receive(cx, |arrived| {
+                let count = arrived.len().min(buffer.remaining());
+                buffer.put_slice(&arrived[..count]);
+                keep(arrived, count)
+            }))?;
+        } else {
+            hand_out(&mut self.read_ahead, buffer);
         }
-        hand_out(&mut self.read_ahead, buffer);
         Poll::Ready(Ok(()))
     }
+}
+
+/// All of the scratch buffer after its first `skipped` bytes.
+fn keep(scratch: &mut Vec<u8>, skipped: usize) -> BytesMut {
+    if scratch.len() < READ_BYTES / 4 {
+        return BytesMut::from(&scratch[skipped..]);
+    }
+    let mut taken = BytesMut::from(Bytes::from(std::mem::take(scratch)));
+    taken.advance(skipped);
+    taken
+}
+
+/// Tells the event loop to wait for the next event.
+fn would_block() -> io::Result<()> {
+    Err(io::ErrorKind::WouldBlock.into())
 }
 
 /// Moves as much as fits, and frees the source once it is empty.
@@ -198,44 +238,7 @@ impl DetachedSocket {
     }
 }
 
-pub enum ListeningSocket {
-    Tcp(TcpListener),
-    Unix(UnixListener),
-}
-
-impl ListeningSocket {
-    pub fn bind(address: &Address) -> io::Result<Self> {
-        let local = match address {
-            Address::Ip(address) => *address,
-            Address::Host(host, port) => (&**host, *port).to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound)?,
-            Address::Unix(path) => {
-                let is_socket = path.metadata().is_ok_and(|file| file.file_type().is_socket());
-                if is_socket && std::os::unix::net::UnixStream::connect(path).is_err() {
-                    std::fs::remove_file(path)?;
-                }
-                return UnixListener::bind(path).map(Self::Unix);
-            }
-        };
-        // Accepted sockets inherit its options, which saves system calls on each.
-        let socket = tuned_socket(&local)?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(local)?;
-        socket.listen(BACKLOG).map(Self::Tcp)
-    }
-
-    /// A Unix peer counts as loopback.
-    pub async fn accept(&self) -> io::Result<(Socket, SocketAddr)> {
-        Ok(match self {
-            Self::Tcp(listener) => {
-                let (stream, peer) = listener.accept().await?;
-                (Stream::Tcp(stream).into(), (peer.ip().to_canonical(), peer.port()).into())
-            }
-            Self::Unix(listener) => (Stream::Unix(listener.accept().await?.0).into(), (Ipv4Addr::LOCALHOST, 0).into()),
-        })
-    }
-}
-
-fn tuned_socket(address: &SocketAddr) -> io::Result<TcpSocket> {
+pub(super) fn tuned_socket(address: &SocketAddr) -> io::Result<TcpSocket> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     tune(&SockRef::from(&socket))?;
     #[cfg(target_os = "linux")]

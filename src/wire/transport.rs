@@ -34,9 +34,9 @@ impl Transport {
     /// Lends what has arrived to `consume`, and returns its length.
     pub fn poll_read_with(&mut self, cx: &mut Context, consume: impl FnOnce(&[u8])) -> Poll<io::Result<usize>> {
         match self {
-            Self::Plain(socket) => socket.poll_chunk(cx).map_ok(|chunk| {
-                consume(&chunk);
-                chunk.len()
+            Self::Plain(socket) => socket.poll_receive(cx, |arrived| {
+                consume(arrived);
+                arrived.len()
             }),
             Self::Tls(tls) => {
                 let bytes = ready!(Pin::new(&mut **tls).poll_fill_buf(cx))?;

@@ -79,6 +79,8 @@ pub async fn accept(socket: Socket, credentials: Arc<Credentials>, offer: TlsOff
     config.alpn_protocols = link_name(offer).chain([H2, HTTP1]).filter(offered).map(Vec::from).collect();
     let limit = |connection: &mut rustls::ServerConnection| connection.set_buffer_limit(Some(WRITE_BYTES));
     let stream = start.into_stream_with(Arc::new(config), limit).await.map_err(failure)?;
+    // We send no ticket, so a caller with Nagle's algorithm would hold its request for our delayed ACK: 40 ms.
+    stream.get_ref().0.acknowledge();
     secured(stream.into(), own, &verifier)
 }
 
