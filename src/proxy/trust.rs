@@ -1,10 +1,12 @@
 //! A connection lasts no longer than the trust in its peer.
 
 use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::Notify;
+use tokio::task::spawn_local;
 
 use super::worker::Worker;
 use crate::message::{Fault, Reason};
@@ -40,14 +42,10 @@ impl LinkTrust {
     }
 
     /// Runs the link until it ends or its peer can no longer be trusted.
-    pub async fn drive(
-        self,
-        worker: &Worker,
-        link: &Link,
-        transport: Transport,
-        mut on_event: impl FnMut(Event),
-    ) -> Fault {
-        let (inbox, peer) = (ProofInbox::default(), self.peer.id.clone());
+    pub async fn drive(self, worker: &Rc<Worker>, link: &Link, transport: Transport, mut on_event: impl FnMut(Event)) {
+        let inbox = Rc::new(ProofInbox::default());
+        // A task of its own, so that its timers are not polled with every batch.
+        let keeper = spawn_local(self.close_when_lost(worker.clone(), link.clone(), inbox.clone()));
         let on_event = |event| match event {
             Event::Proof(proof) => {
                 inbox.newest.set(Some(proof));
@@ -55,15 +53,15 @@ impl LinkTrust {
             }
             other => on_event(other),
         };
-        tokio::select! {
-            biased;
-            fault = link.drive(transport, on_event) => fault,
-            fault = self.keep(worker, link, &inbox) => {
-                worker.log(&fault, &format_args!("the link with {peer}"));
-                link.with(|session| session.close(fault.clone()));
-                fault
-            }
-        }
+        link.drive(transport, on_event).await;
+        keeper.abort();
+    }
+
+    async fn close_when_lost(self, worker: Rc<Worker>, link: Link, inbox: Rc<ProofInbox>) {
+        let peer = self.peer.id.clone();
+        let fault = self.keep(&worker, &link, &inbox).await;
+        worker.log(&fault, &format_args!("the link with {peer}"));
+        link.with(|session| session.close(fault));
     }
 
     async fn keep(mut self, worker: &Worker, link: &Link, inbox: &ProofInbox) -> Fault {

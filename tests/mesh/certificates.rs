@@ -112,6 +112,20 @@ async fn another_proxys_tcp_connection_ends_with_its_certificate() {
 }
 
 #[tokio::test]
+async fn a_connection_to_another_proxy_ends_with_its_certificate() {
+    let mesh = Mesh::new("tcp").await;
+    let listener = RawListener::bind(mesh.service("db").register().inbound);
+    let web = mesh.caller("db").await;
+    let acceptor = Root::of(&mesh).sign_valid(&[&Mesh::spiffe_id("db")], -60, 10).acceptor();
+    let mut caller = web.raw().await;
+    caller.send("hello").await;
+    let mut callee = Raw::over(acceptor.accept(listener.accept().await.0).await.unwrap());
+    callee.expect("hello").await;
+    caller.assert_closed().await;
+    web.sidecar.logs("trust-lost").await;
+}
+
+#[tokio::test]
 async fn a_root_rotation_fails_no_request_and_then_old_leaves_are_refused() {
     let mesh = Mesh::new("http").await;
     let (web, api) = mesh.pair().await;

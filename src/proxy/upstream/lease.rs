@@ -80,10 +80,11 @@ impl Choice {
 
     /// Only another proxy needs one. A link watches over its own peer, and an application may be as slow as it likes.
     pub fn vigil(&self, worker: &Rc<Worker>, lease: &Lease) -> Option<Box<Vigil>> {
-        let is_other_proxy = !matches!(lease.channel, Channel::Link(_)) && !lease.peer.identity().is_empty();
-        let subject =
-            || Subject { worker: worker.clone(), peer: lease.peer.clone(), target: self.state.target.clone() };
-        is_other_proxy.then(|| Vigil::over(subject()))
+        let terms = lease.channel.terms()?.clone();
+        Some(Vigil::over(
+            Subject { worker: worker.clone(), peer: lease.peer.clone(), target: self.state.target.clone() },
+            terms,
+        ))
     }
 
     fn turn(&self) -> Result<Turn, Fault> {
@@ -126,7 +127,7 @@ impl Lease {
         match &mut self.channel {
             Channel::Link(stream) => stream,
             Channel::Http1(pooled) => &mut pooled.connection,
-            Channel::Http2(stream) => &mut **stream,
+            Channel::Http2(stream, _) => &mut **stream,
         }
     }
 

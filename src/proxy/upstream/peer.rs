@@ -140,9 +140,9 @@ impl Peer {
             (Transport::Plain(socket), None)
         };
         let channel = if need.http2 {
-            let client = Box::pin(http2::Client::handshake(transport)).await?;
-            let first = client.open().map(|stream| Channel::Http2(Box::new(stream)));
-            self.pool.add_http2(Pooled::new(client, terms));
+            let client = Pooled::new(Box::pin(http2::Client::handshake(transport)).await?, terms);
+            let first = client.open();
+            self.pool.add_http2(client);
             self.sweep_later();
             first
         } else {
@@ -311,8 +311,9 @@ async fn secure(worker: &Worker, target: &Target, socket: Socket, http2: bool) -
     tls::connect(socket, credentials, tls::Dial { expected: &expected, sni: &sni, http2, offer }).await
 }
 
-fn terms_of(worker: &Worker, secured: &Secured) -> Terms {
-    let left = secured.peer.not_after.duration_since(SystemTime::now()).unwrap_or_default();
+fn terms_of(worker: &Worker, secured: &Secured) -> Rc<Terms> {
+    let left = secured.peer.halfway_to_expiry().duration_since(SystemTime::now()).unwrap_or_default();
     let until = Instant::now() + left.min(Duration::from_secs(365 * 24 * 3600));
-    Terms { until, credentials: Arc::downgrade(&secured.credentials), live: worker.proxy.live.clone() }
+    let (peer, credentials) = (secured.peer.clone(), secured.credentials.clone());
+    Rc::new(Terms { peer, until, credentials, live: worker.proxy.live.clone() })
 }

@@ -1,9 +1,13 @@
 //! The open connections to one instance.
 
 use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::live::Live;
 use crate::wire::link::{self, Link};
+use crate::wire::tls::{Credentials, PeerCertificate};
 use crate::wire::{http1, http2};
 
 /// Under the shortest idle timeout that common servers have without saying so.
@@ -25,21 +29,23 @@ pub struct Pool {
 pub struct Pooled<C> {
     pub connection: C,
     idle_since: Instant,
-    terms: Option<Terms>,
+    terms: Option<Rc<Terms>>,
 }
 
-/// For how long a TLS connection to another proxy may be given new requests.
+/// What a TLS connection to another proxy rests on.
 pub struct Terms {
+    pub peer: PeerCertificate,
+    /// It gets no new request after this, so that the last have time to finish before the certificate ends.
     pub until: Instant,
-    /// Dead once our certificates or roots have been replaced.
-    pub credentials: std::sync::Weak<crate::wire::tls::Credentials>,
-    pub live: std::sync::Arc<crate::live::Live>,
+    /// Nor once these have been replaced.
+    pub credentials: Arc<Credentials>,
+    pub live: Arc<Live>,
 }
 
 pub enum Channel {
     Link(link::Stream),
     Http1(Box<Pooled<http1::Connection>>),
-    Http2(Box<http2::Stream>),
+    Http2(Box<http2::Stream>, Option<Rc<Terms>>),
 }
 
 /// What an attempt needs of a connection. A link serves every need.
@@ -60,10 +66,7 @@ impl Pool {
         if need.http2 {
             let mut clients = self.http2.borrow_mut();
             clients.retain(|client| !client.connection.is_closed() && client.is_within_terms(now));
-            return clients
-                .iter()
-                .find_map(|client| client.connection.open())
-                .map(|stream| Channel::Http2(Box::new(stream)));
+            return clients.iter().find_map(Pooled::open);
         }
         let mut idle = self.idle.borrow_mut();
         while let Some(mut pooled) = idle.pop_if(|newest| !need.fresh && newest.is_young(need.can_resend, now)) {
@@ -105,14 +108,31 @@ impl Pool {
 }
 
 impl<C> Pooled<C> {
-    pub fn new(connection: C, terms: Option<Terms>) -> Self {
+    pub fn new(connection: C, terms: Option<Rc<Terms>>) -> Self {
         Self { connection, idle_since: Instant::now(), terms }
     }
 
     fn is_within_terms(&self, now: Instant) -> bool {
-        self.terms.as_ref().is_none_or(|Terms { until, credentials, live }| {
-            now < *until && live.credentials.get().is_some_and(|newest| std::ptr::eq(&*newest, credentials.as_ptr()))
+        self.terms.as_deref().is_none_or(|Terms { until, credentials, live, .. }| {
+            now < *until && live.credentials.get().is_some_and(|newest| Arc::ptr_eq(&newest, credentials))
         })
+    }
+}
+
+impl Channel {
+    /// `Some` towards a proxy of another make.
+    pub fn terms(&self) -> Option<&Rc<Terms>> {
+        match self {
+            Self::Link(_) => None,
+            Self::Http1(pooled) => pooled.terms.as_ref(),
+            Self::Http2(_, terms) => terms.as_ref(),
+        }
+    }
+}
+
+impl Pooled<http2::Client> {
+    pub fn open(&self) -> Option<Channel> {
+        Some(Channel::Http2(Box::new(self.connection.open()?), self.terms.clone()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Tells a dead proxy of another make from a slow application behind it.
+//! Ends an exchange with a proxy of another make that has lost our trust, or is dead and not just before a slow application.
 //!
 //! Only HTTP/2 has pings, but any proxy completes a TLS handshake whatever its application does. So when one has left
 //! an exchange waiting and has said nothing else either, we knock with a new connection.
@@ -15,7 +15,9 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::Peer;
+use super::pool::Terms;
 use crate::message::{Fault, Reason};
+use crate::proxy::trust;
 use crate::proxy::worker::Worker;
 use crate::routing::{Reach, Target};
 
@@ -37,11 +39,14 @@ pub struct Pulse {
     knocked: Notify,
 }
 
+type Watch = Pin<Box<dyn Future<Output = Fault>>>;
+
 /// One exchange's watch over its peer.
 pub struct Vigil {
     subject: Subject,
     first_look: Duration,
-    watch: Option<Pin<Box<dyn Future<Output = Fault>>>>,
+    watch: Option<Watch>,
+    trust: Watch,
 }
 
 #[derive(Clone)]
@@ -52,8 +57,14 @@ pub(super) struct Subject {
 }
 
 impl Vigil {
-    pub(super) fn over(subject: Subject) -> Box<Self> {
-        Box::new(Self { subject, first_look: FIRST_LOOK, watch: None })
+    pub(super) fn over(subject: Subject, terms: Rc<Terms>) -> Box<Self> {
+        let worker = subject.worker.clone();
+        let trust = Box::pin(async move {
+            // The pool has just checked, and most exchanges end sooner.
+            sleep(FIRST_LOOK).await;
+            Box::pin(trust::lost(&worker, terms.peer.clone(), terms.credentials.clone())).await
+        });
+        Box::new(Self { subject, first_look: FIRST_LOOK, watch: None, trust })
     }
 
     pub fn hear(&mut self) {
@@ -62,6 +73,9 @@ impl Vigil {
     }
 
     pub fn poll_dead(&mut self, cx: &mut Context) -> Poll<Fault> {
+        if let Poll::Ready(fault) = self.trust.as_mut().poll(cx) {
+            return Poll::Ready(fault);
+        }
         self.watch.get_or_insert_with(|| Box::pin(self.subject.clone().watch(self.first_look))).as_mut().poll(cx)
     }
 }

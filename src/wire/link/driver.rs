@@ -68,10 +68,10 @@ impl Link {
         result
     }
 
-    /// Runs the link to its end, and returns why it ended.
-    pub async fn drive(&self, mut transport: Transport, mut on_event: impl FnMut(Event)) -> Fault {
+    /// Runs the link to its end.
+    pub async fn drive(&self, mut transport: Transport, mut on_event: impl FnMut(Event)) {
         let (mut tick, mut is_ticking) = (pin!(sleep(TICK)), true);
-        let ended = poll_fn(|cx| {
+        let ends_gracefully = poll_fn(|cx| {
             self.0.driver.take();
             self.read(&mut transport, cx);
             let needs_ticks = self.session().needs_ticks();
@@ -89,17 +89,15 @@ impl Link {
             let is_flushed = self.write(&mut transport, cx);
             self.0.driver.set(Some(cx.waker().clone()));
             match self.session().closed() {
-                Some(fault) => Poll::Ready(Err(fault.clone())),
-                None if is_flushed && self.session().is_finished() => Poll::Ready(Ok(())),
+                Some(_) => Poll::Ready(false),
+                None if is_flushed && self.session().is_finished() => Poll::Ready(true),
                 None => Poll::Pending,
             }
         });
-        if let Err(fault) = ended.await {
-            return fault;
+        if ends_gracefully.await {
+            self.with(|session| session.close(Reason::Draining.into()));
+            transport.close(Duration::from_secs(1)).await;
         }
-        self.with(|session| session.close(Reason::Draining.into()));
-        transport.close(Duration::from_secs(1)).await;
-        Reason::Draining.into()
     }
 
     fn read(&self, transport: &mut Transport, cx: &mut Context) {
