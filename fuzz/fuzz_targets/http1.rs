@@ -24,7 +24,7 @@ fn decode(side: Side, bytes: &[u8], piece: usize) -> Option<Vec<Part>> {
 
 fn essence(parts: &[Part]) -> Vec<u8> {
     let of = |part: &Part| match part {
-        Part::Head(head) => [head.method(), b" ", head.target(), &head.status.to_be_bytes()].concat(),
+        Part::Head(head) => [head.method(), b" ", head.target(), &head.status().to_be_bytes()].concat(),
         Part::Data { bytes, .. } => bytes.to_vec(),
         Part::Trailers(_) | Part::Hangup => Vec::new(),
     };

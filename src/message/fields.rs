@@ -83,19 +83,30 @@ impl Known {
 }
 
 impl Fields {
-    /// Keeps a copy of `text`, whose fields are then marked with [`Fields::mark`].
-    pub fn over(text: &[u8], count: usize) -> Self {
-        let mut fields = Self::with_capacity(text.len(), count);
-        fields.bytes.extend_from_slice(text);
-        fields
+    /// Starts anew with a copy of `text`, whose fields are then marked with [`Fields::mark`].
+    pub fn cover(&mut self, text: &[u8], count: usize) {
+        self.clear();
+        self.reserve(text.len(), count);
+        self.bytes.extend_from_slice(text);
     }
 
     /// Leaves room for the few fields that the proxy adds.
-    pub fn with_capacity(bytes: usize, count: usize) -> Self {
-        Self { bytes: Vec::with_capacity(bytes + 320), lines: Vec::with_capacity(count + 2), seen: 0 }
+    pub fn reserve(&mut self, bytes: usize, count: usize) {
+        self.bytes.reserve_exact(bytes + 320);
+        self.lines.reserve_exact(count + 2);
     }
 
-    /// Adds a field that a parser found in the text given to [`Fields::over`].
+    pub(super) fn clear(&mut self) {
+        self.bytes.clear();
+        self.lines.clear();
+        self.seen = 0;
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.bytes.capacity()
+    }
+
+    /// Adds a field that a parser found in the text given to [`Fields::cover`].
     #[inline]
     pub fn mark(&mut self, name: Range<usize>, value: Range<usize>) {
         let tidy = self.bytes[name.end..value.start] == *b": " && self.bytes[value.end..].starts_with(b"\r\n");
@@ -111,9 +122,10 @@ impl Fields {
     /// The name must be a token and the value free of CR, LF and NUL.
     pub fn append(&mut self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
         let (start, name) = (self.bytes.len(), name.as_ref());
-        for piece in [name, b": ", value.as_ref(), b"\r\n"] {
-            self.bytes.extend_from_slice(piece);
-        }
+        self.bytes.extend_from_slice(name);
+        self.bytes.extend_from_slice(b": ");
+        self.bytes.extend_from_slice(value.as_ref());
+        self.bytes.extend_from_slice(b"\r\n");
         self.push_line(start, start + name.len(), self.bytes.len());
     }
 
@@ -136,6 +148,7 @@ impl Fields {
     pub fn remove_known(&mut self, known: Known) {
         if self.may_have(known) {
             self.lines.retain(|line| line.known != known);
+            self.seen &= !(1 << known as u16);
         }
     }
 
@@ -187,9 +200,19 @@ impl Fields {
 
     /// Writes each field as a line of HTTP/1.1.
     pub fn write_lines(&self, out: &mut Vec<u8>) {
-        for run in self.lines.chunk_by(|one, next| one.end == next.start) {
-            out.extend_from_slice(&self.bytes[run[0].start as usize..run[run.len() - 1].end as usize]);
+        self.write_after(0..0, out);
+    }
+
+    /// Writes the text of `run` and then the lines, with one copy for all that lie side by side.
+    pub(super) fn write_after(&self, mut run: Range<u32>, out: &mut Vec<u8>) {
+        for line in &self.lines {
+            if line.start != run.end {
+                out.extend_from_slice(self.text(&run));
+                run.start = line.start;
+            }
+            run.end = line.end;
         }
+        out.extend_from_slice(self.text(&run));
     }
 
     pub fn may_have(&self, known: Known) -> bool {
@@ -200,9 +223,9 @@ impl Fields {
         &self.bytes[span.start as usize..span.end as usize]
     }
 
-    pub(super) fn keep_text(&mut self, text: &[u8]) -> Range<u32> {
+    pub(super) fn keep_text<const N: usize>(&mut self, pieces: [&[u8]; N]) -> Range<u32> {
         let start = self.bytes.len() as u32;
-        self.bytes.extend_from_slice(text);
+        pieces.iter().for_each(|piece| self.bytes.extend_from_slice(piece));
         start..self.bytes.len() as u32
     }
 }

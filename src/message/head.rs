@@ -1,24 +1,46 @@
 //! The head of a request or a response.
 
-use std::ops::Range;
+use std::cell::RefCell;
+use std::ops::{Deref, DerefMut, Range};
 
 use super::{Fields, Known};
 
+const VERSION_AFTER_TARGET: &[u8] = b" HTTP/1.1\r\n";
+const VERSION_BEFORE_STATUS: &[u8] = b"HTTP/1.1 ";
+/// The version, three digits and a space.
+const BEFORE_PHRASE: usize = VERSION_BEFORE_STATUS.len() + 4;
+const MAX_SPARES: usize = 4096;
+const MAX_SPARE_BYTES: usize = 8192;
+
+thread_local! {
+    /// What dropped heads leave to the next. The last is still in the cache, which the allocator's next block is not.
+    #[expect(clippy::vec_box, reason = "the box is what is kept")]
+    static SPARES: RefCell<Vec<Box<Contents>>> = const { RefCell::new(Vec::new()) };
+}
+
 /// A head holds no hop-by-hop field except `TE: trailers` and a live `Upgrade`. An HTTP/2 authority is its `Host`.
+///
+/// It is one pointer, since it is moved many times. That is `None` only while it is dropped.
 #[derive(Clone, Debug)]
-pub struct Head {
+pub struct Head(Option<Box<Contents>>);
+
+#[derive(Clone, Debug, Default)]
+pub struct Contents {
     pub fields: Fields,
     pub length: Length,
-    /// 0 in a request.
-    pub status: u16,
+    status: u16,
+    /// The first line, as HTTP/1.1 has it.
+    line: Range<u32>,
     method: Range<u32>,
     /// A request's target, or a response's reason phrase.
     text: Range<u32>,
+    path_end: u32,
 }
 
 /// How much body follows a head.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Length {
+    #[default]
     Empty,
     /// As `Content-Length` says. Over HTTP/2 even a length of 0 may be followed by trailers.
     Exact(u64),
@@ -26,20 +48,86 @@ pub enum Length {
 }
 
 impl Head {
-    pub fn request(method: &[u8], target: &[u8], mut fields: Fields) -> Self {
-        let (method, text) = (fields.keep_text(method), fields.keep_text(target));
-        Self { fields, length: Length::Empty, status: 0, method, text }
+    /// For a parser, which fills in the fields and then the first line.
+    pub fn blank() -> Self {
+        Self(Some(SPARES.with_borrow_mut(Vec::pop).unwrap_or_default()))
     }
 
-    pub fn response(status: u16, phrase: &[u8], mut fields: Fields) -> Self {
-        let text = fields.keep_text(phrase);
-        Self { fields, length: Length::Empty, status, method: 0..0, text }
+    /// Frees what this thread has kept of its dropped heads.
+    pub fn free_spares() {
+        SPARES.take();
+    }
+
+    pub fn request(method: &[u8], target: &[u8], fields: Fields) -> Self {
+        let mut head = Self(Some(Box::new(Contents { fields, ..Contents::default() })));
+        head.set_request_line(method, target);
+        head
+    }
+
+    pub fn response(status: u16, phrase: &[u8], fields: Fields) -> Self {
+        let mut head = Self(Some(Box::new(Contents { fields, ..Contents::default() })));
+        head.set_status_line(status, phrase);
+        head
     }
 
     /// A TCP connection travels as a request that is granted with 101, so that it is routed, authorised and moved to
     /// another instance by the same code as HTTP. No caller can send one: the HTTP adapters refuse `CONNECT`.
     pub fn tcp() -> Self {
         Self::request(b"CONNECT", b"/", Fields::default())
+    }
+
+    pub fn set_request_line(&mut self, method: &[u8], target: &[u8]) {
+        let start = self.fields.keep_text([method, b" ", target, VERSION_AFTER_TARGET]).start as usize;
+        self.mark_request_line(start..start + method.len(), target.len());
+    }
+
+    /// `status` must have three digits.
+    pub fn set_status_line(&mut self, status: u16, phrase: &[u8]) {
+        let digits = [status / 100, status / 10, status].map(|number| b'0' + (number % 10) as u8);
+        let start = self.fields.keep_text([VERSION_BEFORE_STATUS, &digits, b" ", phrase, b"\r\n"]).start;
+        self.mark_status_line(start, status, phrase.len());
+    }
+
+    /// Takes the line that a parser found in `text`, which the fields cover, and respells it only if it must.
+    pub fn adopt_request_line(&mut self, text: &[u8], method: Range<usize>, target: Range<usize>) {
+        if text[method.end..target.start] == *b" " && text[target.end..].starts_with(VERSION_AFTER_TARGET) {
+            self.mark_request_line(method, target.len());
+        } else {
+            self.set_request_line(&text[method], &text[target]);
+        }
+    }
+
+    /// As [`Head::adopt_request_line`].
+    pub fn adopt_status_line(&mut self, text: &[u8], status: u16, phrase: &[u8]) {
+        let rest = text.get(BEFORE_PHRASE..).filter(|rest| rest.as_ptr() == phrase.as_ptr());
+        if text.starts_with(VERSION_BEFORE_STATUS) && rest.is_some_and(|rest| rest[phrase.len()..].starts_with(b"\r\n"))
+        {
+            self.mark_status_line(0, status, phrase.len());
+        } else {
+            self.set_status_line(status, phrase);
+        }
+    }
+
+    fn mark_request_line(&mut self, method: Range<usize>, target_length: usize) {
+        self.method = method.start as u32..method.end as u32;
+        self.text = self.method.end + 1..self.method.end + 1 + target_length as u32;
+        self.line = self.method.start..self.text.end + VERSION_AFTER_TARGET.len() as u32;
+        self.path_end = self.text.start + memchr::memchr(b'?', self.target()).unwrap_or(target_length) as u32;
+    }
+
+    fn mark_status_line(&mut self, start: u32, status: u16, phrase_length: usize) {
+        self.text = start + BEFORE_PHRASE as u32..start + (BEFORE_PHRASE + phrase_length) as u32;
+        (self.status, self.line, self.path_end) = (status, start..self.text.end + 2, self.text.start);
+    }
+
+    /// Writes the first line and the fields as HTTP/1.1.
+    pub fn write_lines(&self, out: &mut Vec<u8>) {
+        self.fields.write_after(self.line.clone(), out);
+    }
+
+    /// 0 in a request.
+    pub fn status(&self) -> u16 {
+        self.status
     }
 
     pub fn is_tcp(&self) -> bool {
@@ -59,19 +147,15 @@ impl Head {
         self.fields.text(&self.text)
     }
 
-    pub fn phrase(&self) -> &[u8] {
-        self.fields.text(&self.text)
-    }
-
     pub fn path(&self) -> &[u8] {
-        let target = self.target();
-        &target[..memchr::memchr(b'?', target).unwrap_or(target.len())]
+        self.fields.text(&(self.text.start..self.path_end))
     }
 
     /// Replaces the path and keeps the query.
     pub fn set_path(&mut self, path: &[u8]) {
         let target = [path, &self.target()[self.path().len()..]].concat();
-        self.text = self.fields.keep_text(&target);
+        let method = self.method().to_vec();
+        self.set_request_line(&method, &target);
     }
 
     /// Names and values as written, not percent-decoded.
@@ -90,7 +174,7 @@ impl Head {
     /// `Host` without its port.
     pub fn hostname(&self) -> &[u8] {
         let host = self.fields.known(Known::Host).unwrap_or_default();
-        match memchr::memrchr(b':', host) {
+        match host.iter().rposition(|byte| *byte == b':') {
             Some(colon) if !host.ends_with(b"]") => &host[..colon],
             _ => host,
         }
@@ -131,6 +215,36 @@ impl Head {
 
     pub fn is_whole_message(&self) -> bool {
         self.length == Length::Empty && !matches!(self.status, 100..=199)
+    }
+}
+
+impl Deref for Head {
+    type Target = Contents;
+
+    fn deref(&self) -> &Contents {
+        self.0.as_deref().expect("a head has contents until it is dropped")
+    }
+}
+
+impl DerefMut for Head {
+    fn deref_mut(&mut self) -> &mut Contents {
+        self.0.as_deref_mut().expect("a head has contents until it is dropped")
+    }
+}
+
+impl Drop for Head {
+    fn drop(&mut self) {
+        let Some(mut spare) = self.0.take().filter(|spare| spare.fields.capacity() <= MAX_SPARE_BYTES) else { return };
+        spare.fields.clear();
+        (spare.length, spare.status, spare.path_end) = Default::default();
+        (spare.line, spare.method, spare.text) = Default::default();
+        // This fails only on a thread that is ending.
+        let _ = SPARES.try_with(|spares| {
+            let mut spares = spares.borrow_mut();
+            if spares.len() < MAX_SPARES {
+                spares.push(spare);
+            }
+        });
     }
 }
 

@@ -13,21 +13,25 @@ use tokio::runtime::{Builder, LocalOptions};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::spawn_local;
 
+use super::exchange::Runners;
 use super::listen::{self, Handoff};
 use super::upstream::Upstreams;
 use super::{Phase, Proxy, serve};
-use crate::message::{Fault, Reason};
+use crate::message::{Fault, Head, Reason};
 use crate::routing::{Access, Table};
 use crate::telemetry::{Direction, Meter};
+use crate::wire::{http2, link};
 
 pub const DRAIN_POLL: Duration = Duration::from_millis(20);
 /// Tasks that run between two looks at the sockets. More makes for larger batches on the link.
 const TASKS_PER_TURN: u32 = 512;
-const RETURN_MEMORY: Duration = Duration::from_secs(2);
+const RETURN_MEMORY: Duration = Duration::from_secs(1);
 
 pub struct Worker {
     pub proxy: Arc<Proxy>,
     pub upstreams: Upstreams,
+    pub link_runners: Rc<Runners<link::Stream>>,
+    pub http2_runners: Rc<Runners<http2::Stream>>,
     pub random: RefCell<fastrand::Rng>,
     pub phase: Cell<Phase>,
     phase_changed: Notify,
@@ -40,6 +44,8 @@ pub struct Worker {
     pub last_outbound: Cell<Instant>,
     pub callers: ConnectionMeter,
     pub peers: ConnectionMeter,
+    has_freed: Cell<bool>,
+    freed: Notify,
     bare_meters: [OnceCell<Rc<Meter>>; 3],
     last_logged: RefCell<HashMap<Reason, (Instant, u64)>>,
 }
@@ -70,7 +76,7 @@ impl Worker {
                 let worker = Rc::new(Self::new(proxy));
                 spawn_local(worker.clone().follow_changes());
                 spawn_local(worker.clone().follow_phases(index));
-                spawn_local(return_memory());
+                spawn_local(worker.clone().return_memory());
                 if index == 0 {
                     spawn_local(listen::keep_listeners(worker.clone(), others));
                 }
@@ -99,6 +105,10 @@ impl Worker {
         };
         Self {
             upstreams: Upstreams::default(),
+            link_runners: Runners::new(),
+            http2_runners: Runners::new(),
+            has_freed: Cell::new(false),
+            freed: Notify::new(),
             random: RefCell::default(),
             phase: Cell::new(Phase::Serving),
             phase_changed: Notify::new(),
@@ -151,6 +161,27 @@ impl Worker {
         }
     }
 
+    pub fn note_freed_memory(&self) {
+        if !self.has_freed.replace(true) {
+            self.freed.notify_one();
+        }
+    }
+
+    /// The allocator gives freed pages back only while it is in use, so an idle worker would keep its peak.
+    async fn return_memory(self: Rc<Self>) {
+        loop {
+            tokio::time::sleep(RETURN_MEMORY).await;
+            let is_quiet = !self.has_freed.take();
+            self.link_runners.dismiss();
+            self.http2_runners.dismiss();
+            Head::free_spares();
+            mimalloc::collect(is_quiet);
+            while is_quiet && !self.has_freed.get() {
+                self.freed.notified().await;
+            }
+        }
+    }
+
     async fn follow_changes(self: Rc<Self>) {
         let live = &self.proxy.live;
         let (mut tables, mut credentials) = (live.table.subscribe(), live.credentials.subscribe());
@@ -161,6 +192,7 @@ impl Worker {
                 _ = tables.changed() => {
                     let Some(table) = live.table.get() else { continue };
                     self.upstreams.keep_only(&table);
+                    self.note_freed_memory();
                     let newest: Vec<_> = table.local_services().map(|service| service.access.clone()).collect();
                     if std::mem::replace(&mut access, newest) != access {
                         self.access_changed.notify_waiters();
@@ -184,14 +216,6 @@ impl Worker {
             self.proxy.drained[index].store(is_quiet && is_empty, SeqCst);
             tokio::time::sleep(DRAIN_POLL).await;
         }
-    }
-}
-
-/// The allocator gives freed pages back only while it is in use, so an idle worker would keep its peak.
-async fn return_memory() {
-    loop {
-        tokio::time::sleep(RETURN_MEMORY).await;
-        mimalloc::collect(false);
     }
 }
 

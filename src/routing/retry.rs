@@ -60,9 +60,9 @@ impl RetryPolicy {
         }
         let grpc = response.fields.known(Known::GrpcStatus).and_then(|code| str::from_utf8(code).ok()?.parse().ok());
         self.on.iter().any(|condition| match *condition {
-            RetryOn::Any5xx => (500..600).contains(&response.status),
-            RetryOn::GatewayError => (502..=504).contains(&response.status),
-            RetryOn::Status(status) => response.status == status,
+            RetryOn::Any5xx => (500..600).contains(&response.status()),
+            RetryOn::GatewayError => (502..=504).contains(&response.status()),
+            RetryOn::Status(status) => response.status() == status,
             RetryOn::GrpcStatus(code) => grpc == Some(code),
             RetryOn::Reset | RetryOn::ConnectFailure | RetryOn::RefusedStream | RetryOn::RateLimited => false,
         })

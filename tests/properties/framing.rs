@@ -107,7 +107,7 @@ fn ours(side: Side, bytes: &[u8], random: &mut fastrand::Rng) -> (Vec<Message>, 
                 Part::Head(head) if head.is_request() => {
                     message.0 = String::from_utf8_lossy(&[head.method(), b" ", head.target()].concat()).into()
                 }
-                Part::Head(head) => message.0 = head.status.to_string(),
+                Part::Head(head) => message.0 = head.status().to_string(),
                 Part::Data { bytes, .. } => message.1.extend(bytes),
                 _ => {}
             }

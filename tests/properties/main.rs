@@ -3,6 +3,7 @@
 mod balancing;
 mod deny;
 mod framing;
+mod heads;
 mod layers;
 mod link;
 mod matching;

@@ -213,7 +213,7 @@ impl Exchange<'_> {
         let (worker, health) = (&self.origin.worker, &choice.peer().health);
         match result {
             _ if self.direction != Direction::Outbound => {}
-            Ok(response) if response.status < 500 => health.record_success(),
+            Ok(response) if response.status() < 500 => health.record_success(),
             Err(fault) if fault.delivery == Delivery::Rejected => {}
             Err(fault) if !counts_towards_ejection(fault.reason, self.started) => {}
             _ if health.record_failure(&choice.state.target.ejection, Instant::now(), worker.random()) => {

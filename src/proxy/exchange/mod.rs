@@ -9,15 +9,16 @@ mod relay;
 mod replay;
 mod report;
 mod rule;
+mod runners;
 
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
 pub use inbound::local_service;
 use relay::Relay;
+pub use runners::{Job, Runners};
 
 use super::serve::{Origin, Outsider};
 use crate::message::{Fault, Fields, Head, Known, Length, Part, REASON_HEADER, Reason};
@@ -35,18 +36,6 @@ struct Exchange<'a> {
     started: Instant,
     notes: report::Notes,
     response_filters: Option<rule::ResponseFilters>,
-}
-
-/// Runs the exchange of one stream of many as a task of its own.
-pub fn spawn(origin: Rc<Origin>, mut stream: impl Pipe + 'static, mut request: Result<Head, Fault>, port: u16) {
-    // Boxed, since the runtime copies a future several times over and this one is large.
-    tokio::task::spawn_local(Box::pin(async move {
-        // Passed on, a flood of cancelled streams would make the application close the connection that all callers share.
-        if let Poll::Ready(fault) = poll_fn(|cx| Poll::Ready(stream.poll_cancelled(cx))).await {
-            request = Err(fault);
-        }
-        run(&origin, &mut stream, request, port).await;
-    }));
 }
 
 /// `port` is the application's port that a link's stream names, or 0.

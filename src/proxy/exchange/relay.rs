@@ -119,20 +119,26 @@ impl<'a> Relay<'a> {
         self.interim_bytes = 0;
         self.clock.attempt_began();
         poll_fn(move |cx| {
-            self.poll_upload(upstream, cx)?;
-            match self.poll_download(upstream, cx)? {
-                Some(head) => Poll::Ready(Ok(head)),
-                None => self
-                    .poll_expired(cx)
-                    .map(|fault| Err(if fault.reason == Reason::AttemptTimeout { fault } else { self.end(fault) })),
+            // Once the request is out, it is nearly always the response that wakes us.
+            let is_sent = self.upload.is_over();
+            if !is_sent {
+                self.poll_upload(upstream, cx)?;
             }
+            if let Some(head) = self.poll_download(upstream, cx)? {
+                return Poll::Ready(Ok(head));
+            }
+            if is_sent {
+                self.poll_upload(upstream, cx)?;
+            }
+            let expired = self.poll_expired(cx);
+            expired.map(|fault| Err(if fault.reason == Reason::AttemptTimeout { fault } else { self.end(fault) }))
         })
     }
 
     /// Sends the final head to the caller, and relays the rest of both messages.
     pub fn finish(&mut self, upstream: &mut dyn Pipe, response: &Head) -> impl Future<Output = Result<(), Fault>> {
         self.caller.send_head(response);
-        (self.status, self.grpc_status) = (Some(response.status), grpc_status(&response.fields));
+        (self.status, self.grpc_status) = (Some(response.status()), grpc_status(&response.fields));
         (self.download.is_done, self.download.is_unflushed) = (response.is_whole_message(), true);
         self.replay.response_began();
         let is_tunnel = response.opens_tunnel();
@@ -141,7 +147,7 @@ impl<'a> Relay<'a> {
             self.clock.tunnel_opened();
         }
         // An application that answers early may still want the rest of the request, unless it has said no.
-        let wants_rest = response.status < 300 && !response.is_grpc();
+        let wants_rest = response.status() < 300 && !response.is_grpc();
         poll_fn(move |cx| {
             self.poll_download(upstream, cx)?;
             if self.download.is_over() && (!wants_rest || self.upload.is_over()) {

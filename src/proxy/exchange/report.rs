@@ -21,6 +21,7 @@ impl Exchange<'_> {
     pub(super) fn record(&self, request: Option<&Head>, fault: Option<&Fault>) {
         let (Self { origin, relay, notes, .. }, now) = (self, Instant::now());
         let worker = &origin.worker;
+        worker.note_freed_memory();
         if self.direction == Direction::Outbound && worker.proxy.options.is_sidecar {
             worker.last_outbound.set(now);
         }

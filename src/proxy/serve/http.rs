@@ -31,7 +31,7 @@ pub async fn serve_http_on(port: u16, origin: Rc<Origin>, transport: Transport) 
     while let Some(next) = next_request(&origin, &mut connection, retired.as_mut(), std::mem::take(&mut is_first)).await
     {
         match next {
-            Next::Request(request) => Box::pin(exchange::run(&origin, &mut connection, *request, port)).await,
+            Next::Request(request) => Box::pin(exchange::run(&origin, &mut connection, request, port)).await,
             Next::Http2 => {
                 let (transport, input) = connection.into_transport();
                 return Box::pin(serve_http2(origin.clone(), transport, input, port)).await;
@@ -45,7 +45,7 @@ pub async fn serve_http_on(port: u16, origin: Rc<Origin>, transport: Transport) 
 }
 
 enum Next {
-    Request(Box<Result<Head, Fault>>),
+    Request(Result<Head, Fault>),
     Http2,
 }
 
@@ -59,12 +59,12 @@ fn next_request(
     let mut deadline: Option<Pin<Box<Sleep>>> = None;
     poll_fn(move |cx| {
         match connection.poll_recv(cx) {
-            Poll::Ready(Ok(Part::Head(request))) => return Poll::Ready(Some(Next::Request(Box::new(Ok(request))))),
+            Poll::Ready(Ok(Part::Head(request))) => return Poll::Ready(Some(Next::Request(Ok(request)))),
             Poll::Ready(Err(_)) if is_first && connection.input().starts_with(http2::PREFACE_START) => {
                 return Poll::Ready(Some(Next::Http2));
             }
             Poll::Ready(Err(fault)) if fault.reason != Reason::CallerGone => {
-                return Poll::Ready(Some(Next::Request(Box::new(Err(fault)))));
+                return Poll::Ready(Some(Next::Request(Err(fault))));
             }
             Poll::Ready(_) => return Poll::Ready(None),
             Poll::Pending => {}
@@ -80,7 +80,7 @@ fn next_request(
         let patience = origin.worker.proxy.options.head_timeout;
         ready!(deadline.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(cx));
         connection.close_after_response();
-        Poll::Ready(has_begun.then(|| Next::Request(Box::new(Err(Reason::HeadTimeout.into())))))
+        Poll::Ready(has_begun.then(|| Next::Request(Err(Reason::HeadTimeout.into()))))
     })
 }
 
@@ -89,7 +89,9 @@ async fn serve_http2(origin: Rc<Origin>, transport: Transport, input: BytesMut, 
     let max_streams = if origin.outsider.is_some() { MAX_OUTSIDER_STREAMS } else { MAX_STREAMS };
     let handshake = timeout(patience, http2::Server::handshake(transport, input, max_streams));
     let Ok(Some(server)) = handshake.await else { return };
-    let on_request = |stream, request| exchange::spawn(origin.clone(), stream, request, port);
+    let on_request = |stream, request| {
+        origin.worker.http2_runners.start(exchange::Job { origin: origin.clone(), stream, request, port })
+    };
     let serve = server.serve(origin.retired(Phase::Draining), on_request);
     match &origin.outsider {
         // Being sent away needs the caller's answer, which it may withhold.

@@ -8,7 +8,7 @@ use tokio::task::spawn_local;
 use super::{MeshCaller, Origin, serve_http, serve_tcp};
 use crate::message::{Fault, Reason};
 use crate::proxy::Phase;
-use crate::proxy::exchange::{self, local_service};
+use crate::proxy::exchange::{Job, local_service};
 use crate::proxy::trust::{self, LinkTrust};
 use crate::proxy::worker::Worker;
 use crate::routing::Status;
@@ -75,7 +75,7 @@ async fn serve_link(origin: Rc<Origin>, trust: LinkTrust, transport: Transport) 
     let herald = spawn_local(keep_caller_informed(origin.clone(), link.clone()));
     let on_event = |event| {
         let Event::Opened { id, port, request } = event else { return };
-        exchange::spawn(origin.clone(), link.accept(id), request, port);
+        origin.worker.link_runners.start(Job { origin: origin.clone(), stream: link.accept(id), request, port });
     };
     trust.drive(&origin.worker, &link, transport, on_event).await;
     herald.abort();

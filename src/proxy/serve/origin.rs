@@ -104,6 +104,7 @@ impl Origin {
 impl Drop for Origin {
     fn drop(&mut self) {
         self.connections().open.dec();
+        self.worker.note_freed_memory();
     }
 }
 

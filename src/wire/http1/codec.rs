@@ -146,8 +146,8 @@ impl Codec {
         }
         if head.is_request() {
             self.exchange.note_request(head);
-        } else if head.status < 200 {
-            self.exchange.awaits_continue &= head.status != 100;
+        } else if head.status() < 200 {
+            self.exchange.awaits_continue &= head.status() != 100;
             if !self.exchange.is_1_0 {
                 head::write(head, &[], self.output.tail());
             }
@@ -167,7 +167,7 @@ impl Codec {
             None if self.exchange.is_1_0 => (Encoder::UntilClose, b""),
             None => (Encoder::Chunked, b"Transfer-Encoding: chunked\r\n"),
         };
-        self.close |= encoder == Encoder::UntilClose || head.status >= 300 && self.exchange.has_much_unread();
+        self.close |= encoder == Encoder::UntilClose || head.status() >= 300 && self.exchange.has_much_unread();
         let connection: &[u8] = match self.side {
             Side::Server if self.close => b"Connection: close\r\n",
             Side::Server if self.exchange.is_1_0 => b"Connection: keep-alive\r\n",
@@ -265,7 +265,7 @@ impl Exchange {
     }
 
     fn forbids_body(&self, head: &Head) -> bool {
-        !head.is_request() && (self.is_head || matches!(head.status, 100..=199 | 204 | 304))
+        !head.is_request() && (self.is_head || matches!(head.status(), 100..=199 | 204 | 304))
     }
 
     fn has_much_unread(&self) -> bool {

@@ -8,6 +8,19 @@ use httparse::{Header, ParserConfig, Status};
 
 use crate::message::{Fault, Fields, Head, Known, Length, MAX_FIELDS, Reason, list_items};
 
+/// Room for this many fits in one page of the stack. A head with more is read again.
+const USUAL_FIELDS: usize = 96;
+
+static IN_HOST: [bool; 256] = {
+    let (mut table, mut byte) = ([false; 256], 0u8);
+    while byte.is_ascii() {
+        table[byte as usize] = byte.is_ascii_alphanumeric()
+            || matches!(byte, b'$'..=b'+' | b'.' | b'-' | b':' | b'_' | b'[' | b']' | b'~' | b'!' | b';' | b'=');
+        byte += 1;
+    }
+    table
+};
+
 /// A head, and what its hop-by-hop fields said before they were removed.
 pub struct Parsed {
     pub head: Head,
@@ -26,21 +39,22 @@ pub struct Hop {
 
 /// `None` if the text is incomplete.
 pub fn parse_request(text: &[u8]) -> Result<Option<Parsed>, Fault> {
-    match parse_request_as(text, text) {
-        // httparse wants UTF-8 in the target, and HTTP does not. It reads a stand-in with the same offsets.
-        Err(_) if str::from_utf8(text).is_err() => {
-            let mut masked = text.to_vec();
-            let line = masked.iter_mut().skip_while(|byte| **byte != b' ').take_while(|byte| **byte != b'\n');
-            line.filter(|byte| !byte.is_ascii()).for_each(|byte| *byte = b'"');
-            parse_request_as(&masked, text)
-        }
-        parsed => parsed,
-    }
+    read_request::<USUAL_FIELDS>(text, text).or_else(|_| parse_unusual_request(text))
 }
 
-fn parse_request_as(text: &[u8], original: &[u8]) -> Result<Option<Parsed>, Fault> {
+#[cold]
+#[inline(never)]
+fn parse_unusual_request(text: &[u8]) -> Result<Option<Parsed>, Fault> {
+    // httparse wants UTF-8 in the target, and HTTP does not. It reads a stand-in with the same offsets.
+    let mut masked = text.to_vec();
+    let line = masked.iter_mut().skip_while(|byte| **byte != b' ').take_while(|byte| **byte != b'\n');
+    line.filter(|byte| !byte.is_ascii()).for_each(|byte| *byte = b'"');
+    read_request::<MAX_FIELDS>(&masked, text)
+}
+
+fn read_request<const FIELDS: usize>(text: &[u8], original: &[u8]) -> Result<Option<Parsed>, Fault> {
     let bad = |why: &str| Reason::BadRequest.because(why);
-    let mut slots = [const { MaybeUninit::uninit() }; MAX_FIELDS];
+    let mut slots = [const { MaybeUninit::uninit() }; FIELDS];
     let mut request = httparse::Request::new(&mut []);
     let size = match request.parse_with_uninit_headers(text, &mut slots) {
         Ok(Status::Complete(size)) => size,
@@ -48,24 +62,21 @@ fn parse_request_as(text: &[u8], original: &[u8]) -> Result<Option<Parsed>, Faul
         Err(httparse::Error::TooManyHeaders) => return Err(Reason::HeadTooLarge.because("too many headers")),
         Err(error) => return Err(Reason::BadRequest.because(error)),
     };
-    let method = request.method.unwrap_or_default().as_bytes();
-    let target = &original[span(text, request.path.unwrap_or_default().as_bytes())];
-    let mut fields = fields_of(&text[..size], request.headers);
-    let (hop, length) = take_hop(&mut fields, request.version == Some(0)).map_err(|why| match why {
+    let mut head = Head::blank();
+    head.fields.cover(&original[..size], request.headers.len());
+    mark_all(&mut head.fields, text, request.headers);
+    let (hop, length) = take_hop(&mut head.fields, request.version == Some(0)).map_err(|why| match why {
         UNKNOWN_CODING => Reason::Unsupported.because(why),
         _ => bad(why),
     })?;
-    let absolute;
-    let target = match target {
-        [b'/', ..] => target,
-        _ if method == b"CONNECT" => target,
-        b"*" if method == b"OPTIONS" => target,
-        _ => {
-            absolute = take_authority(target, &mut fields).map_err(bad)?;
-            &absolute
+    let [method, target] = [request.method, request.path].map(|word| span(text, word.unwrap_or_default().as_bytes()));
+    match (&original[method.clone()], &original[target.clone()]) {
+        (_, [b'/', ..]) | (b"CONNECT", _) | (b"OPTIONS", b"*") => head.adopt_request_line(original, method, target),
+        (method, url) => {
+            let target = take_authority(url, &mut head.fields).map_err(bad)?;
+            head.set_request_line(method, &target);
         }
-    };
-    let mut head = Head::request(method, target, fields);
+    }
     head.length = match length {
         _ if hop.chunked => Length::Unknown,
         None | Some(0) => Length::Empty,
@@ -94,10 +105,7 @@ pub fn check_request(request: &Head) -> Result<(), Fault> {
         return Err(Reason::Unsupported.because("CONNECT is not supported"));
     }
     let mut hosts = request.fields.known_values(Known::Host);
-    let allowed = |byte: &u8| {
-        byte.is_ascii_alphanumeric()
-            || matches!(byte, b'$'..=b'+' | b'.' | b'-' | b':' | b'_' | b'[' | b']' | b'~' | b'!' | b';' | b'=')
-    };
+    let allowed = |byte: &u8| IN_HOST[usize::from(*byte)];
     // Some applications cut the port off at the first colon, and others at the last.
     let name = request.hostname();
     let has_one_name = !name.contains(&b':') || matches!(name, [b'[', .., b']']);
@@ -135,29 +143,42 @@ pub fn adopt_authority(authority: &[u8], fields: &mut Fields) -> Result<(), &'st
 
 /// `None` if the text is incomplete. Whether the response can have a body at all depends on the request too.
 pub fn parse_response(text: &[u8]) -> Result<Option<Parsed>, Fault> {
-    let mut slots = [const { MaybeUninit::uninit() }; MAX_FIELDS];
+    read_response::<USUAL_FIELDS>(text, false).or_else(|_| parse_unusual_response(text))
+}
+
+#[cold]
+#[inline(never)]
+fn parse_unusual_response(text: &[u8]) -> Result<Option<Parsed>, Fault> {
+    read_response::<MAX_FIELDS>(text, true)
+}
+
+fn read_response<const FIELDS: usize>(text: &[u8], may_be_folded: bool) -> Result<Option<Parsed>, Fault> {
+    let mut slots = [const { MaybeUninit::uninit() }; FIELDS];
     let mut response = httparse::Response::new(&mut []);
     let mut config = ParserConfig::default();
     config.allow_spaces_after_header_name_in_responses(true).allow_multiple_spaces_in_response_status_delimiters(true);
-    config.allow_obsolete_multiline_headers_in_responses(true);
+    config.allow_obsolete_multiline_headers_in_responses(may_be_folded);
     let parsed = config.parse_response_with_uninit_headers(&mut response, text, &mut slots);
     let Status::Complete(size) = parsed.map_err(|error| Reason::BadResponse.because(error))? else { return Ok(None) };
     let status =
         response.code.filter(|code| *code >= 100).ok_or_else(|| Reason::BadResponse.because("invalid status"))?;
-    let mut fields = fields_of(&text[..size], response.headers);
-    // Each header has a line of its own, besides the first and the last, unless one is folded.
-    if memchr::memchr_iter(b'\n', &text[..size]).count() != response.headers.len() + 2 {
-        fields = unfolded(&fields);
+    let mut head = Head::blank();
+    let fields = &mut head.fields;
+    fields.cover(&text[..size], response.headers.len());
+    if may_be_folded {
+        response.headers.iter().for_each(|header| fields.append(header.name, unfolded(header.value).trim_ascii()));
+    } else {
+        mark_all(fields, text, response.headers);
     }
     let (hop, length) =
-        take_hop(&mut fields, response.version == Some(0)).map_err(|why| Reason::BadResponse.because(why))?;
+        take_hop(fields, response.version == Some(0)).map_err(|why| Reason::BadResponse.because(why))?;
     if !matches!(status, 101 | 426) {
         fields.remove_known(Known::Upgrade);
-    } else if status == 101 && upgrades_to_http(&fields) {
+    } else if status == 101 && upgrades_to_http(fields) {
         // The application found in the offer what we did not.
         return Err(Reason::BadResponse.because("it switches to HTTP or TLS, which no request offers"));
     }
-    let mut head = Head::response(status, response.reason.unwrap_or_default().as_bytes(), fields);
+    head.adopt_status_line(text, status, response.reason.unwrap_or_default().as_bytes());
     head.length = match length {
         Some(0) => Length::Empty,
         Some(length) => Length::Exact(length),
@@ -167,13 +188,8 @@ pub fn parse_response(text: &[u8]) -> Result<Option<Parsed>, Fault> {
 }
 
 /// RFC 9112 lets a proxy replace the line folds in a response with spaces.
-fn unfolded(folded: &Fields) -> Fields {
-    let mut fields = Fields::default();
-    for (name, value, _) in folded.iter() {
-        let lines: Vec<&[u8]> = value.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii).collect();
-        fields.append(name, lines.join(&b' ').trim_ascii());
-    }
-    fields
+fn unfolded(value: &[u8]) -> Vec<u8> {
+    value.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii).collect::<Vec<_>>().join(&b' ')
 }
 
 /// The trailers and their size, or `None` if the text is incomplete.
@@ -181,7 +197,9 @@ pub fn parse_trailers(text: &[u8]) -> Result<Option<(Fields, usize)>, &'static s
     let mut slots = vec![httparse::EMPTY_HEADER; memchr::memchr_iter(b'\n', text).take(MAX_FIELDS).count()];
     let parsed = httparse::parse_headers(text, &mut slots).map_err(|_| "the trailers are malformed")?;
     let Status::Complete((size, headers)) = parsed else { return Ok(None) };
-    let mut fields = fields_of(&text[..size], headers);
+    let mut fields = Fields::default();
+    fields.cover(&text[..size], headers.len());
+    mark_all(&mut fields, text, headers);
     clean_trailers(&mut fields);
     Ok(Some((fields, size)))
 }
@@ -196,15 +214,13 @@ pub fn clean_trailers(trailers: &mut Fields) {
     trailers.retain(|name, known| known == Known::GrpcStatus || known == Known::Other && !names_caller(name));
 }
 
-fn fields_of(text: &[u8], headers: &[Header]) -> Fields {
-    let mut fields = Fields::over(text, headers.len());
+fn mark_all(fields: &mut Fields, text: &[u8], headers: &[Header]) {
     for header in headers {
         match header.value {
             [] => fields.append(header.name, ""),
             value => fields.mark(span(text, header.name.as_bytes()), span(text, value)),
         }
     }
-    fields
 }
 
 fn span(text: &[u8], part: &[u8]) -> Range<usize> {
@@ -251,11 +267,10 @@ fn take_hop(fields: &mut Fields, is_1_0: bool) -> Result<(Hop, Option<u64>), &'s
     let hint = hint.and_then(decimal).map(Duration::from_secs);
     let wants_trailers =
         fields.known_values(Known::Te).flat_map(list_items).any(|te| te.eq_ignore_ascii_case(b"trailers"));
-    fields.retain(|name, known| match known {
-        Known::Other => !named.iter().any(|option| option.eq_ignore_ascii_case(name)),
-        Known::Upgrade => upgrade,
-        _ => !known.is_hop_by_hop(),
-    });
+    named.iter().for_each(|name| fields.remove(name));
+    for known in Known::HOP_BY_HOP.into_iter().filter(|known| *known != Known::Upgrade || !upgrade) {
+        fields.remove_known(known);
+    }
     if wants_trailers {
         fields.append("TE", "trailers");
     }
@@ -281,23 +296,13 @@ fn decimal(text: &[u8]) -> Option<u64> {
 
 /// Writes the head, with `own_lines` after its fields.
 pub fn write(head: &Head, own_lines: &[&[u8]], out: &mut Vec<u8>) {
-    if head.is_request() {
-        for piece in [head.method(), b" ", head.target(), b" HTTP/1.1\r\n"] {
-            out.extend_from_slice(piece);
-        }
-    } else {
-        let mut digits = itoa::Buffer::new();
-        for piece in [b"HTTP/1.1 ", digits.format(head.status).as_bytes(), b" ", head.phrase(), b"\r\n"] {
-            out.extend_from_slice(piece);
-        }
-    }
-    head.fields.write_lines(out);
+    head.write_lines(out);
     if head.fields.known(Known::Upgrade).is_some() {
         out.extend_from_slice(b"Connection: Upgrade\r\n");
     } else if head.fields.known(Known::Te).is_some() {
         out.extend_from_slice(b"Connection: TE\r\n");
     }
-    for line in own_lines {
+    for line in own_lines.iter().filter(|line| !line.is_empty()) {
         out.extend_from_slice(line);
     }
     out.extend_from_slice(b"\r\n");

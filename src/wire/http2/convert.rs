@@ -11,11 +11,12 @@ pub fn request_head(request: &request::Parts, has_body: bool) -> Result<Head, Fa
     let target = request.uri.path_and_query().map_or("", PathAndQuery::as_str);
     let authority = request.uri.authority().map(Authority::as_str);
     let size = target.len() + authority.map_or(0, str::len);
-    let mut fields = fields_of(&request.headers, size).ok_or(Reason::HeadTooLarge)?;
+    let mut head = Head::blank();
+    fill(&mut head.fields, &request.headers, size).ok_or(Reason::HeadTooLarge)?;
     if let Some(authority) = authority {
-        adopt_authority(authority.as_bytes(), &mut fields).map_err(bad)?;
+        adopt_authority(authority.as_bytes(), &mut head.fields).map_err(bad)?;
     }
-    let mut head = Head::request(request.method.as_str().as_bytes(), target.as_bytes(), fields);
+    head.set_request_line(request.method.as_str().as_bytes(), target.as_bytes());
     check_request(&head)?;
     if !(target.starts_with('/') || target == "*" && request.method == http::Method::OPTIONS) {
         return Err(bad("the path does not begin with a slash"));
@@ -34,16 +35,18 @@ pub fn response_head(response: &response::Parts, has_body: bool) -> Result<Head,
     if response.status == StatusCode::SWITCHING_PROTOCOLS {
         return Err(bad("HTTP/2 has no 101"));
     }
-    let fields = fields_of(&response.headers, 0).ok_or_else(|| bad("its head is too large"))?;
+    let mut head = Head::blank();
+    fill(&mut head.fields, &response.headers, 0).ok_or_else(|| bad("its head is too large"))?;
     let phrase = response.status.canonical_reason().unwrap_or_default();
-    let mut head = Head::response(response.status.as_u16(), phrase.as_bytes(), fields);
+    head.set_status_line(response.status.as_u16(), phrase.as_bytes());
     head.length = length_of(&mut head.fields, has_body).map_err(bad)?;
     Ok(head)
 }
 
 /// `None` if they are too large.
 pub fn trailers(headers: &HeaderMap) -> Option<Fields> {
-    let mut trailers = fields_of(headers, 0)?;
+    let mut trailers = Fields::default();
+    fill(&mut trailers, headers, 0)?;
     clean_trailers(&mut trailers);
     Some(trailers)
 }
@@ -58,12 +61,12 @@ fn length_of(fields: &mut Fields, has_body: bool) -> Result<Length, &'static str
     Ok(if has_body { declared.map_or(Length::Unknown, Length::Exact) } else { Length::Empty })
 }
 
-fn fields_of(headers: &HeaderMap, other_bytes: usize) -> Option<Fields> {
+fn fill(fields: &mut Fields, headers: &HeaderMap, other_bytes: usize) -> Option<()> {
     let size = other_bytes + headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum::<usize>();
     if size > MAX_HEAD_BYTES || headers.len() > MAX_FIELDS {
         return None;
     }
-    let mut fields = Fields::with_capacity(size, headers.len());
+    fields.reserve(size, headers.len());
     for (name, value) in headers {
         fields.append(name, value.as_bytes().trim_ascii());
     }
@@ -71,7 +74,7 @@ fn fields_of(headers: &HeaderMap, other_bytes: usize) -> Option<Fields> {
     if let Some(std::borrow::Cow::Owned(cookies)) = fields.joined("cookie", b"; ") {
         fields.set("cookie", cookies);
     }
-    Some(fields)
+    Some(())
 }
 
 pub fn request(head: &Head, scheme: Scheme) -> Result<Request<()>, http::Error> {
@@ -84,10 +87,10 @@ pub fn request(head: &Head, scheme: Scheme) -> Result<Request<()>, http::Error> 
 }
 
 pub fn response(head: &Head) -> Result<Response<()>, http::Error> {
-    let mut response = Response::builder().status(head.status).body(())?;
+    let mut response = Response::builder().status(head.status()).body(())?;
     *response.headers_mut() = header_map(&head.fields, head.is_request())?;
     // Careless HTTP/1 servers send one, and strict HTTP/2 clients reset the stream for it.
-    if matches!(head.status, 100..=199 | 204) {
+    if matches!(head.status(), 100..=199 | 204) {
         response.headers_mut().remove(http::header::CONTENT_LENGTH);
     }
     Ok(response)

@@ -1,9 +1,10 @@
 //! The state of one stream: what has arrived, what waits to leave, and the credit for each.
 
 use std::collections::VecDeque;
-use std::task::Waker;
+use std::task::{Poll, Waker};
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::frame::{Header, Kind, MAX_DATA};
 use crate::message::{Fault, Head, Part};
@@ -18,7 +19,7 @@ const MAX_INTERIM_HEADS: usize = 16;
 pub type Violation = &'static str;
 
 pub struct StreamState {
-    inbox: VecDeque<Part>,
+    inbox: SmallVec<[Part; 2]>,
     /// Data that follows the inbox. Small frames share it, so that they cost no more than their bytes.
     arriving: Vec<u8>,
     pub receiving: Phase,
@@ -55,7 +56,7 @@ pub enum Outgoing {
 impl StreamState {
     pub fn new(receiving: Phase, is_announced: bool) -> Self {
         Self {
-            inbox: VecDeque::new(),
+            inbox: SmallVec::new(),
             arriving: Vec::new(),
             receiving,
             receive_credit: FIRST_WINDOW,
@@ -88,7 +89,7 @@ impl StreamState {
         } else if self.inbox.len() >= MAX_INTERIM_HEADS {
             return Ok(());
         }
-        self.inbox.push_back(Part::Head(head));
+        self.inbox.push(Part::Head(head));
         Ok(())
     }
 
@@ -124,19 +125,19 @@ impl StreamState {
         if !self.arriving.is_empty() {
             self.seal(false);
         }
-        self.inbox.push_back(part);
+        self.inbox.push(part);
         Ok(())
     }
 
     fn seal(&mut self, last: bool) {
-        self.inbox.push_back(Part::Data { bytes: std::mem::take(&mut self.arriving).into(), last });
+        self.inbox.push(Part::Data { bytes: std::mem::take(&mut self.arriving).into(), last });
     }
 
     pub fn take_part(&mut self) -> Option<Part> {
         if self.inbox.is_empty() && !self.arriving.is_empty() {
             self.seal(false);
         }
-        let part = self.inbox.pop_front()?;
+        let part = (!self.inbox.is_empty()).then(|| self.inbox.remove(0))?;
         if let Part::Data { bytes, .. } = &part {
             self.taken += bytes.len() as u32;
         }
@@ -209,6 +210,11 @@ impl StreamState {
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }
+    }
+
+    pub fn poll_fault(&mut self, waker: &Waker) -> Poll<Fault> {
+        self.wait(waker);
+        self.fault.clone().map_or(Poll::Pending, Poll::Ready)
     }
 
     pub fn wait(&mut self, waker: &Waker) {

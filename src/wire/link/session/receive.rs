@@ -27,7 +27,7 @@ impl Session {
 
     pub fn poll_part(&mut self, id: StreamId, waker: &Waker) -> Poll<Result<Part, Fault>> {
         let Some(stream) = self.streams.get_mut(&id) else { return Poll::Pending };
-        let Some(part) = stream.take_part() else { return self.poll_fault(id, waker).map(Err) };
+        let Some(part) = stream.take_part() else { return stream.poll_fault(waker).map(Err) };
         if let Some(credit) = stream.take_credit(&mut self.spare_window) {
             self.liveness.note_use();
             self.write_control(Kind::Credit, id, &credit.to_be_bytes());
@@ -36,9 +36,7 @@ impl Session {
     }
 
     pub fn poll_fault(&mut self, id: StreamId, waker: &Waker) -> Poll<Fault> {
-        let Some(stream) = self.streams.get_mut(&id) else { return Poll::Pending };
-        stream.wait(waker);
-        stream.fault.clone().map_or(Poll::Pending, Poll::Ready)
+        self.streams.get_mut(&id).map_or(Poll::Pending, |stream| stream.poll_fault(waker))
     }
 
     fn receive_frames(&mut self, mut bytes: &[u8]) -> Result<(), Violation> {
