@@ -119,7 +119,7 @@ async fn a_check_keeps_its_state_across_a_reload_and_stops_when_removed() {
     let mesh = Mesh::new("http").await;
     let mut api = mesh.service("api").with("check: {http: 'http://$APP/status/500', interval: 1h}").start().await;
     api.sidecar.logs("is critical").await;
-    let web = mesh.caller("api").await;
+    let web = mesh.caller_of(&api).await;
     api.admin.reloads(|| mesh.entry("ServiceDefaults", "api", "localRequestTimeoutMs: 9000")).await;
     assert_eq!((web.get("/").await.status, api.app.requests()), (503, 1));
 

@@ -16,7 +16,7 @@ async fn guarded(mesh: &Mesh, deny: &str) -> (Instance, Instance) {
 async fn the_most_specific_intention_decides() {
     let mesh = Mesh::new("http").await;
     let api = mesh.service("api").flags("--default-intention deny").start().await;
-    let web = mesh.caller("api").await;
+    let web = mesh.caller_of(&api).await;
     let mut client = web.http1().await;
     client.send(get("/")).await.assert_error(403, "denied");
     assert_eq!(api.app.connections(), 0);

@@ -52,6 +52,8 @@ async fn an_abort_is_not_shown_as_a_clean_end() {
 async fn half_open_pairs_whose_other_end_is_gone_are_reclaimed() {
     let ends = Ends::new("tcp").await;
     let descriptors = || ends.web.sidecar.descriptors() + ends.api.sidecar.descriptors();
+    // These have every worker start and open its link.
+    let _open = [connected(&ends).await, connected(&ends).await, connected(&ends).await, connected(&ends).await];
     let before = descriptors();
     let mut servers = Vec::new();
     for _ in 0..30 {
@@ -61,8 +63,7 @@ async fn half_open_pairs_whose_other_end_is_gone_are_reclaimed() {
         client.abort();
         servers.push(server);
     }
-    // Each worker may keep its link.
-    eventually("the pairs are closed", async || descriptors() <= before + 6).await;
+    eventually("the pairs are closed", async || descriptors() <= before).await;
 }
 
 #[tokio::test]

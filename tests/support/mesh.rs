@@ -44,7 +44,15 @@ impl Mesh {
     /// The commonest mesh: `web` calls one instance of `api`. Both read the entries written so far.
     pub async fn pair(&self) -> (Instance, Instance) {
         let api = self.service("api").start().await;
-        (self.caller("api").await, api)
+        (self.caller_of(&api).await, api)
+    }
+
+    /// Returns once the callee has read of the caller, since a test could take that reload for one of its own change.
+    pub async fn caller_of(&self, api: &Instance) -> Instance {
+        let alone = api.admin.version().await;
+        let web = self.caller("api").await;
+        super::eventually("api has seen web", async || api.admin.version().await != alone).await;
+        web
     }
 
     /// Instances are numbered from 1: `api-1`, `api-2`.
