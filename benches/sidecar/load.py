@@ -23,6 +23,16 @@ function request()
   return requests[turn]
 end"""
 
+# Left to the host's settings, wrk spends longer on some proxies' handshakes than on others', and that shows in p99.
+ONE_KEY_EXCHANGE = """openssl_conf = library
+[library]
+ssl_conf = tls
+[tls]
+system_default = client
+[client]
+Groups = X25519
+"""
+
 
 @dataclass(frozen=True)
 class Tally:
@@ -70,6 +80,8 @@ def wrk(job: Job, seconds: int) -> Tally:
         script.append(MANY_USERS)
     if script:
         tool += ["-s", job.write("load.lua", "\n".join(script))]
+    if scenario.layout == "gateway":
+        tool = ["env", f"OPENSSL_CONF={job.write('openssl.cnf', ONE_KEY_EXCHANGE)}", *tool]
     out = run([*tool, *request(job)], seconds)
     count = int(field(r"(\d+) requests in", out))
 

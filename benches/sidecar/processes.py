@@ -48,6 +48,10 @@ def running(servers: list[Server], cores: str, log: Path, *, wait: bool = True) 
         yield [process.pid for process in processes]
     finally:
         for process in processes:
+            process.send_signal(signal.SIGINT)
+        for process in processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)  # an instrumented build writes its counts as it exits
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
