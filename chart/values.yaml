@@ -14,6 +14,8 @@ meshNamespace: default
 # Namespaces that share one set of service names, as all do in Consul. Any of them can then act as any service of
 # the others. In the mesh they all go by the name of the first.
 sharedNamespaces: []
+# Where Services get their addresses, for a cluster that has no ServiceCIDR objects. Empty leaves it to be inferred.
+serviceCIDRs: []
 trustDomain: cluster.local
 datacenter: dc1
 
@@ -31,6 +33,9 @@ sidecar:
 gateway:
   # Gateway API, whenever its CRDs are there. It lets the controller get Secrets by name and run gateways.
   enabled: true
+  # The admission policy that confines the controller's writes. Without it the controller may write any Deployment or
+  # Service, so turn it off only if the cluster's mutators change gateways in a way that it refuses.
+  confine: true
   # The GatewayClass that the controller makes. Empty for none.
   className: pointsman
   # For a new Gateway. After that its Deployment can be scaled freely.

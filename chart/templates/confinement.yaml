@@ -1,6 +1,7 @@
-{{- if .Values.gateway.enabled }}
+{{- if and .Values.gateway.enabled .Values.gateway.confine }}
 # A Gateway may be in any namespace, and a role cannot limit a write to some objects or fields. This does. What others
-# have added to a gateway's Deployment or Service may stay, but the controller cannot add it.
+# have added to a gateway's Deployment or Service may stay, but the controller cannot add it. A policy sees an object
+# after the cluster's mutators, so it allows the harmless fields that they commonly set.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -50,7 +51,13 @@ spec:
           pod.?automountServiceAccountToken.orValue(true) == false
           && pod.all(field,
             field in variables.before && pod[field] == variables.before[field]
-            || field == 'securityContext' && pod[field].all(setting, setting == 'sysctls')
+            || field == 'securityContext' && pod[field].all(setting,
+              setting in ['fsGroup', 'fsGroupChangePolicy', 'runAsGroup', 'runAsNonRoot', 'runAsUser',
+                'supplementalGroups', 'sysctls']
+              || setting in ['appArmorProfile', 'seccompProfile'] && pod[field][setting].type != 'Unconfined'
+              || field in variables.before && setting in variables.before[field]
+                && pod[field][setting] == variables.before[field][setting])
+            || field in ['affinity', 'dnsConfig', 'imagePullSecrets', 'nodeSelector', 'priorityClassName', 'tolerations']
             || field in ['automountServiceAccountToken', 'containers', 'dnsPolicy', 'enableServiceLinks',
               'restartPolicy', 'schedulerName', 'terminationGracePeriodSeconds', 'topologySpreadConstraints', 'volumes']))
     - message: a gateway's pod may mount only its token for the controller
@@ -63,11 +70,13 @@ spec:
       expression: >-
         variables.pods.all(pod, pod.containers.all(it,
           it in variables.containersBefore
-          || it.image == {{ include "pointsman.image" . | quote }}
+          || (it.image == {{ include "pointsman.image" . | quote }}
+            || variables.containersBefore.exists(old, old.name == it.name && old.image == it.image))
           && it.?command.orValue([]) == ['/pointsman', 'gateway']
           && it.?securityContext.?runAsNonRoot.orValue(false)
           && !it.?securityContext.?allowPrivilegeEscalation.orValue(true)
-          && size(it.?securityContext.?capabilities.?add.orValue([])) == 0
+          && it.?securityContext.?capabilities.?add.orValue([]).all(added, variables.containersBefore.exists(old,
+            old.name == it.name && added in old.?securityContext.?capabilities.?add.orValue([])))
           && it.?ports.orValue([]).all(port, !has(port.hostPort)
             || variables.containersBefore.exists(old, port in old.?ports.orValue([])))
           && it.?env.orValue([]).all(variable, !has(variable.valueFrom) || has(variable.valueFrom.fieldRef)

@@ -59,6 +59,9 @@ spec:
             {{- range .Values.sharedNamespaces }}
             - {{ print "--shared-namespaces=" . | quote }}
             {{- end }}
+            {{- range .Values.serviceCIDRs }}
+            - {{ print "--service-cidrs=" . | quote }}
+            {{- end }}
             {{- with .Values.ca.secretName }}
             - {{ print "--ca-secret=" . | quote }}
             {{- end }}

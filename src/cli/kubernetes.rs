@@ -59,6 +59,9 @@ pub struct Controller {
     /// What happens to a caller that no intention names
     #[arg(long, value_name = "ACTION", env = "POINTSMAN_DEFAULT_INTENTION", default_value = "allow", value_parser = ["allow", "deny"])]
     default_intention: String,
+    /// Where Services get their addresses, for a cluster that has no ServiceCIDR objects
+    #[arg(long, value_name = "CIDRS", env = "POINTSMAN_SERVICE_CIDRS", value_delimiter = ',')]
+    service_cidrs: Vec<ipnet::IpNet>,
     /// The least that is logged: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", env = "POINTSMAN_LOG_LEVEL", default_value = "info")]
     log_level: tracing::Level,
@@ -113,6 +116,7 @@ impl Controller {
             mesh_namespace: self.mesh_namespace,
             shared_namespaces: self.shared_namespaces,
             denies_by_default: self.default_intention == "deny",
+            service_cidrs: self.service_cidrs,
             sidecar: self.sidecar,
             gateways: self.gateways,
         };

@@ -63,6 +63,8 @@ pub struct Settings {
     /// These share one set of names, under the first of them.
     pub shared_namespaces: Vec<String>,
     pub denies_by_default: bool,
+    /// Where Services get their addresses, for a cluster that does not say.
+    pub service_cidrs: Vec<ipnet::IpNet>,
     pub sidecar: inject::Template,
     pub gateways: GatewayTemplate,
 }

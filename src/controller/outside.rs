@@ -102,7 +102,7 @@ fn unless_overtaken<T>(outcome: Result<T>, codes: &[u16]) -> Result<bool> {
 }
 
 /// None of them bears on which pods of one namespace a service has.
-fn settings() -> Settings {
+pub(super) fn settings() -> Settings {
     let (trust_domain, datacenter, ca_secret, creates_ca, leaf_lifetime) = Default::default();
     let (mesh_namespace, shared_namespaces, denies_by_default, sidecar, gateways) = Default::default();
     Settings {
@@ -116,6 +116,7 @@ fn settings() -> Settings {
         mesh_namespace,
         shared_namespaces,
         denies_by_default,
+        service_cidrs: Vec::new(),
         sidecar,
         gateways,
     }

@@ -124,13 +124,15 @@ impl Session<'_> {
     /// at an address only by a state that is newer than its question, or if another proxy has had that answer.
     fn answerable(&mut self, state: &State, as_of: Option<std::time::Instant>) -> Vec<Topic> {
         self.unsure.retain(|topic, asked| {
-            let is_in_doubt = matches!(topic, Topic::Address(address) if state.world().is_outside_for_now(*address));
-            is_in_doubt && as_of < Some(*asked) && !state.hub.is_held(topic)
+            let (Topic::Address(address), world) = (topic, state.world()) else { return false };
+            world.awaits_check(*address)
+                || world.is_outside_for_now(*address) && as_of < Some(*asked) && !state.hub.is_held(topic)
         });
         if !self.unsure.is_empty() {
             self.controller.freshness.wanted.notify_one();
         }
-        self.wanted.iter().filter(|topic| !self.unsure.contains_key(topic)).cloned().collect()
+        let is_held_back = |topic: &Topic| *topic == Topic::Gateway && state.world().lacks_secret(&self.pod.name);
+        self.wanted.iter().filter(|topic| !self.unsure.contains_key(topic) && !is_held_back(topic)).cloned().collect()
     }
 
     /// Of all that the proxy says, only its public key goes into a certificate.

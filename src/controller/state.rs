@@ -19,6 +19,7 @@ use super::inject::items;
 use super::render::World;
 use super::{Name, Settings};
 use crate::capture::annotations::Annotations;
+use crate::feed::Topic;
 use crate::identity::ServiceName;
 use crate::model::Kind;
 use crate::model::gateway::ResourceKind;
@@ -116,6 +117,13 @@ impl State {
         self.entries.next_commit().into_iter().chain(self.cluster.ranges.next_lapse()).min()
     }
 
+    /// Whether some proxy holds an address that only a check of the watches can settle.
+    pub fn awaits_check(&self) -> bool {
+        let services = self.cluster.unchecked.keys().filter_map(|name| self.cluster.services.get(name));
+        let mut addresses = services.flat_map(|service| &service.addresses);
+        addresses.any(|address| self.hub.is_held(&Topic::Address(*address)) && self.world().awaits_check(*address))
+    }
+
     pub fn refresh(&mut self, changed: &Facts) {
         if !changed.is_empty() {
             let (world, hub) = self.parts();
@@ -132,5 +140,55 @@ impl State {
 
     pub fn world(&self) -> World<'_> {
         World { settings: &self.settings, cluster: &self.cluster, chains: &self.chains, gateways: &self.gateways }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// A proxy has dialled an address in the range for Services, and then a Service is seen there.
+    fn dialled_early() -> (State, impl Fn(&mut State) -> Vec<String>) {
+        let service_cidrs = vec!["10.96.0.0/16".parse().unwrap()];
+        let mut state = State::new(Arc::new(Settings { service_cidrs, ..crate::controller::outside::settings() }));
+        let (id, topic) = (state.hub.join("caller".into(), Arc::default()), Topic::Address([10, 96, 0, 7].into()));
+        let news = move |state: &mut State| {
+            state.publish(Instant::now());
+            let (world, hub) = state.parts();
+            let changed = hub.collect(id, std::slice::from_ref(&topic), &world).changed;
+            changed.iter().filter(|(it, _)| *it == topic).map(|(_, json)| json.to_string()).collect::<Vec<_>>()
+        };
+        assert_eq!(news(&mut state), [r#"{"address":"unknown"}"#]);
+        let earlier = Instant::now();
+        assert!(!state.awaits_check());
+        see(&mut state, Watched::Service, json!({"clusterIPs": ["10.96.0.7"], "selector": {"app": "new"}}));
+        state.cluster.set_checked(earlier);
+        assert_eq!(news(&mut state), [""; 0]);
+        assert!(state.awaits_check());
+        (state, news)
+    }
+
+    fn see(state: &mut State, watched: Watched, spec: Value) {
+        let metadata = json!({"name": "new", "namespace": "default", "labels": {"app": "new"}});
+        let object = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
+        state.observe(watched, Name::new("default", "new"), Some(&object));
+    }
+
+    #[test]
+    fn a_service_that_is_seen_before_its_pods_is_never_outside() {
+        let (mut state, news) = dialled_early();
+        see(&mut state, Watched::Pod, json!({"initContainers": [{"name": "pointsman", "restartPolicy": "Always"}]}));
+        assert!(news(&mut state)[0].starts_with(r#"{"address":{"service":"#));
+        assert!(!state.awaits_check());
+    }
+
+    #[test]
+    fn a_service_without_pods_is_outside_after_a_later_check() {
+        let (mut state, news) = dialled_early();
+        state.cluster.set_checked(Instant::now());
+        assert_eq!(news(&mut state), [r#"{"address":"outside"}"#]);
+        assert!(!state.awaits_check());
     }
 }

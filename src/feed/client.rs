@@ -1,6 +1,6 @@
 //! The proxy's end of the feed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -53,10 +53,10 @@ impl Controller {
 
     /// Publishes certificates and feeds the subscriber for ever. While the controller is away, both keep what they have.
     pub async fn follow(self, live: Arc<Live>, mut subscriber: impl Subscriber) {
-        let mut pause = FIRST_PAUSE;
+        let (mut pause, mut view) = (FIRST_PAUSE, View::default());
         loop {
             let began = Instant::now();
-            let Err(error) = self.attend(&live, &mut subscriber).await;
+            let Err(error) = self.attend(&live, &mut subscriber, &mut view).await;
             if began.elapsed() > PATIENCE {
                 pause = FIRST_PAUSE;
             }
@@ -70,9 +70,9 @@ impl Controller {
         }
     }
 
-    async fn attend(&self, live: &Live, subscriber: &mut impl Subscriber) -> Result<Infallible> {
+    async fn attend(&self, live: &Live, subscriber: &mut impl Subscriber, view: &mut View) -> Result<Infallible> {
         let mut lines = timeout(CONNECT_TIMEOUT, self.connect()).await.context("it does not answer")??;
-        let (key, mut view) = (crate::ca::new_key()?, View::default());
+        let (key, mut sent) = (crate::ca::new_key()?, BTreeSet::new());
         let mut request = Request::Hello { public_key: key.public_key_pem(), wanted: subscriber.wanted() };
         let mut deadline = Instant::now() + PATIENCE;
         loop {
@@ -91,9 +91,11 @@ impl Controller {
                 publish(live, certificates, &key)?;
             }
             if !update.changed.is_empty() || !update.dropped.is_empty() {
-                update.dropped.iter().for_each(|topic| drop(view.0.remove(topic)));
+                update.dropped.iter().for_each(|topic| _ = sent.remove(topic));
+                sent.extend(update.changed.iter().map(|(topic, _)| topic.clone()));
                 view.0.extend(update.changed);
-                subscriber.apply(&view);
+                view.keep_only(sent.iter().cloned().chain(subscriber.wanted()).collect());
+                subscriber.apply(view);
             }
             (request, deadline) = (Request::Applied, Instant::now() + PATIENCE);
         }
@@ -131,6 +133,17 @@ fn publish(live: &Live, Certificates { roots, leaves }: &Certificates, key: &Key
 }
 
 impl View {
+    /// And all that they imply.
+    fn keep_only(&mut self, mut topics: Vec<Topic>) {
+        let mut before = std::mem::take(&mut self.0);
+        while let Some(topic) = topics.pop() {
+            if let Some(document) = before.remove(&topic) {
+                topics.extend(document.implies());
+                self.0.insert(topic, document);
+            }
+        }
+    }
+
     pub fn get(&self, topic: &Topic) -> Option<&Document> {
         self.0.get(topic)
     }
@@ -153,5 +166,25 @@ impl View {
 
     pub fn members(&self, service: &ServiceName) -> Option<&Members> {
         if let Document::Members(members) = self.get(&Topic::Members(service.clone()))? { Some(members) } else { None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_topic_is_kept_with_all_that_it_implies_and_no_more() {
+        let (address, name) = (Topic::Address([10, 0, 0, 1].into()), ServiceName::new("default", "db"));
+        let chain = Chain { entries: Vec::new(), services: [name.clone()].into(), routed: None };
+        let documents = [
+            (address.clone(), Document::Address(Occupant::Routed(name.clone()))),
+            (Topic::Chain(name.clone()), Document::Chain(chain)),
+            (Topic::Members(name.clone()), Document::Members(Members::default())),
+            (Topic::Address([10, 0, 0, 2].into()), Document::Address(Occupant::Outside)),
+        ];
+        let mut view = View(documents.into());
+        view.keep_only(vec![address.clone()]);
+        assert_eq!(Vec::from_iter(view.0.into_keys()), [address, Topic::Chain(name.clone()), Topic::Members(name)]);
     }
 }

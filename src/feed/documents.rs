@@ -70,7 +70,7 @@ pub struct Served {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Occupant {
-    /// Nothing yet, though the address is the cluster's.
+    /// Nothing yet, though the address is the cluster's; or a Service whose pods may have yet to be seen.
     Unknown,
     Outside,
     Service(ServiceName),

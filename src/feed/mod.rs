@@ -39,7 +39,8 @@ pub enum Request {
     Applied,
 }
 
-/// From the controller. The first of a connection is complete, and replaces all that came before.
+/// From the controller, which leaves out or drops a topic that it cannot answer for now. The proxy then keeps what it
+/// had of that, also from an earlier connection, for as long as it wants the topic.
 #[derive(Serialize, Deserialize)]
 pub struct Update<D = Document> {
     pub certificates: Option<Certificates>,

@@ -69,7 +69,7 @@ impl Way {
 }
 
 /// With the shared, benchmarking and reserved blocks, which clusters use when the private ones run out.
-fn is_private(address: IpAddr) -> bool {
+pub fn is_private(address: IpAddr) -> bool {
     match address {
         IpAddr::V4(v4) => {
             v4.is_private() || matches!(v4.octets(), [100, 64..=127, ..] | [198, 18 | 19, ..] | [240..=255, ..])

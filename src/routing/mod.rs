@@ -25,7 +25,7 @@ mod target;
 
 pub use access::{Access, Action, Decision, Intention, Permission};
 pub use balance::{Balancer, Balancing, Candidate};
-pub use capture::{Capture, Destination, Way};
+pub use capture::{Capture, Destination, Way, is_private};
 pub use cors::Cors;
 pub use edge::{Edge, Hostname, Site};
 pub use edits::{EditContext, HeaderEdits, InvalidEdit, Template};

@@ -6,7 +6,8 @@ import subprocess
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -233,6 +234,28 @@ def stop_controller() -> None:
 def start_controller() -> None:
     CONTROLLER.kubectl("scale", "deploy/pointsman", "--replicas=2")
     CONTROLLER.rolled_out("deploy/pointsman")
+
+
+@contextmanager
+def restarted_with_rights(resource: str, *verbs: str) -> Iterator[None]:
+    """The controller starts anew, and for the length of the block has only these in its rule for that resource."""
+
+    def allow(allowed: tuple[str, ...]) -> tuple[str, ...]:
+        role = CONTROLLER.get("clusterrole/pointsman")
+        rule = next(it for it in role["rules"] if resource in it["resources"])
+        before, rule["verbs"] = tuple(rule["verbs"]), allowed
+        # As Helm would, or its next upgrade would find the rules owned by another.
+        as_helm = ["--server-side", "--field-manager=helm", "--force-conflicts"]
+        run("kubectl", "apply", *as_helm, "-f", "-", stdin=json.dumps(role))
+        return before
+
+    stop_controller()
+    usual = allow(verbs)
+    try:
+        start_controller()
+        yield
+    finally:
+        allow(usual)
 
 
 class Load:

@@ -43,10 +43,13 @@ impl Freshness {
 pub async fn keep(controller: Arc<Controller>) {
     let freshness = &controller.freshness;
     loop {
-        freshness.wanted.notified().await;
+        if !controller.state().awaits_check() {
+            freshness.wanted.notified().await;
+        }
         let began = Instant::now();
         match catch_up(&controller).await {
             Ok(()) => {
+                controller.state().cluster.set_checked(began);
                 controller.state().publish(Instant::now());
                 freshness.as_of.send_replace(Some(began));
                 tokio::time::sleep(REST).await;

@@ -154,6 +154,9 @@ async fn publish(controller: Arc<Controller>, changed: Arc<Notify>) {
         let began = Instant::now();
         controller.state().publish(began);
         controller.status_due.notify_one();
+        if controller.state().awaits_check() {
+            controller.freshness.wanted.notify_one();
+        }
         // However much is going on, most of the time is left for the proxies.
         tokio::time::sleep(GATHER.max(began.elapsed() * 2)).await;
     }

@@ -34,6 +34,8 @@ pub struct Cluster {
     /// What each Service is called in the mesh, and the reverse.
     mesh_names: HashMap<Name, ServiceName>,
     namesakes: HashMap<ServiceName, BTreeSet<Name>>,
+    /// When each Service came or changed, until the watch of pods is known to have come as far.
+    pub unchecked: HashMap<Name, Instant>,
     /// What has changed since it was last taken.
     pub changed: Facts,
 }
@@ -46,7 +48,9 @@ pub enum Holder {
 
 impl Cluster {
     pub fn new(settings: Arc<Settings>) -> Self {
-        let (pods, services, slices, ranges, holders, changed) = Default::default();
+        let (pods, services, slices, holders, unchecked, changed) = Default::default();
+        let mut ranges = Ranges::default();
+        ranges.declare("the settings".into(), settings.service_cidrs.clone());
         let (selected_by, selected, mesh_names, namesakes) = Default::default();
         Self {
             settings,
@@ -59,6 +63,7 @@ impl Cluster {
             selected,
             mesh_names,
             namesakes,
+            unchecked,
             changed,
         }
     }
@@ -73,8 +78,21 @@ impl Cluster {
     pub fn set_service(&mut self, name: &Name, service: Option<Service>) {
         let new = service.as_ref().map(|service| service.addresses.clone());
         let Some(old) = replace(&mut self.services, name, service) else { return };
+        self.unchecked.remove(name);
+        self.unchecked.extend(new.is_some().then(|| (name.clone(), Instant::now())));
         self.move_in(Holder::Service(name.clone()), old.map(|service| service.addresses), new);
         self.select_anew(name);
+    }
+
+    /// All pods that the API server had by that time have been seen.
+    pub fn set_checked(&mut self, as_of: Instant) {
+        self.changed.extend(self.unchecked.extract_if(|_, came| *came <= as_of).map(|(name, _)| Fact::Service(name)));
+    }
+
+    /// Whether a Service would join the mesh by the pods that it selects, and has none.
+    pub fn lacks_pods(&self, name: &Name) -> bool {
+        let selects = self.services.get(name).is_some_and(|service| !service.selector.is_empty());
+        selects && self.mesh_name(name).is_some() && self.pods_of(name).next().is_none()
     }
 
     pub fn set_slice(&mut self, name: &Name, slice: Option<Slice>) {

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use ipnet::IpNet;
 
 use super::Holder;
+use crate::routing::is_private;
 
 /// An address leads to its last holder for a while: nodes drop a Service late, and a pod deleted by force runs on.
 const AFTERLIFE: Duration = Duration::from_secs(60);
@@ -38,11 +39,16 @@ impl Ranges {
 
     /// Returns whether that changes anything.
     pub fn notice(&mut self, address: IpAddr, holder: &Holder) -> bool {
-        let prefix = match (address, holder) {
-            // An API server that declares no range for Services allows none that is larger.
-            (IpAddr::V4(_), Holder::Service(_)) => 12,
-            (IpAddr::V4(_), Holder::Pod(_)) => 16,
-            (IpAddr::V6(_), _) => 48,
+        let prefix = match (address, holder, is_private(address)) {
+            // An API server that declares no range for Services allows none that is larger. In the small private
+            // blocks that would take in the machines' own network, or public addresses.
+            (IpAddr::V4(v4), Holder::Service(_), true) if !matches!(v4.octets()[0], 172 | 192 | 198) => 12,
+            (IpAddr::V4(_), _, true) => 16,
+            (IpAddr::V6(_), _, true) => 48,
+            // The neighbours of a public address are somebody else's.
+            (IpAddr::V4(_), Holder::Service(_), false) => 20,
+            (IpAddr::V4(_), Holder::Pod(_), false) => 24,
+            (IpAddr::V6(_), _, false) => 64,
         };
         let around = IpNet::new_assert(address, prefix).trunc();
         !self.is_declared(address) && self.inferred.insert(around)
@@ -88,10 +94,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_service_shows_the_largest_range_that_services_can_have() {
-        let mut ranges = Ranges::default();
-        ranges.notice([10, 96, 0, 1].into(), &Holder::Service("kubernetes".into()));
-        assert_eq!(ranges.all(), ["10.96.0.0/12".parse().unwrap()]);
+    fn a_range_is_inferred_widely_only_where_that_takes_in_no_strangers() {
+        let (service, pod) = (Holder::Service("kubernetes".into()), Holder::Pod("web".into()));
+        for (holder, around) in [
+            (&service, "10.96.0.1/12"),
+            (&service, "172.20.0.1/16"),
+            (&service, "192.168.0.1/16"),
+            (&service, "34.118.224.1/20"),
+            (&service, "fd00::1/48"),
+            (&pod, "10.244.1.2/16"),
+            (&pod, "203.0.113.9/24"),
+            (&pod, "2001:db8::1/64"),
+        ] {
+            let (mut ranges, around) = (Ranges::default(), around.parse::<IpNet>().unwrap());
+            ranges.notice(around.addr(), holder);
+            assert_eq!(ranges.all(), [around.trunc()]);
+        }
     }
 
     #[test]

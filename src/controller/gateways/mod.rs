@@ -9,7 +9,7 @@ pub mod secrets;
 mod status;
 mod workload;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
@@ -49,7 +49,9 @@ pub struct Gateways {
     /// Whether something has changed since the last review.
     review_due: bool,
     /// The Secrets that the API server has been asked for, whatever it said.
-    tried_secrets: BTreeSet<Name>,
+    tried_secrets: HashMap<Name, secrets::Tried>,
+    /// The Gateways in the survey that name a Secret which could never be read.
+    lacking_secrets: HashSet<Name>,
     /// Raised when a Gateway names another.
     secret_named: Arc<Notify>,
 }
@@ -100,10 +102,11 @@ impl Gateways {
             return;
         }
         // A listener that moves to another Secret must not be without a certificate in between.
-        if !self.named_secrets().is_subset(&self.tried_secrets) {
+        if !self.untried_secrets().is_empty() {
             return self.secret_named.notify_one();
         }
         self.is_stale = false;
+        self.lacking_secrets = self.with_unread_secrets();
         let counts = |object: &&Object| object.resource.kind() != ResourceKind::Gateway || self.is_ours(object);
         let resources: Vec<_> = self.objects.values().filter(counts).map(|object| object.resource.clone()).collect();
         self.survey.update(&resources);

@@ -13,9 +13,18 @@ impl World<'_> {
     /// A pod gets only a Gateway of its own namespace, whose certificates it could mount or has been granted anyway.
     pub fn gateway(&self, pod: &Name, facts: &mut Vec<Fact>) -> Option<Routes> {
         facts.extend([Fact::Routes, Fact::Pod(pod.clone())]);
-        let name = Name::new(&pod.namespace, self.cluster.pods.get(pod)?.labels.get(GATEWAY_LABEL)?);
+        let name = self.gateway_of(pod)?;
         let excerpt = self.gateways.survey.for_gateway(&name, self)?;
         Some(self.routes_of(name, pod, &excerpt, facts))
+    }
+
+    /// Whether the pod's Gateway would go out without a certificate that may well exist.
+    pub fn lacks_secret(&self, pod: &Name) -> bool {
+        self.gateway_of(pod).is_some_and(|name| self.gateways.lacking_secrets.contains(&name))
+    }
+
+    fn gateway_of(&self, pod: &Name) -> Option<Name> {
+        Some(Name::new(&pod.namespace, self.cluster.pods.get(pod)?.labels.get(GATEWAY_LABEL)?))
     }
 
     /// Those that govern a pod's calls to a service of the mesh.

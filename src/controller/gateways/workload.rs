@@ -122,6 +122,8 @@ fn pod(controller: &Controller, selector: &Value) -> Value {
     args.extend_from_slice(&settings.gateways.gateway_flag);
     // Under the sidecar's name, other pods would call it with mutual TLS.
     container["name"] = "gateway".into();
+    // Even an empty list to add would replace the owner's.
+    container["securityContext"]["capabilities"] = json!({"drop": ["ALL"]});
     container["args"] = args.into();
     container["resources"] = settings.gateways.gateway_resources.clone();
     json!({

@@ -71,20 +71,29 @@ impl World<'_> {
     /// Whether the address counts as outside the mesh only for want of a pod or a Service, which may be on its way here.
     pub fn is_outside_for_now(&self, address: IpAddr) -> bool {
         let is_vacant = match self.cluster.holders.get(&address) {
-            Some(Holder::Service(name)) => {
-                let selects = self.cluster.services.get(name).is_some_and(|service| !service.selector.is_empty());
-                selects && self.cluster.mesh_name(name).is_some() && self.cluster.pods_of(name).next().is_none()
-            }
+            Some(Holder::Service(name)) => self.cluster.lacks_pods(name),
             Some(Holder::Pod(_)) => false,
             None => true,
         };
         is_vacant && matches!(self.occupant(address, &mut Vec::new()), Occupant::Outside | Occupant::Routed(_))
     }
 
+    /// Whether a Service is at the address whose pods may be on their way here, so that only a check can settle it.
+    pub fn awaits_check(&self, address: IpAddr) -> bool {
+        matches!(self.cluster.holders.get(&address), Some(Holder::Service(_)))
+            && self.occupant(address, &mut Vec::new()) == Occupant::Unknown
+    }
+
     fn occupant(&self, address: IpAddr, facts: &mut Vec<Fact>) -> Occupant {
         facts.extend([Fact::Address(address), Fact::Ranges]);
         match self.cluster.holders.get(&address) {
-            Some(Holder::Service(service)) => self.meshed_service(service, facts).unwrap_or(Occupant::Outside),
+            Some(Holder::Service(service)) => match self.meshed_service(service, facts) {
+                Some(meshed @ Occupant::Service(_)) => meshed,
+                _ if self.cluster.unchecked.contains_key(service) && self.cluster.lacks_pods(service) => {
+                    Occupant::Unknown
+                }
+                other => other.unwrap_or(Occupant::Outside),
+            },
             Some(Holder::Pod(pod)) => self.meshed_pod(pod, facts).unwrap_or(Occupant::Outside),
             None if self.cluster.ranges.is_reserved(address) => Occupant::Unknown,
             None => Occupant::Outside,

@@ -2,17 +2,15 @@
 
 import ipaddress
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from kit import (
-    CONTROLLER,
     Namespace,
     Skipped,
     holds,
     http,
+    manifest,
     pod,
-    run,
+    restarted_with_rights,
     same,
     scenario,
     scenario_alone,
@@ -20,6 +18,7 @@ from kit import (
     start_controller,
     stop_controller,
     template,
+    unmeshed,
 )
 
 
@@ -28,26 +27,6 @@ def claim(space: Namespace, name: str, address: str) -> None:
     space.apply(pod(name, schedulerName="none"))
     status = {"status": {"podIP": address, "podIPs": [{"ip": address}]}}
     space.kubectl("patch", f"pod/{name}", "--subresource=status", "--type=merge", "-p", json.dumps(status))
-
-
-@contextmanager
-def stalled_watches() -> Iterator[None]:
-    """The controller lists pods and Services when it starts, and then hears of no change."""
-
-    def allow(*verbs: str) -> None:
-        role = CONTROLLER.get("clusterrole/pointsman")
-        role["rules"][0]["verbs"] = verbs
-        # As Helm would, or its next upgrade would find the rules owned by another.
-        as_helm = ["--server-side", "--field-manager=helm", "--force-conflicts"]
-        run("kubectl", "apply", *as_helm, "-f", "-", stdin=json.dumps(role))
-
-    try:
-        stop_controller()
-        allow("list")
-        start_controller()
-        yield
-    finally:
-        allow("list", "watch")
 
 
 @scenario_alone
@@ -69,12 +48,17 @@ def an_address_that_the_controller_has_yet_to_see_gets_no_plain_text(space: Name
         same(space.tally("other", f"http://{machine}:8080/", 8), {"200 plain": 8})
     finally:
         start_controller()
-    space.kubectl("delete", "pod/other")
 
     # From this pod the controller infers a range, with both machines in it.
     claim(space, "neighbour", f"{machine.rsplit('.', 1)[0]}.254")
-    space.apply(service("own", "caller"), http("own"))
-    with stalled_watches():
+    space.apply(service("own", "caller"), http("own"), service("first", "caller"))
+    space.reaches("other", "http://first:8080/", "200 v1")
+    space.reaches("other", f"http://{machine}:8080/", "200 plain")
+    # The controller lists pods and Services when it starts, and then hears of no change.
+    with restarted_with_rights("pods", "list"):
+        # A sidecar that has the new feed keeps the answer that it had from the old one.
+        space.reaches("other", "http://own:8080/", "200 v1")
+        same(space.call("other", f"http://{machine}:8080/"), "200 plain")
         space.reaches("caller", "http://own:8080/", "200 v1")
         claim(space, "unseen", taken)
         holds(space.call("caller", f"http://{taken}:8080/"), "error")
@@ -86,6 +70,20 @@ def an_address_that_the_controller_has_yet_to_see_gets_no_plain_text(space: Name
     holds(space.call("caller", f"http://{taken}:8080/"), "error")
     stop_controller()
     start_controller()
+
+
+@scenario_alone
+def a_service_without_pods_is_settled_for_those_who_dialled_it_early(space: Namespace) -> None:
+    """Alone, so that nobody else makes the controller check its watches."""
+    space.start(pod("caller"), unmeshed("plain"), service("early", "plain"))
+    address = space.get("service/early")["spec"]["clusterIP"]
+    space.kubectl("delete", "service/early")
+    space.reaches("caller", f"http://{address}:8080/", "error")
+    listed = manifest("discovery.k8s.io/v1", "EndpointSlice", "late", addressType="IPv4", ports=[{"port": 8080}])
+    listed["metadata"]["labels"] = {"kubernetes.io/service-name": "late"}
+    listed["endpoints"] = [{"addresses": [space.address("plain")]}]
+    space.apply(service("late", "nothing", clusterIP=address), listed)
+    space.reaches("caller", f"http://{address}:8080/", "200 plain")
 
 
 @scenario

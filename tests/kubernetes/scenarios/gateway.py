@@ -17,6 +17,7 @@ from typing import Any
 
 from kit import (
     AS_CONTROLLER,
+    CONTROLLER,
     PATIENCE,
     Json,
     Namespace,
@@ -29,9 +30,11 @@ from kit import (
     manifest,
     pod,
     refusal,
+    restarted_with_rights,
     run,
     same,
     scenario,
+    scenario_alone,
     service,
     split,
     subsets,
@@ -58,8 +61,8 @@ def with_crds() -> None:
         install_crds()
 
 
-def gateway(name: str, *listeners: Json, of_class: str = "pointsman") -> Json:
-    return manifest(VERSION, "Gateway", name, spec={"gatewayClassName": of_class, "listeners": listeners})
+def gateway(name: str, *listeners: Json, of_class: str = "pointsman", **spec: Any) -> Json:
+    return manifest(VERSION, "Gateway", name, spec={"gatewayClassName": of_class, "listeners": listeners, **spec})
 
 
 def route(name: str, *rules: Json, parent: Json | None = None, **spec: Any) -> Json:
@@ -327,6 +330,8 @@ def gateway_rights_reach_no_further_than_gateways(space: Namespace) -> None:
         partial(patch_pod, serviceAccountName="admin"),
         partial(patch_pod, automountServiceAccountToken=True),
         partial(patch_pod, hostPID=True),
+        partial(patch_pod, securityContext={"seccompProfile": {"type": "Unconfined"}}),
+        partial(patch_pod, securityContext={"seLinuxOptions": {"type": "spc_t"}}),
         partial(patch_pod, volumes=[{"name": "db", "secret": {"secretName": "db"}}]),
         partial(patch_container, image="other:1"),
         partial(patch_container, securityContext={"capabilities": {"add": ["NET_ADMIN"]}}),
@@ -337,11 +342,60 @@ def gateway_rights_reach_no_further_than_gateways(space: Namespace) -> None:
         said = refusal(write)
         assert "ValidatingAdmissionPolicy" in said and " may " in said, said
 
+    # What a cluster's mutators add comes as part of the controller's write.
+    confined = {"seccompProfile": {"type": "RuntimeDefault"}}
+    mutated = {"tolerations": [{"operator": "Exists"}], "imagePullSecrets": [{"name": "pull"}]}
+    holds(patch_pod(securityContext=confined, **mutated), "patched")
+
     # What its owner has added does not lock the controller out.
-    own = {"name": "gateway", "env": [{"name": "DB", "valueFrom": {"secretKeyRef": {**secret, "optional": True}}}]}
-    added = {"nodeSelector": {"kubernetes.io/os": "linux"}, "containers": [own]}
+    own: Json = {
+        "name": "gateway",
+        "env": [{"name": "DB", "valueFrom": {"secretKeyRef": {**secret, "optional": True}}}],
+    }
+    own |= {"securityContext": {"capabilities": {"add": ["NET_BIND_SERVICE"]}}}
+    added = {"hostname": "edge", "securityContext": {"seLinuxOptions": {"level": "s0"}}, "containers": [own]}
     space.kubectl("patch", "deploy/edge", "-p", json.dumps({"spec": {"template": {"spec": added}}}))
     holds(patch_container(args=["--workers=1"]), "patched")
+    holds(patch_pod(securityContext=confined), "patched")
+    space.apply(gateway("edge", WEB, odd, infrastructure={"labels": {"applied": "again"}}))
+    eventually("it is applied again", lambda: "applied" in space.get("deploy/edge")["metadata"]["labels"])
+    container = space.get("deploy/edge")["spec"]["template"]["spec"]["containers"][0]
+    same(container["securityContext"]["capabilities"]["add"], ["NET_BIND_SERVICE"])
+
+
+@scenario_alone
+def a_secret_that_cannot_be_read_holds_back_only_its_gateway(space: Namespace) -> None:
+    with_crds()
+    (old, old_root), (new, new_root) = certificate("my-app"), certificate("my-app")
+
+    def edge(secret: str) -> Json:
+        tls = {"certificateRefs": [{"name": secret}]}
+        return gateway("edge", {"name": "tls", "port": 443, "protocol": "HTTPS", "tls": tls})
+
+    def feeds() -> int:
+        return min(space.kubectl("logs", name).count("certificate of") for name in gateway_pods(space))
+
+    space.start(old, new | {"metadata": {"name": "next"}}, edge("my-app"), service("plain"), unmeshed("plain"))
+    space.apply(route("all", rule("/", plain=1), parentRefs=[{"name": "edge"}, {"name": "open"}]))
+    space.condition("gateway/edge", "Programmed")
+    space.rolled_out("deploy/edge")
+    with forwarded(space, 443) as port, tempfile.NamedTemporaryFile("w") as roots:
+
+        def shows(root: str) -> bool:
+            Path(roots.name).write_text(root)
+            trust = ["--cacert", roots.name, "--resolve", f"my-app:{port}:127.0.0.1"]
+            return curl(f"https://my-app:{port}/", 1, *trust) == {"200 plain": 1}
+
+        eventually("it serves", lambda: shows(old_root))
+        before = feeds()
+        with restarted_with_rights("secrets", "watch"):
+            eventually("the gateway has the new feed", lambda: feeds() > before)
+            assert shows(old_root)
+            space.apply(edge("next"), gateway("open", WEB))
+            CONTROLLER.logs("deploy/pointsman", f"cannot read the Secret {space.name}/next")
+            space.reaches("plain", "http://open/", "200 plain")
+            assert shows(old_root)
+        eventually("the new Secret is used", lambda: shows(new_root))
 
 
 @scenario
