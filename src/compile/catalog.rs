@@ -16,7 +16,7 @@ pub struct Catalog(HashMap<ServiceName, Group>);
 
 pub struct Group {
     declared: Vec<Member>,
-    /// Each instance once, with its sidecar, and as it last was if it is now invalid.
+    /// Each instance once, with its sidecar, and as it last was if it is now invalid or defined twice.
     pub members: Vec<Member>,
     pub diagnostics: Vec<Diagnostic>,
     digest: OnceLock<u64>,
@@ -82,10 +82,18 @@ impl Catalog {
 impl Group {
     fn new(declared: Vec<Member>, before: &[Member]) -> Self {
         let mut diagnostics: Vec<_> = declared.iter().flat_map(|instance| &instance.diagnostics).cloned().collect();
+        let firsts = distinct(&declared, &mut diagnostics);
         let has_errors = diagnostics.iter().any(Diagnostic::is_error);
-        let before: HashMap<_, _> = before.iter().filter(|_| has_errors).map(|old| (identity(old), old)).collect();
-        let usable = distinct(&declared, &mut diagnostics).into_iter().filter_map(|instance| {
-            if instance.has_errors() { before.get(&identity(instance)).copied() } else { Some(instance) }
+        let mut copies: HashMap<_, usize> = HashMap::default();
+        declared
+            .iter()
+            .filter(|_| has_errors)
+            .for_each(|instance| *copies.entry(instance.identity()).or_default() += 1);
+        let before: HashMap<_, _> = before.iter().filter(|_| has_errors).map(|old| (old.identity(), old)).collect();
+        let usable = firsts.into_iter().filter_map(|instance| {
+            let is_in_doubt = instance.has_errors() || copies.get(&instance.identity()) > Some(&1);
+            let last_good = before.get(&instance.identity()).copied().filter(|_| is_in_doubt);
+            last_good.or(Some(instance).filter(|instance| !instance.has_errors()))
         });
         Self { members: join_proxies(usable.collect()), declared, diagnostics, digest: OnceLock::new() }
     }
@@ -100,16 +108,11 @@ impl Group {
     }
 }
 
-/// An id is unique on its node.
-fn identity(instance: &Instance) -> [&str; 4] {
-    [&instance.node.datacenter, &instance.node.node, &instance.service.namespace, &instance.service.id]
-}
-
 /// The first of each identity. The others are reported.
 pub fn distinct<'a>(instances: &'a [Member], diagnostics: &mut Vec<Diagnostic>) -> Vec<&'a Member> {
     let mut seen = HashMap::default();
     let mut is_first = |instance: &&'a Member| {
-        let first: &Member = seen.entry(identity(instance)).or_insert(*instance);
+        let first: &Member = seen.entry(instance.identity()).or_insert(*instance);
         let is_first = Arc::ptr_eq(first, instance);
         diagnostics.extend((!is_first).then(|| duplicate(first, instance).hint("give each an id of its own")));
         is_first
@@ -120,13 +123,13 @@ pub fn distinct<'a>(instances: &'a [Member], diagnostics: &mut Vec<Diagnostic>) 
 /// Makes one instance of an application and a proxy that is registered apart from it.
 fn join_proxies(instances: Vec<&Member>) -> Vec<Member> {
     fn fronted(proxy: &Instance) -> Option<[&str; 4]> {
-        let ([datacenter, node, namespace, _], settings) = (identity(proxy), proxy.service.proxy.as_ref()?);
+        let ([datacenter, node, namespace, _], settings) = (proxy.identity(), proxy.service.proxy.as_ref()?);
         let id = or(&settings.destination_service_id, &settings.destination_service_name);
         proxy.is_proxy().then_some([datacenter, node, namespace, id])
     }
     let proxies: HashMap<_, _> = instances.iter().filter_map(|proxy| Some((fronted(proxy)?, *proxy))).collect();
     let mut joined = HashSet::default();
-    let join = |application: &&Member| match proxies.get(&identity(application)) {
+    let join = |application: &&Member| match proxies.get(&application.identity()) {
         Some(proxy) if application.sidecar().is_none() => {
             joined.insert(Arc::as_ptr(proxy));
             let mut whole = Declared::clone(application);

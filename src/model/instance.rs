@@ -219,6 +219,11 @@ impl Instance {
         Some((or(&listener.address, self.host()), listener.port))
     }
 
+    /// An id is unique on its node.
+    pub fn identity(&self) -> [&str; 4] {
+        [&self.node.datacenter, &self.node.node, &self.service.namespace, &self.service.id]
+    }
+
     /// Where the application itself listens.
     pub fn application_address(&self) -> (&str, u16) {
         match &self.service.proxy {

@@ -154,20 +154,26 @@ fn unsupported_kind(kind: &str) -> Box<Diagnostic> {
     Diagnostic::warning(Code::Unsupported, format!("{kind} is not supported and has no effect")).at("kind").into()
 }
 
+fn blurs_namespace(problem: &Diagnostic) -> bool {
+    let key = problem.field.trim_start_matches("spec.").trim_start_matches("destination.");
+    problem.is_error() && !key.contains(['.', '[']) && likely(key, ["name", "namespace"]) == Some("namespace")
+}
+
 fn declare(reading: Reading, node: &Node, entry: Option<Entry>, found: &mut Snapshot) -> Outcome {
     let Some(value) = entry else {
         return reading.diagnostics.into_iter().last().map_or(Ok(()), |diagnostic| Err(diagnostic.into()));
     };
     let mut entry = Declared { value, origin: reading.origin(node, true), diagnostics: Vec::new() };
     entry.diagnostics = reading.diagnostics.into_iter().map(|diagnostic| entry.claim(diagnostic)).collect();
-    if !entry.name.name.is_empty() {
+    let is_named = !entry.name.name.is_empty();
+    if is_named && !entry.diagnostics.iter().any(blurs_namespace) {
         found.entries.push(Arc::new(entry));
         return Ok(());
     }
-    // Without a name it could be about any service.
+    // Without a name or its namespace it could be about any service.
     let field = if entry.kind() == Kind::ServiceIntentions && reading.kubernetes { "destination.name" } else { "name" };
     let missing = entry.locate(Diagnostic::error(Code::InvalidEntry, "the name is missing").at(field));
-    let all = entry.diagnostics.into_iter().chain([missing]);
+    let all = entry.diagnostics.into_iter().chain((!is_named).then_some(missing));
     found.diagnostics.extend(all.map(|diagnostic| Diagnostic { service: None, ..diagnostic }));
     Ok(())
 }

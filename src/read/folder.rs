@@ -3,21 +3,22 @@
 use std::fs;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use walkdir::{DirEntry, WalkDir};
 use xxhash_rust::xxh64::xxh64;
 
+use super::held::Held;
+use super::ports::SidecarPorts;
 use super::{Format, MAX_FILE_BYTES, read};
-use crate::model::{Code, Declared, Diagnostic, Instance, Severity, Snapshot};
-
-const FIRST_SIDECAR_PORT: u16 = 21_000;
+use crate::model::{Code, Diagnostic, Severity, Snapshot};
 
 /// Remembers each file, so that an unchanged one is not parsed again and a broken one keeps its last good contents.
 pub struct FileSet {
     paths: Vec<PathBuf>,
     files: HashMap<PathBuf, KnownFile>,
+    held: Held,
+    ports: SidecarPorts,
 }
 
 #[derive(Default)]
@@ -38,22 +39,28 @@ fn is_hidden(path: &Path) -> bool {
 
 impl FileSet {
     pub fn new(paths: Vec<PathBuf>) -> Self {
-        Self { paths, files: HashMap::default() }
+        Self { paths, files: HashMap::default(), held: Held::default(), ports: SidecarPorts::default() }
     }
 
     pub fn load(&mut self) -> Snapshot {
-        let mut all = Snapshot::default();
+        let (mut all, mut broken) = (Snapshot::default(), Vec::new());
         let mut before = std::mem::take(&mut self.files);
         for path in self.list(&before, &mut all.diagnostics) {
-            let mut file = before.remove(&path).unwrap_or_default();
+            let known = before.remove(&path);
+            let hash_before = known.as_ref().map(|file| file.hash);
+            let mut file = known.unwrap_or_default();
             file.refresh(&path);
+            if file.contents.diagnostics.iter().any(Diagnostic::is_error) {
+                broken.push((path.clone(), hash_before != Some(file.hash)));
+            }
             all.entries.extend_from_slice(&file.contents.entries);
             all.instances.extend_from_slice(&file.contents.instances);
             all.resources.extend_from_slice(&file.contents.resources);
             all.diagnostics.extend_from_slice(&file.contents.diagnostics);
             self.files.insert(path, file);
         }
-        assign_sidecar_ports(&mut all.instances);
+        self.held.add_to(&mut all, broken);
+        self.ports.assign(&mut all.instances);
         all
     }
 
@@ -154,26 +161,4 @@ pub(super) fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
 
 fn in_file(path: &Path, diagnostic: Diagnostic) -> Diagnostic {
     Diagnostic { file: Some(path.to_string_lossy().into()), ..diagnostic }
-}
-
-/// Gives each sidecar without a port the lowest free one on its host, as a Consul agent does.
-fn assign_sidecar_ports(instances: &mut [Arc<Declared<Instance>>]) {
-    let lacks_port =
-        |instance: &Instance| instance.service.connect.sidecar_service.as_ref().is_some_and(|s| s.port == 0);
-    if !instances.iter().any(|instance| lacks_port(instance)) {
-        return;
-    }
-    let addresses =
-        instances.iter().flat_map(|instance| [Some(instance.application_address()), instance.mesh_address()]);
-    let in_range = addresses.flatten().filter(|(_, port)| *port >= FIRST_SIDECAR_PORT);
-    let taken: HashSet<(String, u16)> = in_range.map(|(host, port)| (host.into(), port)).collect();
-    let mut free = HashMap::default();
-    for instance in instances.iter_mut().filter(|instance| lacks_port(instance)) {
-        let host = instance.mesh_address().unwrap_or_default().0.to_owned();
-        let ports = free.entry(host.clone()).or_insert(FIRST_SIDECAR_PORT..=u16::MAX);
-        let port = ports.find(|port| !taken.contains(&(host.clone(), *port)));
-        if let Some(sidecar) = &mut Arc::make_mut(instance).value.service.connect.sidecar_service {
-            sidecar.port = port.unwrap_or_default();
-        }
-    }
 }

@@ -29,13 +29,16 @@ pub fn read(file: &File, node: &Node, kind: ResourceKind, found: &mut Snapshot) 
     let metadata = |key| node.get("metadata").and_then(|metadata| metadata.get(key));
     let [name, namespace] =
         ["name", "namespace"].map(|key| reading.decode::<String>(&format!("metadata.{key}"), metadata(key)));
-    let body = match kind {
+    let mut body = match kind {
         ResourceKind::Secret => secret(node),
         ResourceKind::Namespace => {
             Some(Body::Namespace(Namespace { labels: reading.decode("metadata.labels", metadata("labels")) }.into()))
         }
         _ => reading.decode_with("spec", node.get("spec"), &[], |spec| kind.deserialize_body(spec)),
     };
+    if let Some(Body::Gateway(gateway)) = &mut body {
+        gateway.listeners.iter_mut().map(|it| &mut it.protocol).for_each(|it| it.make_ascii_uppercase());
+    }
     let mut refuse = |at: Option<&Node>, field: &str, cause: &str| {
         let error = Diagnostic::error(Code::InvalidEntry, cause).at(field);
         reading.diagnostics.push(file.report(at.unwrap_or(node), error));

@@ -44,8 +44,10 @@ impl Publisher {
     pub fn publish(&mut self, compiled: Compiled) {
         self.put_in_force(compiled, |table| table);
         let problems: Vec<String> = self.errors().collect();
+        let is_closed = self.table().is_some_and(|table| table.listeners.is_empty());
+        let outcome = if is_closed { "nothing is served" } else { "refused, and what was last good stays in force" };
         for problem in &problems {
-            tracing::error!("refused, and what was last good stays in force: {problem}");
+            tracing::error!("{outcome}: {problem}");
         }
         match self.live.problems.get() {
             Some(old) if *old == problems => return,

@@ -117,6 +117,59 @@ fn invalid_intentions_never_widen_access() {
 }
 
 #[test]
+fn what_moves_into_a_broken_file_stays_until_that_is_mended() {
+    let (folder, denial) = (Folder::canary(), intentions("{name: evil, action: deny}"));
+    let mut app = Follower::sidecar(folder.write("old.yaml", &denial), "my-app-1");
+    app.accepts();
+    folder.remove("old.yaml");
+    for attempt in ["\n[", "\n[["] {
+        folder.write("new.yaml", denial.clone() + attempt);
+        assert!(!admits(&app.refuses("syntax"), "evil") && !admits(&app.refuses("syntax"), "evil"));
+    }
+    folder.write("other.yaml", intentions("{name: worse, action: deny}"));
+    assert!(admits(&app.refuses("syntax"), "evil"), "what is defined again is not held");
+    folder.remove("other.yaml");
+    assert!(admits(&app.refuses("syntax"), "worse"), "a later deletion has nothing to do with the broken file");
+}
+
+#[test]
+fn a_slip_in_a_namespaces_key_touches_no_service() {
+    let native =
+        |key| format!("Kind: service-intentions\nName: my-app\n{key}: prod\nSources: [{{Name: web, Action: deny}}]");
+    let object = |key| {
+        entry(
+            "ServiceIntentions",
+            "a",
+            &format!("destination: {{name: my-app, {key}: prod}}, sources: [{{name: web, action: deny}}]"),
+        )
+    };
+    for (good, bad) in [(native("Namespace"), native("Namespce")), (object("namespace"), object("namespce"))] {
+        let folder = Folder::canary();
+        let mut app = Follower::sidecar(folder.write("prod.yaml", good), "my-app-1");
+        let before = app.accepts();
+        folder.write("prod.yaml", bad);
+        assert!(admits(&before, "web") && Arc::ptr_eq(&app.refuses("invalid-entry"), &before));
+    }
+}
+
+#[test]
+fn an_instance_in_doubt_keeps_its_port_and_moves_no_other() {
+    let folder = Folder::canary();
+    let service = |name, sidecar| format!("service: {{name: {name}, port: 1, connect: {{{sidecar}: {{}}}}}}");
+    folder.write("a.yaml", service("a", "sidecar_service")).write("b.yaml", service("b", "sidecar_service"));
+    let (mut b, mut web) = (Follower::sidecar(&folder, "b"), Follower::sidecar(&folder, "web-1"));
+    let (listener, table) = (b.accepts().listeners[0].address.clone(), web.accepts());
+    folder.write("a.yaml", service("a", "sidecar_servce"));
+    assert_eq!([&b.accepts().listeners[0].address, &b.accepts().listeners[0].address], [&listener; 2]);
+
+    folder.write(
+        "copy.yaml",
+        "service: {name: my-app, id: my-app-1, port: 1, meta: {version: v1}, connect: {sidecar_service: {port: 2}}}",
+    );
+    assert!(Arc::ptr_eq(&web.refuses("duplicate"), &table));
+}
+
+#[test]
 fn caller_and_callee_keep_one_protocol_while_the_set_is_invalid() {
     let folder = Folder::canary();
     let (mut web, mut app) = (Follower::sidecar(&folder, "web-1"), Follower::sidecar(&folder, "my-app-1"));

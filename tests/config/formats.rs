@@ -98,6 +98,17 @@ fn a_slip_in_the_gateway_apis_group_is_not_taken_for_another_products_object() {
 }
 
 #[test]
+fn a_listeners_protocol_may_be_in_any_letter_case() {
+    let [upper, lower] = ["HTTP", "http"].map(|protocol| {
+        let folder = Folder::canary();
+        let gateway = include_str!("../../config/gateway/gateway.yaml");
+        folder.write("edge.yaml", gateway.replace("protocol: HTTP", &format!("protocol: {protocol}")));
+        version(&folder)
+    });
+    assert_eq!(upper, lower);
+}
+
+#[test]
 fn documents_lists_and_unrelated_objects_may_share_a_file() {
     let (folder, texts) = without_entries();
     let deployment = "apiVersion: apps/v1\nkind: Deployment\nmetadata: {name: my-app}\nspec: {replicas: !Ref count}\n";

@@ -1,0 +1,51 @@
+//! What vanishes in the very change that breaks a file may have moved into that file, and so stays until it is mended.
+
+use std::hash::Hash;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use foldhash::HashSet;
+
+use crate::model::{Declared, Snapshot};
+
+#[derive(Default)]
+pub struct Held {
+    /// All that the last reading gave.
+    last: Snapshot,
+    /// The broken files that it may be in.
+    suspects: Vec<PathBuf>,
+    missing: Snapshot,
+}
+
+impl Held {
+    /// Adds to a new reading what is held. `broken` is each file that does not parse, and whether it has just changed.
+    pub fn add_to(&mut self, all: &mut Snapshot, broken: Vec<(PathBuf, bool)>) {
+        let has_new_suspect = broken.iter().any(|(_, has_changed)| *has_changed);
+        let suspects = broken.into_iter().filter(|(path, has_changed)| *has_changed || self.suspects.contains(path));
+        self.suspects = suspects.map(|(path, _)| path).collect();
+        let before = std::mem::take(if has_new_suspect { &mut self.last } else { &mut self.missing });
+        if !self.suspects.is_empty() {
+            self.missing = Snapshot {
+                entries: restore(before.entries, &mut all.entries, |entry| (entry.kind(), entry.name.clone())),
+                instances: restore(before.instances, &mut all.instances, |instance| {
+                    instance.identity().map(String::from)
+                }),
+                resources: restore(before.resources, &mut all.resources, |object| (object.kind(), object.name.clone())),
+                ..Snapshot::default()
+            };
+        }
+        self.last = all.clone();
+    }
+}
+
+/// Adds to `now` what it lacks of `before`, and returns that.
+fn restore<T, Key: Hash + Eq>(
+    mut before: Vec<Arc<Declared<T>>>,
+    now: &mut Vec<Arc<Declared<T>>>,
+    key: impl Fn(&T) -> Key,
+) -> Vec<Arc<Declared<T>>> {
+    let present: HashSet<Key> = now.iter().map(|item| key(item)).collect();
+    before.retain(|item| !present.contains(&key(item)));
+    now.extend_from_slice(&before);
+    before
+}
