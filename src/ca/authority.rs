@@ -75,6 +75,10 @@ impl Authority {
         self.not_after.into()
     }
 
+    pub fn has_expired(&self) -> bool {
+        self.expires() <= SystemTime::now()
+    }
+
     /// A leaf with a new key.
     pub fn issue(&self, id: &SpiffeId, lifetime: Duration) -> Result<Credentials> {
         let key = new_key()?;
@@ -87,7 +91,7 @@ impl Authority {
     /// A leaf in PEM for a SubjectPublicKeyInfo in DER. It ends no later than the root.
     pub fn sign(&self, public_key: &[u8], id: &SpiffeId, lifetime: Duration) -> Result<String> {
         let expired = humantime::format_rfc3339_seconds(self.expires());
-        ensure!(SystemTime::now() < self.expires(), "the root expired at {expired}: rotate it");
+        ensure!(!self.has_expired(), "the root expired at {expired}: rotate it");
         let public_key = SubjectPublicKeyInfo::from_der(public_key).context("unusable public key")?;
         let name = &*id.service.name;
         let mut params = params(name, lifetime)?;

@@ -12,7 +12,7 @@ use rustls::pki_types::pem::PemObject;
 use super::authority::to_pem;
 use super::durable::{NewFile, PUBLIC, SECRET, replace, replace_all};
 use super::state::State;
-use super::{Authority, Leaf};
+use super::{Authority, Credentials, Leaf};
 use crate::identity::{ServiceName, SpiffeId, is_spiffe_segment};
 
 pub struct Folder {
@@ -79,11 +79,13 @@ impl Folder {
         let mut mesh = state.mesh();
         mesh.datacenter = datacenter.map_or(mesh.datacenter, str::to_owned);
         let (authority, mut files, mut leaves) = (state.signing.authority()?, Vec::new(), Vec::new());
+        self.ensure_own_roots(&state)?;
         for service in services {
             let name = service.name.clone();
             ensure!(!name.eq_ignore_ascii_case("ca"), "the name {name:?} is reserved: ca.pem holds the roots");
-            let issued = authority.issue(&mesh.id_of(service)?, lifetime)?;
-            let path = self.certs.join(format!("{name}.pem"));
+            let (id, path) = (mesh.id_of(service)?, self.certs.join(format!("{name}.pem")));
+            ensure_same_identity(&path, &id)?;
+            let issued = authority.issue(&id, lifetime)?;
             leaves.push((path.clone(), Leaf::from_pem(issued.certificate.as_bytes())?));
             files.push(NewFile { path: path.with_extension("key"), content: issued.key, mode: SECRET });
             files.push(NewFile { path, content: issued.certificate, mode: PUBLIC });
@@ -129,6 +131,31 @@ impl Folder {
         let roots = roots.with_context(|| cannot("read", &path))?;
         ensure!(!roots.is_empty() || text.trim().is_empty(), "{} holds no PEM certificate", path.display());
         Ok(roots)
+    }
+
+    /// A `ca.pem` that holds roots, but not the signing one, has retired it or is another mesh's.
+    pub(super) fn ensure_own_roots(&self, state: &State) -> Result<()> {
+        if self.roots()?.is_empty() || self.trusts(Some(&state.signing))? {
+            return Ok(());
+        }
+        let remedy = if self.trusts(state.outgoing.as_ref())? {
+            "It is from before this rotation: run `pointsman ca rotate --stage add` to put the new root back"
+        } else if self.trusts(state.incoming.as_ref())? {
+            "It has only the next one: run `pointsman ca rotate` to finish the rotation"
+        } else {
+            "If that CA is a backup from before a rotation, or another mesh's, restore the newest backup or correct \
+             --ca. If ca.pem is out of date, copy the mesh's current one over it"
+        };
+        bail!(
+            "{} lacks the root that {} signs with. {remedy}",
+            self.roots_path().display(),
+            self.state_path().display()
+        )
+    }
+
+    pub(super) fn trusts(&self, root: Option<&Credentials>) -> Result<bool> {
+        let Some(root) = root else { return Ok(false) };
+        Ok(self.roots()?.contains(root.authority()?.root()))
     }
 
     /// Adds a root to `ca.pem`. Roots that the user put there stay.
@@ -177,6 +204,22 @@ impl MeshName {
         let (trust_domain, datacenter) = (self.trust_domain.as_str().into(), self.datacenter.as_str().into());
         Ok(SpiffeId { trust_domain, partition: None, datacenter, service })
     }
+}
+
+/// A file is named after the service alone, so another namespace or datacenter would land on the same one.
+fn ensure_same_identity(path: &Path, id: &SpiffeId) -> Result<()> {
+    if path.exists()
+        && let Ok(old) = Leaf::from_pem(&fs::read(path).with_context(|| cannot("read", path))?)
+    {
+        ensure!(
+            old.id == *id,
+            "{} is the certificate of {}, not of {id}. To renew it, give its --namespace and --datacenter; \
+             to keep both, give another --certs with this --ca; to replace it, delete the file first",
+            path.display(),
+            old.id
+        );
+    }
+    Ok(())
 }
 
 pub(super) fn cannot(verb: &str, path: &Path) -> String {

@@ -23,7 +23,8 @@ pub struct Leaf {
 
 impl Leaf {
     pub fn from_pem(pem: &[u8]) -> Result<Self> {
-        let der = CertificateDer::from_pem_slice(pem).context("no PEM certificate found")?;
+        let text = encoding_rs::UTF_8.decode(pem).0;
+        let der = CertificateDer::from_pem_slice(text.as_bytes()).context("no PEM certificate found")?;
         let parsed = parse(&der)?;
         let names = parsed.subject_alternative_name()?.map_or(&[][..], |names| &names.value.general_names);
         let uri = names.iter().find_map(|name| if let GeneralName::URI(uri) = name { Some(uri) } else { None });

@@ -1,11 +1,12 @@
 //! Replacing the root in three stages. After each, every sidecar accepts every other, whether or not it has reloaded.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail, ensure};
 
 use super::durable::{NewFile, PUBLIC, replace_all};
+use super::state::State;
 use super::{Authority, Credentials, Folder, Leaf};
 
 /// A stage that was interrupted can be run again.
@@ -31,12 +32,17 @@ pub enum Signer {
 pub struct Reissued {
     pub signed: Vec<PathBuf>,
     pub expired: Vec<PathBuf>,
+    /// Those of `signed` whose lifetime the end of either root has cut, and when each ends now.
+    pub cut_short: Vec<(PathBuf, SystemTime)>,
 }
 
 impl Folder {
-    /// The last stage that was begun, if a rotation is under way.
+    /// The last stage that was begun, if a rotation is under way. One whose new root has expired is back at the first.
     pub fn rotation(&self) -> Result<Option<Stage>> {
         let (_lock, state) = self.open()?;
+        if state.new_root_if_expired()?.is_some() {
+            return Ok(Some(Stage::Add));
+        }
         Ok(state.incoming.map(|_| Stage::Add).or(state.outgoing.map(|_| Stage::Reissue)))
     }
 
@@ -57,13 +63,39 @@ impl Folder {
         Ok(self.leaves()?.into_iter().map(with_signer).collect())
     }
 
+    /// Run again, it puts back a new root that `ca.pem` has lost, and replaces one that has expired.
     pub fn add_root(&self, lifetime: Duration) -> Result<()> {
         let (_lock, mut state) = self.open()?;
-        ensure!(state.outgoing.is_none(), "a rotation is under way and past this stage: finish it first");
+        if self.trusts(Some(&state.signing))? && !self.trusts(state.outgoing.as_ref())? {
+            // The old root is retired already, so there is no going back to it.
+            state.outgoing = None;
+        }
+        let expired = state.new_root_if_expired()?;
+        if expired.is_some() {
+            state.incoming = None;
+            state.signing = state.outgoing.take().unwrap_or(state.signing);
+        }
+        if let Some(old) = &state.outgoing {
+            let is_lost = !self.trusts(Some(&state.signing))?;
+            ensure!(is_lost, "a rotation is under way and past this stage: finish it first");
+            if !self.trusts(Some(old))? {
+                self.ensure_own_roots(&state)?;
+                self.trust(&old.authority()?)?;
+            }
+            return self.trust(&state.signing.authority()?);
+        }
+        if self.trusts(state.incoming.as_ref())? {
+            return Ok(());
+        }
+        self.ensure_own_roots(&state)?;
         let incoming = match &state.incoming {
             Some(incoming) => incoming.authority()?,
             None => Authority::generate(&state.trust_domain, lifetime)?,
         };
+        self.trust(&state.signing.authority()?)?;
+        if let Some(expired) = expired {
+            self.distrust(&expired)?;
+        }
         state.incoming = Some(incoming.credentials());
         self.save(&state)?;
         self.trust(&incoming)
@@ -75,38 +107,54 @@ impl Folder {
     pub fn reissue_leaves(&self) -> Result<Reissued> {
         let (_lock, mut state) = self.open()?;
         if let Some(incoming) = state.incoming.take() {
-            let trusted = self.roots()?.contains(incoming.authority()?.root());
-            ensure!(trusted, "{} lacks the new root: run the stage `add` again", self.roots_path().display());
             state.outgoing = Some(std::mem::replace(&mut state.signing, incoming));
-            self.save(&state)?;
         }
-        let Some(old) = &state.outgoing else { bail!("no rotation is under way: the first stage is `add`") };
-        let (old, new) = (old.authority()?, state.signing.authority()?);
-        let (mut files, mut expired) = (Vec::new(), Vec::new());
+        let (old, new) = self.old_and_new_root(&state)?;
+        let (mut files, mut expired, mut cut_short) = (Vec::new(), Vec::new(), Vec::new());
         for (path, leaf) in self.leaves()?.into_iter().filter(|(_, leaf)| old.has_signed(leaf)) {
             if leaf.has_expired() {
                 expired.push(path);
-            } else {
-                files.push(NewFile {
-                    path,
-                    content: new.sign(&leaf.public_key, &leaf.id, leaf.lifetime)?,
-                    mode: PUBLIC,
-                });
+                continue;
             }
+            let content = new.sign(&leaf.public_key, &leaf.id, leaf.lifetime)?;
+            let expires = Leaf::from_pem(content.as_bytes())?.expires;
+            if leaf.expires == old.expires() || expires == new.expires() {
+                cut_short.push((path.clone(), expires));
+            }
+            files.push(NewFile { path, content, mode: PUBLIC });
         }
+        // The new root becomes the signer only once it has signed them all.
+        self.save(&state)?;
         replace_all(&files)?;
-        Ok(Reissued { signed: files.into_iter().map(|file| file.path).collect(), expired })
+        Ok(Reissued { signed: files.into_iter().map(|file| file.path).collect(), expired, cut_short })
     }
 
     pub fn retire_root(&self) -> Result<()> {
         let (_lock, mut state) = self.open()?;
         ensure!(state.incoming.is_none(), "the leaves still need the old root: run the stage `reissue` first");
-        let Some(old) = state.outgoing.take() else { bail!("no rotation is under way: the first stage is `add`") };
-        let old = old.authority()?;
+        let (old, _) = self.old_and_new_root(&state)?;
         if let Some((path, _)) = self.leaves()?.iter().find(|(_, leaf)| !leaf.has_expired() && old.has_signed(leaf)) {
             bail!("{} still needs the old root: run the stage `reissue` again", path.display());
         }
         self.distrust(&old)?;
+        state.outgoing = None;
         self.save(&state)
+    }
+
+    /// Fails unless the mesh could run on the new one alone.
+    fn old_and_new_root(&self, state: &State) -> Result<(Authority, Authority)> {
+        let Some(old) = &state.outgoing else { bail!("no rotation is under way: the first stage is `add`") };
+        let new = state.signing.authority()?;
+        ensure!(!new.has_expired(), "the new root has expired: run the stage `add` again, with a longer --ttl");
+        let trusted = self.trusts(Some(&state.signing))?;
+        ensure!(trusted, "{} lacks the new root: run the stage `add` again", self.roots_path().display());
+        Ok((old.authority()?, new))
+    }
+}
+
+impl State {
+    fn new_root_if_expired(&self) -> Result<Option<Authority>> {
+        let new = self.incoming.as_ref().or(self.outgoing.as_ref().map(|_| &self.signing));
+        Ok(new.map(Credentials::authority).transpose()?.filter(Authority::has_expired))
     }
 }

@@ -120,7 +120,10 @@ impl Issue {
         for (path, leaf) in folder.issue(services, self.datacenter.as_deref(), self.ttl)? {
             report(format!("{}: {}, valid until {}", path.display(), leaf.id, timestamp(leaf.expires)));
             if leaf.lifetime < Duration::from_secs(self.ttl.as_secs()) {
-                eprintln!("warning: the root expires then, which cut the lifetime short; run `pointsman ca rotate`");
+                eprintln!(
+                    "warning: the root expires then, which cut the lifetime short; \
+                     run `pointsman ca rotate`, and then issue again"
+                );
             }
         }
         Ok(())
@@ -141,6 +144,7 @@ impl Rotate {
             }
             self.run_stage(folder, stage)?;
         }
+        report(format!("{}: a rotation changes the CA's key. Back it up again", folder.state_path().display()));
         if self.stage.is_some() {
             report(next_step(folder)?.into());
         }
@@ -154,12 +158,20 @@ impl Rotate {
                 report(format!("{}: added the new root", folder.roots_path().display()));
             }
             Stage::Reissue => {
-                let Reissued { signed, expired } = folder.reissue_leaves()?;
+                let Reissued { signed, expired, cut_short } = folder.reissue_leaves()?;
                 for path in signed {
                     report(format!("{}: signed by the new root", path.display()));
                 }
                 for path in expired {
                     report(format!("{}: expired, and left so. `pointsman ca issue` renews it", path.display()));
+                }
+                for (path, expires) in cut_short {
+                    eprintln!(
+                        "warning: {} is valid only until {}, since the end of a root cut its lifetime short; \
+                         renew it with `pointsman ca issue`",
+                        path.display(),
+                        timestamp(expires)
+                    );
                 }
             }
             Stage::Retire => {

@@ -17,7 +17,7 @@ pub fn start(folder: &Path, service: &ServiceName, live: Arc<Live>) -> anyhow::R
     let name = &service.name;
     let paths = ["ca.pem".into(), format!("{name}.pem"), format!("{name}.key")].map(|file| folder.join(file));
     let watch = Watch::new(paths.to_vec(), |_| false)?;
-    let files = Files { paths, live: live.clone() };
+    let mut files = Files { paths, service: service.clone(), last_good: None, live: live.clone() };
     let hint = || format!("no usable certificate for {service}; `pointsman ca issue {service}` makes one");
     files.publish().with_context(hint)?;
     watch.spawn("certs", &live, move || {
@@ -43,18 +43,40 @@ pub fn publish(live: &Live, new: Credentials, roots: impl std::fmt::Display) {
 struct Files {
     /// The roots, the chain and the key.
     paths: [PathBuf; 3],
+    service: ServiceName,
+    last_good: Option<LeafFiles>,
     live: Arc<Live>,
 }
 
+struct LeafFiles {
+    service: ServiceName,
+    chain: Vec<u8>,
+    key: Vec<u8>,
+}
+
 impl Files {
-    fn publish(&self) -> anyhow::Result<()> {
-        self.read().map(|new| publish(&self.live, new, self.paths[0].display()))
+    fn publish(&mut self) -> anyhow::Result<()> {
+        let read = |path: &PathBuf| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+        let [roots, chain, key] = self.paths.each_ref().map(read);
+        let (roots, chain, key) = (roots?, chain?, key?);
+        let mut new = self.parse(&roots, &chain, &key)?;
+        let service = new.own().id.service.clone();
+        match &self.last_good {
+            // The roots are taken all the same, or a retired one would stay trusted.
+            Some(last) if service != last.service && service != self.service => {
+                let (path, id, own) = (self.paths[1].display(), &new.own().id, &self.service);
+                tracing::error!("refused, and the last good certificate stays in force: {path} names {id}, not {own}");
+                new = self.parse(&roots, &last.chain, &last.key)?;
+            }
+            _ => self.last_good = Some(LeafFiles { service, chain, key }),
+        }
+        publish(&self.live, new, self.paths[0].display());
+        Ok(())
     }
 
-    fn read(&self) -> anyhow::Result<Credentials> {
-        let [roots, chain, key] = &self.paths;
-        let read = |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
-        Credentials::from_pem(&read(roots)?, &read(chain)?, &read(key)?).map_err(|error| {
+    fn parse(&self, roots: &[u8], chain: &[u8], key: &[u8]) -> anyhow::Result<Credentials> {
+        Credentials::from_pem(roots, chain, key).map_err(|error| {
+            let [roots, chain, key] = &self.paths;
             let path = match error {
                 InvalidCredentials::Roots(_) => roots,
                 InvalidCredentials::Certificate(_) => chain,

@@ -174,3 +174,136 @@ async fn each_of_many_services_gets_its_own_name_and_key() {
         assert_eq!(leaf.id.to_string(), Mesh::spiffe_id(&name));
     }
 }
+
+#[tokio::test]
+async fn a_stale_backup_or_another_meshs_ca_adds_no_root() {
+    let mesh = Mesh::new("http").await;
+    let stale = mesh.read("certs.ca/authority.json");
+    mesh.run("ca rotate --stage add").await.success();
+    let halfway = mesh.read("certs.ca/authority.json");
+    assert!(mesh.run("ca rotate --wait 0s").await.success().contains("Back it up again"));
+    let trusted = mesh.read("certs/ca.pem");
+    mesh.write("certs.ca/authority.json", &stale);
+    mesh.run("ca init --certs other").await.success();
+    for command in ["issue db", "rotate --wait 0s", "issue db --ca other.ca", "rotate --wait 0s --ca other.ca"] {
+        mesh.run(&format!("ca {command}")).await.assert_refused("restore the newest backup or correct --ca");
+    }
+    assert_eq!(files(&mesh, "certs"), ["ca.pem"]);
+
+    // This backup has the key of the root in force.
+    mesh.write("certs.ca/authority.json", &halfway);
+    mesh.run("ca issue db").await.assert_refused("finish the rotation");
+    mesh.run("ca rotate --wait 0s").await.success();
+    mesh.run("ca issue db").await.success();
+    assert_eq!(mesh.read("certs/ca.pem"), trusted);
+}
+
+#[tokio::test]
+async fn a_new_root_that_expires_before_it_signs_is_replaced() {
+    let mesh = Mesh::new("http").await;
+    mesh.run("ca issue web").await.success();
+    mesh.run("ca rotate --ttl 1s --wait 2s").await.assert_refused("the new root has expired");
+    mesh.run("ca issue api").await.success();
+    assert_eq!(mesh.run("ca rotate --wait 0s").await.success().matches("signed by the new root").count(), 2);
+    assert_eq!(roots(&mesh), 1);
+}
+
+#[tokio::test]
+async fn a_new_root_that_expires_as_the_signer_is_replaced() {
+    let mesh = Mesh::new("http").await;
+    mesh.run("ca issue web").await.success();
+    mesh.run("ca rotate --ttl 1s --wait 2s").await.assert_refused("the new root has expired");
+    let mut state: serde_json::Value = serde_json::from_str(&mesh.read("certs.ca/authority.json")).unwrap();
+    state["outgoing"] = state["signing"].take();
+    state["signing"] = state["incoming"].take();
+    mesh.write("certs.ca/authority.json", &state.to_string());
+    mesh.run("ca rotate --stage retire").await.assert_refused("the new root has expired");
+    assert!(mesh.run("ca rotate --wait 0s").await.success().contains("web.pem: signed by the new root"));
+    assert_eq!(roots(&mesh), 1);
+
+    // The same, from a backup that still has a root which was retired since.
+    mesh.write("certs.ca/authority.json", &state.to_string());
+    mesh.write("certs/ca.pem", state["signing"]["certificate"].as_str().unwrap());
+    mesh.run("ca rotate --stage add").await.success();
+    assert!(!mesh.read("certs/ca.pem").contains(state["outgoing"]["certificate"].as_str().unwrap()));
+    mesh.run("ca rotate --wait 0s").await.success();
+    mesh.run("ca issue web").await.success();
+}
+
+#[tokio::test]
+async fn a_leaf_of_another_identity_is_not_overwritten() {
+    let mesh = Mesh::new("http").await;
+    let issue = "ca issue db --namespace prod --datacenter east";
+    mesh.run(issue).await.success();
+    mesh.write("certs/db.pem", &format!("\u{feff}{}", mesh.read("certs/db.pem")).replace('\n', "\r\n"));
+    let before = (mesh.read("certs/db.pem"), mesh.read("certs/db.key"));
+    for flags in ["", "--namespace prod", "--datacenter east"] {
+        mesh.run(&format!("ca issue web db {flags}")).await.assert_refused("delete the file");
+    }
+    assert_eq!((mesh.read("certs/db.pem"), mesh.read("certs/db.key")), before);
+    assert_eq!(files(&mesh, "certs"), ["ca.pem", "db.key", "db.pem"]);
+    mesh.run(issue).await.success();
+    fs::remove_file(mesh.path("certs/db.pem")).unwrap();
+    mesh.run("ca issue db").await.success();
+}
+
+#[tokio::test]
+async fn a_sidecar_keeps_its_service_but_takes_new_roots_and_a_new_trust_domain() {
+    let (mesh, other) = (Mesh::new("http").await, Mesh::new("http").await);
+    let api = mesh.service("api").start().await;
+    for id in [Mesh::spiffe_id("db"), Mesh::spiffe_id("api").replace("/default/", "/prod/")] {
+        Root::of(&mesh).sign(&[&id]).install(&mesh, "api");
+        api.sidecar.logs(&format!("names {id}, not api")).await;
+    }
+    mesh.caller("api").await.get("/").await.assert_ok();
+
+    let guest = Identity::of(&other, "web").await.connector(&mesh);
+    mesh.write("certs/ca.pem", &(mesh.read("certs/ca.pem") + &other.read("certs/ca.pem")));
+    eventually("the new root is trusted", async || api.call_inbound(&guest, get("/")).await.is_some()).await;
+
+    let moved = Mesh::spiffe_id("api").replace(Mesh::TRUST_DOMAIN, "moved.consul");
+    Root::of(&other).sign(&[&moved]).install(&mesh, "api");
+    api.sidecar.logs(&format!("{moved} is in force")).await;
+}
+
+#[tokio::test]
+async fn a_sidecar_that_started_with_the_wrong_leaf_takes_its_own() {
+    let mesh = Mesh::new("http").await;
+    mesh.run("ca issue api --namespace prod").await.success();
+    let api = mesh.service("api").start().await;
+    Root::of(&mesh).sign(&[&Mesh::spiffe_id("api")]).install(&mesh, "api");
+    api.sidecar.logs(&format!("{} is in force", Mesh::spiffe_id("api"))).await;
+}
+
+#[tokio::test]
+async fn the_old_root_is_not_retired_while_the_new_one_is_missing() {
+    let mesh = Mesh::new("http").await;
+    let before = mesh.read("certs/ca.pem");
+    mesh.run("ca rotate --stage add").await.success();
+    mesh.run("ca rotate --stage reissue").await.success();
+    mesh.run("ca rotate --stage add").await.assert_refused("past this stage");
+    for synced in ["", &before] {
+        mesh.write("certs/ca.pem", synced);
+        for command in ["ca rotate --stage retire", "ca rotate --wait 0s"] {
+            mesh.run(command).await.assert_refused("lacks the new root");
+        }
+        assert_eq!(mesh.read("certs/ca.pem"), synced);
+    }
+    mesh.run("ca issue web").await.assert_refused("--stage add");
+    mesh.run("ca rotate --stage add").await.success();
+    mesh.run("ca rotate --stage retire").await.success();
+    assert!(roots(&mesh) == 1 && mesh.read("certs/ca.pem") != before);
+}
+
+#[tokio::test]
+async fn a_rotation_names_the_leaves_that_a_root_cut_short() {
+    let mesh = Mesh::without_ca("http");
+    mesh.run("ca init --ttl 1h").await.success();
+    assert!(mesh.run("ca issue web").await.stderr.contains("then issue again"));
+    mesh.run("ca issue brief --ttl 30m").await.success();
+    let warned = mesh.run("ca rotate --wait 0s").await.stderr;
+    assert!(warned.contains("web.pem is valid only until") && !warned.contains("brief"), "{warned}");
+    assert_eq!(mesh.run("ca issue web").await.stderr, "");
+    let warned = mesh.run("ca rotate --wait 0s --ttl 2h").await.stderr;
+    assert!(warned.contains("web.pem is valid only until") && !warned.contains("brief"), "{warned}");
+}
