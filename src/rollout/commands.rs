@@ -1,6 +1,6 @@
 //! `promote`, `abort` and `undo`. Each does its own work, so none depends on a runner being alive.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::store::Versioned;
 use super::{Observer, Rollout, now};
@@ -10,9 +10,13 @@ impl Rollout {
     pub async fn promote(&self, is_full: bool, observer: &mut dyn Observer) -> Result<State> {
         let promote = async |state: &mut State| {
             if is_full && state.release.phase == Phase::Degraded {
-                let is_untouched = self.filters(state).await?.is_none_or(|[stable, canary]| stable == canary);
+                let filters = self.filters(state).await?;
+                let is_untouched = filters.as_ref().is_none_or(|filters| state.is_parking(filters));
                 ensure!(is_untouched, "the canary has a new filter since the abort; `rollout start` releases that");
                 self.require_instances(state, &state.release.canary).await?;
+                if let Some([stable, _]) = filters {
+                    state.find_stable(stable, now());
+                }
             }
             if is_full { state.promote_fully(now()) } else { state.promote(now()) }.map_err(|cause| anyhow!(cause))
         };
@@ -29,13 +33,16 @@ impl Rollout {
                 return Ok(());
             }
             let filters = self.filters(state).await?;
-            if let Some([stable, _]) = filters.clone().filter(|_| state.is_over()) {
+            let is_stable = |it: &[String; 2]| it[0] == it[1] || state.canary_is_parked && state.is_parking(it);
+            let (canary_is_stable, before) = (filters.as_ref().is_some_and(is_stable), state.clone());
+            if let Some([stable, _]) = filters.filter(|_| state.is_over()) {
                 state.find_stable(stable, now());
             }
             let target = state.undo_target(revision).map_err(|cause| anyhow!(cause))?.clone();
-            if target.number != state.revision.number {
+            if target.number == state.revision.number {
+                *state = before;
+            } else {
                 self.require_instances(state, &target.selects).await?;
-                let canary_is_stable = filters.is_some_and(|[stable, canary]| stable == canary);
                 state.undo(target, canary_is_stable, now());
             }
             Ok(())
@@ -56,7 +63,11 @@ impl Rollout {
     ) -> Result<State> {
         loop {
             let Versioned { value: mut state, version } = self.existing().await?;
-            change(&mut state).await.map_err(|error| error.context(format!("cannot {verb} {}", self.name)))?;
+            let (was_over, refusal) = (state.is_over(), || format!("cannot {verb} {}", self.name));
+            change(&mut state).await.with_context(refusal)?;
+            if was_over && !state.is_over() {
+                self.claim(&state.service).await.with_context(refusal)?;
+            }
             if self.save(&state, version).await? {
                 return self.drive(None, observer).await;
             }

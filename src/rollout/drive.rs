@@ -119,7 +119,16 @@ impl Driver<'_> {
         if let Some(runner) = self.runner.filter(|_| now().since(state.heartbeat) >= LAPSE) {
             state.take_over(runner.lease.clone(), now());
         }
+        let undecided = state.clone();
         self.decide(&mut state);
+        let is_leaving = (state.release.phase, state.release.step) != (undecided.release.phase, undecided.release.step);
+        let is_due = is_leaving || now().since(state.heartbeat) >= HEARTBEAT;
+        if is_written && is_due && state.release.phase != Phase::Aborting {
+            let reviewed = self.review(&undecided).await?;
+            if reviewed != undecided {
+                return self.rollout.save(&reviewed, version).await.map(|_| Turn::Again);
+            }
+        }
         let has_changed = state != stored;
         if self.runner.is_some() && (has_changed || now().since(state.heartbeat) >= HEARTBEAT) {
             state.heartbeat = now();
@@ -131,6 +140,21 @@ impl Driver<'_> {
         Ok(if has_changed { Turn::Again } else { Turn::Rest })
     }
 
+    /// What becomes of a state whose entries were written, given what has happened to them and the canary since.
+    async fn review(&self, state: &State) -> Result<State> {
+        let mut state = state.clone();
+        if state.release.phase == Phase::Switching {
+            self.check_canary(&mut state).await?;
+        }
+        // Entries that cannot be read hold up the next write, and must not hold up the analyses.
+        if matches!(state.release.phase, Phase::Stepping | Phase::Switching)
+            && let Ok(found) = self.rollout.found(&state.service, &state.sides).await
+        {
+            state.compare(&found, now());
+        }
+        Ok(state)
+    }
+
     fn moves(&self, state: &State) -> bool {
         self.written.as_ref().is_none_or(|(traffic, _)| *traffic != state.traffic())
     }
@@ -140,10 +164,10 @@ impl Driver<'_> {
         if self.moves(stored) {
             self.check_canary(&mut state).await?;
         }
-        if state != *stored {
-            return self.rollout.save(&state, version).await.map(|_| Turn::Again);
+        if state != *stored && !self.rollout.save(&state, version).await? {
+            return Ok(Turn::Again);
         }
-        self.write(stored).await
+        self.write(&state).await
     }
 
     async fn write(&mut self, state: &State) -> Result<Turn> {
@@ -168,16 +192,22 @@ impl Driver<'_> {
         let filters = self.rollout.filters(state).await;
         // Nothing may stand in the way of an abort.
         let filters = if is_advancing { filters? } else { filters.unwrap_or_default() };
-        if let Some([stable, canary]) = filters.filter(|[_, canary]| *canary != state.release.canary) {
+        let was_parking = filters.as_ref().is_some_and(|filters| state.is_parking(filters));
+        let stable = filters.clone().map(|[stable, _]| stable).filter(|_| !is_advancing);
+        if let Some([_, canary]) = &filters.filter(|[_, canary]| *canary != state.release.canary) {
             if is_advancing {
                 state.fail(&format!("the canary's filter was changed to `{canary}` during the release"), now());
             }
             // Parking overwrites it, and the next start puts it back.
-            if canary != stable {
-                state.release.canary = canary;
+            if !was_parking {
+                state.release.canary.clone_from(canary);
             }
         } else if is_advancing && self.rollout.healthy(state, &state.release.canary).await? == 0 {
             state.fail("the canary has no healthy instance left", now());
+        }
+        // The canary is about to be parked on it, and the next start must be able to tell.
+        if let Some(stable) = stable {
+            state.find_stable(stable, now());
         }
         Ok(())
     }

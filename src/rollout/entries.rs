@@ -6,7 +6,7 @@ use super::store::{Store, Versioned};
 use super::{Document, Refused, Rollout};
 use crate::filter::Filter;
 use crate::identity::ServiceName;
-use crate::model::{Entry, Kind, Progress, Status, referenced};
+use crate::model::{Code, Diagnostic, Entry, Kind, Progress, Status, referenced};
 use crate::steps::{Found, Phase, Sides, State};
 
 /// Each mirrored route takes one of these annotations.
@@ -92,7 +92,11 @@ impl Rollout {
     /// Consul and Kubernetes judge entries themselves, at the first write, which gives the canary no traffic.
     pub(super) fn check_files(&self, service: &ServiceName, changed: &[Entry]) -> Result<()> {
         let errors = if let Store::Files(files) = &self.store { files.errors(service, changed) } else { Vec::new() };
-        ensure!(errors.is_empty(), Refused(errors));
+        let with_fix = |error: Diagnostic| match error.code {
+            Code::SplitterCycle => error.hint("name the service that callers use with --service"),
+            _ => error,
+        };
+        ensure!(errors.is_empty(), Refused(errors.into_iter().map(with_fix).collect()));
         Ok(())
     }
 

@@ -10,6 +10,7 @@ mod entries;
 mod lease;
 mod prometheus;
 mod rewrite;
+mod rivals;
 mod start;
 pub mod store;
 

@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::header::AUTHORIZATION;
@@ -31,7 +31,7 @@ impl Prometheus {
 impl Gauge for Prometheus {
     fn measure(&self, query: &Query) -> Pin<Box<dyn Future<Output = Result<Data, String>> + Send>> {
         let (client, query) = (if query.insecure { &self.insecure } else { &self.verifying }.clone(), query.clone());
-        Box::pin(async move { ask(&client, &query).await.map_err(|error| format!("{error:#}")) })
+        Box::pin(async move { ask(&client, &query).await.map_err(|error| format!("Prometheus: {error:#}")) })
     }
 }
 
@@ -54,8 +54,19 @@ async fn ask(client: &Client, query: &Query) -> Result<Data> {
         request.headers_mut().insert(AUTHORIZATION, format!("Basic {encoded}").try_into()?);
     }
     let reply = tokio::time::timeout(query.timeout, client.send(request, MAX_REPLY_BYTES)).await;
-    let data = reply.context("no answer in time").flatten().and_then(|reply| data(&reply));
-    data.with_context(|| format!("Prometheus at {address}"))
+    let reply = reply.context("no answer in time")?;
+    data(&reply.map_err(|error| without_host(&error, uri.host().unwrap_or_default()))?)
+}
+
+/// The address may be a secret, and what goes wrong is stored and shown on dashboards.
+fn without_host(error: &anyhow::Error, host: &str) -> anyhow::Error {
+    let (text, host) = (format!("{error:#}"), host.trim_matches(['[', ']']).to_lowercase());
+    let causes = text.split(": ").filter_map(|cause| match cause {
+        _ if cause.starts_with("cannot connect") => Some("cannot connect"),
+        _ if cause.starts_with("TLS with") => Some("TLS failed"),
+        _ => (!cause.to_lowercase().contains(&host)).then_some(cause),
+    });
+    anyhow!(causes.collect::<Vec<_>>().join(": "))
 }
 
 fn data(reply: &Response<Bytes>) -> Result<Data> {

@@ -24,6 +24,9 @@ pub struct Refused(pub Vec<Diagnostic>);
 
 impl Rollout {
     pub async fn start(&self, mut plan: Plan, gauge: &dyn Gauge, observer: &mut dyn Observer) -> Result<Outcome> {
+        if let Some(last) = self.load().await?.value {
+            plan.follow(&last);
+        }
         // Argo's other routers and its blue-green have only fields for services, so these may name subsets too.
         let resolver = Found(vec![self.entry(Kind::ServiceResolver, &plan.service).await?]);
         plan.sides.are_subsets |=
@@ -32,17 +35,35 @@ impl Rollout {
         loop {
             let Versioned { value: stored, version } = self.wait_for_turn(observer).await?;
             if let Some(state) = stored.as_ref().filter(|state| !state.is_over() && !state.needs_runner()) {
+                let is_outdated = plan.canary_filter.as_ref().is_some_and(|filter| *filter != state.release.canary);
+                if is_outdated && matches!(state.release.phase, Phase::Starting | Phase::Switching) {
+                    self.withdraw(state.clone(), version, observer).await?;
+                    continue;
+                }
                 observer.note("finishing what an earlier run left");
                 let ended = self.drive(None, observer).await?;
-                if state.release.phase == Phase::Undoing {
+                if is_outdated || state.release.phase == Phase::Undoing {
                     continue;
                 }
                 return Ok(Outcome::Ended(ended.into()));
             }
+            self.check_rivals(&plan.service).await?;
             let found = self.found(&plan.service, &plan.sides).await?;
             // A file that cannot be read may hold just what seems to be missing.
             let explained = |cause| self.check_files(&plan.service, &[]).err().unwrap_or(anyhow!("{cause}"));
             let mut state = match (begin(&plan, stored.as_ref(), &found, now()).map_err(explained)?, stored) {
+                (Beginning::Released(_), Some(old)) if !old.is_over() => {
+                    self.withdraw(old, version, observer).await?;
+                    let ended = self.state().await?;
+                    match ended.release.phase {
+                        Phase::Degraded if ended.release.waiting.is_some() => return Ok(Outcome::Ended(ended.into())),
+                        Phase::Degraded => {
+                            let (stable, canary) = (ended.revision.selects, ended.release.canary);
+                            return Ok(Outcome::Released(format!("stable is {stable}, and {canary} was aborted")));
+                        }
+                        _ => continue,
+                    }
+                }
                 (Beginning::Released(reason), _) => return Ok(Outcome::Released(reason)),
                 (Beginning::Resumed(state), _) => {
                     observer.note("going on where an earlier run stopped");
@@ -63,12 +84,22 @@ impl Rollout {
                     *state
                 }
             };
+            self.claim(&state.service).await?;
             state.take_over(lease.clone(), now());
             if self.save(&state, version).await? {
                 let runner = Runner { plan: &plan, lease: &lease, gauge };
                 return Ok(Outcome::Ended(self.drive(Some(runner), observer).await?.into()));
             }
         }
+    }
+
+    /// Aborts a release that the Rollout no longer asks for, unless its state has changed since `version`.
+    async fn withdraw(&self, mut old: State, version: Option<String>, observer: &mut dyn Observer) -> Result<()> {
+        old.fail("the Rollout no longer asks for that version", now());
+        if self.save(&old, version).await? {
+            self.drive(None, observer).await?;
+        }
+        Ok(())
     }
 
     /// A runner that was killed on another machine looks alive until its next heartbeat is overdue.

@@ -125,7 +125,10 @@ impl Metric {
 }
 
 pub fn mask(text: &str, secrets: &[String]) -> String {
-    let secrets = secrets.iter().filter(|secret| !secret.is_empty());
+    // A value is trimmed where it is used, and one secret may hold another.
+    let mut secrets: Vec<_> = secrets.iter().map(|secret| secret.trim().trim_end_matches('/')).collect();
+    secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+    let secrets = secrets.into_iter().filter(|secret| !secret.is_empty());
     secrets.fold(text.into(), |text: String, secret| text.replace(secret, "*****"))
 }
 

@@ -1,6 +1,7 @@
 //! From a plan, the entries as they are and what was stored before, to the state that a runner starts in.
 
 use super::{Action, Moment, Phase, Plan, Release, Revision, Sides, State};
+use crate::identity::ServiceName;
 use crate::model::{Entry, Progress, ServiceResolver, ServiceSplitter, SpecOf, did_you_mean};
 
 /// The [governed](Sides::governed) entries, blank where there is none.
@@ -22,10 +23,6 @@ pub fn begin(plan: &Plan, stored: Option<&State>, found: &Found, now: Moment) ->
         let Sides { stable, canary, .. } = &state.sides;
         return Err(format!("it is still moving {} from {stable} to {canary}; abort that first", state.service));
     }
-    if let Some(other) = found.progress().filter(|other| other.name != *name && other.is_under_way()) {
-        let fix = format!("abort that, or remove `{}` from the splitter if it is gone", Progress::KEY);
-        return Err(format!("the rollout {} is moving the traffic of {service}; {fix}", other.name));
-    }
     let [stable, canary] = found
         .selections(plan, stored.filter(|state| state.service == *service && state.sides.canary == sides.canary))?;
     let is_this =
@@ -33,7 +30,7 @@ pub fn begin(plan: &Plan, stored: Option<&State>, found: &Found, now: Moment) ->
     if let Some(state) = stored.filter(is_unfinished).filter(is_this) {
         return Ok(Beginning::Resumed(state.clone().into()));
     }
-    if stable == canary {
+    if spelling(&stable) == spelling(&canary) {
         return Ok(Beginning::Released(format!(
             "stable is {stable} already; give the subset {} a new filter",
             sides.canary
@@ -41,7 +38,7 @@ pub fn begin(plan: &Plan, stored: Option<&State>, found: &Found, now: Moment) ->
     }
     let was_promoted =
         stored.is_some_and(|state| state.release.phase == Phase::Healthy && state.revision.selects == canary);
-    if !sides.are_subsets && was_promoted && found.weight_of(plan, &sides.canary) == 100.0 {
+    if !sides.are_subsets && was_promoted && found.weight_of(service, sides, &sides.canary) == 100.0 {
         let fix = "for the next release, name it as the stable service and another as the canary";
         return Ok(Beginning::Released(format!("{canary} has all the traffic already; {fix}")));
     }
@@ -64,6 +61,11 @@ pub fn begin(plan: &Plan, stored: Option<&State>, found: &Found, now: Moment) ->
     Ok(Beginning::Fresh(state.into()))
 }
 
+/// A filter without what tells one that was written by hand from the same one made of a pod's annotation.
+fn spelling(filter: &str) -> Vec<&str> {
+    filter.split("==").map(|side| side.trim().trim_matches(['"', '`'])).collect()
+}
+
 fn release(plan: &Plan, canary: String, now: Moment) -> Release {
     Release {
         canary,
@@ -74,12 +76,22 @@ fn release(plan: &Plan, canary: String, now: Moment) -> Release {
         entered: now,
         arrived: None,
         waiting: None,
-        held: plan.starts_paused.then(|| "the Rollout says `paused: true`".into()),
+        held: plan.starts_paused.then(|| Release::STARTS_PAUSED.into()),
+        overwritten: None,
         skips_steps: false,
         reason: String::new(),
         analysis: Vec::new(),
         background: Vec::new(),
     }
+}
+
+fn is_parked(state: &State, filters @ [_, canary]: &[String; 2]) -> bool {
+    if state.release.phase != Phase::Starting {
+        return state.canary_is_parked && state.is_parking(filters);
+    }
+    // Until the first write of a release is done, an abort's parking may still stand, on what was stable then.
+    let replaced_by_hand = state.history.last().filter(|_| state.revision.cause == Revision::FOUND);
+    state.is_parking(filters) || replaced_by_hand.is_some_and(|revision| revision.selects == *canary)
 }
 
 /// A route to a service with no subset meets that service's splitter, so it cannot pick out the service itself.
@@ -99,7 +111,7 @@ impl Found {
         self.0.iter().find_map(T::of)
     }
 
-    fn progress(&self) -> Option<Progress> {
+    pub fn progress(&self) -> Option<Progress> {
         serde_json::from_str(self.0.iter().find_map(|entry| entry.meta.get(Progress::KEY))?).ok()
     }
 
@@ -130,9 +142,7 @@ impl Found {
             })
         };
         let (stable_filter, written) = (filter(stable)?, filter(canary)?);
-        // Until the first write of a release is done, an abort's parking may still stand.
-        let may_be_parked = |state: &&State| state.canary_is_parked || state.release.phase == Phase::Starting;
-        let parked = stored.filter(may_be_parked).filter(|_| written == stable_filter);
+        let parked = stored.filter(|state| is_parked(state, &[stable_filter.clone(), written.clone()]));
         let canary_filter = plan.canary_filter.clone().or(parked.map(|state| state.release.canary.clone()));
         let filters = [stable_filter, canary_filter.unwrap_or(written)];
         match [stable, canary].into_iter().zip(&filters).find(|(_, filter)| filter.trim().is_empty()) {
@@ -143,14 +153,14 @@ impl Found {
         }
     }
 
-    fn weight_of(&self, Plan { service, sides, .. }: &Plan, side: &str) -> f64 {
+    pub fn weight_of(&self, service: &ServiceName, sides: &Sides, side: &str) -> f64 {
         let splits = self.spec::<ServiceSplitter>().into_iter().flat_map(|splitter| &splitter.splits);
         splits.filter(|split| sides.is_split_to(side, service, split)).map(|split| split.weight).sum()
     }
 
-    fn check_splitter(&self, plan @ Plan { service, sides, .. }: &Plan) -> Result<(), String> {
+    fn check_splitter(&self, Plan { service, sides, .. }: &Plan) -> Result<(), String> {
         let splits = self.spec::<ServiceSplitter>().map_or(&[][..], |splitter| &splitter.splits);
-        let ours = self.weight_of(plan, &sides.stable) + self.weight_of(plan, &sides.canary);
+        let ours = self.weight_of(service, sides, &sides.stable) + self.weight_of(service, sides, &sides.canary);
         let count = |side| splits.iter().filter(|split| sides.is_split_to(side, service, split)).count();
         if !splits.is_empty() && ours < 99.995 || count(&sides.stable).max(count(&sides.canary)) > 1 {
             let Sides { stable, canary, .. } = sides;

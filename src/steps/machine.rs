@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Data, Lease, Metric, Moment, Phase, Plan, Record, Revision, State, Step, Verdict};
+use super::{Data, Found, Lease, Metric, Moment, Phase, Plan, Record, Revision, State, Step, Verdict};
 
 /// After this, the end of a promotion, abort or undo no longer waits for a proxy that lags.
 const FINAL_PATIENCE: Duration = Duration::from_secs(20);
@@ -65,12 +65,16 @@ impl State {
     fn step(&mut self, plan: &Plan, has_arrived: bool, now: Moment) {
         let release = &mut self.release;
         match Record::objection(release.records()) {
+            Some((Verdict::Inconclusive, _)) if release.overwritten.is_some() => {}
             Some((Verdict::Inconclusive, cause)) => release.held = Some(cause),
             Some((_, cause)) => return self.fail(&cause, now),
             None => {}
         }
         let Some(arrived) = release.arrived.or(has_arrived.then_some(now)) else { return };
         release.arrived = Some(arrived);
+        if release.lacks_its_traffic() {
+            return;
+        }
         let start = |metrics: &[Metric]| metrics.iter().map(|metric| Record::new(metric, now)).collect();
         if release.background.is_empty() && release.step >= plan.background_from {
             release.background = start(&plan.background);
@@ -105,6 +109,20 @@ impl State {
         let release = &mut self.release;
         (release.phase, release.entered, release.arrived, release.waiting) = (phase, now, None, None);
         release.held.take_if(|_| phase != Phase::Stepping);
+        release.overwritten = None;
+    }
+
+    /// Whoever has rewritten the entries may be ending an emergency, so the release gives way to them.
+    pub fn compare(&mut self, found: &Found, now: Moment) {
+        const CAUSE: &str = "someone else has changed the weights or routes";
+        if self.release.overwritten.is_none() && self.is_kept_by(found) {
+            return;
+        }
+        if self.release.phase == Phase::Switching {
+            return self.fail(CAUSE, now);
+        }
+        self.release.held = Some(CAUSE.into());
+        self.release.overwritten = Some(found.weight_of(&self.service, &self.sides, &self.sides.canary));
     }
 
     pub fn fail(&mut self, cause: &str, now: Moment) {
@@ -146,6 +164,11 @@ impl State {
         let release = &mut self.release;
         let is_inconclusive = |record: &Record| !record.dry_run && record.outcome == Some(Verdict::Inconclusive);
         match release.phase {
+            // The step has not had its traffic, so its clock and the measurements start anew.
+            Phase::Stepping if release.lacks_its_traffic() => {
+                (release.held, release.analysis, release.background) = Default::default();
+                self.enter(Phase::Stepping, now);
+            }
             Phase::Stepping if release.held.take().is_some() && !release.analysis.iter().any(is_inconclusive) => {}
             Phase::Stepping => self.next_step(now),
             Phase::Starting => return Err("it has not reached its first step; try again in a moment".into()),

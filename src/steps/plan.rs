@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, ManagedRoute, Metric};
+use super::{Action, ManagedRoute, Metric, State};
 use crate::identity::ServiceName;
 use crate::model::GoDuration;
 
@@ -14,6 +14,9 @@ use crate::model::GoDuration;
 pub struct Plan {
     pub name: String,
     pub service: ServiceName,
+    /// Whether nothing named the service, so that it is the stable one.
+    #[serde(skip)]
+    pub service_is_implied: bool,
     pub sides: Sides,
     /// From the pod template, if that names a version. Otherwise the canary is what its subset selects.
     pub canary_filter: Option<String>,
@@ -67,6 +70,13 @@ impl Plan {
     pub fn digest(&self) -> String {
         let json = serde_json::to_vec(self).expect("its maps have numbers for keys");
         format!("{:016x}", xxhash_rust::xxh64::xxh64(&json, 0))
+    }
+
+    /// Callers go on calling the service that the last release split, whichever is stable now.
+    pub fn follow(&mut self, last: &State) {
+        if self.service_is_implied && [&last.sides.stable, &last.revision.selects].contains(&&self.sides.stable) {
+            self.service = last.service.clone();
+        }
     }
 
     pub fn metrics(&self) -> impl Iterator<Item = &Metric> {

@@ -57,6 +57,9 @@ pub struct Release {
     pub waiting: Option<String>,
     /// Why it waits for a person.
     pub held: Option<String>,
+    /// The canary's weight in entries that someone else has rewritten. They are left so until a person decides.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overwritten: Option<f64>,
     pub skips_steps: bool,
     /// Why it was aborted.
     pub reason: String,
@@ -167,6 +170,11 @@ impl State {
         }
     }
 
+    /// Whether parking explains that filter of the canary. Stable may have been changed by hand since.
+    pub fn is_parking(&self, [stable, canary]: &[String; 2]) -> bool {
+        canary == stable || *canary == self.revision.selects
+    }
+
     /// Makes stable a new revision.
     pub(super) fn revise(&mut self, selects: String, cause: String, now: Moment) {
         let next = Revision { number: self.revision.number + 1, selects, since: now, cause };
@@ -180,6 +188,14 @@ impl Revision {
 }
 
 impl Release {
+    /// Stored states have these very words.
+    pub(super) const STARTS_PAUSED: &str = "the Rollout says `paused: true`";
+
+    /// Whether it is held without the traffic of its step, which then has yet to begin.
+    pub fn lacks_its_traffic(&self) -> bool {
+        self.overwritten.is_some() || self.held.as_deref() == Some(Self::STARTS_PAUSED)
+    }
+
     pub fn current(&self) -> Option<&Step> {
         self.course.steps.get(self.step)
     }

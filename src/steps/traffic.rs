@@ -1,6 +1,6 @@
 //! What the config entries must hold in each state.
 
-use super::{ManagedRoute, Phase, Sides, State, Step, routes};
+use super::{Found, ManagedRoute, Phase, Sides, State, Step, routes};
 use crate::identity::ServiceName;
 use crate::model::{Entry, Kind, Progress, Reference, ServiceResolver, ServiceSplitter, Spec, Split, referenced};
 
@@ -12,6 +12,8 @@ pub struct Traffic {
     /// What stable must select. `None` leaves it as the user wrote it.
     stable: Option<String>,
     canary: Canary,
+    /// The entries stay as someone else wrote them.
+    is_overwritten: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,8 +39,11 @@ impl State {
                 Phase::Starting => Canary::Selects(release.canary.clone()),
                 _ => Canary::AsWritten,
             },
+            is_overwritten: release.overwritten.is_some(),
         };
-        if release.phase == Phase::Stepping {
+        if let Some(weight) = release.overwritten {
+            traffic.weight = weight;
+        } else if release.phase == Phase::Stepping && !release.lacks_its_traffic() {
             traffic.routes.clone_from(&release.course.routes);
             release.course.steps.iter().take(release.step + 1).for_each(|step| traffic.take(step));
         }
@@ -57,7 +62,7 @@ impl State {
         let ends = [Phase::Aborting, Phase::Starting, Phase::Adopting, Phase::Resetting].map(|phase| (phase, 0));
         let stage = |(phase, step)| {
             let mut stage = Self { canary_is_parked: phase == Phase::Aborting, ..self.clone() };
-            (stage.release.phase, stage.release.step) = (phase, step);
+            (stage.release.phase, stage.release.step, stage.release.held) = (phase, step, None);
             stage.revision.selects.clone_from(&self.release.canary);
             stage
         };
@@ -74,10 +79,25 @@ impl State {
         self.with(self.traffic(), entry)
     }
 
+    /// Whether these entries still send the traffic where it was put.
+    pub fn is_kept_by(&self, found: &Found) -> bool {
+        let effect = |mut entry: Entry| {
+            entry.meta.remove(Progress::KEY);
+            if let Spec::ServiceSplitter(splitter) = &mut entry.spec {
+                splitter.splits.retain(|split| split.weight > 0.0);
+            }
+            entry
+        };
+        (!self.sides.are_subsets || found.filter(&self.sides.canary) == Some(&self.release.canary))
+            && found.0.iter().all(|entry| effect(self.wanted(entry)) == effect(entry.clone()))
+    }
+
     /// The resolver without the parking of an abort, if that still stands.
     pub fn unparked(&self, resolver: &Entry) -> Entry {
         let with = |canary| self.with(Traffic { stable: None, canary, ..self.traffic() }, resolver);
-        with(if with(Canary::Parked) == *resolver {
+        let parkings = [Canary::Parked, Canary::Selects(self.revision.selects.clone())];
+        let mut parkings = parkings.into_iter().take(if self.sides.are_subsets { 2 } else { 1 });
+        with(if parkings.any(|parking| with(parking) == *resolver) {
             Canary::Selects(self.release.canary.clone())
         } else {
             Canary::AsWritten
@@ -87,6 +107,10 @@ impl State {
     fn with(&self, traffic: Traffic, entry: &Entry) -> Entry {
         let Entry { name, mut meta, mut spec } = entry.clone();
         match &mut spec {
+            Spec::ServiceSplitter(splitter) if traffic.is_overwritten && !splitter.splits.is_empty() => {
+                meta.insert(Progress::KEY.into(), self.progress_json());
+            }
+            _ if traffic.is_overwritten => {}
             Spec::ServiceSplitter(splitter) => {
                 self.sides.split(&name, splitter, traffic.weight);
                 meta.insert(Progress::KEY.into(), self.progress_json());

@@ -158,3 +158,27 @@ async fn on_consul_the_documented_rights_are_enough() {
     command.current_dir(mesh.path(".")).env("CONSUL_HTTP_TOKEN", agent.token_with("release", &rules).await);
     assert!(run(command).await.success().contains("Healthy"));
 }
+
+#[tokio::test]
+async fn on_consul_a_service_has_one_rollout_which_gives_way_to_a_person() {
+    let mesh = Mesh::without_ca("http");
+    let (agent, [_v1, _v2, web]) = consul_mesh(&mesh).await;
+    let store = format!("--consul {}", agent.address);
+    let release = Release::new(&mesh, &store);
+    let route = "{setHeaderRoute: {name: beta, match: [{headerName: x-group, headerValue: {exact: beta}}]}}";
+    let runner = release.steps(&format!("{route}, {{setWeight: 33}}, {{pause: {{}}}}")).spawn("");
+    release.pauses_at(3).await;
+    mesh.write("other.yaml", &mesh.read("rollout.yaml").replace("  name: api", "  name: other"));
+    let other = format!("rollout start other.yaml {store}");
+    mesh.run(&other).await.assert_refused("the rollout api is moving");
+    assert_eq!(release.status().await["message"], "pause until promoted");
+
+    write_entries(&agent).await;
+    runner.logs("someone else has changed the weights").await;
+    web.settles_on(&["api-1"]).await;
+    release.run("abort").await.success();
+    write_entries(&agent).await;
+    let other = Process::spawn("other", mesh.command(&other));
+    other.logs("1/3").await;
+    release.start("").await.assert_refused("the rollout other is moving");
+}

@@ -113,3 +113,54 @@ async fn a_broken_file_holds_the_steps_but_not_the_rollback() {
     assert_eq!(runner.exited().await.code(), Some(1));
     assert_eq!(world.mesh.read(file), resolver.replace("== v2", "== v1"));
 }
+
+/// With one metric, of the same name.
+fn template(name: &str, argument: &str, address: &str, condition: &str) -> String {
+    let provider = format!("{{prometheus: {{address: '{address}', query: errors}}}}");
+    let metric = format!("{{name: {name}, successCondition: '{condition}', provider: {provider}}}");
+    format!(
+        "---\nkind: AnalysisTemplate\nmetadata: {{name: {name}}}\nspec: {{args: [{argument}], metrics: [{metric}]}}\n"
+    )
+}
+
+#[tokio::test]
+async fn templates_whose_defaults_differ_are_refused_unless_the_argument_is_set() {
+    let world = World::new();
+    world.reports(&["0.3"]);
+    let (release, address) = (world.release(), format!("http://{}", world.prometheus.address));
+    let templates = [("loose", 0.5), ("strict", 0.01)].map(|(name, most)| {
+        template(name, &format!("{{name: most, value: {most}}}"), &address, "result[0] < {{args.most}}")
+    });
+    world.mesh.write("both.yaml", &templates.concat());
+    let step =
+        |args| format!("{{analysis: {{templates: [{{templateName: loose}}, {{templateName: strict}}], {args}}}}}");
+    let refusal = "loose and strict have different defaults for `most`";
+    release.steps(&step("")).start("both.yaml").await.assert_refused(refusal);
+    release.start("both.yaml --arg most=0.1").await.assert_refused("failed once");
+    release.steps(&step("args: [{name: most, value: 0.4}]")).start("both.yaml").await.success();
+}
+
+#[tokio::test]
+async fn the_address_of_a_prometheus_that_is_down_is_neither_shown_nor_stored() {
+    let world = World::new();
+    let (release, host) = (world.release(), world.prometheus.address.to_string());
+    let secret = "{name: url, valueFrom: {secretKeyRef: {name: s, key: k}}}";
+    let check = template("check", secret, "{{args.url}}", "result[0] < 1");
+    world.mesh.write("check.yaml", &check.replace("provider", "consecutiveErrorLimit: 0, provider"));
+    release.steps(&format!("{{pause: {{}}}}, {{{}}}", Release::CHECK));
+    let start = |url: &str| {
+        let mut command = world.mesh.command("rollout start rollout.yaml check.yaml --arg url=env:URL --config config");
+        command.env("URL", url);
+        command
+    };
+    let runner = Process::spawn("runner", start(&format!("http://me:hush@{host}/tenant/\n")));
+    release.pauses_at(1).await;
+    world.prometheus.stop().await;
+    release.run("promote").await;
+    assert_eq!(runner.exited().await.code(), Some(1));
+    assert!(runner.log().contains("could not be measured once: Prometheus: "), "{}", runner.log());
+    let refused = run(start(&format!("http://{host}/"))).await;
+    let all = format!("{}{refused:?}{:?}", runner.log(), world.files());
+    assert!([&host, "hush", "tenant"].iter().all(|part| !all.contains(part)), "{all}");
+    refused.assert_refused("Prometheus: cannot connect");
+}

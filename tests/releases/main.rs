@@ -6,6 +6,7 @@ mod support;
 mod analysis;
 mod commands;
 mod crashes;
+mod meddling;
 mod refusals;
 mod rewriting;
 mod routes;

@@ -63,7 +63,7 @@ async fn metrics_that_cannot_work() {
     world.prometheus.script(|_| Answer::status(400).body(full(r#"{"status":"error","error":"parse error at 1:4"}"#)));
     is_refused(&world, &release, &["400 Bad Request: parse error at 1:4"]).await;
     world.prometheus.stop().await;
-    is_refused(&world, &release, &["Prometheus at http://127.", "refused"]).await;
+    is_refused(&world, &release, &["Prometheus: cannot connect", "refused"]).await;
 }
 
 #[tokio::test]

@@ -120,3 +120,24 @@ async fn an_aborted_service_gets_its_name_back_when_another_is_released() {
     release.run("promote --full").await.success();
     goes_to(&proxy, || get("/").header("host", "old"), &["good-1"]).await;
 }
+
+#[tokio::test]
+async fn the_next_release_between_services_splits_the_service_that_the_last_one_did() {
+    let world = World::new();
+    let _apps = ["a", "b"].map(|name| world.mesh.service(name).start_app());
+    let (release, proxy) = (world.release(), world.mesh.local("--service a").await);
+    let between = |stable, canary, steps| {
+        format!("strategy: {{canary: {{stableService: {stable}, canaryService: {canary}, steps: [{steps}]}}}}")
+    };
+    release.spec(&between("a", "b", "")).start("").await.success();
+    release.spec(&between("b", "a", "{setWeight: 50}, {pause: {}}"));
+    release.start("--service b").await.assert_refused("that callers use with --service");
+    for (verb, winner) in [("abort", "b-1"), ("promote --full", "a-1")] {
+        let runner = release.spawn("");
+        release.pauses_at(2).await;
+        goes_to(&proxy, anyone, &["a-1", "b-1"]).await;
+        release.run(verb).await.success();
+        runner.exited().await;
+        goes_to(&proxy, anyone, &[winner]).await;
+    }
+}

@@ -8,7 +8,7 @@ use anstyle::Style;
 use super::super::inspect::output::{BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, paint};
 use crate::model::GoDuration;
 use crate::rollout::{Observer, now};
-use crate::steps::{Measurement, Phase, Record, State, Step, Verdict};
+use crate::steps::{Measurement, Phase, Record, Release, State, Step, Verdict};
 
 const BAR_WIDTH: usize = 20;
 /// Proxies that take less than this are not worth a line.
@@ -59,10 +59,11 @@ impl Narrator {
                 self.say(&format!("      {} {}", title(record), measured(measurement)));
             }
         }
-        if before.is_none_or(|before| (before.phase, before.step) != (release.phase, release.step)) {
+        let position = |it: &Release| (it.phase, it.step, it.lacks_its_traffic());
+        if before.is_none_or(|before| position(before) != position(release)) {
             headline(state).inspect(|line| self.say(line));
         }
-        if let Some(cause) = release.held.as_ref().filter(|_| before.is_none_or(|before| before.held.is_none())) {
+        if let Some(cause) = release.held.as_ref().filter(|_| before.is_none_or(|before| before.held != release.held)) {
             self.say(&paint(DOUBTFUL, format!("paused, as {cause}; `rollout promote` or `rollout abort` decides")));
         }
     }
@@ -98,6 +99,7 @@ impl Drop for Narrator {
 fn headline(state: &State) -> Option<String> {
     let (release, steps) = (&state.release, state.release.course.steps.len());
     Some(match (release.phase, release.current()) {
+        _ if release.lacks_its_traffic() => return None,
         (Phase::Stepping, Some(step)) => {
             format!(
                 "{} {}",
@@ -118,6 +120,7 @@ pub fn gauge(state: &State) -> String {
     let filled = (weight / 100.0 * BAR_WIDTH as f64).ceil() as usize;
     let bar = ["█".repeat(filled.min(BAR_WIDTH)), "░".repeat(BAR_WIDTH.saturating_sub(filled))].concat();
     let left = match (release.phase, release.current(), release.arrived) {
+        _ if release.lacks_its_traffic() => String::new(),
         (Phase::Stepping, Some(Step::Pause(Some(length))), Some(arrived)) => {
             let left = (arrived + length.positive().unwrap_or_default()).since(now()).as_secs_f64().ceil();
             format!(", {} left", GoDuration::from(Duration::from_secs_f64(left)))

@@ -27,7 +27,7 @@ pub struct Command {
     /// Files and folders with one Rollout and its AnalysisTemplates
     #[arg(value_name = "FILE", value_hint = clap::ValueHint::AnyPath)]
     files: Vec<PathBuf>,
-    /// The service whose traffic is split [default: the Consul plugin's serviceName, or else the stable service]
+    /// The service whose traffic is split [default: the Consul plugin's serviceName, the last release's, or the stable service]
     #[arg(long, value_name = "NAME")]
     service: Option<ServiceName>,
     /// Set an argument of the templates. The value env:VARIABLE is read from that variable

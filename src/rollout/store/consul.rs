@@ -41,6 +41,18 @@ impl Consul {
         saved.with_context(|| format!("cannot write {}", self.place(name)))
     }
 
+    /// The rollout that last set out to move that service. Old Consuls have no `Meta` in which its splitter could say so.
+    pub async fn claimant(&self, service: &ServiceName) -> Result<Versioned<Option<String>>> {
+        let Versioned { value, version } = self.load(&claim_name(service)).await?;
+        let claim: Value = serde_json::from_slice(&value).unwrap_or_default();
+        Ok(Versioned { value: claim["rollout"].as_str().map(Into::into), version })
+    }
+
+    pub async fn claim(&self, service: &ServiceName, Versioned { value, version }: Versioned<&str>) -> Result<bool> {
+        let value = json!({"format": 1, "rollout": value}).to_string();
+        self.save(&claim_name(service), Versioned { value, version }).await
+    }
+
     pub async fn document(&self, kind: Kind, service: &ServiceName) -> Result<Versioned<Document>> {
         ensure!(&*service.namespace == DEFAULT_NAMESPACE, "Consul's namespaces are not supported: {service}");
         let place = format!("Consul's {} {service}", kind.native_name());
@@ -92,6 +104,11 @@ impl Consul {
 
 fn key(name: &str) -> String {
     format!("pointsman/rollouts/{name}")
+}
+
+/// No rollout has a `/` in its name.
+fn claim_name(service: &ServiceName) -> String {
+    format!("services/{service}")
 }
 
 fn index(version: Option<String>) -> Result<u64> {

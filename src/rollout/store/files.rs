@@ -25,7 +25,7 @@ const GRACE: Duration = Duration::from_millis(500);
 
 pub struct Files {
     paths: Vec<PathBuf>,
-    set: RefCell<FileSet>,
+    set: Box<RefCell<FileSet>>,
 }
 
 impl Files {
@@ -34,16 +34,19 @@ impl Files {
             fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
         }
         ensure!(!paths.is_empty(), "no configuration is named");
-        Ok(Self { set: FileSet::new(paths.clone()).into(), paths })
+        Ok(Self { set: Box::new(FileSet::new(paths.clone()).into()), paths })
     }
 
     /// Beside whichever path has it already, so that their order does not matter.
     fn state_file(&self, name: &str) -> PathBuf {
-        let beside = |path: &PathBuf| {
-            let folder = if path.is_dir() { path } else { path.parent().unwrap_or(path) };
-            folder.join(STATE_FOLDER).join(format!("{name}.json"))
-        };
+        let beside = |path: &PathBuf| state_folder(path).join(format!("{name}.json"));
         self.paths.iter().map(beside).find(|file| file.exists()).unwrap_or_else(|| beside(&self.paths[0]))
+    }
+
+    /// The names of all that have a state.
+    pub fn rollouts(&self) -> Vec<String> {
+        let files = self.paths.iter().flat_map(|path| fs::read_dir(state_folder(path))).flatten().flatten();
+        files.filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".json")?.into())).collect()
     }
 
     pub fn place(&self, name: &str) -> String {
@@ -143,6 +146,10 @@ impl Files {
     fn snapshot(&self) -> Snapshot {
         self.set.borrow_mut().load()
     }
+}
+
+fn state_folder(beside: &Path) -> PathBuf {
+    if beside.is_dir() { beside } else { beside.parent().unwrap_or(beside) }.join(STATE_FOLDER)
 }
 
 fn read(path: &Path) -> Result<Versioned<Vec<u8>>> {

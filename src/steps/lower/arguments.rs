@@ -19,28 +19,45 @@ impl<'a> Lowering<'a> {
     pub(super) fn arguments(&mut self, field: &str, given: &'a [Argument], templates: &[&'a Template]) -> Arguments {
         let mut arguments = Arguments::default();
         let declared = || templates.iter().flat_map(|template| &template.spec.args);
-        for Argument { name, value_from, .. } in declared() {
+        for Argument { name, .. } in declared() {
             self.declared.push(name);
-            let from_files = given.iter().chain(declared()).filter(|argument| argument.name == *name);
+            let is_named = |argument: &&Argument| argument.name == *name;
+            let is_secret = given.iter().chain(declared()).filter(is_named).any(is_from_secret);
+            let from_rollout = || given.iter().filter(is_named).find_map(|argument| self.value_of(argument));
             let from_flag = self.overrides.arguments.get(name).cloned().map(Ok);
-            match from_flag.or_else(|| from_files.filter_map(|argument| self.value_of(argument)).next()) {
+            match from_flag.or_else(from_rollout).or_else(|| self.default_of(name, templates)) {
                 Some(Ok(value)) => {
-                    arguments.secrets.extend(value_from.secret_key_ref.map(|_| value.clone()));
+                    arguments.secrets.extend(is_secret.then(|| value.clone()));
                     arguments.values.insert(name.clone(), value);
                 }
                 Some(Err(cause)) => self.refuse(&format!("{field}.args"), invalid(cause)),
                 None => {
-                    let fix = match value_from.secret_key_ref {
-                        Some(_) => {
+                    let fix = match is_secret {
+                        true => {
                             format!("Secrets are not read: put it in a variable, and pass --arg {name}=env:VARIABLE")
                         }
-                        None => format!("set it under args, or pass --arg {name}=VALUE"),
+                        false => format!("set it under args, or pass --arg {name}=VALUE"),
                     };
                     self.refuse(field, invalid(format_args!("the argument `{name}` has no value")).hint(fix));
                 }
             }
         }
         arguments
+    }
+
+    /// The templates of one analysis share their arguments, so they must agree.
+    fn default_of(&self, name: &str, templates: &[&Template]) -> Option<Result<String, String>> {
+        let declared = templates.iter().flat_map(|template| template.spec.args.iter().map(move |it| (template, it)));
+        let mut defaults = declared
+            .filter(|(_, argument)| argument.name == name)
+            .filter(|(_, argument)| is_from_secret(argument) || self.value_of(argument).is_some())
+            .map(|(template, argument)| (&template.name, self.value_of(argument)));
+        let (first, default) = defaults.next()?;
+        let Some((second, _)) = defaults.find(|(_, other)| *other != default) else { return default };
+        Some(Err(format!(
+            "the templates {first} and {second} have different defaults for `{name}`; \
+             rename it in one, set it under args, or pass --arg {name}=VALUE"
+        )))
     }
 
     fn value_of(&self, Argument { value, value_from, .. }: &Argument) -> Option<Result<String, String>> {
@@ -58,6 +75,10 @@ impl<'a> Lowering<'a> {
             (_, other) => Err(format!("podTemplateHashValue is Stable or Latest, not `{other}`")),
         })
     }
+}
+
+fn is_from_secret(argument: &Argument) -> bool {
+    argument.value_from.secret_key_ref.is_some()
 }
 
 impl Arguments {

@@ -89,6 +89,7 @@ impl<'a> Lowering<'a> {
         let plan = Plan {
             name: rollout.name.clone(),
             service: "".into(),
+            service_is_implied: false,
             sides: Sides { stable: String::new(), canary: String::new(), are_subsets: false },
             canary_filter: None,
             course: Course {

@@ -96,6 +96,7 @@ impl<'a> Lowering<'a> {
             self.refuse(field, invalid("the two services must differ"));
         }
         self.plan.service = self.overrides.service.clone().unwrap_or(stable.into());
+        self.plan.service_is_implied = self.overrides.service.is_none();
         self.plan.sides = Sides { stable: stable.into(), canary: canary.into(), are_subsets: false };
     }
 

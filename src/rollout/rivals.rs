@@ -1,0 +1,52 @@
+//! One service has one rollout at a time.
+
+use anyhow::{Result, bail};
+
+use super::Rollout;
+use super::store::{Store, Versioned};
+use crate::identity::ServiceName;
+use crate::model::{Kind, Progress};
+use crate::steps::{Found, State};
+
+impl Rollout {
+    /// Fails if another rollout is moving the traffic of that service.
+    pub(super) async fn check_rivals(&self, service: &ServiceName) -> Result<()> {
+        let names = match &self.store {
+            Store::Files(files) => files.rollouts(),
+            Store::Consul(consul) => consul.claimant(service).await?.value.into_iter().collect(),
+            // Listing ConfigMaps would take the right to read all of them.
+            #[cfg(feature = "kubernetes")]
+            Store::Kubernetes(_) => Vec::new(),
+        };
+        self.check_states(service, names).await?;
+        let splitter = Found(self.entry(Kind::ServiceSplitter, service).await.into_iter().collect());
+        if let Some(other) = splitter.progress().filter(|other| other.name != self.name && other.is_under_way()) {
+            let fix = format!("abort that, or remove `{}` from the splitter if it is gone", Progress::KEY);
+            bail!("the rollout {} is moving the traffic of {service}; {fix}", other.name);
+        }
+        Ok(())
+    }
+
+    /// The last thing before a state that will move traffic is stored.
+    pub(super) async fn claim(&self, service: &ServiceName) -> Result<()> {
+        self.check_rivals(service).await?;
+        let Store::Consul(consul) = &self.store else { return Ok(()) };
+        loop {
+            let Versioned { value: last, version } = consul.claimant(service).await?;
+            self.check_states(service, last).await?;
+            if consul.claim(service, Versioned { value: &self.name, version }).await? {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn check_states(&self, service: &ServiceName, names: impl IntoIterator<Item = String>) -> Result<()> {
+        for name in names.into_iter().filter(|name| *name != self.name) {
+            let state = State::parse(&self.store.load(&name).await?.value);
+            if state.is_ok_and(|state| state.service == *service && !state.is_over()) {
+                bail!("the rollout {name} is moving the traffic of {service}; finish or abort that first");
+            }
+        }
+        Ok(())
+    }
+}
