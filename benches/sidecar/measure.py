@@ -81,6 +81,7 @@ def started_in_pods(job: Job, proxy: Proxy) -> Iterator[list[int]]:
 def measure(job: Job, proxy: Proxy, seconds: int) -> Figures:
     scenario = job.scenario
     with (started_in_pods if scenario.pods else started)(job, proxy) as pids:
+        probe.check_answers(job)
         if scenario.targets:
             probe.use_every_target(job)
         with load.warmed_up(job, seconds) as offer, chores(job, proxy, pids[0]):

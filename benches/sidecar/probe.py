@@ -39,7 +39,7 @@ def check_answers(job: Job) -> None:
     if scenario.talk != "http":
         return  # `traffic call` compares every message
     if scenario.h2:
-        upload = ["-d", str(job.folder / "upload")] if scenario.upload else []
+        upload = ["-d", job.write("upload", "x" * scenario.upload)] if scenario.upload else []
         headers = [f"-H{name}: {value}" for name, value in job.headers().items()]
         command = [programs.system("nghttp"), *upload, *headers, job.url]
         if subprocess.check_output(command, timeout=20) != answer(scenario):
