@@ -17,6 +17,9 @@ from .job import Command, RunFailed
 CORES = [str(core) for core in sorted(os.sched_getaffinity(0))]
 LOAD_CORE = CORES[0]
 
+# A shell starts background jobs with SIGINT ignored, and the servers must not inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @dataclass(frozen=True)
 class Server:
