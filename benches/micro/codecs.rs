@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 use criterion::Criterion;
 use pointsman::message::{Fields, Head, Length, Part};
 use pointsman::wire::http1::{Codec, Side};
-use pointsman::wire::link::{End, Event, Session};
+use pointsman::wire::link::{End, Event, Opening, Session};
 
 use crate::request;
 
@@ -93,11 +93,11 @@ pub fn link(criterion: &mut Criterion) {
         group.bench_function(name, |bencher| {
             bencher.iter(|| {
                 let id = caller.open();
-                caller.send_head(id, 0, &exchange.request);
+                caller.send_head(id, Opening::default(), &exchange.request);
                 carry(&mut caller, &mut callee);
                 let mut events = std::iter::from_fn(|| callee.next_event());
                 assert!(events.any(|event| matches!(event, Event::Opened { request: Ok(_), .. })));
-                callee.send_head(id, 0, &exchange.response);
+                callee.send_head(id, Opening::default(), &exchange.response);
                 exchange.body().for_each(|part| callee.send(id, part));
                 exchange.read_response(|| match caller.poll_part(id, Waker::noop()) {
                     Poll::Ready(part) => Some(part.unwrap()),

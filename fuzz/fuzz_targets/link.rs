@@ -4,10 +4,10 @@
 use std::task::{Poll, Waker};
 
 use pointsman::message::{Fields, Head, Length, Part, Reason};
-use pointsman::wire::link::{End, Event, Session};
+use pointsman::wire::flow::{DEFAULT_BUDGET, MAX_WINDOW, Usage};
+use pointsman::wire::link::{End, Event, Opening, Session};
 
 const CALLEE: End = End::Callee { max_streams: 8 };
-const MOST_IN_ONE_WINDOW: usize = 1 << 20;
 
 libfuzzer_sys::fuzz_target!(|script: (bool, Vec<(u8, u8, &[u8])>)| {
     let (is_caller, steps) = script;
@@ -27,7 +27,7 @@ libfuzzer_sys::fuzz_target!(|script: (bool, Vec<(u8, u8, &[u8])>)| {
                 let mut head = Head::request(b"POST", b"/", Fields::default());
                 head.length = Length::Unknown;
                 let id = session.open();
-                session.send_head(id, 0, &if number % 2 == 0 { head } else { Head::tcp() });
+                session.send_head(id, Opening::default(), &if number % 2 == 0 { head } else { Head::tcp() });
                 streams.push(id);
             }
             3 => session.go_away(),
@@ -36,11 +36,12 @@ libfuzzer_sys::fuzz_target!(|script: (bool, Vec<(u8, u8, &[u8])>)| {
                 while let Poll::Ready(Ok(part)) = session.poll_part(id, Waker::noop()) {
                     total += if let Part::Data { bytes, .. } = part { bytes.len() } else { 0 };
                 }
-                assert!(total <= MOST_IN_ONE_WINDOW);
+                assert!(total <= MAX_WINDOW);
             }
             5 => session.release(id),
             6 => session.reset(id, &Reason::Denied.because(String::from_utf8_lossy(bytes))),
-            _ => session.tick(),
+            _ if action & 8 == 0 => session.tick(number % 2 == 0),
+            _ => session.adjust_windows(&Usage { used: usize::from(number) << 17, ..Usage::unused(DEFAULT_BUDGET) }),
         }
         while let Some(event) = session.next_event() {
             if let Event::Opened { id, .. } = event {

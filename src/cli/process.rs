@@ -1,6 +1,7 @@
 //! What a command sets up in its process.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -25,4 +26,20 @@ pub fn raise_file_limit() -> u32 {
     // If this is refused, the present limit serves.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20) as u32
+}
+
+/// The lowest memory limit of the process's cgroup and of those above it, in cgroup v2 or v1.
+pub fn memory_limit() -> Option<usize> {
+    let memberships = std::fs::read_to_string("/proc/self/cgroup").ok()?;
+    let limit_of = |membership: &str| {
+        let (controllers, group) = membership.split_once(':')?.1.split_once(':')?;
+        let (mount, file) = match controllers {
+            "" => ("/sys/fs/cgroup", "memory.max"),
+            "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+            _ => return None,
+        };
+        let read = |group: &Path| std::fs::read_to_string(Path::new(mount).join(group).join(file)).ok();
+        Path::new(group.trim_start_matches('/')).ancestors().filter_map(|group| read(group)?.trim().parse().ok()).min()
+    };
+    memberships.lines().filter_map(limit_of).min()
 }

@@ -8,16 +8,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use bytesize::ByteSize;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::process::{raise_file_limit, start_logging};
+use super::process::{memory_limit, raise_file_limit, start_logging};
 use super::telemetry::{TelemetryFlags, own_name};
 use crate::admin::{Admin, Scope, USUAL_ADMIN_PORT};
 use crate::live::Live;
 use crate::proxy::{EdgeOptions, Options, Proxy};
+use crate::wire::flow::DEFAULT_BUDGET;
 
 const MAX_SIDECAR_WORKERS: usize = 2;
+const MIN_BUFFER_BUDGET: ByteSize = ByteSize::kib(256);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Running")]
@@ -36,6 +39,9 @@ pub struct ProxyFlags {
     /// Connections accepted at once, and streams on one link [default: what the limit on open files allows]
     #[arg(long, value_name = "N", env = "POINTSMAN_MAX_CONNECTIONS")]
     max_connections: Option<u32>,
+    /// Memory for all buffered bodies, such as 64MiB [default: 32MiB, or a quarter of the cgroup's limit if less]
+    #[arg(long, value_name = "SIZE", env = "POINTSMAN_BUFFER_BUDGET", value_parser = buffer_budget)]
+    buffer_budget: Option<usize>,
     /// How long a caller may take over the head of a request
     #[arg(long, value_name = "TIME", env = "POINTSMAN_HEAD_TIMEOUT", default_value = "30s")]
     head_timeout: humantime::Duration,
@@ -148,6 +154,7 @@ impl ProxyFlags {
             head_timeout: self.head_timeout.into(),
             // The rest is for connections to upstreams, files and the admin listener.
             max_connections: self.max_connections.unwrap_or((files - files / 8).saturating_sub(32).max(1)),
+            buffer_budget: self.buffer_budget.unwrap_or_else(default_buffer_budget),
             drain_lead: self.drain_lead.into(),
             drain_outbound: self.drain_outbound.unwrap_or(self.drain_deadline).into(),
             drain_deadline: Duration::from(self.drain_deadline),
@@ -167,6 +174,18 @@ impl ProxyFlags {
 
 async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("{flag}: cannot listen on {address}"))
+}
+
+fn buffer_budget(text: &str) -> Result<usize, String> {
+    let size: ByteSize = text.parse()?;
+    if size < MIN_BUFFER_BUDGET {
+        return Err(format!("{size} is less than the smallest budget, {MIN_BUFFER_BUDGET}. Add a unit, as in 64MiB"));
+    }
+    usize::try_from(size.as_u64()).map_err(|error| error.to_string())
+}
+
+fn default_buffer_budget() -> usize {
+    memory_limit().map_or(DEFAULT_BUDGET, |limit| DEFAULT_BUDGET.min(limit / 4))
 }
 
 /// `HOST:PORT`, or a port alone for loopback.

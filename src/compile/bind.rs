@@ -109,6 +109,7 @@ impl Binder<'_> {
             only_passing,
             protocol: self.protocol,
             mesh: !self.dialing.plain,
+            is_own_application: false,
             external_sni: resolved.external_sni.clone(),
             connect_timeout,
             balancing,

@@ -214,6 +214,7 @@ impl Application<'_> {
             datacenter: self.datacenter.into(),
             protocol,
             mesh: false,
+            is_own_application: true,
             connect_timeout: on(self.settings.connect_timeout).unwrap_or(plain.connect_timeout),
             ejection: Ejection { enforcing_percent: 0, ..plain.ejection },
             endpoints: endpoint.into_iter().collect(),

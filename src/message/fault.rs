@@ -61,6 +61,7 @@ reasons! {
     RateLimited "rate-limited" 429 8 Rejected "The instance's rate limit is reached",
     UpstreamLimit "upstream-limit" 503 14 Rejected "One of the caller's limits for the upstream is reached",
     Overloaded "overloaded" 503 14 Unseen "The proxy is at its limit of connections, streams or file descriptors",
+    LoopDetected "loop-detected" 508 13 Rejected "The request keeps coming back to the mesh instead of reaching an application",
     InjectedFault "injected-fault" 503 14 Rejected "The route injects this failure on purpose",
     NoInstance "no-healthy-instance" 503 14 Unseen "The chosen subset and its failover have no usable instance",
     ConnectFailed "connect-failed" 503 14 Unseen "The instance refused the connection or cannot be reached",

@@ -36,6 +36,7 @@ pub enum Known {
     Expect,
     ClientCert,
     GrpcStatus,
+    Hops,
 }
 
 impl Known {
@@ -60,6 +61,7 @@ impl Known {
             11 if is(name, b"grpc-status") => Self::GrpcStatus,
             12 if is(name, b"content-type") => Self::ContentType,
             14 if is(name, b"content-length") => Self::ContentLength,
+            14 if is(name, b"pointsman-hops") => Self::Hops,
             16 if is(name, b"proxy-connection") => Self::ProxyConnection,
             17 if is(name, b"transfer-encoding") => Self::TransferEncoding,
             23 => {

@@ -3,25 +3,27 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::clients::Clients;
+use super::loops::ListenerNames;
 use super::worker::Worker;
 use super::{Phase, serve};
 use crate::address::Address;
 use crate::message::{Fault, REASON_HEADER, Reason};
 use crate::routing::{GaugeHold, Role, Table};
 use crate::telemetry::{Direction, Occurrence};
-use crate::wire::{DetachedSocket, ListeningSocket, Socket};
+use crate::wire::{DescriptorPressure, DetachedSocket, ListeningSocket, Socket, is_exhaustion};
 
 const REBIND_AFTER: Duration = Duration::from_secs(1);
+/// When closing idle connections has freed no descriptor, callers are refused at once for this long.
+const REFUSE_AT_ONCE_FOR: Duration = Duration::from_secs(1);
 
 /// How a connection came in.
 pub struct Arrival {
@@ -43,6 +45,7 @@ struct Dealer {
     clients: RefCell<Clients>,
     /// Closed for a moment when descriptors run out, so that a caller can be accepted and told so.
     spare_descriptor: Cell<Option<File>>,
+    refuse_at_once_until: Cell<Instant>,
 }
 
 pub async fn keep_listeners(worker: Rc<Worker>, others: Vec<UnboundedSender<Handoff>>) {
@@ -52,13 +55,16 @@ pub async fn keep_listeners(worker: Rc<Worker>, others: Vec<UnboundedSender<Hand
         turn: Cell::new(0),
         clients: RefCell::default(),
         spare_descriptor: spare().into(),
+        refuse_at_once_until: Instant::now().into(),
     });
     let mut tables = worker.proxy.live.table.subscribe();
     let mut accepting = BTreeMap::new();
+    let mut names = ListenerNames::default();
     loop {
         let mut has_failures = false;
         if let Ok(table) = worker.table() {
             let failures = dealer.reconcile(&table, &mut accepting).await;
+            names.update(&table, |address| accepting.contains_key(address));
             has_failures = !failures.is_empty();
             if let Some(before) = worker.proxy.unbound.send_replace(Some(failures.clone())) {
                 failures
@@ -116,8 +122,15 @@ impl Dealer {
     async fn accept_all(self: Rc<Self>, socket: ListeningSocket, listener: Address) {
         loop {
             match socket.accept().await {
-                Ok((socket, remote)) => self.deal(socket, &listener, remote),
+                Ok((socket, remote)) if self.has_room_for(&socket).await => self.deal(socket, &listener, remote),
+                Ok((socket, _)) => {
+                    let fault = Reason::Overloaded.because("no file descriptor is left for traffic");
+                    self.turn_away(socket, &listener, &fault);
+                }
                 Err(error) if is_exhaustion(&error) => {
+                    if self.made_room().await {
+                        continue;
+                    }
                     self.spare_descriptor.take();
                     let fault = Reason::Overloaded.because(format_args!("no file descriptor is left ({error})"));
                     match tokio::time::timeout(Duration::from_millis(10), socket.accept()).await {
@@ -133,9 +146,35 @@ impl Dealer {
         }
     }
 
+    async fn has_room_for(&self, socket: &Socket) -> bool {
+        match socket.descriptor_pressure() {
+            DescriptorPressure::None => true,
+            DescriptorPressure::NearLimit => {
+                self.worker.proxy.close_idle.raise();
+                true
+            }
+            DescriptorPressure::InReserve => self.made_room().await,
+        }
+    }
+
+    /// Has idle connections closed, and returns whether a descriptor outside the reserve is then free.
+    async fn made_room(&self) -> bool {
+        if Instant::now() < self.refuse_at_once_until.get() {
+            return false;
+        }
+        self.worker.wait_for_idle_to_close().await;
+        let has_room =
+            spare().is_some_and(|file| DescriptorPressure::at(file.as_raw_fd()) != DescriptorPressure::InReserve);
+        if !has_room {
+            self.refuse_at_once_until.set(Instant::now() + REFUSE_AT_ONCE_FOR);
+        }
+        has_room
+    }
+
     fn deal(&self, socket: Socket, listener: &Address, remote: SocketAddr) {
         let limit = self.worker.proxy.options.max_connections;
         let Some(counted) = self.worker.proxy.connections.hold(limit) else {
+            self.worker.proxy.close_idle.raise();
             let fault = Reason::Overloaded.because(format_args!("--max-connections ({limit}) is reached"));
             return self.turn_away(socket, listener, &fault);
         };
@@ -181,9 +220,4 @@ impl Dealer {
 
 fn spare() -> Option<File> {
     File::open("/dev/null").ok()
-}
-
-/// Whether the error is about our own resources, and says nothing of the other end.
-pub fn is_exhaustion(error: &io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
 }

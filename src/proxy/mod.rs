@@ -10,6 +10,7 @@
 mod clients;
 mod exchange;
 mod listen;
+mod loops;
 mod serve;
 mod trust;
 mod upstream;
@@ -21,7 +22,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::{mpsc, watch};
 
-use crate::live::Live;
+use crate::live::{Live, Signal};
 use crate::routing::{Gauge, Role};
 use crate::telemetry::Telemetry;
 pub use clients::EdgeOptions;
@@ -38,6 +39,8 @@ pub struct Options {
     pub head_timeout: Duration,
     /// Accepted connections, and streams on any one link.
     pub max_connections: u32,
+    /// The bytes of bodies that the process may buffer.
+    pub buffer_budget: usize,
     pub drain_lead: Duration,
     /// How long a sidecar with upstreams stays for its application's calls, however quiet that is.
     pub drain_outbound: Duration,
@@ -57,6 +60,8 @@ pub struct Proxy {
     unbound: watch::Sender<Option<Vec<String>>>,
     connections: Arc<Gauge>,
     limits: SharedLimits,
+    /// Raised when descriptors or ports run short.
+    close_idle: Signal,
     /// For each worker, whether it has nothing left to finish.
     drained: Vec<AtomicBool>,
 }
@@ -72,6 +77,7 @@ enum Phase {
 
 impl Proxy {
     pub fn start(live: Arc<Live>, telemetry: Telemetry, options: Options) -> anyhow::Result<Arc<Self>> {
+        crate::wire::flow::set_budget(options.buffer_budget);
         let (senders, inboxes): (Vec<_>, Vec<_>) = (0..options.workers).map(|_| mpsc::unbounded_channel()).unzip();
         let proxy = Arc::new(Self {
             live,
@@ -83,6 +89,7 @@ impl Proxy {
             unbound: watch::Sender::new(None),
             connections: Arc::default(),
             limits: SharedLimits::default(),
+            close_idle: Signal::default(),
         });
         for (index, inbox) in inboxes.into_iter().enumerate() {
             Worker::spawn(proxy.clone(), index, inbox, senders[1..].to_vec())?;

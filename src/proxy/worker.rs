@@ -15,7 +15,7 @@ use tokio::task::spawn_local;
 
 use super::exchange::Runners;
 use super::listen::{self, Handoff};
-use super::upstream::Upstreams;
+use super::upstream::{BRIEFLY_IDLE, Upstreams};
 use super::{Phase, Proxy, serve};
 use crate::message::{Fault, Head, Reason};
 use crate::routing::{Access, Table};
@@ -26,6 +26,8 @@ pub const DRAIN_POLL: Duration = Duration::from_millis(20);
 /// Tasks that run between two looks at the sockets. More makes for larger batches on the link.
 const TASKS_PER_TURN: u32 = 512;
 const RETURN_MEMORY: Duration = Duration::from_secs(1);
+/// The least time between two searches for idle connections to close.
+const CLOSE_IDLE_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Worker {
     pub proxy: Arc<Proxy>,
@@ -37,6 +39,8 @@ pub struct Worker {
     phase_changed: Notify,
     pub access_changed: Notify,
     pub credentials_changed: Notify,
+    /// Raised when callers' idle links should make way.
+    pub close_idle_links: Notify,
     pub exchanges: Count,
     pub mirrors: Count,
     /// Connections that a drain closes.
@@ -77,6 +81,7 @@ impl Worker {
                 spawn_local(worker.clone().follow_changes());
                 spawn_local(worker.clone().follow_phases(index));
                 spawn_local(worker.clone().return_memory());
+                spawn_local(worker.clone().close_idle_when_short());
                 if index == 0 {
                     spawn_local(listen::keep_listeners(worker.clone(), others));
                 }
@@ -114,6 +119,7 @@ impl Worker {
             phase_changed: Notify::new(),
             access_changed: Notify::new(),
             credentials_changed: Notify::new(),
+            close_idle_links: Notify::new(),
             exchanges: Count::default(),
             mirrors: Count::default(),
             front_connections: Count::default(),
@@ -164,6 +170,21 @@ impl Worker {
     pub fn note_freed_memory(&self) {
         if !self.has_freed.replace(true) {
             self.freed.notify_one();
+        }
+    }
+
+    /// Has all workers close their idle connections, and gives them the time to.
+    pub async fn wait_for_idle_to_close(&self) {
+        self.proxy.close_idle.raise();
+        tokio::time::sleep(BRIEFLY_IDLE).await;
+    }
+
+    async fn close_idle_when_short(self: Rc<Self>) {
+        let mut shortages = self.proxy.close_idle.subscribe();
+        while shortages.changed().await.is_ok() {
+            self.upstreams.close_idle_connections(Instant::now());
+            self.close_idle_links.notify_waiters();
+            tokio::time::sleep(CLOSE_IDLE_INTERVAL).await;
         }
     }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::{Endpoint, EndpointKey, Gauge, Target};
+use crate::message::{Fault, Reason};
 
 const MAX_WEIGHT: u16 = 128;
 const MAX_EJECTION: Duration = Duration::from_secs(300);
@@ -17,11 +18,14 @@ pub struct HealthBoard {
     epoch: Arc<AtomicU64>,
 }
 
+#[derive(Default)]
 pub struct Health {
     state: Mutex<State>,
     failures_in_a_row: AtomicU32,
     /// Kept only for `least_request`.
     pub in_flight: Arc<Gauge>,
+    /// New plain-text connections, of all workers, whose first request has had no response yet.
+    pub unanswered_connections: Arc<Gauge>,
     epoch: Arc<AtomicU64>,
 }
 
@@ -29,6 +33,8 @@ pub struct Health {
 struct State {
     reach: Reach,
     checks: Status,
+    /// The ports at which the instance's sidecar cannot connect to its application.
+    unreachable_ports: Vec<u16>,
     ejected_until: Option<Instant>,
     ejections: u32,
 }
@@ -90,8 +96,7 @@ impl HealthBoard {
         if entries.len() == entries.capacity() {
             entries.retain(|_, health| health.strong_count() > 0);
         }
-        let (state, failures_in_a_row, in_flight) = Default::default();
-        let health = Arc::new(Health { state, failures_in_a_row, in_flight, epoch: self.epoch.clone() });
+        let health = Arc::new(Health { epoch: self.epoch.clone(), ..Health::default() });
         entries.insert(key.clone(), Arc::downgrade(&health));
         health
     }
@@ -123,6 +128,9 @@ impl HealthBoard {
                 (Reach::Draining, _) => last_resort("it is draining", None),
                 (Reach::Silent, _) => last_resort("it has gone silent", None),
                 (Reach::Unreachable(why), _) => last_resort(why, None),
+                (Reach::Reachable, _) if state.unreachable_ports.contains(&endpoint.app_port) => {
+                    last_resort(&Fault::from(Reason::AppUnreachable).to_string(), None)
+                }
                 (Reach::Reachable, Some(until)) if now < until && ejections_left > 0 => {
                     ejections_left -= 1;
                     last_resort("it is ejected for failing repeatedly", Some(until))
@@ -151,6 +159,17 @@ impl Health {
     /// Returns whether that was news.
     pub fn set_checks(&self, status: Status) -> bool {
         self.update(|state| state.checks = status)
+    }
+
+    /// Returns whether that was news.
+    pub fn set_unreachable_ports(&self, ports: Vec<u16>) -> bool {
+        self.update(|state| state.unreachable_ports = ports)
+    }
+
+    /// Whether neither connections nor the instance's own sidecar have said anything against it.
+    pub fn has_no_known_problem(&self) -> bool {
+        let state = lock(&self.state);
+        state.reach == Reach::Reachable && state.checks == Status::Passing && state.unreachable_ports.is_empty()
     }
 
     pub fn record_success(&self) {

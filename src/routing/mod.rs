@@ -6,6 +6,7 @@
 //! A route from Gateway API has a [`Rule`] in place of legs, which leads on to the chain of one of its backends.
 
 mod access;
+mod attempts;
 mod balance;
 mod capture;
 mod cors;
@@ -17,6 +18,7 @@ mod index;
 mod limit;
 mod matcher;
 mod normalize;
+mod outlier;
 mod retry;
 mod route;
 mod rule;
@@ -24,6 +26,7 @@ mod table;
 mod target;
 
 pub use access::{Access, Action, Decision, Intention, Permission};
+pub use attempts::{AttemptContext, Attempts, RetryDecision};
 pub use balance::{Balancer, Balancing, Candidate};
 pub use capture::{Capture, Destination, Way, is_private};
 pub use cors::Cors;
@@ -34,6 +37,7 @@ pub use health::{Ejection, Health, HealthBoard, Reach, Standing, Status};
 pub use limit::{Gauge, GaugeHold, Rate, RateRule, TokenBucket};
 pub use matcher::{Condition, Matcher, Miss, PathMatch, Subject, Test};
 pub use normalize::{EscapedSlashes, Normalization, Normalized, Underscores, normal_spelling};
+pub use outlier::{AttemptTiming, Outcome, SLOW_CONNECT};
 pub use retry::{MAX_RETRIES_IN_FLIGHT, RetryOn, RetryPolicy, back_off};
 pub use route::{Chain, InjectedFault, Leg, Mirror, Route, Share, Timeouts};
 pub use rule::{Answer, Backend, Filter, Front, NewPath, Redirect, Rule};

@@ -14,7 +14,7 @@ pub struct RetryPolicy {
     pub on: Vec<RetryOn>,
     /// Added to each back-off.
     pub least_wait: Duration,
-    /// For each attempt, the first included, from sending its request to the end of its response.
+    /// For each attempt, the first included, from choosing its instance to the end of its response.
     pub attempt_timeout: Option<Duration>,
 }
 

@@ -27,6 +27,8 @@ pub struct TargetSpec {
     pub protocol: Protocol,
     /// Mutual TLS to the instances' sidecars; otherwise plain text to their own ports.
     pub mesh: bool,
+    /// Whether its endpoint is the application beside this sidecar.
+    pub is_own_application: bool,
     /// Replaces the server name that Consul's rules give.
     pub external_sni: Option<String>,
     pub connect_timeout: Duration,
@@ -125,6 +127,7 @@ impl TargetSpec {
             only_passing: false,
             protocol: Protocol::Tcp,
             mesh: true,
+            is_own_application: false,
             external_sni: None,
             connect_timeout: Duration::from_secs(5),
             balancing: Balancing::default(),

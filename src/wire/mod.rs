@@ -1,9 +1,12 @@
 //! Protocols and sockets. Each protocol is an adapter to [`Pipe`], and none knows anything of routing.
 
+mod descriptors;
+pub mod flow;
 pub mod http1;
 pub mod http2;
 pub mod link;
 mod listener;
+pub mod liveness;
 mod outbox;
 mod socket;
 pub mod tls;
@@ -11,9 +14,10 @@ mod transport;
 
 use std::task::{Context, Poll};
 
+pub use descriptors::{DescriptorPressure, is_exhaustion};
 pub use listener::ListeningSocket;
 pub use outbox::Outbox;
-pub use socket::{DetachedSocket, Socket};
+pub use socket::{DetachedSocket, InputEvent, Socket};
 pub use transport::Transport;
 
 use crate::message::{Fault, Head, Part};
@@ -53,6 +57,27 @@ pub trait Pipe {
         false
     }
 
+    /// What an upstream's protocol can tell of the request that is being sent.
+    fn receipt(&self) -> Receipt {
+        Receipt::Unknown
+    }
+
+    /// Whether a caller's request has met a stale connection before, and so needs a new one.
+    fn is_resend(&self) -> bool {
+        false
+    }
+
     /// Asks the caller not to reuse its connection, in protocols that say so in a response.
     fn close_after_response(&mut self) {}
+}
+
+/// Whether a request can still turn out to be unseen, which decides how long its body is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Receipt {
+    /// It can, and only a little of the body leaves until that is settled.
+    Awaited,
+    /// It can, until the response begins.
+    Unknown,
+    /// The application is taking the body.
+    Confirmed,
 }

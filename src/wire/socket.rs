@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -17,9 +17,13 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{TcpSocket, TcpStream, UnixStream};
 
+use super::DescriptorPressure;
+use super::flow::{self, MAX_READ, MIN_WINDOW, Reservation, ReservedFor};
 use crate::address::Address;
 
-pub(super) const READ_BYTES: usize = 128 * 1024;
+/// How much unsent data the kernel may hold for a socket. Whatever is sent later has to wait behind it.
+#[cfg(target_os = "linux")]
+const MAX_UNSENT: u32 = 64 * 1024;
 
 thread_local! {
     /// Every read lands here first. Small results are copied out and large ones take the buffer with them.
@@ -30,8 +34,21 @@ pub struct Socket {
     stream: Stream,
     /// TLS asks for 4 KiB at a time, which must not mean a system call each.
     read_ahead: BytesMut,
+    read_ahead_reserved: Reservation,
+    received: Cell<u64>,
+    /// Whether [`Socket::watch_input`] has consumed the event loop's notice of input that is still unread.
+    has_unread_input: Cell<bool>,
     close_is_reset: Cell<bool>,
     send_flags: Cell<SendFlags>,
+}
+
+/// What has happened on a socket that is not being read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum InputEvent {
+    None,
+    Data,
+    /// A FIN or a reset, possibly behind more data.
+    Closed,
 }
 
 pub(super) enum Stream {
@@ -49,17 +66,32 @@ macro_rules! with_stream {
 }
 
 impl Socket {
+    /// Fails as if descriptors had run out, rather than take one of the reserve.
     pub async fn connect(address: &Address) -> io::Result<Self> {
-        let stream = match address {
-            Address::Ip(address) => tuned_socket(address)?.connect(*address).await?,
-            Address::Host(host, port) => {
-                let stream = TcpStream::connect((&**host, *port)).await?;
-                tune(&SockRef::from(&stream))?;
-                stream
+        let socket: Self = match address {
+            Address::Ip(address) => Stream::Tcp(connect_tcp(*address).await?).into(),
+            Address::Host(host, port) => Stream::Tcp(connect_by_name(host, *port).await?).into(),
+            Address::Unix(path) => {
+                let stream = UnixStream::connect(path).await?;
+                refuse_reserve(&stream)?;
+                Stream::Unix(stream).into()
             }
-            Address::Unix(path) => return Ok(Stream::Unix(UnixStream::connect(path).await?).into()),
         };
-        Ok(Stream::Tcp(stream).into())
+        Ok(socket)
+    }
+
+    pub fn descriptor_pressure(&self) -> DescriptorPressure {
+        DescriptorPressure::at(self.options().as_raw_fd())
+    }
+
+    /// How many bytes have ever been read.
+    pub fn received(&self) -> u64 {
+        self.received.get()
+    }
+
+    /// How much the buffer budget allows to be read at once.
+    pub fn read_size(&self) -> usize {
+        flow::usage().read_size(self.received())
     }
 
     pub fn detach(self) -> io::Result<DetachedSocket> {
@@ -80,25 +112,64 @@ impl Socket {
 
     /// Lends what has arrived to `consume`.
     pub fn poll_receive<T>(&self, cx: &mut Context, consume: impl FnOnce(&mut Vec<u8>) -> T) -> Poll<io::Result<T>> {
-        with_stream!(&self.stream, stream => {
-            ready!(stream.poll_read_ready(cx))?;
-            SCRATCH.with_borrow_mut(|scratch| {
-                scratch.clear();
-                scratch.reserve(READ_BYTES);
-                loop {
-                    let received = rustix::net::recv(stream, spare_capacity(scratch), RecvFlags::empty());
-                    // A short read has emptied the socket, so another would be a system call for nothing.
-                    if matches!(received, Ok((1..READ_BYTES, _)) | Err(Errno::AGAIN)) {
-                        drop(stream.try_io(Interest::READABLE, would_block));
-                    }
-                    match received {
-                        Err(Errno::AGAIN) => ready!(stream.poll_read_ready(cx))?,
-                        Err(error) => return Poll::Ready(Err(error.into())),
-                        Ok(_) => return Poll::Ready(Ok(consume(scratch))),
-                    }
+        if self.has_unread_input.get() {
+            ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
+        } else {
+            ready!(with_stream!(&self.stream, stream => stream.poll_read_ready(cx)))?;
+        }
+        SCRATCH.with_borrow_mut(|scratch| {
+            let mut smaller;
+            let buffer = match self.read_size() {
+                MAX_READ => {
+                    scratch.clear();
+                    scratch.reserve(MAX_READ);
+                    scratch
                 }
-            })
+                size => {
+                    smaller = Vec::with_capacity(size);
+                    &mut smaller
+                }
+            };
+            ready!(self.poll_fill(cx, buffer))?;
+            Poll::Ready(Ok(consume(buffer)))
         })
+    }
+
+    fn poll_fill(&self, cx: &mut Context, buffer: &mut Vec<u8>) -> Poll<io::Result<()>> {
+        let room = buffer.capacity();
+        with_stream!(&self.stream, stream => loop {
+            let received = rustix::net::recv(stream, spare_capacity(buffer), RecvFlags::empty());
+            // A short read has emptied the socket, so another would be a system call for nothing.
+            if received == Err(Errno::AGAIN) || (1..room).contains(&buffer.len()) {
+                self.has_unread_input.set(false);
+                drop(stream.try_io(Interest::READABLE, would_block));
+            }
+            if received != Err(Errno::AGAIN) {
+                self.received.update(|total| total + buffer.len() as u64);
+                return Poll::Ready(received.map(drop).map_err(Into::into));
+            }
+            ready!(stream.poll_read_ready(cx))?;
+        })
+    }
+
+    /// Says what has happened since the last call, without reading, and has the task woken by the next event.
+    pub fn watch_input(&self, cx: &mut Context) -> InputEvent {
+        let mut event = InputEvent::None;
+        with_stream!(&self.stream, stream => while let Poll::Ready(ready) = stream.poll_read_ready(cx) {
+            // Sockets are not registered for urgent data, so only a close satisfies this interest.
+            if ready.is_err() || stream.try_io(Interest::PRIORITY, || Ok(())).is_ok() {
+                return InputEvent::Closed;
+            }
+            drop(stream.try_io(Interest::READABLE, would_block));
+            self.has_unread_input.set(true);
+            event = InputEvent::Data;
+        });
+        event
+    }
+
+    /// How many bytes wait in the kernel.
+    pub fn unread_bytes(&self) -> u32 {
+        rustix::io::ioctl_fionread(&*self.options()).map_or(0, |bytes| bytes as u32)
     }
 
     /// Acknowledges what has arrived now, and not with our next write.
@@ -153,6 +224,9 @@ impl From<Stream> for Socket {
         Self {
             stream,
             read_ahead: BytesMut::new(),
+            read_ahead_reserved: Reservation::new(ReservedFor::Queue),
+            received: Cell::new(0),
+            has_unread_input: Cell::new(false),
             close_is_reset: Cell::new(false),
             send_flags: SendFlags::empty().into(),
         }
@@ -167,8 +241,13 @@ impl AsyncRead for Socket {
                 buffer.put_slice(&arrived[..count]);
                 keep(arrived, count)
             }))?;
+            let beyond_minimum = self.read_ahead.len().saturating_sub(MIN_WINDOW);
+            self.read_ahead_reserved.resize(beyond_minimum);
         } else {
             hand_out(&mut self.read_ahead, buffer);
+            if self.read_ahead.is_empty() {
+                self.read_ahead_reserved.resize(0);
+            }
         }
         Poll::Ready(Ok(()))
     }
@@ -176,7 +255,7 @@ impl AsyncRead for Socket {
 
 /// All of the scratch buffer after its first `skipped` bytes.
 fn keep(scratch: &mut Vec<u8>, skipped: usize) -> BytesMut {
-    if scratch.len() < READ_BYTES / 4 {
+    if scratch.len() < scratch.capacity() / 2 || scratch.len() == skipped {
         return BytesMut::from(&scratch[skipped..]);
     }
     let mut taken = BytesMut::from(Bytes::from(std::mem::take(scratch)));
@@ -238,6 +317,42 @@ impl DetachedSocket {
     }
 }
 
+async fn connect_tcp(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = tuned_socket(&address)?;
+    refuse_reserve(&socket)?;
+    socket.connect(address).await.map_err(|error| match error.kind() {
+        // The kernel also says this of a destination for which the host has no source address.
+        io::ErrorKind::AddrNotAvailable if has_route_to(address) => {
+            io::Error::new(io::ErrorKind::QuotaExceeded, "no local port is left")
+        }
+        _ => error,
+    })
+}
+
+async fn connect_by_name(host: &str, port: u16) -> io::Result<TcpStream> {
+    let mut connected = Err(io::ErrorKind::NotFound.into());
+    for address in tokio::net::lookup_host((host, port)).await? {
+        connected = connect_tcp(address).await;
+        if connected.is_ok() {
+            break;
+        }
+    }
+    connected
+}
+
+/// Connecting a UDP socket sends nothing.
+fn has_route_to(address: SocketAddr) -> bool {
+    let socket = socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::DGRAM, None);
+    socket.is_ok_and(|socket| socket.connect(&address.into()).is_ok())
+}
+
+fn refuse_reserve(socket: &impl AsRawFd) -> io::Result<()> {
+    match DescriptorPressure::at(socket.as_raw_fd()) {
+        DescriptorPressure::InReserve => Err(Errno::MFILE.into()),
+        _ => Ok(()),
+    }
+}
+
 pub(super) fn tuned_socket(address: &SocketAddr) -> io::Result<TcpSocket> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     tune(&SockRef::from(&socket))?;
@@ -251,6 +366,9 @@ pub(super) fn tuned_socket(address: &SocketAddr) -> io::Result<TcpSocket> {
 
 fn tune(socket: &socket2::Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
+    // Some sandboxes refuse this, and the connection works without it.
+    #[cfg(target_os = "linux")]
+    let _ = socket.set_tcp_notsent_lowat(MAX_UNSENT);
     // Reclaims connections whose other end vanished, without cutting those that are merely idle.
     let probes = TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(5));
     socket.set_tcp_keepalive(&probes.with_retries(4))

@@ -8,7 +8,6 @@ use bytes::BytesMut;
 use tokio::io::{AsyncBufRead, AsyncWrite};
 use tokio_rustls::TlsStream;
 
-use super::socket::READ_BYTES;
 use super::{Outbox, Socket};
 
 pub enum Transport {
@@ -25,7 +24,8 @@ impl Transport {
         let mut chunk = BytesMut::new();
         ready!(self.poll_read_with(cx, |bytes| chunk.extend_from_slice(bytes)))?;
         // An error or the end of input that stops this loop is reported again by the next call.
-        while (1..READ_BYTES).contains(&chunk.len())
+        let read_size = self.socket().read_size();
+        while (1..read_size).contains(&chunk.len())
             && let Poll::Ready(Ok(1..)) = self.poll_read_with(cx, |bytes| chunk.extend_from_slice(bytes))
         {}
         Poll::Ready(Ok(chunk))

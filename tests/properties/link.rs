@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use bytes::Bytes;
-use pointsman::message::{Delivery, Head, Length, Part, Reason};
-use pointsman::wire::link::{End, Event, Session, StreamId};
+use pointsman::message::{Delivery, Fields, Head, Length, Part, Reason};
+use pointsman::wire::Receipt;
+use pointsman::wire::flow::{DEFAULT_BUDGET, Usage};
+use pointsman::wire::link::{End, Event, Opening, Session, StreamId};
+use pointsman::wire::liveness::{Silence, TICK};
 
 use crate::get;
 
@@ -22,7 +26,7 @@ fn carry(from: &mut Session, to: &mut Session, random: &mut fastrand::Rng) {
 fn upload(caller: &mut Session, body: &Bytes) -> StreamId {
     let (id, mut head): (_, Head) = (caller.open(), get("/", &[("Host", "a")]));
     head.length = Length::Unknown;
-    caller.send_head(id, 0, &head);
+    caller.send_head(id, Opening::default(), &head);
     caller.send(id, Part::Data { bytes: body.clone(), last: true });
     id
 }
@@ -70,24 +74,174 @@ fn a_go_away_tells_which_requests_were_never_seen() {
     assert_eq!(fault_of(&mut caller, crossed), Some((Reason::Draining, Delivery::Unseen)));
 }
 
+/// Both ends have heard each other, over a path with that round-trip time.
+fn greeted(round_trip: Duration) -> (Session, Session) {
+    let (mut caller, mut callee) = pair();
+    callee.receive(&caller.output.take());
+    caller.set_time(round_trip);
+    caller.receive(&callee.output.take());
+    callee.receive(&caller.output.take());
+    (caller, callee)
+}
+
+/// A stream whose response has begun.
+fn download(caller: &mut Session, callee: &mut Session) -> StreamId {
+    let id = upload(caller, &Bytes::new());
+    callee.receive(&caller.output.take());
+    let mut response = Head::response(200, b"OK", Fields::default());
+    response.length = Length::Unknown;
+    callee.send_head(id, Opening::default(), &response);
+    caller.receive(&callee.output.take());
+    id
+}
+
+/// Ticks as the driver would, and returns the seconds until `is_done`.
+fn seconds_until(session: &mut Session, other_link: bool, mut is_done: impl FnMut(&mut Session) -> bool) -> f64 {
+    let mut seconds = 0.;
+    while !is_done(session) {
+        seconds += session.tick_interval().expect("nothing watches the link").as_secs_f64();
+        session.tick(other_link);
+    }
+    seconds
+}
+
+/// The peer's last byte came at some time before this tick.
+fn last_heard(caller: &mut Session) {
+    caller.tick(false);
+}
+
 #[test]
-fn silence_leaves_rotation_within_two_seconds_and_fails_between_three_and_five() {
-    let (mut random, (mut caller, mut callee)) = (fastrand::Rng::with_seed(1), pair());
-    let id = upload(&mut caller, &Bytes::new());
-    caller.ping();
-    carry(&mut caller, &mut callee, &mut random);
-    carry(&mut callee, &mut caller, &mut random);
-    let mut quarters = 0;
-    let mut seconds_until = |done: &dyn Fn(&Session) -> bool| {
-        while !done(&caller) {
-            caller.tick();
-            quarters += 1;
+fn silence_leaves_rotation_in_1_5_seconds_fails_waiting_requests_in_4_25_and_streams_in_33() {
+    let (mut caller, mut callee) = greeted(Duration::ZERO);
+    let established = download(&mut caller, &mut callee);
+    let waiting = upload(&mut caller, &Bytes::new());
+    last_heard(&mut caller);
+    assert_eq!(seconds_until(&mut caller, false, |session| session.is_silent()), 1.5);
+    assert_eq!(seconds_until(&mut caller, false, |session| fault_of(session, waiting).is_some()), 4.25 - 1.5);
+    assert_eq!(fault_of(&mut caller, waiting), Some((Reason::PeerSilent, Delivery::Stale)));
+    assert!(!caller.takes_streams());
+    assert_eq!(seconds_until(&mut caller, false, |session| fault_of(session, established).is_some()), 33. - 4.25);
+}
+
+#[test]
+fn handshakes_with_other_proxies_are_held_to_the_same_times() {
+    let seconds = |silence| (TICK * (0..).find(|ticks| Silence::after(*ticks) == silence).unwrap()).as_secs_f64();
+    assert_eq!([Silence::OutOfRotation, Silence::FailWaiting, Silence::FailAll].map(seconds), [1.5, 4.25, 33.]);
+}
+
+#[test]
+fn a_request_that_has_waited_for_long_is_watched_as_closely_as_a_new_one() {
+    let (mut caller, mut callee) = greeted(Duration::ZERO);
+    let waiting = upload(&mut caller, &Bytes::new());
+    for _ in 0..400 {
+        caller.tick(false);
+        callee.receive(&caller.output.take());
+        caller.receive(&callee.output.take());
+    }
+    last_heard(&mut caller);
+    assert_eq!(seconds_until(&mut caller, false, |session| fault_of(session, waiting).is_some()), 4.25);
+}
+
+#[test]
+fn a_callee_is_heard_while_the_callers_ping_waits_behind_its_uploads() {
+    let (mut caller, mut callee) = greeted(Duration::ZERO);
+    upload(&mut caller, &Bytes::from(vec![0; 60_000]));
+    for byte in caller.output.take().chunks(1).take(200) {
+        callee.receive(byte);
+        assert_eq!(callee.tick_interval(), Some(TICK));
+        callee.tick(false);
+        let said = callee.output.take();
+        if !said.is_empty() {
+            caller.receive(&said);
         }
-        f64::from(quarters) / 4.
-    };
-    assert!(seconds_until(&Session::is_silent) < 2.);
-    assert!((3.75..5.).contains(&seconds_until(&|session| session.closed().is_some())));
-    assert_eq!(fault_of(&mut caller, id), Some((Reason::PeerSilent, Delivery::Stale)));
+        caller.tick(false);
+        assert!(caller.is_vouched_for());
+    }
+}
+
+#[test]
+fn a_long_round_trip_or_a_word_on_another_link_is_not_silence() {
+    let (mut caller, _) = greeted(Duration::from_secs(1));
+    last_heard(&mut caller);
+    assert_eq!(seconds_until(&mut caller, false, |session| session.is_silent()), 2.5);
+
+    let (mut caller, _) = greeted(Duration::ZERO);
+    let waiting = upload(&mut caller, &Bytes::new());
+    last_heard(&mut caller);
+    assert_eq!(seconds_until(&mut caller, true, |session| fault_of(session, waiting).is_some()), 90.);
+}
+
+#[test]
+fn an_unused_link_stops_ticking_after_ten_seconds() {
+    let (mut caller, mut callee) = greeted(Duration::ZERO);
+    let ticks = (0..100).position(|_| {
+        caller.tick(false);
+        callee.receive(&caller.output.take());
+        let said = callee.output.take();
+        if !said.is_empty() {
+            caller.receive(&said);
+        }
+        caller.tick_interval().is_none()
+    });
+    assert_eq!(ticks, Some(40));
+}
+
+#[test]
+fn bodies_arrive_whole_however_the_budget_changes_the_windows() {
+    for seed in 0..40 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut caller, mut callee) = greeted(Duration::ZERO);
+        let noise: Bytes = (0..300_000).map(|_| random.u8(..)).collect();
+        let bodies = (0..4).map(|_| noise.slice(random.usize(..noise.len())..)).collect::<Vec<_>>();
+        let sent: BTreeMap<StreamId, Bytes> =
+            bodies.into_iter().map(|body| (upload(&mut caller, &body), body)).collect();
+        let mut received: BTreeMap<StreamId, Vec<u8>> = BTreeMap::new();
+        for turn in 0..400 {
+            for session in [&mut caller, &mut callee] {
+                let used = DEFAULT_BUDGET - (DEFAULT_BUDGET >> random.u32(..3));
+                session.set_time(Duration::from_millis(turn * 60));
+                session.adjust_windows(&Usage { used, copies: used, ..Usage::unused(DEFAULT_BUDGET) });
+            }
+            carry(&mut caller, &mut callee, &mut random);
+            for id in sent.keys().filter(|_| random.bool()) {
+                while let Poll::Ready(Ok(Part::Data { bytes, .. })) = callee.poll_part(*id, Waker::noop()) {
+                    received.entry(*id).or_default().extend(bytes);
+                }
+            }
+            carry(&mut callee, &mut caller, &mut random);
+        }
+        assert!(sent.iter().all(|(id, body)| received[id] == *body), "seed {seed}");
+    }
+}
+
+#[test]
+fn no_more_of_a_body_leaves_than_can_be_kept_until_the_callee_confirms_it() {
+    let (mut caller, mut callee) = greeted(Duration::ZERO);
+    caller.adjust_windows(&Usage { copies: DEFAULT_BUDGET / 2, ..Usage::unused(DEFAULT_BUDGET) });
+    let id = upload(&mut caller, &Bytes::from(vec![0; 100_000]));
+    callee.receive(&caller.output.take());
+    assert_eq!(caller.receipt(id), Receipt::Awaited);
+    let Poll::Ready(Ok(Part::Data { bytes, .. })) = callee.poll_part(id, Waker::noop()) else { panic!("no data came") };
+    assert_eq!(bytes.len(), 4096);
+    caller.receive(&callee.output.take());
+    caller.serve_line();
+    assert_eq!(caller.receipt(id), Receipt::Confirmed);
+    assert!(caller.poll_sent(id, Waker::noop()).is_ready());
+}
+
+#[test]
+fn a_peer_that_ignores_small_windows_cannot_make_a_link_hold_more_than_twice_the_budget() {
+    let mut caller = Session::new(End::Caller);
+    let mut callee = Session::new(End::Callee { max_streams: 1000 });
+    let body = Bytes::from(vec![0; 128 * 1024]);
+    for _ in 0..700 {
+        upload(&mut caller, &body);
+        callee.receive(&caller.output.take());
+        callee.adjust_windows(&Usage { used: callee.reserved_bytes(), ..Usage::unused(DEFAULT_BUDGET) });
+    }
+    assert!((DEFAULT_BUDGET..=2 * DEFAULT_BUDGET).contains(&callee.reserved_bytes()));
+    assert_eq!(fault_of(&mut callee, 1), None);
+    assert_eq!(fault_of(&mut callee, 700), Some((Reason::Overloaded, Delivery::Uncertain)));
 }
 
 #[test]

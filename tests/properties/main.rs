@@ -1,7 +1,9 @@
 //! Seeded properties of the deciding code and the wire protocols, and the rule on layers.
 
+mod attempts;
 mod balancing;
 mod deny;
+mod flow_control;
 mod framing;
 mod heads;
 mod layers;

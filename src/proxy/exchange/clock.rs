@@ -37,6 +37,23 @@ impl Clock {
         self.attempt_deadline = None;
     }
 
+    /// Runs the request timeout during a wait that keeps the body from being read. Returns when the wait began.
+    pub fn wait_began(&mut self) -> Instant {
+        let now = Instant::now();
+        if let Some(timeout) = self.timeouts.request {
+            self.request_deadline = now.checked_add(timeout);
+        }
+        now
+    }
+
+    /// The time that a request has waited comes off what it has once its body is complete.
+    pub fn wait_ended(&mut self, began: Instant) {
+        if let Some(timeout) = &mut self.timeouts.request {
+            *timeout = timeout.saturating_sub(began.elapsed());
+            self.request_deadline = None;
+        }
+    }
+
     pub fn request_ended(&mut self) {
         if let Some(timeout) = self.timeouts.request.take() {
             self.request_deadline = Instant::now().checked_add(timeout);

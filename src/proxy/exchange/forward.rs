@@ -2,36 +2,28 @@
 
 use std::borrow::Cow;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::{Exchange, mirror};
-use crate::message::{Delivery, Fault, Head, Reason};
+use super::replay::KeepUntil;
+use super::{Exchange, mirror, relay};
+use crate::message::{Fault, Head, Known, Reason};
+use crate::proxy::loops;
 use crate::proxy::upstream::{Choice, Lease, Passed, Peer};
-use crate::routing::{EditContext, GaugeHold, Leg, MAX_RETRIES_IN_FLIGHT, RequestHash, Route, back_off, hash_request};
+use crate::routing::{
+    AttemptContext, AttemptTiming, Attempts, EditContext, GaugeHold, Leg, MAX_RETRIES_IN_FLIGHT, Outcome, RequestHash,
+    RetryDecision, Route, SLOW_CONNECT, hash_request,
+};
 use crate::telemetry::{Direction, Occurrence};
 
-/// How often a request that no application saw may move on.
-const MAX_MOVES: u32 = 16;
-const MAX_STALE_RESENDS: u32 = 2;
-/// An instance that has not connected by then counts as silent, and the request goes to another if there is one.
-const SLOW_CONNECT: Duration = Duration::from_millis(1500);
-
+/// Where a request has been, and how often.
 #[derive(Default)]
-struct Attempts {
+struct History {
+    attempts: Attempts,
     passed: Passed,
     /// The last instance that was left for being slow to connect. It may yet be the only one that works.
     slow: Option<Rc<Peer>>,
-    moves: u32,
-    stale_resends: u32,
-    retries: u32,
     /// Our part of the target's retry budget.
     budget: Option<GaugeHold>,
-}
-
-enum Again {
-    No,
-    AtOnce,
-    After(Duration),
 }
 
 impl Exchange<'_> {
@@ -49,34 +41,62 @@ impl Exchange<'_> {
         if !route.mirrors.is_empty() {
             mirror::arrange(self, request, route);
         }
-        let mut attempts = Attempts::default();
-        let mut choice = self.choose(&route.legs[leg], hash.hash, &attempts.passed)?;
+        let mut history = History::default();
+        let mut choice = self.choose(&route.legs[leg], hash.hash, &history.passed)?;
         loop {
+            self.relay.replay.keep_until(self.body_is_needed_until(request, route, &choice));
             let outgoing = self.edit_request(request, route, &route.legs[leg]);
-            let outcome = self.attempt(&choice, &outgoing, &route.legs[leg], &attempts).await;
+            let outcome = self.attempt(&choice, &outgoing, &route.legs[leg], &history).await;
             let result = outcome.as_ref().map(|(_, response)| response);
-            self.judge(&choice, result);
-            let again = attempts.plan(self, &choice, request, (route, &route.legs[leg]), result);
-            let next_leg = match again {
-                Again::After(_) if route.redistribute => self.draw_leg(request, route, Some(leg)).unwrap_or(leg),
+            let verdict = self.outcome_of(result);
+            let decision = match result {
+                Ok(_) if !route.retry.is_active() => RetryDecision::Stop,
+                _ => self.retry_decision(&mut history, &choice, request, (route, &route.legs[leg]), result),
+            };
+            let next_leg = match decision {
+                RetryDecision::Retry(_) if route.redistribute => {
+                    self.draw_leg(request, route, Some(leg)).unwrap_or(leg)
+                }
                 _ => leg,
             };
-            let next = match again {
-                Again::No => None,
-                _ => self.choose_again(request, route, next_leg, hash.hash, &attempts.passed),
+            let next = match decision {
+                RetryDecision::Stop => None,
+                _ => self.choose_again(request, route, next_leg, hash.hash, &history.passed),
             };
+            // A response that begins well may still be cut, or end with a bad gRPC status.
+            let is_open = verdict == Outcome::Success && next.is_none() && result.is_ok_and(has_outcome_to_come);
+            if !is_open {
+                self.record_outcome(&choice, verdict);
+            }
             let Some(next) = next else {
-                let (lease, response) = outcome?;
-                drop(attempts);
-                return self.respond(request, lease, response, (route, &route.legs[leg]), &hash).await;
+                let attempts = std::mem::take(&mut history.attempts);
+                drop(history);
+                let (lease, response) = outcome.map_err(|fault| attempts.final_fault(fault))?;
+                let finished = self.respond(request, lease, response, (route, &route.legs[leg]), &hash).await;
+                if is_open {
+                    self.record_outcome(&choice, self.outcome_of_body(&finished));
+                }
+                return finished;
             };
             let why = result.map_or_else(|fault| fault.reason.code(), |_| "status");
             choice.state.meter(worker, self.direction).count(Occurrence::Retry(why));
             drop(outcome);
             (leg, choice) = next;
-            if let Again::After(pause) = again {
+            if let RetryDecision::Retry(pause) = decision {
+                self.relay.clock.attempt_ended();
                 Box::pin(self.relay.wait(tokio::time::sleep(pause))).await?;
             }
+        }
+    }
+
+    fn body_is_needed_until(&self, request: &Head, route: &Route, choice: &Choice) -> KeepUntil {
+        if self.direction == Direction::Inbound && self.relay.caller.carries_faults() {
+            return KeepUntil::Never;
+        }
+        // An HTTP/2 application may take a whole body, and then refuse its stream as unseen.
+        match request.is_idempotent() || route.retry.is_active() || choice.speaks_http2(request) {
+            true => KeepUntil::Answered,
+            false => KeepUntil::Delivered,
         }
     }
 
@@ -109,7 +129,7 @@ impl Exchange<'_> {
 
     fn choose(&self, leg: &Leg, hash: Option<u64>, passed: &Passed) -> Result<Choice, Fault> {
         let worker = &self.origin.worker;
-        let choice = worker.upstreams.choose(worker, leg, hash, passed, self.now(!passed.is_empty()));
+        let choice = worker.upstreams.choose(worker, leg, hash, passed, self.now(self.notes.attempts > 0));
         let choice = choice
             .ok_or_else(|| Reason::NoInstance.because(format_args!("{} has no usable instance", **leg.primary)))?;
         if choice.state.target.fingerprint() != leg.primary.fingerprint() {
@@ -156,19 +176,35 @@ impl Exchange<'_> {
         choice: &Choice,
         request: &Head,
         leg: &Leg,
-        attempts: &Attempts,
+        history: &History,
     ) -> Result<(Lease, Head), Fault> {
-        self.relay.meter = Some(choice.state.meter(&self.origin.worker, self.direction));
+        let worker = &self.origin.worker;
+        let mut now = self.now(self.notes.attempts > 0);
+        self.relay.meter = Some(choice.state.meter(worker, self.direction));
         self.notes.last_choice = Some(choice.clone());
         self.notes.attempts += 1;
-        let now = self.now(!attempts.passed.is_empty());
-        let mut lease = match choice.lease_at_once(request, attempts.stale_resends > 0, now)? {
+        self.notes.sent_at = None;
+        self.relay.clock.attempt_began();
+        let fresh = history.attempts.needs_new_connection() || self.relay.caller.is_resend();
+        let mut lease = match choice.lease_at_once(worker, request, fresh, now)? {
             Some(lease) => lease,
-            None => Box::pin(self.wait_for_lease(choice, request, leg, attempts)).await?,
+            None => {
+                let lease = Box::pin(self.wait_for_lease(choice, request, fresh, leg, &history.passed)).await?;
+                now = Instant::now();
+                lease
+            }
         };
-        self.relay.vigil = choice.vigil(&self.origin.worker, &lease);
-        lease.pipe().send_head(request);
+        self.notes.sent_at = Some(now);
+        self.relay.vigil = choice.vigil(worker, &lease);
+        if choice.peer().is_proxy() && !request.is_tcp() && request.fields.known(Known::Hops).is_none() {
+            let mut counted = request.clone();
+            loops::set_hop_count(&mut counted, 0);
+            lease.pipe().send_head(&counted);
+        } else {
+            lease.pipe().send_head(request);
+        }
         let response = self.relay.response_head(lease.pipe()).await?;
+        lease.record_response();
         Ok((lease, response))
     }
 
@@ -176,12 +212,13 @@ impl Exchange<'_> {
         &mut self,
         choice: &Choice,
         request: &Head,
+        fresh: bool,
         leg: &Leg,
-        attempts: &Attempts,
+        passed: &Passed,
     ) -> Result<Lease, Fault> {
         let worker = &self.origin.worker;
         let turn = self.relay.wait(choice.wait_for_turn(request)).await??;
-        let lease = choice.lease(worker, turn, request, attempts.stale_resends > 0);
+        let lease = choice.lease(worker, turn, request, fresh);
         if self.direction == Direction::Inbound {
             let not_there = |fault: Fault| match fault.reason {
                 Reason::ConnectFailed | Reason::ConnectTimeout => Reason::AppUnreachable.because(fault.detail),
@@ -189,38 +226,92 @@ impl Exchange<'_> {
             };
             return self.relay.wait(lease).await?.map_err(not_there);
         }
-        let give_up = async {
+        let began = Instant::now();
+        let move_on = async {
             tokio::time::sleep(SLOW_CONNECT).await;
-            let fault = Reason::ConnectTimeout.because(format_args!("{} is not answering", choice.endpoint().address));
-            choice.peer().suspect(worker, &choice.state.target, &fault);
-            if !worker.upstreams.has_instance(worker, leg, Some(&attempts.passed), Instant::now()) {
+            let is_silent = choice.peer().suspect_unless_heard(worker, &choice.state.target, began);
+            if !is_silent || !worker.upstreams.has_instance(worker, leg, Some(passed), Instant::now()) {
                 std::future::pending::<()>().await;
             }
-            fault
+            Reason::ConnectTimeout.because(format_args!("{} is not answering", choice.endpoint().address))
         };
         let first = async {
             tokio::select! {
                 biased;
-                lease = lease => lease.inspect_err(|fault| choice.peer().suspect(worker, &choice.state.target, fault)),
-                fault = give_up => Err(fault),
+                lease = lease => lease,
+                fault = move_on => Err(fault),
             }
         };
         self.relay.wait(first).await?
     }
 
-    /// Passive health checking. What we or the callee's sidecar turned down says nothing against an instance.
-    fn judge(&self, choice: &Choice, result: Result<&Head, &Fault>) {
-        let (worker, health) = (&self.origin.worker, &choice.peer().health);
+    fn retry_decision(
+        &self,
+        history: &mut History,
+        choice: &Choice,
+        request: &Head,
+        (route, leg): (&Route, &Leg),
+        result: Result<&Head, &Fault>,
+    ) -> RetryDecision {
+        let worker = &self.origin.worker;
+        let is_outbound = self.direction != Direction::Inbound;
+        history.record(choice.peer(), result.err().filter(|_| is_outbound), !route.hash_policies.is_empty());
+        let context = AttemptContext {
+            policy: &route.retry,
+            is_idempotent: request.is_idempotent(),
+            can_resend: self.relay.can_start_over(),
+            is_outbound,
+            has_other_instance: result.is_ok()
+                || worker.upstreams.has_instance(worker, leg, Some(&history.passed), Instant::now()),
+        };
+        let decision = history.attempts.decide(result, context, worker.random());
+        if matches!(decision, RetryDecision::Retry(_)) {
+            history.budget = history.budget.take().or_else(|| choice.state.limits.retries.hold(MAX_RETRIES_IN_FLIGHT));
+            if history.budget.is_none() {
+                return RetryDecision::Stop;
+            }
+            history.passed.refused.clear();
+        }
+        decision
+    }
+
+    fn outcome_of(&self, result: Result<&Head, &Fault>) -> Outcome {
         match result {
-            _ if self.direction != Direction::Outbound => {}
-            Ok(response) if response.status() < 500 => health.record_success(),
-            Err(fault) if fault.delivery == Delivery::Rejected => {}
-            Err(fault) if !counts_towards_ejection(fault.reason, self.started) => {}
-            _ if health.record_failure(&choice.state.target.ejection, Instant::now(), worker.random()) => {
+            _ if self.direction != Direction::Outbound => Outcome::Neutral,
+            Ok(head) => Outcome::of_response(head.status(), relay::grpc_status(&head.fields), || self.timing()),
+            Err(fault) => Outcome::of_fault(fault, self.timing()),
+        }
+    }
+
+    fn outcome_of_body(&self, finished: &Result<(), Fault>) -> Outcome {
+        match finished {
+            Ok(()) => Outcome::of_response(200, self.relay.grpc_status, || self.timing()),
+            Err(fault) => Outcome::of_cut_response(fault, self.timing()),
+        }
+    }
+
+    fn timing(&self) -> AttemptTiming {
+        let now = Instant::now();
+        AttemptTiming {
+            total: now - self.started,
+            at_instance: self.notes.sent_at.map(|sent_at| now - sent_at),
+            waits_for_caller: self.relay.waits_for_caller(),
+        }
+    }
+
+    /// Passive health checking.
+    fn record_outcome(&self, choice: &Choice, outcome: Outcome) {
+        let worker = &self.origin.worker;
+        let health = &choice.peer().health;
+        match outcome {
+            Outcome::Success => health.record_success(),
+            Outcome::Failure
+                if health.record_failure(&choice.state.target.ejection, Instant::now(), worker.random()) =>
+            {
                 choice.state.meter(worker, self.direction).count(Occurrence::Ejection);
                 tracing::warn!("{} of {} keeps failing and is ejected", choice.endpoint().id, **choice.state.target);
             }
-            _ => {}
+            Outcome::Failure | Outcome::Neutral => {}
         }
     }
 
@@ -242,75 +333,34 @@ impl Exchange<'_> {
         if self.origin.is_retiring() {
             self.relay.caller.close_after_response();
         }
-        self.relay.finish(lease.pipe(), &response).await?;
-        lease.release();
-        Ok(())
+        let finished = self.relay.finish(lease.pipe(), &response).await;
+        match &finished {
+            Ok(()) => lease.release(),
+            Err(fault) if response.opens_tunnel() => Box::pin(self.relay.pass_on_last_bytes(lease.pipe(), fault)).await,
+            Err(_) => {}
+        }
+        finished
     }
 }
 
-fn counts_towards_ejection(reason: Reason, started: Instant) -> bool {
-    use Reason::*;
-    match reason {
-        Draining | NotReady | Overloaded | RefusedStream | StaleConnection | Unhealthy => false,
-        // These take an instance out until it answers again, and an ejection would only delay its return.
-        ConnectFailed | ConnectTimeout | TlsFailed | PeerSilent => false,
-        // A quick refusal costs the request nothing, and the application may be just about to listen.
-        AppUnreachable => started.elapsed() >= SLOW_CONNECT,
-        _ => true,
-    }
+fn has_outcome_to_come(response: &Head) -> bool {
+    !response.is_whole_message() && !response.opens_tunnel()
 }
 
-impl Attempts {
-    fn plan(
-        &mut self,
-        exchange: &Exchange,
-        choice: &Choice,
-        request: &Head,
-        (route, leg): (&Route, &Leg),
-        result: Result<&Head, &Fault>,
-    ) -> Again {
-        let worker = &exchange.origin.worker;
-        let is_outbound = exchange.direction != Direction::Inbound;
-        if result.is_ok() && !route.retry.is_active() || !exchange.relay.can_start_over() {
-            return Again::No;
+impl History {
+    /// Records an attempt at `peer`, which the next should avoid if it can.
+    fn record(&mut self, peer: &Rc<Peer>, fault: Option<&Fault>, is_hashed: bool) {
+        // A hashed request belongs to its instance, and a stale connection says little against that.
+        let keeps_instance = is_hashed && fault.is_some_and(|fault| fault.reason == Reason::StaleConnection);
+        if !keeps_instance {
+            self.passed.tried.push(Rc::clone(peer));
         }
-        self.passed.tried.push(Rc::clone(choice.peer()));
-        match result.map_err(|fault| (fault.delivery, fault.reason)) {
-            Err((Delivery::Unseen, Reason::StaleConnection | Reason::RefusedStream)) if self.moves < MAX_MOVES => {
-                self.moves += 1;
-                return Again::AtOnce;
-            }
-            Err((Delivery::Unseen, reason)) if self.moves < MAX_MOVES && is_outbound => {
-                self.moves += 1;
-                if reason == Reason::ConnectTimeout {
-                    self.slow = Some(Rc::clone(choice.peer()));
-                } else if let Some(slow) = self.slow.take() {
-                    self.passed.refused.retain(|peer| !Rc::ptr_eq(peer, &slow));
-                }
-                self.passed.refused.push(Rc::clone(choice.peer()));
-                if !route.retry.is_active()
-                    || worker.upstreams.has_instance(worker, leg, Some(&self.passed), Instant::now())
-                {
-                    return Again::AtOnce;
-                }
-            }
-            Err((Delivery::Stale, _)) if request.is_idempotent() && self.stale_resends < MAX_STALE_RESENDS => {
-                self.stale_resends += 1;
-                return Again::AtOnce;
-            }
-            _ => {}
+        let Some(fault) = fault.filter(|fault| Attempts::is_refusal(fault)) else { return };
+        if fault.reason == Reason::ConnectTimeout {
+            self.slow = Some(Rc::clone(peer));
+        } else if let Some(slow) = self.slow.take() {
+            self.passed.refused.retain(|refused| !Rc::ptr_eq(refused, &slow));
         }
-        let is_covered =
-            result.map_or_else(|fault| route.retry.covers_fault(fault), |head| route.retry.covers_response(head));
-        if !is_covered || self.retries >= route.retry.retries {
-            return Again::No;
-        }
-        self.budget = self.budget.take().or_else(|| choice.state.limits.retries.hold(MAX_RETRIES_IN_FLIGHT));
-        if self.budget.is_none() {
-            return Again::No;
-        }
-        self.retries += 1;
-        self.passed.refused.clear();
-        Again::After(route.retry.least_wait + back_off(self.retries - 1, worker.random()))
+        self.passed.refused.push(Rc::clone(peer));
     }
 }

@@ -26,6 +26,15 @@ pub fn local_service<'a>(table: &'a Table, origin: &Origin, port: u16) -> Result
     named.ok_or_else(|| Reason::NotReady.because(format_args!("this sidecar serves no such port of {}", caller.called)))
 }
 
+/// The ports, as a caller names them, of the applications that are down.
+pub fn unreachable_ports(table: &Table, origin: &Origin) -> Vec<u16> {
+    let own_ports = table.local_services().filter_map(|service| app_address(service)?.port());
+    let is_down = |port: &u16| {
+        local_service(table, origin, *port).is_ok_and(|service| origin.worker.is_application_down(service))
+    };
+    std::iter::once(0).chain(own_ports).filter(is_down).collect()
+}
+
 fn app_address(service: &LocalService) -> Option<&Address> {
     Some(&service.route.legs.first()?.primary.endpoints.first()?.address)
 }

@@ -11,6 +11,7 @@ use crate::proxy::serve::Origin;
 use crate::routing::{Leg, Route, Timeouts};
 use crate::telemetry::{Direction, Occurrence};
 use crate::wire::Pipe;
+use crate::wire::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 
 /// For each worker.
 const MAX_IN_FLIGHT: usize = 128;
@@ -40,11 +41,16 @@ pub(super) fn arrange(exchange: &mut Exchange, request: &Head, route: &Route) {
 fn send(origin: &Rc<Origin>, copy: Head, leg: Leg, body: Option<&[Part]>) {
     let (origin, worker) = (origin.clone(), &origin.worker);
     let meter = worker.upstreams.of(worker, &leg.primary).meter(worker, Direction::Mirror);
-    let Some(body) = body.filter(|_| worker.mirrors.get() < MAX_IN_FLIGHT) else {
+    let size = body.into_iter().flatten().map(Part::size).sum();
+    let has_room = worker.mirrors.get() < MAX_IN_FLIGHT && flow::usage().may_keep_for_mirror(size);
+    let Some(body) = body.filter(|_| has_room) else {
         return meter.count(Occurrence::Mirror("dropped"));
     };
     meter.count(Occurrence::Mirror("sent"));
-    let (counted, mut caller) = (worker.mirrors.enter(), Recording(body.iter().cloned().collect()));
+    let counted = worker.mirrors.enter();
+    let mut caller = Recording(body.iter().cloned().collect());
+    let mut reserved = Reservation::new(ReservedFor::Copy);
+    reserved.resize(size.saturating_sub(MIN_WINDOW));
     let timeouts = Timeouts { request: Some(TIMEOUT), idle: Some(TIMEOUT) };
     let route =
         Route { legs: vec![Leg { failover: leg.failover, ..Leg::to(leg.primary) }], timeouts, ..Route::default() };
@@ -52,7 +58,7 @@ fn send(origin: &Rc<Origin>, copy: Head, leg: Leg, body: Option<&[Part]>) {
         let mut exchange = Exchange::new(&origin, Direction::Mirror, &mut caller);
         let outcome = exchange.forward(&copy, &route).await;
         exchange.record(Some(&copy), outcome.err().as_ref());
-        drop(counted);
+        drop((counted, reserved));
     });
 }
 

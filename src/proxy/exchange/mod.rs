@@ -2,6 +2,7 @@
 
 mod clock;
 mod edge;
+mod flow;
 mod forward;
 mod inbound;
 mod mirror;
@@ -16,10 +17,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use inbound::local_service;
+pub use inbound::{local_service, unreachable_ports};
 use relay::Relay;
 pub use runners::{Job, Runners};
 
+use super::loops;
 use super::serve::{Origin, Outsider};
 use crate::message::{Fault, Fields, Head, Known, Length, Part, REASON_HEADER, Reason};
 use crate::routing::{Chain, Role, Table};
@@ -77,6 +79,8 @@ impl<'a> Exchange<'a> {
             self.notes.span = telemetry.tracer.as_ref().and_then(begin).map(Box::new);
         }
         let mut must_confirm = false;
+        // Before a gateway removes the headers that show it.
+        let hops = if self.origin.mesh.is_none() { loops::next_hop_count(request)? } else { None };
         let chain = match table.role(self.origin.listener()) {
             Some(Role::Inbound(_)) => {
                 let service = local_service(&table, self.origin, port)?.clone();
@@ -111,6 +115,9 @@ impl<'a> Exchange<'a> {
         }
         // Only a callee's sidecar may say who is calling.
         request.fields.remove_known(Known::ClientCert);
+        if let Some(hops) = hops {
+            loops::set_hop_count(request, hops);
+        }
         supply_host(request, &chain.service.name);
         self.forward(request, route).await
     }

@@ -4,10 +4,10 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
-
-use bytes::Bytes;
+use std::time::Duration;
 
 use super::clock::Clock;
+use super::flow::{Broken, Flow};
 use super::replay::Replay;
 use crate::message::{Delivery, Fault, Fields, Head, Known, Part, Reason};
 use crate::proxy::upstream::Vigil;
@@ -15,12 +15,10 @@ use crate::routing::Route;
 use crate::telemetry::Meter;
 use crate::wire::Pipe;
 
-/// How much is gathered for one write.
-const BATCH_BYTES: usize = 128 * 1024;
 /// Flow control does not cover interim heads, so they would pile up for a slow HTTP/2 caller.
 const MAX_INTERIM_BYTES: usize = 1 << 20;
-/// A smaller piece of a body may be a sliver of a read that was mostly padding, all of which it keeps in memory.
-const DETACH_BELOW: usize = 4096;
+/// How long the bytes that came before a tunnel's reset may take to be passed on.
+const LAST_BYTES_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Relay<'a> {
     pub caller: &'a mut dyn Pipe,
@@ -43,23 +41,8 @@ pub struct Relay<'a> {
     pub clock: Clock,
 }
 
-/// One direction.
-#[derive(Default)]
-struct Flow {
-    is_done: bool,
-    is_unflushed: bool,
-    is_blocked: bool,
-}
-
-enum Broken {
-    Source(Fault),
-    Sink(Fault),
-}
-
 impl<'a> Relay<'a> {
     pub fn new(caller: &'a mut dyn Pipe) -> Self {
-        let (upload, download, replay, clock) = Default::default();
-        let (upload_refused, hung_up, is_over) = (false, false, false);
         Self {
             caller,
             meter: None,
@@ -67,15 +50,15 @@ impl<'a> Relay<'a> {
             grpc_status: None,
             request_bytes: 0,
             response_bytes: 0,
-            replay,
+            replay: Replay::new(),
             vigil: None,
-            upload,
-            download,
-            upload_refused,
-            hung_up,
+            upload: Flow::new(),
+            download: Flow::new(),
+            upload_refused: false,
+            hung_up: false,
             interim_bytes: 0,
-            is_over,
-            clock,
+            is_over: false,
+            clock: Clock::default(),
         }
     }
 
@@ -98,7 +81,7 @@ impl<'a> Relay<'a> {
     /// Awaits something else, unless the caller leaves or time runs out.
     pub async fn wait<T>(&mut self, future: impl Future<Output = T>) -> Result<T, Fault> {
         let mut future = pin!(future);
-        self.clock.attempt_ended();
+        let began = self.clock.wait_began();
         let waited = poll_fn(|cx| match future.as_mut().poll(cx) {
             Poll::Ready(output) => Poll::Ready(Ok(output)),
             Poll::Pending if let Poll::Ready(fault) = self.clock.poll_expired(cx, false) => Poll::Ready(Err(fault)),
@@ -107,7 +90,12 @@ impl<'a> Relay<'a> {
                 self.caller.poll_cancelled(cx).map(Err)
             }
         });
-        waited.await.inspect_err(|_| self.is_over = true)
+        let outcome = waited.await;
+        self.clock.wait_ended(began);
+        outcome.map_err(|fault| match fault.reason {
+            Reason::AttemptTimeout => fault.with_delivery(Delivery::Unseen),
+            _ => self.end(fault),
+        })
     }
 
     /// Relays the request, whose head `upstream` has been given, until the final head of a response comes.
@@ -117,7 +105,6 @@ impl<'a> Relay<'a> {
         }
         (self.upload.is_unflushed, self.upload.is_blocked, self.upload_refused) = (true, false, false);
         self.interim_bytes = 0;
-        self.clock.attempt_began();
         poll_fn(move |cx| {
             // Once the request is out, it is nearly always the response that wakes us.
             let is_sent = self.upload.is_over();
@@ -141,6 +128,9 @@ impl<'a> Relay<'a> {
         (self.status, self.grpc_status) = (Some(response.status()), grpc_status(&response.fields));
         (self.download.is_done, self.download.is_unflushed) = (response.is_whole_message(), true);
         self.replay.response_began();
+        if let Some(vigil) = &mut self.vigil {
+            vigil.response_began();
+        }
         let is_tunnel = response.opens_tunnel();
         if is_tunnel {
             self.upload.is_done = false;
@@ -170,17 +160,37 @@ impl<'a> Relay<'a> {
         })
     }
 
-    fn poll_expired(&mut self, cx: &mut Context) -> Poll<Fault> {
+    /// A caller or an application may write and then close with a reset. Its peer still gets those bytes.
+    pub async fn pass_on_last_bytes(&mut self, upstream: &mut dyn Pipe, fault: &Fault) {
+        let passed_on = poll_fn(|cx| match fault.reason {
+            Reason::CallerGone => self.upload.poll_last_bytes(self.caller, upstream, cx),
+            Reason::UpstreamReset => self.download.poll_last_bytes(upstream, self.caller, cx),
+            _ => Poll::Ready(()),
+        });
+        // A peer that does not take them gets only the reset.
+        let _ = tokio::time::timeout(LAST_BYTES_TIMEOUT, passed_on).await;
+    }
+
+    /// Whether the exchange can go on only when the caller sends or reads.
+    pub fn waits_for_caller(&self) -> bool {
         // While a response streams, the request may be a stream too, and as quiet as it likes.
         let is_streaming = self.status.is_some_and(|status| status == 101 || !self.download.is_done);
         let owes_request = !self.upload.is_done && !self.upload.is_blocked && !is_streaming;
-        self.clock.poll_expired(cx, owes_request || self.download.is_blocked)
+        owes_request || self.download.is_blocked
+    }
+
+    fn poll_expired(&mut self, cx: &mut Context) -> Poll<Fault> {
+        self.clock.poll_expired(cx, self.waits_for_caller())
     }
 
     fn poll_upload(&mut self, upstream: &mut dyn Pipe, cx: &mut Context) -> Result<(), Fault> {
         if !self.upload_refused {
+            let was_blocked = self.upload.is_blocked;
             let pumped = self.upload.pump(self.caller, upstream, cx, true, |part| {
                 self.clock.data_moved();
+                if was_blocked && let Some(vigil) = &mut self.vigil {
+                    vigil.hear();
+                }
                 match &part {
                     Part::Hangup => {
                         self.hung_up = true;
@@ -198,6 +208,7 @@ impl<'a> Relay<'a> {
                 self.replay.record(&part);
                 Some(part)
             });
+            self.replay.review(|| upstream.receipt());
             match pumped {
                 Ok(()) if !self.upload.is_blocked => return Ok(()),
                 Ok(()) => {}
@@ -272,54 +283,8 @@ impl<'a> Relay<'a> {
     }
 }
 
-impl Flow {
-    fn is_over(&self) -> bool {
-        self.is_done && !self.is_unflushed
-    }
-
-    /// Goes on until the source or the sink would block, or `inspect` keeps a part.
-    fn pump(
-        &mut self,
-        source: &mut dyn Pipe,
-        sink: &mut dyn Pipe,
-        cx: &mut Context,
-        reads_past_end: bool,
-        mut inspect: impl FnMut(Part) -> Option<Part>,
-    ) -> Result<(), Broken> {
-        loop {
-            let (mut gathered, mut may_have_more) = (0, self.is_blocked);
-            while !may_have_more
-                && (reads_past_end || !self.is_done)
-                && let Poll::Ready(part) = source.poll_recv(cx)
-                && let Some(part) = inspect(detached(part.map_err(Broken::Source)?))
-            {
-                gathered += part.size();
-                may_have_more = part.is_last() || gathered >= BATCH_BYTES;
-                (self.is_done, self.is_unflushed) = (part.is_last(), true);
-                sink.send(part);
-            }
-            if self.is_unflushed {
-                self.is_blocked = sink.poll_flush(cx).map_err(Broken::Sink)?.is_pending();
-                self.is_unflushed = self.is_blocked;
-            }
-            if self.is_blocked || !may_have_more {
-                return Ok(());
-            }
-        }
-    }
-}
-
-fn detached(mut part: Part) -> Part {
-    if let Part::Data { bytes, last: false } = &mut part
-        && bytes.len() < DETACH_BELOW
-    {
-        *bytes = Bytes::copy_from_slice(bytes);
-    }
-    part
-}
-
 /// Codes that gRPC does not define count as unknown, which keeps the label's values few.
-fn grpc_status(fields: &Fields) -> Option<u8> {
+pub fn grpc_status(fields: &Fields) -> Option<u8> {
     let code = str::from_utf8(fields.known(Known::GrpcStatus)?).ok().and_then(|code| code.parse().ok());
     Some(code.filter(|code| *code <= 16).unwrap_or(2))
 }

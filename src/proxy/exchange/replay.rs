@@ -1,27 +1,60 @@
-//! Keeps the body of a request for as long as it may have to be sent again.
+//! Keeps the body of a request for as long as it may have to be sent again, and the buffer budget allows.
 
 use crate::message::Part;
+use crate::wire::Receipt;
+use crate::wire::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 
 /// More than a link takes before the callee has reached its application, so whatever is refused unseen can be resent.
 /// A larger body streams through and only loses its retries and mirrors.
 const MAX_BYTES: usize = 1 << 20;
 
-/// Gets the whole body, or `None` if that was too large to keep.
+/// Gets the whole body, or `None` if that could not be kept.
 pub type OnComplete = Box<dyn FnOnce(Option<&[Part]>)>;
 
-#[derive(Default)]
+/// How long the request could still be sent again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum KeepUntil {
+    /// Not at all: the caller's sidecar has the body, and does any resending.
+    Never,
+    /// Only while no application has seen it.
+    Delivered,
+    Answered,
+}
+
 pub struct Replay {
     parts: Vec<Part>,
     bytes: usize,
+    /// How many of the bytes the budget has allowed. Others are kept only until the upstream confirms the request.
+    allowed_bytes: usize,
+    reserved: Reservation,
     is_lost: bool,
     is_answered: bool,
+    keep_until: KeepUntil,
+    /// Set while a mirror waits for the body.
     pub on_complete: Option<OnComplete>,
 }
 
 impl Replay {
+    pub fn new() -> Self {
+        Self {
+            parts: Vec::new(),
+            bytes: 0,
+            allowed_bytes: 0,
+            reserved: Reservation::new(ReservedFor::Copy),
+            is_lost: false,
+            is_answered: false,
+            keep_until: KeepUntil::Never,
+            on_complete: None,
+        }
+    }
+
+    pub fn keep_until(&mut self, until: KeepUntil) {
+        self.keep_until = until;
+    }
+
     pub fn record(&mut self, part: &Part) {
         self.bytes += part.size();
-        if self.bytes > MAX_BYTES {
+        if self.bytes > MAX_BYTES || (self.keep_until == KeepUntil::Never && self.on_complete.is_none()) {
             self.forget();
         }
         if !self.is_lost {
@@ -32,6 +65,27 @@ impl Replay {
             if self.is_answered {
                 self.forget();
             }
+        }
+    }
+
+    /// Counts the body against the budget, or gives it up if it is no longer needed or there is no room.
+    pub fn review(&mut self, receipt: impl FnOnce() -> Receipt) {
+        if self.is_lost || self.bytes <= MIN_WINDOW {
+            return;
+        }
+        let receipt = receipt();
+        let is_needed =
+            receipt != Receipt::Confirmed || self.keep_until == KeepUntil::Answered || self.on_complete.is_some();
+        let beyond_minimum = self.bytes - MIN_WINDOW;
+        if self.bytes > self.allowed_bytes
+            && flow::usage().may_keep_for_resend(self.bytes, beyond_minimum - self.reserved.bytes())
+        {
+            self.allowed_bytes = self.bytes;
+        }
+        if is_needed && (self.bytes == self.allowed_bytes || receipt == Receipt::Awaited) {
+            self.reserved.resize(beyond_minimum);
+        } else {
+            self.forget();
         }
     }
 
@@ -47,10 +101,13 @@ impl Replay {
     }
 
     pub fn is_intact(&self) -> bool {
-        !self.is_lost
+        !self.is_lost && self.keep_until != KeepUntil::Never
     }
 
     fn forget(&mut self) {
-        (self.parts, self.bytes, self.is_lost) = (Vec::new(), 0, true);
+        self.parts = Vec::new();
+        self.bytes = 0;
+        self.is_lost = true;
+        self.reserved.resize(0);
     }
 }

@@ -13,6 +13,8 @@ pub(super) struct Notes {
     pub config_version: String,
     pub route: Option<usize>,
     pub attempts: u32,
+    /// When the last attempt left for its instance, if it did.
+    pub sent_at: Option<Instant>,
     pub last_choice: Option<Choice>,
     pub span: Option<Box<Span>>,
 }

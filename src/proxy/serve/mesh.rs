@@ -8,15 +8,17 @@ use tokio::task::spawn_local;
 use super::{MeshCaller, Origin, serve_http, serve_tcp};
 use crate::message::{Fault, Reason};
 use crate::proxy::Phase;
-use crate::proxy::exchange::{Job, local_service};
+use crate::proxy::exchange::{Job, local_service, unreachable_ports};
 use crate::proxy::trust::{self, LinkTrust};
 use crate::proxy::worker::Worker;
-use crate::routing::Status;
-use crate::wire::link::{End, Event, Link, Notice};
+use crate::routing::{Status, Table};
+use crate::wire::link::{End, Event, Link, Notice, PeerActivity};
 use crate::wire::tls::{self, Secured};
 use crate::wire::{Socket, Transport};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// When descriptors are short, a caller's link that has been idle for this long is sent away.
+const IDLE_LINK: Duration = Duration::from_secs(1);
 
 pub async fn serve(mut origin: Origin, socket: Socket) {
     let secured = match Box::pin(handshake(&origin, socket)).await {
@@ -71,34 +73,48 @@ async fn serve_other_proxy(origin: &Rc<Origin>, secured: Secured) -> Result<(), 
 }
 
 async fn serve_link(origin: Rc<Origin>, trust: LinkTrust, transport: Transport) {
-    let link = Link::new(End::Callee { max_streams: origin.worker.proxy.options.max_connections as usize });
-    let herald = spawn_local(keep_caller_informed(origin.clone(), link.clone()));
+    let max_streams = origin.worker.proxy.options.max_connections as usize;
+    let link = Link::new(End::Callee { max_streams }, PeerActivity::default());
+    // The first notice leaves with the link's first bytes, which tell the caller that it may send requests.
+    let notice = notice_for(&origin, &origin.worker.table().unwrap_or_default());
+    link.with(|session| session.announce(&notice));
+    let herald = spawn_local(keep_caller_informed(origin.clone(), link.clone(), notice));
     let on_event = |event| {
-        let Event::Opened { id, port, request } = event else { return };
-        origin.worker.link_runners.start(Job { origin: origin.clone(), stream: link.accept(id), request, port });
+        let Event::Opened { id, opening, request } = event else { return };
+        let stream = link.accept(id, opening);
+        origin.worker.link_runners.start(Job { origin: origin.clone(), stream, request, port: opening.port });
     };
     trust.drive(&origin.worker, &link, transport, on_event).await;
     herald.abort();
 }
 
-/// The first notice also tells the caller that its certificate was accepted.
-async fn keep_caller_informed(origin: Rc<Origin>, link: Link) {
+async fn keep_caller_informed(origin: Rc<Origin>, link: Link, mut announced: Notice) {
     let worker = &origin.worker;
     let (mut checks, mut tables) = (worker.proxy.live.checks_changed.subscribe(), worker.proxy.live.table.subscribe());
-    let mut announced = None;
     while worker.phase.get() != Phase::Closing {
-        let table = worker.table().unwrap_or_default();
-        let status = local_service(&table, &origin, 0).map_or(Status::Passing, |service| worker.own_status(service));
-        let draining = worker.phase.get() != Phase::Serving;
-        let notice = Notice { warning: status == Status::Warning, critical: status == Status::Critical, draining };
-        if announced.replace(notice) != Some(notice) {
-            link.with(|session| session.announce(notice));
+        let notice = notice_for(&origin, &worker.table().unwrap_or_default());
+        let draining = notice.draining;
+        if announced != notice {
+            link.with(|session| session.announce(&notice));
+            announced = notice;
         }
         tokio::select! {
             _ = checks.changed() => {}
             _ = tables.changed() => {}
+            () = worker.close_idle_links.notified() => if link.is_idle_for(IDLE_LINK) { break },
             () = worker.reaches(if draining { Phase::Closing } else { Phase::Draining }) => {}
         }
     }
     link.with(|session| session.go_away());
+}
+
+fn notice_for(origin: &Origin, table: &Table) -> Notice {
+    let worker = &origin.worker;
+    let status = local_service(table, origin, 0).map_or(Status::Passing, |service| worker.own_status(service));
+    Notice {
+        warning: status == Status::Warning,
+        critical: status == Status::Critical,
+        draining: worker.phase.get() != Phase::Serving,
+        unreachable_ports: unreachable_ports(table, origin),
+    }
 }

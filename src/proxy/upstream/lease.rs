@@ -27,6 +27,8 @@ pub struct Lease {
     channel: Channel,
     peer: Rc<Peer>,
     _turn: Turn,
+    /// Held from the dial of a plain-text connection until its first response.
+    unanswered: Option<GaugeHold>,
 }
 
 /// An attempt's place within the target's limits.
@@ -50,12 +52,19 @@ impl Choice {
     }
 
     /// `None` if there would be a wait, for a turn or for a connection.
-    pub fn lease_at_once(&self, request: &Head, fresh: bool, now: Instant) -> Result<Option<Lease>, Fault> {
+    pub fn lease_at_once(
+        &self,
+        worker: &Rc<Worker>,
+        request: &Head,
+        fresh: bool,
+        now: Instant,
+    ) -> Result<Option<Lease>, Fault> {
         let mut turn = self.turn()?;
         if let Some(connections) = self.connections(request) {
             let Ok(permit) = connections.clone().try_acquire_owned() else { return Ok(None) };
             turn.connection = Some(permit);
         }
+        self.peer().keep_spare_connection(worker, &self.state.target, now);
         Ok(self.peer().pool.take(self.need(request, fresh), now).map(|channel| self.lend(channel, turn)))
     }
 
@@ -75,7 +84,11 @@ impl Choice {
     }
 
     pub async fn lease(&self, worker: &Rc<Worker>, turn: Turn, request: &Head, fresh: bool) -> Result<Lease, Fault> {
-        Ok(self.lend(self.peer().connect(worker, &self.state.target, self.need(request, fresh)).await?, turn))
+        let need = self.need(request, fresh);
+        let is_plain_http1 = !self.state.target.mesh && !need.http2;
+        let unanswered = is_plain_http1.then(|| self.peer().health.unanswered_connections.hold(u32::MAX)).flatten();
+        let channel = self.peer().connect(worker, &self.state.target, need).await?;
+        Ok(Lease { unanswered, ..self.lend(channel, turn) })
     }
 
     /// Only another proxy needs one. A link watches over its own peer, and an application may be as slow as it likes.
@@ -85,6 +98,13 @@ impl Choice {
             Subject { worker: worker.clone(), peer: lease.peer.clone(), target: self.state.target.clone() },
             terms,
         ))
+    }
+
+    /// Whether the application gets the request in HTTP/2.
+    pub fn speaks_http2(&self, request: &Head) -> bool {
+        // A route can send gRPC to an application that has declared no protocol.
+        let protocol = self.state.target.protocol;
+        (protocol.is_http2() || (!protocol.is_http() && request.is_grpc())) && !request.asks_for_tunnel()
     }
 
     fn turn(&self) -> Result<Turn, Fault> {
@@ -98,23 +118,21 @@ impl Choice {
     }
 
     fn connections(&self, request: &Head) -> Option<&std::sync::Arc<tokio::sync::Semaphore>> {
-        self.state.limits.connections.as_ref().filter(|_| !self.need(request, false).http2)
+        self.state.limits.connections.as_ref().filter(|_| !self.speaks_http2(request))
     }
 
     fn need(&self, request: &Head, fresh: bool) -> Need {
-        // A route can send gRPC to an application that has declared no protocol.
-        let protocol = self.state.target.protocol;
-        let speaks_http2 = protocol.is_http2() || !protocol.is_http() && request.is_grpc();
         Need {
-            http2: speaks_http2 && !request.asks_for_tunnel(),
+            http2: self.speaks_http2(request),
             fresh: fresh || request.is_tcp(),
+            is_resend: fresh,
             can_resend: request.is_idempotent(),
             app_port: self.endpoint().app_port,
         }
     }
 
     fn lend(&self, channel: Channel, turn: Turn) -> Lease {
-        Lease { channel, peer: self.peer().clone(), _turn: turn }
+        Lease { channel, peer: self.peer().clone(), _turn: turn, unanswered: None }
     }
 
     fn over(&self, limit: &str) -> Fault {
@@ -128,6 +146,14 @@ impl Lease {
             Channel::Link(stream) => stream,
             Channel::Http1(pooled) => &mut pooled.connection,
             Channel::Http2(stream, _) => &mut **stream,
+        }
+    }
+
+    /// Records that the head of a response has come.
+    pub fn record_response(&mut self) {
+        self.unanswered = None;
+        if !matches!(self.channel, Channel::Link(_)) && !self.peer.is_own_application {
+            self.peer.pulse.hear();
         }
     }
 

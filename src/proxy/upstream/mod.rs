@@ -1,7 +1,9 @@
 //! A worker's state for the targets of the table: which instance is next, and the connections to each.
 
+mod dial;
 mod lease;
 mod limits;
+mod links;
 mod peer;
 mod pool;
 mod target;
@@ -17,11 +19,12 @@ use foldhash::{HashMap, HashSet};
 pub use lease::{Choice, Lease};
 pub use limits::SharedLimits;
 pub use peer::Peer;
+pub use pool::BRIEFLY_IDLE;
 use target::TargetState;
 pub use vigil::Vigil;
 
 use super::worker::Worker;
-use crate::routing::{EndpointKey, Leg, LocalService, Status, Table, Target};
+use crate::routing::{EndpointKey, Leg, LocalService, Reach, Status, Table, Target};
 
 #[derive(Default)]
 pub struct Upstreams {
@@ -45,7 +48,9 @@ impl Upstreams {
             return state.clone();
         }
         let mut peers = self.peers.borrow_mut();
-        let peer = |key: EndpointKey| peers.entry(key).or_insert_with_key(|key| Peer::new(worker, key.clone())).clone();
+        let peer = |key: EndpointKey| {
+            peers.entry(key).or_insert_with_key(|key| Peer::new(worker, target, key.clone())).clone()
+        };
         let peers = target.endpoints.iter().map(|endpoint| target.key_of(endpoint)).map(peer).collect();
         let state = Rc::new(TargetState::new(worker, target.clone(), peers));
         self.by_fingerprint.borrow_mut().insert(target.fingerprint(), state.clone());
@@ -77,6 +82,10 @@ impl Upstreams {
         leg.targets().any(|target| self.of(worker, target).has_instance(worker, refused, now))
     }
 
+    pub fn close_idle_connections(&self, now: Instant) {
+        self.peers.borrow().values().for_each(|peer| peer.pool.close_all_idle(now));
+    }
+
     /// Forgets what the table no longer has. Exchanges that are under way keep what they hold.
     pub fn keep_only(&self, table: &Table) {
         let mut fingerprints = HashSet::default();
@@ -92,16 +101,16 @@ impl Upstreams {
 }
 
 impl Worker {
+    /// Whether the last connection to the service's application failed.
+    pub fn is_application_down(&self, service: &LocalService) -> bool {
+        let is_down = |peer: &Rc<Peer>| peer.health.reach() != Reach::Reachable;
+        service.route.targets().any(|target| self.upstreams.of(self, target).peers.iter().any(is_down))
+    }
+
     /// The result of the checks that this sidecar runs on its own application.
     pub fn own_status(&self, service: &LocalService) -> Status {
         let checked =
             service.route.targets().filter(|target| target.endpoints.iter().any(|app| !app.checks.is_empty()));
         checked.map(|target| self.upstreams.of(self, target).worst_checks()).max().unwrap_or_default()
-    }
-}
-
-impl Passed {
-    pub fn is_empty(&self) -> bool {
-        self.tried.is_empty()
     }
 }

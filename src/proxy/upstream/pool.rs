@@ -1,12 +1,14 @@
 //! The open connections to one instance.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::links::Links;
 use crate::live::Live;
-use crate::wire::link::{self, Link};
+use crate::routing::Target;
+use crate::wire::link::{self, Opening};
 use crate::wire::tls::{Credentials, PeerCertificate};
 use crate::wire::{http1, http2};
 
@@ -14,16 +16,23 @@ use crate::wire::{http1, http2};
 const APP_IDLE: Duration = Duration::from_secs(4);
 /// A request that cannot be resent gets only a connection too young for any server to be closing it.
 const APP_IDLE_WITHOUT_RESEND: Duration = Duration::from_millis(500);
-/// Other proxies keep connections for an hour, and each costs a handshake.
+/// For links, HTTP/2 and connections to other proxies, which cost more to open and which their peers keep for long.
 const PROXY_IDLE: Duration = Duration::from_secs(60);
+/// When idle connections must make way, one that has been idle for less than this is about to be used again.
+pub const BRIEFLY_IDLE: Duration = Duration::from_millis(50);
+const HTTP1_SWEEP: Duration = Duration::from_secs(1);
+const SHARED_SWEEP: Duration = Duration::from_secs(10);
+/// Bulk spreads over at most this many links or HTTP/2 connections to one instance.
+pub(super) const MAX_SHARED_FOR_BULK: usize = 32;
 
 #[derive(Default)]
 pub struct Pool {
-    pub link: RefCell<Option<Link>>,
+    pub links: Links,
     http2: RefCell<Vec<Pooled<http2::Client>>>,
     /// The most recently used comes last.
     #[expect(clippy::vec_box, reason = "a lease takes the box, which keeps every exchange small")]
     idle: RefCell<Vec<Box<Pooled<http1::Connection>>>>,
+    last_swept: Cell<Option<Instant>>,
 }
 
 pub struct Pooled<C> {
@@ -52,21 +61,33 @@ pub enum Channel {
 #[derive(Clone, Copy)]
 pub struct Need {
     pub http2: bool,
+    /// The connection must not have carried another request.
     pub fresh: bool,
+    /// The request has met a stale connection, which the callee's sidecar must be told.
+    pub is_resend: bool,
     pub can_resend: bool,
     pub app_port: u16,
 }
 
+impl Need {
+    /// For a connection that no request is waiting for.
+    pub fn for_probe(target: &Target) -> Self {
+        Self { http2: target.protocol.is_http2(), fresh: true, is_resend: false, can_resend: false, app_port: 0 }
+    }
+}
+
 impl Pool {
+    pub const SHORTEST_SWEEP: Duration = BRIEFLY_IDLE;
+
     pub fn take(&self, need: Need, now: Instant) -> Option<Channel> {
-        if let Some(link) = &*self.link.borrow() {
-            let is_ready = link.session().takes_streams() && link.session().is_vouched_for();
-            return is_ready.then(|| Channel::Link(link.open(need.app_port)));
+        if !self.links.is_empty() {
+            return self.links.open(Opening { port: need.app_port, is_resend: need.is_resend }).map(Channel::Link);
         }
         if need.http2 {
             let mut clients = self.http2.borrow_mut();
             clients.retain(|client| !client.connection.is_closed() && client.is_within_terms(now));
-            return clients.iter().find_map(Pooled::open);
+            let with_room = clients.iter_mut().filter(|client| client.connection.has_room());
+            return with_room.min_by_key(|client| client.connection.bulk_streams(now))?.open(now);
         }
         let mut idle = self.idle.borrow_mut();
         while let Some(mut pooled) = idle.pop_if(|newest| !need.fresh && newest.is_young(need.can_resend, now)) {
@@ -78,7 +99,7 @@ impl Pool {
     }
 
     /// Exchanges that are under way keep their connections.
-    pub fn forget_all_but_link(&self) {
+    pub fn forget_all_but_links(&self) {
         drop((self.http2.take(), self.idle.take()));
     }
 
@@ -86,24 +107,60 @@ impl Pool {
         self.http2.borrow_mut().push(client);
     }
 
-    /// Returns whether the connection can carry another exchange.
-    pub fn keep(&self, mut pooled: Box<Pooled<http1::Connection>>) -> bool {
-        let is_reusable = pooled.connection.restart();
-        if is_reusable {
-            pooled.idle_since = Instant::now();
-            self.idle.borrow_mut().push(pooled);
-        }
-        is_reusable
+    /// Whether every shared connection carries bulk, and there may be one more.
+    pub fn needs_spare(&self, now: Instant) -> bool {
+        let clients = self.http2.borrow();
+        let carries_bulk = |client: &Pooled<http2::Client>| client.connection.bulk_streams(now) > 0;
+        self.links.needs_spare()
+            || ((1..MAX_SHARED_FOR_BULK).contains(&clients.len()) && clients.iter().all(carries_bulk))
     }
 
-    /// Closes what has been idle too long, and returns whether anything is left to look at again.
-    pub fn sweep(&self, now: Instant) -> bool {
-        let (mut idle, mut clients) = (self.idle.borrow_mut(), self.http2.borrow_mut());
-        idle.retain_mut(|pooled| pooled.is_young(true, now) && pooled.connection.is_still_idle(false));
-        idle.shrink_to(16);
-        let mut is_first = true;
-        clients.retain(|client| std::mem::take(&mut is_first) || client.connection.streams() > 0);
-        !idle.is_empty() || clients.len() > 1
+    pub fn keep(&self, mut pooled: Box<Pooled<http1::Connection>>) {
+        pooled.idle_since = Instant::now();
+        self.idle.borrow_mut().push(pooled);
+    }
+
+    /// Frees one of the application's threads before a new connection asks for one.
+    pub fn close_oldest_idle(&self) {
+        let mut idle = self.idle.borrow_mut();
+        if !idle.is_empty() {
+            idle.remove(0);
+        }
+    }
+
+    pub fn close_idle_http1(&self, now: Instant) {
+        self.idle.borrow_mut().retain(|pooled| now < pooled.idle_since + BRIEFLY_IDLE);
+    }
+
+    pub fn close_all_idle(&self, now: Instant) {
+        self.close_idle_http1(now);
+        self.close_idle_shared(BRIEFLY_IDLE, now);
+    }
+
+    /// Closes what has been idle too long, and says when to call again. `None` if nothing is left.
+    pub fn sweep(&self, now: Instant) -> Option<Duration> {
+        let mut idle = self.idle.borrow_mut();
+        if self.last_swept.get().is_none_or(|last| now >= last + HTTP1_SWEEP) {
+            self.last_swept.set(Some(now));
+            idle.retain_mut(|pooled| pooled.is_young(true, now) && pooled.connection.is_still_idle(false));
+            idle.shrink_to(16);
+            self.close_idle_shared(PROXY_IDLE, now);
+        }
+        match idle.first() {
+            Some(pooled) if pooled.terms.is_none() => Some(Self::SHORTEST_SWEEP),
+            Some(_) => Some(HTTP1_SWEEP),
+            None => (!self.links.is_empty() || !self.http2.borrow().is_empty()).then_some(SHARED_SWEEP),
+        }
+    }
+
+    fn close_idle_shared(&self, idle_for: Duration, now: Instant) {
+        self.links.close_idle(idle_for);
+        self.http2.borrow_mut().retain_mut(|client| {
+            if client.connection.streams() > 0 {
+                client.idle_since = now;
+            }
+            now < client.idle_since + idle_for
+        });
     }
 }
 
@@ -131,7 +188,8 @@ impl Channel {
 }
 
 impl Pooled<http2::Client> {
-    pub fn open(&self) -> Option<Channel> {
+    pub fn open(&mut self, now: Instant) -> Option<Channel> {
+        self.idle_since = now;
         Some(Channel::Http2(Box::new(self.connection.open()?), self.terms.clone()))
     }
 }

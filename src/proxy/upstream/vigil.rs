@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Peer;
 use super::pool::Terms;
@@ -20,23 +20,34 @@ use crate::message::{Fault, Reason};
 use crate::proxy::trust;
 use crate::proxy::worker::Worker;
 use crate::routing::{Reach, Target};
+use crate::wire::liveness::{Silence, TICK};
 
-const FIRST_LOOK: Duration = Duration::from_millis(500);
-/// For an exchange that the peer is known to have outlived, such as a stream or a long poll.
-const LATER_LOOKS: Duration = Duration::from_secs(5);
-/// A knock counts ticks and not time, so that a stall of our own process is never blamed on the peer.
-const TICK: Duration = Duration::from_millis(250);
-/// With the first look, these match the link's: out of rotation in 1.5 s, and given up after 4.25 s.
-const SILENT_AFTER: u32 = 4;
-const DEAD_AFTER: u32 = 15;
+/// How long a request may wait for its response, with nothing else from the peer, before a handshake is tried.
+const WAITING_TICKS: u32 = 2;
+const WAITING_INTERVAL: Duration = TICK.saturating_mul(WAITING_TICKS);
+/// The same for a stream or a tunnel that has begun.
+const ESTABLISHED_INTERVAL: Duration = Duration::from_secs(5);
+/// A handshake that has failed or taken this long is tried again, since TCP's own retries back off.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// What all exchanges with one peer know of it.
 #[derive(Default)]
 pub struct Pulse {
     heard: Cell<Option<Instant>>,
-    given_up: Cell<Option<Instant>>,
+    /// What the handshake that is under way has found so far, and when.
+    silence: Cell<Option<(Instant, Silence)>>,
     is_knocking: Cell<bool>,
-    knocked: Notify,
+    changed: Notify,
+}
+
+impl Pulse {
+    pub fn hear(&self) {
+        self.heard.set(Some(Instant::now()));
+    }
+
+    pub fn was_heard_after(&self, time: Instant) -> bool {
+        self.heard.get() >= Some(time)
+    }
 }
 
 type Watch = Pin<Box<dyn Future<Output = Fault>>>;
@@ -44,7 +55,7 @@ type Watch = Pin<Box<dyn Future<Output = Fault>>>;
 /// One exchange's watch over its peer.
 pub struct Vigil {
     subject: Subject,
-    first_look: Duration,
+    is_established: bool,
     watch: Option<Watch>,
     trust: Watch,
 }
@@ -61,67 +72,93 @@ impl Vigil {
         let worker = subject.worker.clone();
         let trust = Box::pin(async move {
             // The pool has just checked, and most exchanges end sooner.
-            sleep(FIRST_LOOK).await;
+            sleep(WAITING_INTERVAL).await;
             Box::pin(trust::lost(&worker, terms.peer.clone(), terms.credentials.clone())).await
         });
-        Box::new(Self { subject, first_look: FIRST_LOOK, watch: None, trust })
+        Box::new(Self { subject, is_established: false, watch: None, trust })
     }
 
+    /// Records that the peer has sent something, or has taken more of an upload that was blocked.
     pub fn hear(&mut self) {
-        self.subject.peer.pulse.heard.set(Some(Instant::now()));
-        (self.first_look, self.watch) = (LATER_LOOKS, None);
+        self.subject.peer.pulse.hear();
+        self.watch = None;
+    }
+
+    pub fn response_began(&mut self) {
+        self.is_established = true;
+        self.watch = None;
     }
 
     pub fn poll_dead(&mut self, cx: &mut Context) -> Poll<Fault> {
         if let Poll::Ready(fault) = self.trust.as_mut().poll(cx) {
             return Poll::Ready(fault);
         }
-        self.watch.get_or_insert_with(|| Box::pin(self.subject.clone().watch(self.first_look))).as_mut().poll(cx)
+        self.watch.get_or_insert_with(|| Box::pin(self.subject.clone().watch(self.is_established))).as_mut().poll(cx)
     }
 }
 
 impl Subject {
-    async fn watch(self, mut pause: Duration) -> Fault {
+    async fn watch(self, is_established: bool) -> Fault {
         let pulse = &self.peer.pulse;
+        let (interval, fails_at) = match is_established {
+            true => (ESTABLISHED_INTERVAL, Silence::FailAll),
+            false => (WAITING_INTERVAL, Silence::FailWaiting),
+        };
         loop {
-            let since = Some(Instant::now());
-            sleep(std::mem::replace(&mut pause, LATER_LOOKS)).await;
+            let since = Instant::now();
+            sleep(interval).await;
             // A TCP proxy passes each connection on, and databases hold empty ones against their callers.
             if !self.target.protocol.is_http() && self.peer.health.reach() != Reach::Silent {
                 continue;
             }
-            while pulse.heard.get() < since {
-                if pulse.given_up.get() > since {
+            while !pulse.was_heard_after(since) {
+                if pulse.silence.get().is_some_and(|(at, silence)| at > since && silence >= fails_at) {
                     return Reason::PeerSilent.into();
                 }
                 if !pulse.is_knocking.replace(true) {
                     spawn_local(self.clone().knock());
                 }
-                pulse.knocked.notified().await;
+                pulse.changed.notified().await;
             }
         }
     }
 
     async fn knock(self) {
-        let (pulse, began) = (&self.peer.pulse, Some(Instant::now()));
-        let stays_silent = async {
-            for tick in 1..=DEAD_AFTER {
-                sleep(TICK).await;
-                if pulse.heard.get() > began {
-                    return false;
-                } else if tick == SILENT_AFTER {
-                    self.peer.suspect(&self.worker, &self.target, &Reason::PeerSilent.into());
-                }
-            }
-            true
-        };
-        let is_dead = tokio::select! {
+        let pulse = &self.peer.pulse;
+        tokio::select! {
             biased;
-            true = self.peer.answers_handshake(&self.worker, &self.target) => false,
-            is_dead = stays_silent => is_dead,
-        };
-        if is_dead { &pulse.given_up } else { &pulse.heard }.set(Some(Instant::now()));
+            () = self.handshake_answered() => pulse.hear(),
+            () = self.count_silence() => {}
+        }
         pulse.is_knocking.set(false);
-        pulse.knocked.notify_waiters();
+        pulse.changed.notify_waiters();
+    }
+
+    async fn handshake_answered(&self) {
+        while timeout(HANDSHAKE_TIMEOUT, self.peer.answers_handshake(&self.worker, &self.target)).await != Ok(true) {
+            sleep(WAITING_INTERVAL).await;
+        }
+    }
+
+    /// Completes when the peer is heard on another connection, or has been silent for as long as any exchange waits.
+    async fn count_silence(&self) {
+        let pulse = &self.peer.pulse;
+        let began = Instant::now();
+        for ticks in WAITING_TICKS + 1.. {
+            sleep(TICK).await;
+            if pulse.was_heard_after(began) {
+                return;
+            }
+            let silence = Silence::after(ticks);
+            if silence == Silence::OutOfRotation && Silence::after(ticks - 1) == Silence::Brief {
+                self.peer.suspect_unless_heard(&self.worker, &self.target, began);
+            }
+            pulse.silence.set(Some((Instant::now(), silence)));
+            match silence {
+                Silence::Brief | Silence::OutOfRotation => {}
+                Silence::FailWaiting => pulse.changed.notify_waiters(),
+                Silence::FailAll => return,
+            }
+        }
     }
 }

@@ -35,6 +35,7 @@ struct Exchange {
     is_1_0: bool,
     is_head: bool,
     asks_for_tunnel: bool,
+    is_tunnel: bool,
     awaits_continue: bool,
 }
 
@@ -167,7 +168,7 @@ impl Codec {
             None if self.exchange.is_1_0 => (Encoder::UntilClose, b""),
             None => (Encoder::Chunked, b"Transfer-Encoding: chunked\r\n"),
         };
-        self.close |= encoder == Encoder::UntilClose || head.status() >= 300 && self.exchange.has_much_unread();
+        self.close |= encoder == Encoder::UntilClose || self.exchange.may_never_read_body(head);
         let connection: &[u8] = match self.side {
             Side::Server if self.close => b"Connection: close\r\n",
             Side::Server if self.exchange.is_1_0 => b"Connection: keep-alive\r\n",
@@ -204,7 +205,12 @@ impl Codec {
     pub fn open_tunnel(&mut self) {
         self.exchange.reading = Progress::Body(Decoder::UntilClose);
         self.exchange.writing = Progress::Body(Encoder::UntilClose);
+        self.exchange.is_tunnel = true;
         self.close = true;
+    }
+
+    pub fn is_tunnel(&self) -> bool {
+        self.exchange.is_tunnel
     }
 
     /// Readies the connection for another exchange, if it can carry one.
@@ -268,11 +274,16 @@ impl Exchange {
         !head.is_request() && (self.is_head || matches!(head.status(), 100..=199 | 204 | 304))
     }
 
-    fn has_much_unread(&self) -> bool {
+    /// Whether the rest of the request may never be read once `response` is sent.
+    fn may_never_read_body(&self, response: &Head) -> bool {
+        let is_refusal = response.status() >= 300;
         match self.reading {
+            _ if response.is_request() => false,
             Progress::Done => false,
-            Progress::Body(Decoder::Sized { left }) => left > MAX_UNWANTED_BODY || self.awaits_continue,
-            _ => true,
+            // The caller has had no 100, so its next bytes may be the body or another request.
+            _ if self.awaits_continue => true,
+            Progress::Body(Decoder::Sized { left }) => is_refusal && left > MAX_UNWANTED_BODY,
+            _ => is_refusal,
         }
     }
 }

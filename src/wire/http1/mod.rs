@@ -4,8 +4,10 @@
 
 mod body;
 mod codec;
+mod departure;
 pub(super) mod head;
 mod pipe;
 
 pub use codec::{Codec, Side};
+pub use departure::{CallerClose, Departure};
 pub use pipe::{Connection, PROXY_LINE};

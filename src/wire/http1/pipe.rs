@@ -4,14 +4,15 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use tokio::time::{Sleep, sleep};
 
-use super::{Codec, Side};
+use super::{CallerClose, Codec, Departure, Side};
 use crate::message::{Delivery, Fault, Fields, Head, Part, Reason};
-use crate::wire::{Pipe, Transport, tls};
+use crate::wire::flow::{MIN_WINDOW, Reservation, ReservedFor};
+use crate::wire::{InputEvent, Pipe, Receipt, Transport, tls};
 
 /// A field of [`Head::tcp`] whose value is sent to the application as a first line.
 pub const PROXY_LINE: &str = "proxy-line";
@@ -20,6 +21,8 @@ pub const PROXY_LINE: &str = "proxy-line";
 const LINGER: Duration = Duration::from_secs(10);
 /// After the end of input no read reports a reset or a failed keepalive, so we ask this often.
 const LOOK_FOR_RESET: Duration = Duration::from_secs(1);
+/// The size of the alert with which TLS closes, at most.
+const TLS_CLOSE_BYTES: u32 = 32;
 
 pub struct Connection {
     transport: Transport,
@@ -28,6 +31,9 @@ pub struct Connection {
     is_raw: bool,
     owes_grant: bool,
     input_ended: bool,
+    /// Covers input that has been read and cannot be passed on yet.
+    input_reserved: Reservation,
+    departure: Departure,
     next_look: Option<Pin<Box<Sleep>>>,
     shutdown: Shutdown,
     /// Reads go on after a failed write, since an early answer may be waiting.
@@ -52,6 +58,8 @@ impl Connection {
             is_raw: false,
             owes_grant: false,
             input_ended: false,
+            input_reserved: Reservation::new(ReservedFor::Flow),
+            departure: Departure::default(),
             next_look: None,
             shutdown: Shutdown::No,
             write_fault: None,
@@ -79,6 +87,11 @@ impl Connection {
 
     pub fn keep_alive_hint(&self) -> Option<Duration> {
         self.codec.keep_alive_hint()
+    }
+
+    /// Whether the connection has carried an earlier exchange.
+    pub fn is_reused(&self) -> bool {
+        self.written_before > 0
     }
 
     /// Readies the connection for another exchange, if it can carry one.
@@ -124,6 +137,37 @@ impl Connection {
         }
     }
 
+    /// Whether a FIN may mean that a caller has left. In a tunnel it is only the end of one direction.
+    fn is_http_caller(&self) -> bool {
+        self.codec.side() == Side::Server && !self.is_raw && !self.codec.is_tunnel()
+    }
+
+    /// Notices a caller's close without reading, since the rest of its request may have to wait.
+    fn watch_caller(&mut self, cx: &mut Context) {
+        let socket = self.transport.socket();
+        let event = socket.watch_input(cx);
+        if event == InputEvent::None && !self.departure.needs_unread_count() {
+            return;
+        }
+        let now = Instant::now();
+        let may_be_tls_close = event == InputEvent::Closed && self.transport.is_tls();
+        self.departure.record_unread(socket.unread_bytes(), if may_be_tls_close { TLS_CLOSE_BYTES } else { 0 }, now);
+        match event {
+            InputEvent::Closed if socket.options().take_error().is_ok_and(|error| error.is_none()) => {
+                self.departure.record_fin(now);
+            }
+            InputEvent::Closed => self.departure.record_reset(),
+            InputEvent::None | InputEvent::Data => {}
+        }
+    }
+
+    /// Whether the end of input, which has just been read, means that a caller has given up on its response.
+    fn has_caller_left(&mut self) -> bool {
+        self.is_http_caller()
+            && !self.codec.has_written_all()
+            && self.departure.record_fin(Instant::now()) == CallerClose::Left
+    }
+
     fn note(&mut self, encoded: Result<(), &'static str>) {
         let Err(why) = encoded else { return };
         // What we are given to write came from the other side of the proxy.
@@ -136,7 +180,7 @@ impl Connection {
             return Reason::CallerGone.into();
         }
         let cause = error.as_ref().map_or("the upstream closed the connection".into(), io::Error::to_string);
-        let is_reused = self.written_before > 0;
+        let is_reused = self.is_reused();
         if self.answered {
             Reason::UpstreamReset.because(cause)
         } else if !is_reused && error.as_ref().is_some_and(tls::is_certificate_refusal) {
@@ -156,6 +200,7 @@ impl Pipe for Connection {
         if std::mem::take(&mut self.owes_grant) {
             return Poll::Ready(Ok(Part::Head(Head::response(101, b"", Fields::default()))));
         }
+        self.input_reserved.resize(0);
         loop {
             if let Some(part) = self.codec.decode()? {
                 self.guard_open_end();
@@ -164,10 +209,14 @@ impl Pipe for Connection {
             // The next request waits its turn, and early bytes of a tunnel wait for the grant.
             let is_between_messages = self.codec.has_read_all() && (!self.input().is_empty() || self.input_ended);
             if is_between_messages || self.is_raw && !self.answered {
+                self.hold(cx);
                 return self.poll_cancelled(cx).map(Err);
             }
             let error = match ready!(self.transport.poll_chunk(cx)) {
                 Ok(chunk) if !chunk.is_empty() => {
+                    if self.is_http_caller() {
+                        self.departure.record_read(Instant::now());
+                    }
                     self.answered = true;
                     self.codec.receive(chunk);
                     continue;
@@ -178,8 +227,13 @@ impl Pipe for Connection {
             self.input_ended = true;
             // The kernel reports a reset only once. If a write got that report, this end of input is not a clean one.
             let is_clean = error.is_none() && (self.write_fault.is_none() || self.codec.has_read_all());
-            return Poll::Ready(is_clean.then(|| self.codec.decode_end()).flatten().ok_or_else(|| self.lost(error)));
+            let end = (is_clean && !self.has_caller_left()).then(|| self.codec.decode_end()).flatten();
+            return Poll::Ready(end.ok_or_else(|| self.lost(error)));
         }
+    }
+
+    fn hold(&mut self, _: &mut Context) {
+        self.input_reserved.resize(self.codec.input().len().saturating_sub(MIN_WINDOW));
     }
 
     fn send_head(&mut self, head: &Head) {
@@ -231,7 +285,13 @@ impl Pipe for Connection {
     }
 
     fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<Fault> {
-        while self.input_ended {
+        if self.is_http_caller() && !self.input_ended && self.departure.close().is_none() {
+            self.watch_caller(cx);
+        }
+        if self.departure.close() == Some(CallerClose::Left) {
+            return Poll::Ready(Reason::CallerGone.into());
+        }
+        while self.input_ended || self.departure.close().is_some() {
             ready!(self.next_look.get_or_insert_with(|| Box::pin(sleep(LOOK_FOR_RESET))).as_mut().poll(cx));
             self.next_look = None;
             if let Ok(Some(error)) = self.transport.socket().options().take_error() {
@@ -250,6 +310,15 @@ impl Pipe for Connection {
 
     fn carries_faults(&self) -> bool {
         self.is_raw
+    }
+
+    fn receipt(&self) -> Receipt {
+        match self.codec.output.written() > self.written_before {
+            false => Receipt::Awaited,
+            // A proxy's refusal of our certificate comes only with the first read.
+            true if self.transport.is_tls() && !self.is_reused() => Receipt::Unknown,
+            true => Receipt::Confirmed,
+        }
     }
 
     fn close_after_response(&mut self) {

@@ -11,10 +11,9 @@ use std::time::Duration;
 use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use crate::wire::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 use crate::wire::socket::hand_out;
 use crate::wire::{Outbox, READ_PER_TURN, Transport};
-
-const MAX_BATCH: usize = 128 * 1024;
 
 /// h2 holds one clone, and whoever polls h2 holds another.
 #[derive(Clone)]
@@ -26,6 +25,8 @@ struct Inner {
     input: BytesMut,
     read_this_turn: usize,
     output: Outbox,
+    /// Covers the output while the connection does not take it.
+    output_reserved: Reservation,
 }
 
 impl Batch {
@@ -35,6 +36,7 @@ impl Batch {
             input,
             read_this_turn: 0,
             output: Outbox::default(),
+            output_reserved: Reservation::new(ReservedFor::Flow),
         })))
     }
 
@@ -56,6 +58,10 @@ impl Batch {
         .await
     }
 
+    pub fn read_this_turn(&self) -> usize {
+        self.0.borrow().read_this_turn
+    }
+
     pub async fn close(&self) {
         let patience = Duration::from_secs(5);
         let flushed = tokio::time::timeout(patience, poll_fn(|cx| self.0.borrow_mut().poll_write(cx))).await;
@@ -68,7 +74,12 @@ impl Batch {
 
 impl Inner {
     fn poll_write(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
-        self.transport.as_mut().ok_or(io::ErrorKind::NotConnected)?.poll_write(&mut self.output, cx)
+        let queued = self.output.len().saturating_sub(MIN_WINDOW);
+        let written = self.transport.as_mut().ok_or(io::ErrorKind::NotConnected)?.poll_write(&mut self.output, cx);
+        // TLS moves the output into a buffer of its own, so the count falls only when all is written.
+        let unwritten = if written.is_pending() { queued.max(self.output_reserved.bytes()) } else { 0 };
+        self.output_reserved.resize(unwritten);
+        written
     }
 }
 
@@ -91,7 +102,9 @@ impl AsyncRead for Batch {
 impl AsyncWrite for Batch {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let inner = &mut *self.0.borrow_mut();
-        if inner.output.len() >= MAX_BATCH {
+        let is_blocked = inner.output_reserved.bytes() > 0;
+        let is_full = |output: &Outbox| output.len() >= flow::usage().read_size(output.written());
+        if is_blocked || (inner.output.len() >= MIN_WINDOW && is_full(&inner.output)) {
             ready!(inner.poll_write(cx))?;
         }
         inner.output.tail().extend_from_slice(bytes);

@@ -3,13 +3,15 @@
 use std::cell::Cell;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
 use h2::client::{Builder, SendRequest};
 use http::uri::Scheme;
 
 use super::batch::Batch;
-use super::{CONNECTION_WINDOW, DATA_FRAME_BUDGET, MAX_HEADER_LIST, STREAM_WINDOW, Stream};
+use super::flow_control::{FlowControl, StreamTotals};
+use super::{DATA_FRAME_BUDGET, MAX_HEADER_LIST, SEND_BUFFER, Stream};
 use crate::message::{Fault, Reason};
 use crate::wire::Transport;
 
@@ -17,6 +19,7 @@ use crate::wire::Transport;
 pub struct Client {
     shared: Rc<Shared>,
     max_streams: Rc<Cell<usize>>,
+    totals: Rc<StreamTotals>,
     used: Cell<bool>,
 }
 
@@ -33,9 +36,10 @@ impl Client {
         let scheme = if transport.is_tls() { Scheme::HTTPS } else { Scheme::HTTP };
         let batch = Batch::new(transport, BytesMut::new());
         let mut builder = Builder::new();
-        builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        let mut flow = FlowControl::new();
+        builder.initial_window_size(flow.stream_window());
         builder.max_header_list_size(MAX_HEADER_LIST).data_frame_budget(DATA_FRAME_BUDGET);
-        builder.enable_push(false).initial_max_send_streams(0).max_send_buffer_size(STREAM_WINDOW as usize);
+        builder.enable_push(false).initial_max_send_streams(0).max_send_buffer_size(SEND_BUFFER);
         let (sender, mut connection) = builder.handshake(batch.clone()).await.map_err(|_| failed())?;
         let settings = std::future::poll_fn(|cx| match std::pin::Pin::new(&mut connection).poll(cx) {
             Poll::Pending if connection.max_concurrent_send_streams() == 0 => Poll::Pending,
@@ -44,21 +48,34 @@ impl Client {
         batch.drive(settings).await.filter(|is_open| *is_open).ok_or_else(failed)?;
         let max_streams = Rc::new(Cell::new(connection.max_concurrent_send_streams()));
         let limit = max_streams.clone();
+        let totals = flow.totals().clone();
         tokio::task::spawn_local(async move {
+            let reader = batch.clone();
             let run = std::future::poll_fn(move |cx| {
                 let polled = std::pin::Pin::new(&mut connection).poll(cx);
                 limit.set(connection.max_concurrent_send_streams());
+                if polled.is_pending() {
+                    flow.adjust(&mut connection, reader.read_this_turn(), cx);
+                }
                 polled
             });
             batch.drive(run).await;
         });
-        Ok(Self { shared: Rc::new(Shared { sender, scheme }), max_streams, used: false.into() })
+        Ok(Self { shared: Rc::new(Shared { sender, scheme }), max_streams, totals, used: false.into() })
     }
 
     /// `None` if the server allows no more streams.
     pub fn open(&self) -> Option<Stream> {
-        (self.streams() < self.max_streams.get())
-            .then(|| Stream::unopened(self.shared.clone(), self.used.replace(true)))
+        self.has_room().then(|| Stream::unopened(self.shared.clone(), self.used.replace(true), self.totals.clone()))
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.streams() < self.max_streams.get()
+    }
+
+    /// The number of long transfers that a new stream would have to wait behind.
+    pub fn bulk_streams(&self, now: Instant) -> usize {
+        self.totals.bulk_streams(now)
     }
 
     pub fn streams(&self) -> usize {

@@ -3,6 +3,7 @@
 mod batch;
 mod client;
 mod convert;
+mod flow_control;
 mod server;
 mod stream;
 
@@ -13,9 +14,8 @@ pub use stream::Stream;
 /// How every cleartext HTTP/2 connection begins, and no HTTP/1 request does.
 pub const PREFACE_START: &[u8] = b"PRI * ";
 
-const STREAM_WINDOW: u32 = 256 * 1024;
-/// So large that stalled streams never hold up the others. Their own windows bound the memory.
-const CONNECTION_WINDOW: u32 = 1 << 30;
+/// A stream takes more to send once less than this waits in h2's queue.
+const SEND_BUFFER: usize = 2 * crate::wire::flow::MIN_WINDOW;
 /// HPACK counts 32 bytes for each field beyond its text.
 const MAX_HEADER_LIST: u32 = (crate::message::MAX_HEAD_BYTES + 32 * crate::message::MAX_FIELDS) as u32;
 /// Bounds the bookkeeping for tiny DATA frames that wait for a slow reader.

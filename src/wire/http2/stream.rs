@@ -11,15 +11,21 @@ use h2::{RecvStream, SendStream};
 
 use super::client::Shared;
 use super::convert;
+use super::flow_control::StreamTotals;
 use crate::message::{Delivery, Fault, Head, Length, Part, Reason};
 use crate::wire::Pipe;
+use crate::wire::flow::{BulkStream, MIN_WINDOW, Reservation};
 
 pub struct Stream {
     end: End,
     incoming: Option<RecvStream>,
     /// Data that has left h2's queue and still counts against the window.
     held: Vec<u8>,
+    totals: Rc<StreamTotals>,
+    bulk: BulkStream,
     outgoing: Option<SendStream<Bytes>>,
+    /// Bytes that were queued since the last flush.
+    unflushed: usize,
     /// Whether data was queued since the last flush, and more may follow.
     needs_window: bool,
     /// Whether a gRPC response has begun that trailers could still end.
@@ -33,16 +39,32 @@ enum End {
 }
 
 impl Stream {
-    pub(super) fn accepted(body: RecvStream, respond: SendResponse<Bytes>, is_head: bool) -> Self {
-        Self::new(End::Server { respond, is_head }, Some(body).filter(|body| !body.is_end_stream()))
+    pub(super) fn accepted(
+        body: RecvStream,
+        respond: SendResponse<Bytes>,
+        is_head: bool,
+        totals: Rc<StreamTotals>,
+    ) -> Self {
+        Self::new(End::Server { respond, is_head }, Some(body).filter(|body| !body.is_end_stream()), totals)
     }
 
-    pub(super) fn unopened(connection: Rc<Shared>, is_reused: bool) -> Self {
-        Self::new(End::Client { connection, response: None, is_reused }, None)
+    pub(super) fn unopened(connection: Rc<Shared>, is_reused: bool, totals: Rc<StreamTotals>) -> Self {
+        Self::new(End::Client { connection, response: None, is_reused }, None, totals)
     }
 
-    fn new(end: End, incoming: Option<RecvStream>) -> Self {
-        Self { end, incoming, held: Vec::new(), outgoing: None, needs_window: false, owes_status: false, fault: None }
+    fn new(end: End, incoming: Option<RecvStream>, totals: Rc<StreamTotals>) -> Self {
+        Self {
+            end,
+            incoming,
+            held: Vec::new(),
+            totals,
+            bulk: BulkStream::default(),
+            outgoing: None,
+            unflushed: 0,
+            needs_window: false,
+            owes_status: false,
+            fault: None,
+        }
     }
 
     fn try_send_head(&mut self, head: &Head) -> Result<(), Fault> {
@@ -116,7 +138,9 @@ impl Pipe for Stream {
     fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>> {
         match (&mut self.incoming, &self.end, &self.fault) {
             (Some(body), ..) => {
+                self.totals.record_held(self.held.len(), 0);
                 let part = ready!(Self::poll_body(body, &mut self.held, cx)).map_err(|error| self.lost(&error))?;
+                self.totals.record_data(&mut self.bulk, part.size());
                 if part.is_last() {
                     self.incoming = None;
                 }
@@ -131,9 +155,11 @@ impl Pipe for Stream {
     /// Each frame in h2's queue keeps the whole buffer that it was read into, so the window alone bounds nothing.
     fn hold(&mut self, cx: &mut Context) {
         let Some(body) = &mut self.incoming else { return };
+        let before = self.held.len();
         while let Poll::Ready(Some(Ok(bytes))) = body.poll_data(cx) {
             self.held.extend_from_slice(&bytes);
         }
+        self.totals.record_held(before, self.held.len());
     }
 
     fn send_head(&mut self, head: &Head) {
@@ -149,6 +175,10 @@ impl Pipe for Stream {
             (Part::Head(head), _) => return self.send_head(&head),
             (Part::Hangup, _) | (_, None) => true,
             (Part::Data { bytes, last }, Some(outgoing)) => {
+                self.totals.record_data(&mut self.bulk, bytes.len());
+                self.unflushed += bytes.len();
+                // The end of a message stays in h2's queue after its exchange is over.
+                let bytes = if self.unflushed > MIN_WINDOW { Reservation::attach_to(bytes) } else { bytes };
                 bytes.is_empty() && !last || outgoing.send_data(bytes, last).is_ok()
             }
             (Part::Trailers(trailers), Some(outgoing)) => {
@@ -172,6 +202,7 @@ impl Pipe for Stream {
             }
             outgoing.reserve_capacity(0);
             self.needs_window = false;
+            self.unflushed = 0;
         }
         Poll::Ready(Ok(()))
     }
@@ -197,5 +228,12 @@ impl Pipe for Stream {
         if let End::Server { respond, .. } = &mut self.end {
             respond.send_reset(if cancelled { h2::Reason::CANCEL } else { h2::Reason::INTERNAL_ERROR });
         }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.totals.record_held(self.held.len(), 0);
+        self.totals.end_stream(&self.bulk);
     }
 }

@@ -13,16 +13,24 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::liveness::TICK;
-use super::{End, Event, Session, StreamId};
+use super::{End, Event, Opening, Session, StreamId};
 use crate::message::{Fault, Head, Part, Reason};
-use crate::wire::{Pipe, READ_PER_TURN, Transport, tls};
+use crate::wire::flow::{self, BulkConnection, Reservation, ReservedFor};
+use crate::wire::liveness::TICK;
+use crate::wire::{Pipe, READ_PER_TURN, Receipt, Transport, tls};
 
 #[derive(Clone)]
 pub struct Link(Rc<Shared>);
 
+/// Counts the reads from one peer on all its links, so that a congested link is not taken for a dead peer.
+#[derive(Clone, Default)]
+pub struct PeerActivity(Rc<Cell<u64>>);
+
 struct Shared {
     session: RefCell<Session>,
+    began: Instant,
+    reserved: RefCell<Reservation>,
+    peer_activity: PeerActivity,
     /// Taken when the driver is woken, so that it is woken once in each turn.
     driver: Cell<Option<Waker>>,
 }
@@ -31,21 +39,32 @@ pub struct Stream {
     link: Link,
     /// Given at the first head, so that streams reach the peer in the order of their ids.
     id: Option<StreamId>,
-    port: u16,
+    opening: Opening,
 }
 
 impl Link {
-    pub fn new(end: End) -> Self {
-        Self(Rc::new(Shared { session: RefCell::new(Session::new(end)), driver: Cell::new(None) }))
+    pub fn new(end: End, peer_activity: PeerActivity) -> Self {
+        Self(Rc::new(Shared {
+            session: RefCell::new(Session::new(end)),
+            began: Instant::now(),
+            reserved: RefCell::new(Reservation::new(ReservedFor::Flow)),
+            peer_activity,
+            driver: Cell::new(None),
+        }))
     }
 
-    pub fn open(&self, port: u16) -> Stream {
-        Stream { link: self.clone(), id: None, port }
+    pub fn open(&self, opening: Opening) -> Stream {
+        Stream { link: self.clone(), id: None, opening }
     }
 
     /// Takes charge of the stream of an [`Event::Opened`].
-    pub fn accept(&self, id: StreamId) -> Stream {
-        Stream { link: self.clone(), id: Some(id), port: 0 }
+    pub fn accept(&self, id: StreamId, opening: Opening) -> Stream {
+        Stream { link: self.clone(), id: Some(id), opening }
+    }
+
+    /// Whether the link has had no stream for `time`.
+    pub fn is_idle_for(&self, time: Duration) -> bool {
+        self.session().idle_since().is_some_and(|since| self.0.began.elapsed() >= since + time)
     }
 
     pub fn is(&self, other: &Self) -> bool {
@@ -70,23 +89,33 @@ impl Link {
 
     /// Runs the link to its end.
     pub async fn drive(&self, mut transport: Transport, mut on_event: impl FnMut(Event)) {
-        let (mut tick, mut is_ticking) = (pin!(sleep(TICK)), true);
+        let mut tick = pin!(sleep(TICK));
+        let mut interval = Some(TICK);
+        let mut activity_at_tick = 0;
+        let mut is_flushed = true;
         let ends_gracefully = poll_fn(|cx| {
             self.0.driver.take();
+            let now = Instant::now();
+            self.adjust_windows(now);
             self.read(&mut transport, cx);
-            let needs_ticks = self.session().needs_ticks();
-            if needs_ticks && !is_ticking {
-                tick.as_mut().reset(Instant::now() + TICK);
-            }
-            is_ticking = needs_ticks;
-            while is_ticking && tick.as_mut().poll(cx).is_ready() {
-                self.with(Session::tick);
-                tick.as_mut().reset(Instant::now() + TICK);
+            if interval.is_some() && tick.as_mut().poll(cx).is_ready() {
+                let activity = self.0.peer_activity.0.get();
+                self.with(|session| session.tick(std::mem::replace(&mut activity_at_tick, activity) != activity));
+                interval = None;
             }
             while let Some(event) = self.with(Session::next_event) {
                 on_event(event);
             }
-            let is_flushed = self.write(&mut transport, cx);
+            is_flushed = self.write(&mut transport, cx, is_flushed);
+            if let Some(wanted) = self.session().tick_interval()
+                && interval.is_none_or(|running| wanted < running)
+            {
+                interval = Some(wanted);
+                tick.as_mut().reset(now + wanted);
+                if tick.as_mut().poll(cx).is_ready() {
+                    cx.waker().wake_by_ref();
+                }
+            }
             self.0.driver.set(Some(cx.waker().clone()));
             match self.session().closed() {
                 Some(_) => Poll::Ready(false),
@@ -100,7 +129,24 @@ impl Link {
         }
     }
 
+    /// The streams' readers have run since the last read, so what is still unread has stalled.
+    fn adjust_windows(&self, now: Instant) {
+        let session = &mut *self.0.session.borrow_mut();
+        session.set_time(now - self.0.began);
+        session.adjust_windows(&flow::usage());
+        self.0.reserved.borrow_mut().resize(session.reserved_bytes());
+    }
+
     fn read(&self, transport: &mut Transport, cx: &mut Context) {
+        let received_before = transport.socket().received();
+        self.read_frames(transport, cx);
+        if transport.socket().received() > received_before {
+            self.0.peer_activity.0.update(|reads| reads + 1);
+            self.0.session.borrow_mut().hear();
+        }
+    }
+
+    fn read_frames(&self, transport: &mut Transport, cx: &mut Context) {
         let (session, mut total) = (&mut *self.0.session.borrow_mut(), 0);
         while total < READ_PER_TURN {
             match transport.poll_read_with(cx, |bytes| {
@@ -118,12 +164,19 @@ impl Link {
     }
 
     /// A failed write is left for reading to find, since the peer's last frames say which requests it never saw.
-    fn write(&self, transport: &mut Transport, cx: &mut Context) -> bool {
+    /// Returns whether everything is written. `was_flushed` is the last result.
+    fn write(&self, transport: &mut Transport, cx: &mut Context, was_flushed: bool) -> bool {
         let session = &mut *self.0.session.borrow_mut();
+        let mut is_new_batch = was_flushed;
         loop {
             session.serve_line();
-            match transport.poll_write(&mut session.output, cx) {
-                Poll::Ready(Ok(())) if session.serve_line() => {}
+            let has_output = !session.output.is_empty();
+            let written = transport.poll_write(&mut session.output, cx);
+            if is_new_batch && has_output {
+                session.record_write(written.is_ready());
+            }
+            match written {
+                Poll::Ready(Ok(())) if session.serve_line() => is_new_batch = true,
                 written => return written.is_ready(),
             }
         }
@@ -152,14 +205,18 @@ impl Pipe for Stream {
     fn send_head(&mut self, head: &Head) {
         self.link.with(|session| {
             let id = *self.id.get_or_insert_with(|| session.open());
-            session.send_head(id, self.port, head);
+            session.send_head(id, self.opening, head);
         });
     }
 
     fn send(&mut self, part: Part) {
-        if let Some(id) = self.id {
-            self.link.with(|session| session.send(id, part));
-        }
+        let Some(id) = self.id else { return };
+        self.link.with(|session| {
+            if BulkConnection::is_large(part.size()) {
+                session.set_time(self.link.0.began.elapsed());
+            }
+            session.send(id, part);
+        });
     }
 
     fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>> {
@@ -176,6 +233,14 @@ impl Pipe for Stream {
         }
     }
 
+    fn receipt(&self) -> Receipt {
+        self.id.map_or(Receipt::Awaited, |id| self.link.session().receipt(id))
+    }
+
+    fn is_resend(&self) -> bool {
+        self.opening.is_resend
+    }
+
     fn carries_faults(&self) -> bool {
         true
     }
@@ -183,8 +248,13 @@ impl Pipe for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if let Some(id) = self.id {
-            self.link.with(|session| session.release(id));
+        let Some(id) = self.id else { return };
+        self.link.with(|session| session.release(id));
+        // The driver may have ended, or may not run again for long.
+        let mut reserved = self.link.0.reserved.borrow_mut();
+        if reserved.bytes() > 0 {
+            let needed = self.link.session().reserved_bytes().min(reserved.bytes());
+            reserved.resize(needed);
         }
     }
 }

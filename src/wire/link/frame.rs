@@ -23,6 +23,9 @@ pub enum Kind {
     Notice,
     GoAway,
     Proof,
+    Window,
+    Resend,
+    Heartbeat,
     /// From a later version, and skipped.
     Unknown,
 }
@@ -39,7 +42,10 @@ pub struct Header {
 impl Header {
     pub fn parse(bytes: [u8; HEADER_BYTES]) -> Self {
         use Kind::*;
-        let kinds = [Open, Head, Data, Trailers, Hangup, Reset, Credit, Ping, Pong, Notice, GoAway, Proof];
+        let kinds = [
+            Open, Head, Data, Trailers, Hangup, Reset, Credit, Ping, Pong, Notice, GoAway, Proof, Window, Resend,
+            Heartbeat,
+        ];
         let [kind, l0, l1, l2, stream @ ..] = bytes;
         Self {
             kind: kinds.get(usize::from(kind & !LAST)).copied().unwrap_or(Unknown),

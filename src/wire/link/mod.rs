@@ -2,11 +2,10 @@
 
 mod driver;
 mod frame;
-mod liveness;
 mod session;
 mod stream;
 
-pub use driver::{Link, Stream};
-pub use session::{End, Event, Notice, Session, StreamId};
+pub use driver::{Link, PeerActivity, Stream};
+pub use session::{End, Event, Notice, Opening, Session, StreamId};
 
 pub const ALPN: &[u8] = b"pointsman/1";

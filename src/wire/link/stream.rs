@@ -9,11 +9,10 @@ use smallvec::SmallVec;
 use super::frame::{Header, Kind, MAX_DATA};
 use crate::message::{Fault, Head, Part};
 use crate::wire::Outbox;
+use crate::wire::flow::{BulkStream, MIN_WINDOW};
 
-/// What each direction of a stream may send before it is given credit.
-pub const FIRST_WINDOW: u32 = 128 * 1024;
-/// What a stream whose reader keeps up may grow to, while its link can spare that.
-const FULL_WINDOW: u32 = 1024 * 1024;
+/// A whole request that is larger than this is confirmed all the same, so that the caller can drop its copy.
+const CONFIRM_WHOLE_BODY: u32 = 16 * 1024;
 const MAX_INTERIM_HEADS: usize = 16;
 
 pub type Violation = &'static str;
@@ -23,14 +22,20 @@ pub struct StreamState {
     /// Data that follows the inbox. Small frames share it, so that they cost no more than their bytes.
     arriving: Vec<u8>,
     pub receiving: Phase,
-    receive_credit: u32,
+    /// Bytes that have arrived and that the reader has not taken.
+    pub unread: u32,
     /// Bytes that the reader has taken and the peer has not been credited for.
     taken: u32,
-    window: u32,
     hung_up: bool,
 
     pub waiting: VecDeque<Outgoing>,
-    pub send_credit: u32,
+    /// Credit received less data sent. The peer's window comes on top.
+    pub send_balance: i64,
+    /// Whether the callee has said, by credit or by a head, that its application is taking the request.
+    pub is_confirmed: bool,
+    /// Whether the final head of the response has passed.
+    pub is_answered: bool,
+    pub bulk: BulkStream,
     pub sent_last: bool,
     /// Whether the peer knows of the stream.
     pub is_announced: bool,
@@ -48,6 +53,15 @@ pub enum Phase {
     Done,
 }
 
+/// How much a stream may send beyond the credit that it has been given.
+#[derive(Clone, Copy)]
+pub struct SendWindow {
+    /// What the peer has announced.
+    pub size: usize,
+    /// Our own limit for a request that the callee has not confirmed.
+    pub unconfirmed: usize,
+}
+
 pub enum Outgoing {
     Frame(Vec<u8>),
     Data { bytes: Bytes, last: bool },
@@ -59,12 +73,14 @@ impl StreamState {
             inbox: SmallVec::new(),
             arriving: Vec::new(),
             receiving,
-            receive_credit: FIRST_WINDOW,
+            unread: 0,
             taken: 0,
-            window: FIRST_WINDOW,
             hung_up: false,
             waiting: VecDeque::new(),
-            send_credit: FIRST_WINDOW,
+            send_balance: 0,
+            is_confirmed: false,
+            is_answered: false,
+            bulk: BulkStream::default(),
             sent_last: false,
             is_announced,
             is_in_line: false,
@@ -85,6 +101,8 @@ impl StreamState {
             self.sent_last = false;
         }
         if !head.is_interim() {
+            self.is_confirmed = true;
+            self.is_answered = true;
             self.receiving = if head.is_whole_message() { Phase::Done } else { Phase::Body };
         } else if self.inbox.len() >= MAX_INTERIM_HEADS {
             return Ok(());
@@ -93,11 +111,13 @@ impl StreamState {
         Ok(())
     }
 
-    pub fn begin_data(&mut self, length: usize) -> Result<(), Violation> {
+    pub fn begin_data(&mut self, length: usize, largest_window: usize) -> Result<(), Violation> {
         if self.receiving != Phase::Body {
             return Err("data outside a body");
         }
-        self.receive_credit = self.receive_credit.checked_sub(length as u32).ok_or("data beyond its credit")?;
+        if (self.unread + self.taken) as usize + length > largest_window {
+            return Err("data beyond its credit");
+        }
         if self.arriving.len() >= 4096 && self.arriving.capacity() - self.arriving.len() < length {
             self.seal(false);
         }
@@ -108,6 +128,7 @@ impl StreamState {
     pub fn receive_data(&mut self, bytes: &[u8], left: usize, last: bool) {
         self.arriving.reserve(bytes.len() + left);
         self.arriving.extend_from_slice(bytes);
+        self.unread += bytes.len() as u32;
         if left == 0 && last {
             self.seal(true);
             self.receiving = Phase::Done;
@@ -139,63 +160,75 @@ impl StreamState {
         }
         let part = (!self.inbox.is_empty()).then(|| self.inbox.remove(0))?;
         if let Part::Data { bytes, .. } = &part {
+            self.unread -= bytes.len() as u32;
             self.taken += bytes.len() as u32;
         }
         Some(part)
     }
 
-    /// The credit that is now due to the peer. Growth of the window comes out of `spare`.
-    pub fn take_credit(&mut self, spare: &mut u32) -> Option<u32> {
-        if self.taken < self.window / 2 || self.receiving != Phase::Body || self.fault.is_some() {
+    /// The credit that is now due to the peer. A callee's first credit comes early, since it confirms the request.
+    pub fn take_credit(&mut self, window: usize) -> Option<u32> {
+        let due_at = match self.receiving {
+            Phase::Body if self.is_confirmed => window as u32 / 4,
+            Phase::Body => MIN_WINDOW as u32,
+            Phase::Done if !self.is_confirmed => CONFIRM_WHOLE_BODY,
+            Phase::Head | Phase::Done => return None,
+        };
+        if self.taken < due_at || self.fault.is_some() {
             return None;
         }
-        let growth = (FULL_WINDOW - self.window).min(*spare / 4);
-        *spare -= growth;
-        self.window += growth;
-        let credit = std::mem::take(&mut self.taken) + growth;
-        self.receive_credit += credit;
-        Some(credit)
+        self.is_confirmed = true;
+        Some(std::mem::take(&mut self.taken))
     }
 
-    pub fn growth(&self) -> u32 {
-        self.window - FIRST_WINDOW
+    /// Drops what the reader has not taken.
+    pub fn discard_unread(&mut self) {
+        self.inbox.clear();
+        self.arriving = Vec::new();
+        self.unread = 0;
     }
 
-    /// Writes one frame of `bytes`, as far as credit allows. Returns whether that was all of them.
-    pub fn write_data(credit: &mut u32, stream: u32, bytes: &mut Bytes, last: bool, out: &mut Outbox) -> bool {
-        let length = bytes.len().min(*credit as usize).min(MAX_DATA);
+    /// Writes one frame of `bytes`, as far as credit allows, and leaves the rest. Returns whether that was all of them.
+    pub fn write_data(&mut self, id: u32, window: SendWindow, bytes: &mut Bytes, last: bool, out: &mut Outbox) -> bool {
+        let length = bytes.len().min(self.send_credit(window)).min(MAX_DATA);
         let is_all = length == bytes.len();
         if length > 0 || is_all {
-            *credit -= length as u32;
-            out.tail().extend_from_slice(&Header { kind: Kind::Data, last: last && is_all, stream, length }.to_bytes());
+            self.send_balance -= length as i64;
+            let header = Header { kind: Kind::Data, last: last && is_all, stream: id, length };
+            out.tail().extend_from_slice(&header.to_bytes());
             out.push(if is_all { std::mem::take(bytes) } else { bytes.split_to(length) });
         }
         is_all
     }
 
     /// Writes the first waiting frame.
-    pub fn write_next(&mut self, id: u32, out: &mut Outbox) {
-        let is_written = match self.waiting.front_mut() {
-            Some(Outgoing::Data { bytes, last }) => Self::write_data(&mut self.send_credit, id, bytes, *last, out),
-            Some(Outgoing::Frame(frame)) => {
-                out.push(std::mem::take(frame).into());
-                self.is_announced = true;
-                true
+    pub fn write_next(&mut self, id: u32, window: SendWindow, out: &mut Outbox) {
+        match self.waiting.pop_front() {
+            Some(Outgoing::Data { mut bytes, last }) => {
+                if !self.write_data(id, window, &mut bytes, last, out) {
+                    self.waiting.push_front(Outgoing::Data { bytes, last });
+                }
             }
-            None => false,
-        };
-        if is_written {
-            self.waiting.pop_front();
+            Some(Outgoing::Frame(frame)) => {
+                out.push(frame.into());
+                self.is_announced = true;
+            }
+            None => {}
         }
+    }
+
+    fn send_credit(&self, window: SendWindow) -> usize {
+        let window = if self.is_confirmed { window.size } else { window.size.min(window.unconfirmed) };
+        (window as i64 + self.send_balance).max(0) as usize
     }
 
     pub fn is_finished(&self) -> bool {
         self.sent_last && self.waiting.is_empty() && self.receiving == Phase::Done
     }
 
-    pub fn can_write(&self) -> bool {
+    pub fn can_write(&self, window: SendWindow) -> bool {
         match self.waiting.front() {
-            Some(Outgoing::Data { bytes, .. }) => self.send_credit > 0 || bytes.is_empty(),
+            Some(Outgoing::Data { bytes, .. }) => self.send_credit(window) > 0 || bytes.is_empty(),
             next => next.is_some(),
         }
     }

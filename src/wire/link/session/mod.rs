@@ -1,20 +1,22 @@
 //! One end of a link, as a state machine: bytes in, parts and events out, and the reverse. No I/O and no clock.
 
+mod flow_control;
 mod receive;
 mod send;
+mod silence;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use foldhash::HashMap;
 
+use self::flow_control::FlowControl;
 use super::frame::{self, Header, Kind};
-use super::liveness::{Liveness, Verdict};
 use super::stream::{Phase, StreamState};
 use crate::message::{Delivery, Fault, Head, Reason};
 use crate::wire::Outbox;
-
-/// What all streams of a link together may add to their windows.
-const SPARE_WINDOW: u32 = 8 << 20;
+use crate::wire::flow::BulkConnection;
+use crate::wire::liveness::Liveness;
 
 pub type StreamId = u32;
 
@@ -29,7 +31,15 @@ pub struct Session {
     end: End,
     streams: HashMap<StreamId, StreamState>,
     newest: StreamId,
-    spare_window: u32,
+    /// The time since the link began, as last set by [`Session::set_time`].
+    now: Duration,
+    /// When the last stream ended.
+    idle_since: Duration,
+    flow: FlowControl,
+    window_has_grown: bool,
+    bulk: BulkConnection,
+    /// Beyond this much unwritten output, streams wait in line.
+    output_limit: usize,
     pub output: Outbox,
     /// Streams with a frame that they may write, served in turn.
     line: VecDeque<StreamId>,
@@ -38,6 +48,10 @@ pub struct Session {
     partial: Vec<u8>,
     events: VecDeque<Event>,
     liveness: Liveness,
+    /// When the unanswered ping was sent.
+    ping_sent: Option<Duration>,
+    /// How many bytes had ever been queued at the last tick.
+    queued_at_tick: u64,
     notice: Notice,
     /// No stream is opened any more, and the link closes after its last.
     going_away: bool,
@@ -46,42 +60,67 @@ pub struct Session {
 
 #[derive(Debug)]
 pub enum Event {
-    /// `port` picks one of several applications behind the callee, and 0 its first.
     Opened {
         id: StreamId,
-        port: u16,
+        opening: Opening,
         request: Result<Head, Fault>,
     },
-    /// The peer's notice, its silence or its readiness for new streams has changed.
+    /// The peer's notice, its silence or the link's fitness for new streams has changed.
     Standing,
     Proof(Vec<u8>),
 }
 
+/// What a caller says of a stream beside its request.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Opening {
+    /// Picks one of several applications behind the callee, and 0 its first.
+    pub port: u16,
+    /// The request has met a stale connection before, so the callee should give it a new one.
+    pub is_resend: bool,
+}
+
 /// What a callee tells its callers about itself.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Notice {
     pub warning: bool,
     pub critical: bool,
     pub draining: bool,
+    /// The ports, as in [`Opening::port`], at which the callee cannot connect to its application.
+    pub unreachable_ports: Vec<u16>,
 }
 
 impl Session {
     pub fn new(end: End) -> Self {
-        Self {
+        let mut session = Self {
             end,
             streams: HashMap::default(),
             newest: 0,
-            spare_window: SPARE_WINDOW,
+            now: Duration::ZERO,
+            idle_since: Duration::ZERO,
+            flow: FlowControl::new(),
+            window_has_grown: false,
+            bulk: BulkConnection::default(),
+            output_limit: send::MAX_OUTPUT_LIMIT,
             output: Outbox::default(),
             line: VecDeque::new(),
             frame: None,
             partial: Vec::new(),
             events: VecDeque::new(),
             liveness: Liveness::default(),
+            ping_sent: None,
+            queued_at_tick: 0,
             notice: Notice::default(),
             going_away: false,
             closed: None,
-        }
+        };
+        session.announce_window();
+        // The answer gives the round-trip time of the path before any data can queue on it.
+        session.ping();
+        session
+    }
+
+    pub fn set_time(&mut self, since_start: Duration) {
+        self.now = since_start;
     }
 
     pub fn next_event(&mut self) -> Option<Event> {
@@ -103,7 +142,9 @@ impl Session {
     /// Forgets a stream, and cancels it if it is unfinished.
     pub fn release(&mut self, id: StreamId) {
         let Some(stream) = self.streams.remove(&id) else { return };
-        self.spare_window += stream.growth();
+        self.flow.record_taken(stream.unread, 0);
+        self.bulk.end_stream(&stream.bulk);
+        self.idle_since = self.now;
         if !stream.is_finished() && stream.is_announced && stream.fault.is_none() {
             let reason = if self.end == End::Caller { Reason::CallerGone } else { Reason::UpstreamReset };
             self.write_reset(id, &reason.into());
@@ -113,19 +154,14 @@ impl Session {
         }
     }
 
-    pub fn announce(&mut self, notice: Notice) {
+    pub fn announce(&mut self, notice: &Notice) {
         let flags = u8::from(notice.warning) | u8::from(notice.critical) << 1 | u8::from(notice.draining) << 2;
-        self.write_control(Kind::Notice, 0, &[flags]);
+        let ports = notice.unreachable_ports.iter().flat_map(|port| port.to_be_bytes());
+        self.write_control(Kind::Notice, 0, &std::iter::once(flags).chain(ports).collect::<Vec<u8>>());
     }
 
     pub fn send_proof(&mut self, proof: &[u8]) {
         self.write_control(Kind::Proof, 0, proof);
-    }
-
-    /// Asks for a sign of life.
-    pub fn ping(&mut self) {
-        self.liveness.note_use();
-        self.write_control(Kind::Ping, 0, &[]);
     }
 
     /// Lets open streams finish and admits no more.
@@ -147,33 +183,22 @@ impl Session {
         self.closed.get_or_insert(fault);
     }
 
-    pub fn needs_ticks(&self) -> bool {
-        self.end == End::Caller && self.liveness.needs_ticks()
-    }
-
-    pub fn tick(&mut self) {
-        match self.liveness.tick() {
-            Verdict::Wait => {}
-            Verdict::Ping => self.write_control(Kind::Ping, 0, &[]),
-            Verdict::Silent => self.events.push_back(Event::Standing),
-            Verdict::Dead => self.close(Reason::PeerSilent.into()),
-        }
-    }
-
     pub fn takes_streams(&self) -> bool {
         !self.going_away && self.closed.is_none()
     }
 
-    pub fn is_vouched_for(&self) -> bool {
-        self.liveness.is_vouched_for()
+    pub fn notice(&self) -> &Notice {
+        &self.notice
     }
 
-    pub fn is_silent(&self) -> bool {
-        self.liveness.is_silent()
+    /// The number of long transfers that a new stream would have to wait behind.
+    pub fn bulk_streams(&self) -> usize {
+        self.bulk.bulk_streams(self.now)
     }
 
-    pub fn notice(&self) -> Notice {
-        self.notice
+    /// When the last stream ended, if none is open.
+    pub fn idle_since(&self) -> Option<Duration> {
+        self.streams.is_empty().then_some(self.idle_since)
     }
 
     pub fn closed(&self) -> Option<&Fault> {

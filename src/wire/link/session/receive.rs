@@ -2,14 +2,17 @@
 
 use std::task::{Poll, Waker};
 
-use super::{End, Event, Notice, Session, StreamId};
-use crate::message::{Fault, Head, Length, Part, Reason};
+use super::{End, Event, Notice, Opening, Session, StreamId};
+use crate::message::{Delivery, Fault, Head, Length, Part, Reason};
+use crate::wire::flow::{BulkConnection, MAX_WINDOW};
 use crate::wire::http1::head::{self, Parsed};
 use crate::wire::link::frame::{self, HEADER_BYTES, Header, Kind, MAX_DATA, MAX_PAYLOAD};
 use crate::wire::link::stream::{Phase, StreamState, Violation};
 
 /// Replies pile up to this only if the peer provokes them and does not read.
 const MAX_OUTPUT: usize = 16 << 20;
+/// As many as a pod has containers.
+const MAX_NOTICE_PORTS: usize = 128;
 
 impl Session {
     /// A breach of the protocol closes the link.
@@ -17,18 +20,20 @@ impl Session {
         if self.closed.is_some() {
             return;
         }
-        if self.liveness.hear() {
-            self.events.push_back(Event::Standing);
-        }
+        self.hear();
+        self.flow.record_arrival(bytes.len(), self.now);
         if let Err(violation) = self.receive_frames(bytes) {
             self.close(Reason::BadResponse.because(format_args!("the link's peer sent {violation}")));
         }
+        self.resume_after_growth();
     }
 
     pub fn poll_part(&mut self, id: StreamId, waker: &Waker) -> Poll<Result<Part, Fault>> {
         let Some(stream) = self.streams.get_mut(&id) else { return Poll::Pending };
+        let unread_before = stream.unread;
         let Some(part) = stream.take_part() else { return stream.poll_fault(waker).map(Err) };
-        if let Some(credit) = stream.take_credit(&mut self.spare_window) {
+        self.flow.record_taken(unread_before, stream.unread);
+        if let Some(credit) = stream.take_credit(self.flow.receive_window()) {
             self.liveness.note_use();
             self.write_control(Kind::Credit, id, &credit.to_be_bytes());
         }
@@ -56,10 +61,7 @@ impl Session {
                 let arrived;
                 (arrived, bytes) = bytes.split_at(header.length.min(bytes.len()));
                 let left = header.length - arrived.len();
-                if let Some(stream) = self.live_stream(header.stream) {
-                    stream.receive_data(arrived, left, header.last);
-                    stream.wake();
-                }
+                self.receive_data(header, arrived);
                 self.frame = (left > 0).then_some(Header { length: left, ..header });
             } else {
                 let handled =
@@ -69,6 +71,24 @@ impl Session {
             if self.frame.is_some() {
                 return Ok(());
             }
+        }
+    }
+
+    /// `header` has the length of `arrived` and of what is still to come of the frame.
+    fn receive_data(&mut self, header: Header, arrived: &[u8]) {
+        let Some(stream) = self.streams.get_mut(&header.stream).filter(|stream| stream.fault.is_none()) else { return };
+        let unread_before = stream.unread;
+        stream.receive_data(arrived, header.length - arrived.len(), header.last);
+        stream.wake();
+        self.flow.record_unread(unread_before, stream.unread);
+        if BulkConnection::is_large(header.length) && self.bulk.record(&mut stream.bulk, arrived.len(), self.now) {
+            self.events.push_back(Event::Standing);
+        }
+        if self.flow.is_overrun() && stream.unread as usize > self.flow.receive_window() {
+            self.flow.record_taken(stream.unread, 0);
+            stream.discard_unread();
+            let fault = Reason::Overloaded.because("the link holds too much data that nobody is reading");
+            self.reset(header.stream, &fault.with_delivery(Delivery::Uncertain));
         }
     }
 
@@ -92,21 +112,33 @@ impl Session {
             return Err("more than it was willing to read");
         }
         if header.kind == Kind::Data {
-            // No stream is 0, so the rest cannot enter, unchecked, one that is opened while it arrives.
+            // A frame for an unknown stream is discarded, as if it were for stream 0. If that stream were opened while
+            // the frame arrives, the rest of the payload would otherwise enter it without the checks below.
+            let largest_window = self.flow.largest_window;
             let Some(stream) = self.live_stream(header.stream) else { return Ok(Header { stream: 0, ..header }) };
-            stream.begin_data(header.length)?;
+            stream.begin_data(header.length, largest_window)?;
         }
         Ok(header)
     }
 
     fn handle(&mut self, header: Header, payload: &[u8]) -> Result<(), Violation> {
         match (header.kind, self.end) {
-            (Kind::Open, End::Callee { max_streams }) => return self.accept(header, payload, max_streams),
+            (Kind::Open | Kind::Resend, End::Callee { max_streams }) => {
+                return self.accept(header, payload, max_streams);
+            }
+            (Kind::Window, _) => return self.receive_window(payload),
+            (Kind::Pong, _) => self.receive_pong(),
             (Kind::Ping, _) => self.write_control(Kind::Pong, 0, &[]),
             (Kind::Proof, _) => self.events.push_back(Event::Proof(payload.into())),
             (Kind::Notice, End::Caller) => {
-                let flags = payload.first().ok_or("an empty notice")?;
-                self.notice = Notice { warning: flags & 1 != 0, critical: flags & 2 != 0, draining: flags & 4 != 0 };
+                let (flags, ports) = payload.split_first().ok_or("an empty notice")?;
+                let ports = ports.as_chunks().0.iter().take(MAX_NOTICE_PORTS);
+                self.notice = Notice {
+                    warning: flags & 1 != 0,
+                    critical: flags & 2 != 0,
+                    draining: flags & 4 != 0,
+                    unreachable_ports: ports.copied().map(u16::from_be_bytes).collect(),
+                };
                 self.events.push_back(Event::Standing);
             }
             (Kind::GoAway, End::Caller) if !self.going_away => {
@@ -115,8 +147,10 @@ impl Session {
                 unseen.for_each(|(_, stream)| stream.fail(Reason::Draining.into()));
                 self.events.push_back(Event::Standing);
             }
-            (Kind::GoAway, End::Caller) | (Kind::Pong | Kind::Unknown, _) => {}
-            (Kind::Open | Kind::Notice | Kind::GoAway, _) => return Err("a frame that only we may send"),
+            (Kind::GoAway, End::Caller) | (Kind::Heartbeat | Kind::Unknown, _) => {}
+            (Kind::Open | Kind::Resend | Kind::Notice | Kind::GoAway, _) => {
+                return Err("a frame that only we may send");
+            }
             _ => return self.handle_for_stream(header, payload),
         }
         Ok(())
@@ -124,11 +158,17 @@ impl Session {
 
     fn handle_for_stream(&mut self, header: Header, payload: &[u8]) -> Result<(), Violation> {
         // Frames may cross the reset or the release of their stream.
+        let is_caller = self.end == End::Caller;
         let Some(stream) = self.live_stream(header.stream) else { return Ok(()) };
         stream.wake();
         match header.kind {
             Kind::Head => match whole_head(head::parse_response(payload), payload, header.last) {
-                Ok(head) => stream.receive_response(head)?,
+                Ok(head) => {
+                    stream.receive_response(head)?;
+                    if !stream.waiting.is_empty() {
+                        self.join_line(header.stream);
+                    }
+                }
                 Err(fault) => self.reset(header.stream, &Reason::BadResponse.because(fault.detail)),
             },
             Kind::Trailers => match head::parse_trailers(payload) {
@@ -139,7 +179,11 @@ impl Session {
             Kind::Reset => stream.fail(frame::parse_fault(payload).ok_or("a malformed reset")?),
             _ => {
                 let credit = u32::from_be_bytes(payload.try_into().map_err(|_| "a malformed credit")?);
-                stream.send_credit = stream.send_credit.checked_add(credit).ok_or("too much credit")?;
+                stream.send_balance += i64::from(credit);
+                if stream.send_balance > MAX_WINDOW as i64 {
+                    return Err("too much credit");
+                }
+                stream.is_confirmed |= is_caller;
                 self.join_line(header.stream);
             }
         }
@@ -163,7 +207,9 @@ impl Session {
         let mut stream = StreamState::new(if header.last { Phase::Done } else { Phase::Body }, true);
         stream.asks_for_tunnel = request.as_ref().is_ok_and(Head::asks_for_tunnel);
         self.streams.insert(id, stream);
-        self.events.push_back(Event::Opened { id, port: u16::from_be_bytes(*port), request });
+        self.liveness.note_use();
+        let opening = Opening { port: u16::from_be_bytes(*port), is_resend: header.kind == Kind::Resend };
+        self.events.push_back(Event::Opened { id, opening, request });
         Ok(())
     }
 

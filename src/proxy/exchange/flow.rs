@@ -1,0 +1,112 @@
+//! One direction of an exchange: moves parts from a source to a sink, no faster than the sink takes them.
+
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+
+use crate::message::{Fault, Part};
+use crate::wire::Pipe;
+use crate::wire::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
+
+/// A smaller piece of a body may be a sliver of a read that was mostly padding, all of which it keeps in memory.
+const DETACH_BELOW: usize = 4096;
+
+pub struct Flow {
+    pub is_done: bool,
+    pub is_unflushed: bool,
+    pub is_blocked: bool,
+    /// The source must not be read again: after a reset, a socket reports a clean end.
+    has_source_failed: bool,
+    moved: u64,
+    /// Covers the last batch while the sink is not taking it.
+    reserved: Reservation,
+}
+
+pub enum Broken {
+    Source(Fault),
+    Sink(Fault),
+}
+
+impl Flow {
+    pub fn new() -> Self {
+        Self {
+            is_done: false,
+            is_unflushed: false,
+            is_blocked: false,
+            has_source_failed: false,
+            moved: 0,
+            reserved: Reservation::new(ReservedFor::Flow),
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.is_done && !self.is_unflushed
+    }
+
+    /// Goes on until the source or the sink would block, or `inspect` keeps a part.
+    pub fn pump(
+        &mut self,
+        source: &mut dyn Pipe,
+        sink: &mut dyn Pipe,
+        cx: &mut Context,
+        reads_past_end: bool,
+        mut inspect: impl FnMut(Part) -> Option<Part>,
+    ) -> Result<(), Broken> {
+        loop {
+            let mut gathered = 0;
+            let mut may_have_more = self.is_blocked;
+            while !may_have_more
+                && (reads_past_end || !self.is_done)
+                && let Poll::Ready(part) = source.poll_recv(cx)
+                && let Some(part) = inspect(detached(part.map_err(|fault| self.source_failed(fault))?))
+            {
+                gathered += part.size();
+                may_have_more = part.is_last() || self.is_full_batch(gathered);
+                self.is_done = part.is_last();
+                self.is_unflushed = true;
+                sink.send(part);
+            }
+            self.moved += gathered as u64;
+            if self.is_unflushed {
+                self.is_blocked = sink.poll_flush(cx).map_err(Broken::Sink)?.is_pending();
+                self.is_unflushed = self.is_blocked;
+                let held = self.reserved.bytes().max(gathered.saturating_sub(MIN_WINDOW));
+                self.reserved.resize(if self.is_blocked { held } else { 0 });
+            }
+            if self.is_blocked || !may_have_more {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Passes on what a source sent before it was reset. Ready when there is no more, or the sink takes no more.
+    pub fn poll_last_bytes(&mut self, source: &mut dyn Pipe, sink: &mut dyn Pipe, cx: &mut Context) -> Poll<()> {
+        // The end of the data is the reset, which must not pass for a half-close.
+        let only_data = |part: Part| (!part.is_last()).then_some(part);
+        if !self.has_source_failed && matches!(self.pump(source, sink, cx, false, only_data), Err(Broken::Sink(_))) {
+            return Poll::Ready(());
+        }
+        match self.is_blocked && !self.has_source_failed {
+            true => Poll::Pending,
+            false => sink.poll_flush(cx).map(drop),
+        }
+    }
+
+    fn is_full_batch(&self, gathered: usize) -> bool {
+        gathered >= MIN_WINDOW && gathered >= flow::usage().read_size(self.moved)
+    }
+
+    fn source_failed(&mut self, fault: Fault) -> Broken {
+        self.has_source_failed = true;
+        Broken::Source(fault)
+    }
+}
+
+fn detached(mut part: Part) -> Part {
+    if let Part::Data { bytes, last: false } = &mut part
+        && bytes.len() < DETACH_BELOW
+    {
+        *bytes = Bytes::copy_from_slice(bytes);
+    }
+    part
+}

@@ -1,0 +1,311 @@
+//! Opens connections to an instance. Each dial is a task of its own, so that it can outlive the request that began it.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use tokio::sync::oneshot;
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
+
+use super::Peer;
+use super::pool::{Channel, Need, Pooled, Terms};
+use crate::message::{Delivery, Fault, Reason};
+use crate::proxy::loops::{self, ListenerKind};
+use crate::proxy::trust::LinkTrust;
+use crate::proxy::worker::{Count, Worker};
+use crate::routing::{SLOW_CONNECT, Target};
+use crate::wire::http1::{self, Side};
+use crate::wire::link::{End, Link};
+use crate::wire::tls::{self, Secured};
+use crate::wire::{DescriptorPressure, Socket, Transport, http2, is_exhaustion};
+
+/// How many HTTP/1 dials to one instance go on after their requests have ended.
+const MAX_ABANDONED_DIALS: usize = 4;
+/// After a failed dial, no spare connection is dialled for this long.
+const SPARE_RETRY_AFTER: Duration = Duration::from_secs(1);
+/// How long a look for a Pointsman behind an application's address holds. A burst of dials shares one.
+const LISTENER_CHECK_TTL: Duration = Duration::from_millis(5);
+
+#[derive(Default)]
+pub struct DialState {
+    /// Whether a connection that requests will share is being dialled. Others wait for it.
+    is_dialling_shared: Cell<bool>,
+    abandoned: Count,
+    last_failure: RefCell<Option<(Instant, Fault)>>,
+    /// Whether the instance's proxy turned out not to be a Pointsman.
+    is_other_proxy: Cell<bool>,
+    listener: Cell<Option<(Instant, ListenerKind)>>,
+}
+
+/// One dial.
+struct Dial {
+    peer: Rc<Peer>,
+    worker: Rc<Worker>,
+    target: Arc<Target>,
+    need: Need,
+    is_shared: bool,
+}
+
+/// `None` for a link, which goes into the pool.
+type Dialled = Result<Option<Channel>, Fault>;
+
+impl Peer {
+    /// Whatever goes wrong here, nothing has been sent.
+    pub(super) async fn connect(
+        self: &Rc<Self>,
+        worker: &Rc<Worker>,
+        target: &Arc<Target>,
+        need: Need,
+    ) -> Result<Channel, Fault> {
+        let connected = timeout(target.connect_timeout, self.find_or_dial(worker, target, need)).await;
+        connected.unwrap_or_else(|_| Err(connect_timeout(target))).map_err(|fault| self.with_address(&fault))
+    }
+
+    /// Dials ahead of need when every shared connection carries bulk, so that small requests have one to themselves.
+    pub(super) fn keep_spare_connection(self: &Rc<Self>, worker: &Rc<Worker>, target: &Arc<Target>, now: Instant) {
+        // Between a sidecar and its own application there is no network on which to queue.
+        if self.is_own_application || !self.pool.needs_spare(now) || self.dials.is_dialling_shared.get() {
+            return;
+        }
+        if self.dials.last_failure.borrow().as_ref().is_none_or(|(at, _)| now >= *at + SPARE_RETRY_AFTER) {
+            drop(self.start_dial(worker, target, Need::for_probe(target), true));
+        }
+    }
+
+    /// Whether the instance's address is a Pointsman's plain-text listener.
+    pub fn is_proxy(&self) -> bool {
+        self.dials.listener.get().is_some_and(|(_, kind)| kind != ListenerKind::Application)
+    }
+
+    /// A refusal is an answer too, since a proxy that drains has closed its listener.
+    pub(super) async fn answers_handshake(&self, worker: &Worker, target: &Target) -> bool {
+        let socket = match Socket::connect(&self.key.address).await {
+            Ok(socket) => socket,
+            Err(error) => return error.kind() == std::io::ErrorKind::ConnectionRefused || is_exhaustion(&error),
+        };
+        if let Ok(mut secured) = secure(worker, target, socket, false).await {
+            secured.transport.close(Duration::ZERO).await;
+        }
+        true
+    }
+
+    async fn find_or_dial(
+        self: &Rc<Self>,
+        worker: &Rc<Worker>,
+        target: &Arc<Target>,
+        need: Need,
+    ) -> Result<Channel, Fault> {
+        let began = Instant::now();
+        loop {
+            let changed = self.changed.notified();
+            if let Some(channel) = self.pool.take(need, Instant::now()) {
+                return Ok(channel);
+            }
+            let is_shared = need.http2 || (self.key.mesh && !self.dials.is_other_proxy.get());
+            if let Some(link) = self.pool.links.best() {
+                // A link that has lain unused may be dead, and is asked before it is trusted with a request.
+                link.with(|session| session.ping());
+                changed.await;
+            } else if let Some((_, fault)) = self.dials.last_failure.borrow().as_ref().filter(|(at, _)| *at > began) {
+                return Err(fault.clone());
+            } else if is_shared && self.dials.is_dialling_shared.get() {
+                changed.await;
+            } else if let Ok(dialled) = self.start_dial(worker, target, need, is_shared).await
+                && let Some(channel) = dialled?
+            {
+                return Ok(channel);
+            }
+        }
+    }
+
+    fn start_dial(
+        self: &Rc<Self>,
+        worker: &Rc<Worker>,
+        target: &Arc<Target>,
+        need: Need,
+        is_shared: bool,
+    ) -> oneshot::Receiver<Dialled> {
+        let (requester, result) = oneshot::channel();
+        self.dials.is_dialling_shared.update(|is_dialling| is_dialling || is_shared);
+        spawn_local(
+            Dial { peer: self.clone(), worker: worker.clone(), target: target.clone(), need, is_shared }.run(requester),
+        );
+        result
+    }
+
+    fn with_address(&self, fault: &Fault) -> Fault {
+        let detail = if fault.detail.is_empty() { fault.reason.meaning() } else { &fault.detail };
+        let delivery = if fault.delivery == Delivery::Rejected { Delivery::Rejected } else { Delivery::Unseen };
+        fault.reason.because(format_args!("{}: {detail}", self.key.address)).with_delivery(delivery)
+    }
+}
+
+impl Dial {
+    async fn run(self, mut requester: oneshot::Sender<Dialled>) {
+        let Self { peer, worker, target, .. } = &self;
+        let began = Instant::now();
+        let dialled = tokio::select! {
+            biased;
+            dialled = timeout(target.connect_timeout, self.open()) => dialled.unwrap_or_else(|_| Err(connect_timeout(target))),
+            () = self.cancelled(&mut requester) => return,
+            () = self.suspect_when_slow(began) => return,
+        };
+        if self.is_shared {
+            peer.dials.is_dialling_shared.set(false);
+        }
+        if let Err(fault) = &dialled {
+            peer.dials.last_failure.replace(Some((Instant::now(), fault.clone())));
+            peer.record_failed_dial(worker, target, &peer.with_address(fault), began);
+        }
+        peer.changed.notify_waiters();
+        if let Err(Ok(Some(Channel::Http1(unclaimed)))) = requester.send(dialled)
+            && target.protocol.is_http()
+        {
+            peer.keep_unused(unclaimed);
+        }
+    }
+
+    /// Completes when the request has ended and the connection would be of no use to the next.
+    async fn cancelled(&self, requester: &mut oneshot::Sender<Dialled>) {
+        if !self.is_shared {
+            requester.closed().await;
+            let is_reusable = self.target.protocol.is_http() && !self.peer.is_own_application;
+            if !is_reusable || self.peer.dials.abandoned.get() >= MAX_ABANDONED_DIALS {
+                return;
+            }
+        }
+        let _counted = (!self.is_shared).then(|| self.peer.dials.abandoned.enter());
+        std::future::pending().await
+    }
+
+    /// Never completes. Requests with short timeouts do not wait long enough to find an instance silent themselves.
+    async fn suspect_when_slow(&self, began: Instant) {
+        sleep(SLOW_CONNECT).await;
+        self.peer.suspect_unless_heard(&self.worker, &self.target, began);
+        std::future::pending().await
+    }
+
+    async fn open(&self) -> Dialled {
+        let Self { peer, worker, target, need, .. } = self;
+        if !peer.key.mesh {
+            self.refuse_loop().await?;
+            if !need.http2 {
+                peer.pool.close_oldest_idle();
+            }
+        }
+        let socket = self.open_socket().await?;
+        worker.proxy.telemetry.metrics.connections_opened.with_label_values(&["upstream"]).inc();
+        let (transport, terms) = if peer.key.mesh {
+            let secured = Box::pin(secure(worker, target, socket, need.http2)).await?;
+            peer.identity.get_or_init(|| secured.peer.id.to_string());
+            let link = LinkTrust::of(secured);
+            peer.dials.is_other_proxy.set(link.is_err());
+            match link {
+                Ok((trust, transport)) => return self.adopt_link(trust, transport).await.map(|()| None),
+                Err(secured) => {
+                    peer.forget_notice();
+                    let terms = terms_of(worker, &secured);
+                    (secured.transport, Some(terms))
+                }
+            }
+        } else {
+            (Transport::Plain(socket), None)
+        };
+        let channel = if need.http2 {
+            let mut client = Pooled::new(Box::pin(http2::Client::handshake(transport)).await?, terms);
+            let first = client.open(Instant::now());
+            peer.pool.add_http2(client);
+            peer.sweep_later();
+            first
+        } else {
+            Some(Channel::Http1(Box::new(Pooled::new(http1::Connection::new(transport, Side::Client), terms))))
+        };
+        peer.record_connected();
+        Ok(channel)
+    }
+
+    async fn refuse_loop(&self) -> Result<(), Fault> {
+        let Self { peer, target, .. } = self;
+        let kind = match peer.dials.listener.get() {
+            Some((checked, kind)) if checked.elapsed() < LISTENER_CHECK_TTL => kind,
+            _ => {
+                let kind = loops::listener_at(&peer.key.address, target).await;
+                peer.dials.listener.set(Some((Instant::now(), kind)));
+                kind
+            }
+        };
+        // `local` may well be pointed at a sidecar. If that does loop, HTTP's hop count ends it.
+        let is_certain = peer.is_own_application || !target.protocol.is_http();
+        if kind == ListenerKind::ProxyForSameService && is_certain {
+            let service = &target.service;
+            return Err(
+                Reason::LoopDetected.because(format_args!("this is a proxy's listener that leads back to {service}"))
+            );
+        }
+        Ok(())
+    }
+
+    /// When descriptors or ports are short, idle connections make way.
+    async fn open_socket(&self) -> Result<Socket, Fault> {
+        let address = &self.peer.key.address;
+        let mut connected = Socket::connect(address).await;
+        if connected.as_ref().is_err_and(is_exhaustion) {
+            self.worker.wait_for_idle_to_close().await;
+            connected = Socket::connect(address).await;
+        }
+        let socket = connected.map_err(|error| match is_exhaustion(&error) {
+            true => Reason::Overloaded.because(error),
+            false => Reason::ConnectFailed.because(error),
+        })?;
+        if socket.descriptor_pressure() != DescriptorPressure::None {
+            self.worker.proxy.close_idle.raise();
+        }
+        Ok(socket)
+    }
+
+    /// Returns once the callee has spoken, which shows that it accepts our certificate.
+    async fn adopt_link(&self, trust: LinkTrust, transport: Transport) -> Result<(), Fault> {
+        let link = Link::new(End::Caller, self.peer.link_activity.clone());
+        self.peer.pool.links.add(link.clone());
+        self.peer.sweep_later();
+        let (peer, worker, target, driven) =
+            (Rc::downgrade(&self.peer), self.worker.clone(), self.target.clone(), link.clone());
+        spawn_local(async move {
+            let review = || peer.upgrade().map_or((), |peer| peer.review_link(&worker, &target, &driven));
+            trust.drive(&worker, &driven, transport, |_| review()).await;
+            review();
+        });
+        while link.session().takes_streams() && !link.session().is_vouched_for() {
+            self.peer.changed.notified().await;
+        }
+        let session = link.session();
+        match session.closed() {
+            _ if session.takes_streams() => Ok(()),
+            _ if session.is_silent() => Err(Reason::PeerSilent.into()),
+            Some(fault) if fault.reason == Reason::StaleConnection => Err(Reason::ConnectFailed.because(&fault.detail)),
+            Some(fault) => Err(fault.clone()),
+            None => Err(Reason::Draining.into()),
+        }
+    }
+}
+
+fn connect_timeout(target: &Target) -> Fault {
+    Reason::ConnectTimeout.because(format_args!("no connection within {:?}", target.connect_timeout))
+}
+
+async fn secure(worker: &Worker, target: &Target, socket: Socket, http2: bool) -> Result<Secured, Fault> {
+    let credentials = worker.proxy.live.credentials.get().ok_or(Reason::NotReady)?;
+    let expected = credentials.own().id.sibling(&target.service, &target.datacenter);
+    let sni = target.external_sni.clone().unwrap_or_else(|| expected.sni(&target.subset));
+    let offer = worker.table()?.tls.outgoing;
+    tls::connect(socket, credentials, tls::Dial { expected: &expected, sni: &sni, http2, offer }).await
+}
+
+fn terms_of(worker: &Worker, secured: &Secured) -> Rc<Terms> {
+    let left = secured.peer.halfway_to_expiry().duration_since(SystemTime::now()).unwrap_or_default();
+    let until = Instant::now() + left.min(Duration::from_secs(365 * 24 * 3600));
+    let (peer, credentials) = (secured.peer.clone(), secured.credentials.clone());
+    Rc::new(Terms { peer, until, credentials, live: worker.proxy.live.clone() })
+}

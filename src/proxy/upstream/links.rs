@@ -1,0 +1,74 @@
+//! A worker's links to one instance. One is enough until it carries bulk.
+
+use std::cell::RefCell;
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::pool::MAX_SHARED_FOR_BULK;
+use crate::wire::flow::DEFAULT_WINDOW;
+use crate::wire::link::{Link, Opening, Stream};
+
+/// The oldest comes first, and wins a tie. Small requests therefore batch on one link, and spare links go idle.
+#[derive(Default)]
+pub struct Links(RefCell<SmallVec<[Link; 1]>>);
+
+impl Links {
+    pub fn add(&self, link: Link) {
+        self.0.borrow_mut().push(link);
+    }
+
+    pub fn remove(&self, link: &Link) {
+        self.0.borrow_mut().retain(|known| !known.is(link));
+    }
+
+    pub fn contains(&self, link: &Link) -> bool {
+        self.0.borrow().iter().any(|known| known.is(link))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.borrow().is_empty()
+    }
+
+    /// The link for the next stream: one that answers, with the least bulk, and with windows that no stall has shrunk.
+    pub fn best(&self) -> Option<Link> {
+        let rank = |link: &&Link| {
+            let session = link.session();
+            let is_in_doubt = session.is_silent() || !session.has_ever_heard();
+            (is_in_doubt, session.bulk_streams(), Reverse(session.narrowest_window().min(DEFAULT_WINDOW / 4)))
+        };
+        self.0.borrow().iter().filter(|link| link.session().takes_streams()).min_by_key(rank).cloned()
+    }
+
+    /// `None` if the best link must first answer a ping.
+    pub fn open(&self, opening: Opening) -> Option<Stream> {
+        self.best().filter(|link| link.session().is_vouched_for()).map(|link| link.open(opening))
+    }
+
+    /// Whether the instance has been heard lately on a link that takes streams.
+    pub fn has_live_link(&self) -> bool {
+        self.0.borrow().iter().any(|link| link.session().takes_streams() && link.session().is_vouched_for())
+    }
+
+    pub fn needs_spare(&self) -> bool {
+        let links = self.0.borrow();
+        (1..MAX_SHARED_FOR_BULK).contains(&links.len()) && links.iter().all(|link| link.session().bulk_streams() > 0)
+    }
+
+    pub fn ping_all(&self) {
+        self.0.borrow().iter().for_each(|link| link.with(|session| session.ping()));
+    }
+
+    pub fn close_idle(&self, idle_for: Duration) {
+        let links = self.0.borrow();
+        let idle = links.iter().filter(|link| link.session().has_ever_heard() && link.is_idle_for(idle_for));
+        idle.for_each(|link| link.with(|session| session.go_away()));
+    }
+}
+
+impl Drop for Links {
+    fn drop(&mut self) {
+        self.0.get_mut().iter().for_each(|link| link.with(|session| session.go_away()));
+    }
+}

@@ -1,0 +1,112 @@
+//! Whether a request is sent again, after each attempt.
+//!
+//! Only the first proxy on a request's path counts attempts. A callee's sidecar reports each failure over the link and
+//! resends nothing itself, so the limits here hold for the two together.
+
+use std::time::Duration;
+
+use super::{RetryPolicy, back_off};
+use crate::message::{Delivery, Fault, Head, Reason};
+
+/// How often a request that no application saw may be sent again.
+const MAX_UNSEEN_RESENDS: u32 = 16;
+/// How often an idempotent request that met a dying connection may be sent again.
+const MAX_STALE_RESENDS: u32 = 2;
+
+/// The attempts of one request so far.
+#[derive(Default)]
+pub struct Attempts {
+    unseen_resends: u32,
+    stale_resends: u32,
+    retries: u32,
+    may_have_been_seen: bool,
+    /// The last failure after which an application may have had the request.
+    last_seen_fault: Option<Box<Fault>>,
+}
+
+/// What the decision depends on, beside the outcome of the attempt.
+#[derive(Clone, Copy)]
+pub struct AttemptContext<'a> {
+    pub policy: &'a RetryPolicy,
+    pub is_idempotent: bool,
+    /// Whether the body is still there and the caller still waits.
+    pub can_resend: bool,
+    /// Whether there are instances to choose from, as opposed to this sidecar's own application.
+    pub is_outbound: bool,
+    /// Whether an instance that has not refused the request is in rotation.
+    pub has_other_instance: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RetryDecision {
+    Stop,
+    /// Send it again at once. No configuration asks for this, and it costs none of the route's retries.
+    Resend,
+    /// One of the route's retries, after this back-off.
+    Retry(Duration),
+}
+
+impl Attempts {
+    /// Whether the failure speaks against the instance, so that the request should not return to it.
+    pub fn is_refusal(fault: &Fault) -> bool {
+        fault.delivery == Delivery::Unseen && !matches!(fault.reason, Reason::StaleConnection | Reason::RefusedStream)
+    }
+
+    /// Whether the next attempt should avoid pooled connections.
+    pub fn needs_new_connection(&self) -> bool {
+        self.stale_resends > 0
+    }
+
+    pub fn decide(&mut self, outcome: Result<&Head, &Fault>, context: AttemptContext, random: u64) -> RetryDecision {
+        self.may_have_been_seen |= outcome.err().is_none_or(Fault::may_have_been_seen);
+        if let Err(fault) = outcome
+            && fault.may_have_been_seen()
+        {
+            self.last_seen_fault = Some(Box::new(fault.clone()));
+        }
+        if !context.can_resend {
+            return RetryDecision::Stop;
+        }
+        if outcome.is_err_and(|fault| self.take_resend(fault, context)) {
+            return RetryDecision::Resend;
+        }
+        let policy = context.policy;
+        let is_covered = outcome.map_or_else(|fault| policy.covers_fault(fault), |head| policy.covers_response(head));
+        if !is_covered || self.retries >= policy.retries {
+            return RetryDecision::Stop;
+        }
+        self.retries += 1;
+        RetryDecision::Retry(policy.least_wait + back_off(self.retries - 1, random))
+    }
+
+    /// What to report when `last` ends the exchange. It is never "unseen" if an earlier attempt may have been seen.
+    pub fn final_fault(self, last: Fault) -> Fault {
+        if last.delivery != Delivery::Unseen || !self.may_have_been_seen {
+            return last;
+        }
+        let fault = match self.last_seen_fault {
+            Some(seen) => *seen,
+            None => Reason::UpstreamReset.because(format_args!("the response called for a retry, which met {last}")),
+        };
+        fault.with_delivery(Delivery::Uncertain)
+    }
+
+    fn take_resend(&mut self, fault: &Fault, context: AttemptContext) -> bool {
+        let (count, limit) = match fault.delivery {
+            // With no other instance, a route's retries are better: they back off, and return to this one.
+            Delivery::Unseen if Self::is_refusal(fault) => {
+                let prefers_retry = context.policy.is_active() && !context.has_other_instance;
+                if !context.is_outbound || prefers_retry {
+                    return false;
+                }
+                (&mut self.unseen_resends, MAX_UNSEEN_RESENDS)
+            }
+            Delivery::Unseen => (&mut self.unseen_resends, MAX_UNSEEN_RESENDS),
+            Delivery::Stale if context.is_idempotent => (&mut self.stale_resends, MAX_STALE_RESENDS),
+            Delivery::Stale | Delivery::Uncertain | Delivery::Rejected => return false,
+        };
+        let is_allowed = *count < limit;
+        *count += u32::from(is_allowed);
+        is_allowed
+    }
+}

@@ -1,0 +1,74 @@
+//! Which outcomes count towards ejecting an instance: its own failures, and never a caller's or this proxy's.
+
+use std::time::Duration;
+
+use crate::message::{Delivery, Fault, Reason};
+
+/// A connection that takes longer than this is slow.
+pub const SLOW_CONNECT: Duration = Duration::from_millis(1500);
+/// An application may give up on a request whose body is still incomplete after this long.
+const SLOW_CALLER: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Success,
+    Failure,
+    /// It says nothing of the instance.
+    Neutral,
+}
+
+/// Where the time of an attempt went.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AttemptTiming {
+    /// Since the request arrived.
+    pub total: Duration,
+    /// Since the request left for the instance. `None` if it never did.
+    pub at_instance: Option<Duration>,
+    /// Whether the exchange was waiting for the caller to send or to read.
+    pub waits_for_caller: bool,
+}
+
+impl Outcome {
+    /// A gRPC status counts if Envoy maps it to a 5xx.
+    pub fn of_response(status: u16, grpc_status: Option<u8>, timing: impl FnOnce() -> AttemptTiming) -> Self {
+        if status < 500 && !matches!(grpc_status, Some(2 | 4 | 12..=15)) {
+            return Self::Success;
+        }
+        Self::failure_unless(timing().has_slow_caller())
+    }
+
+    /// For a failure before the response has begun.
+    pub fn of_fault(fault: &Fault, timing: AttemptTiming) -> Self {
+        use Reason::*;
+        let Some(at_instance) = timing.at_instance else { return Self::Neutral };
+        match fault.reason {
+            _ if fault.delivery == Delivery::Rejected => Self::Neutral,
+            Draining | NotReady | Overloaded | RefusedStream | StaleConnection | Unhealthy => Self::Neutral,
+            // These take an instance out until it answers again, and an ejection would only delay its return.
+            ConnectFailed | ConnectTimeout | TlsFailed | PeerSilent => Self::Neutral,
+            // So does an application that refuses connections. This is one that leaves them unanswered.
+            AppUnreachable => Self::failure_unless(at_instance < SLOW_CONNECT),
+            RequestTimeout => Self::failure_unless(timing.waits_for_caller || at_instance < timing.total / 2),
+            AttemptTimeout | IdleTimeout => Self::failure_unless(timing.waits_for_caller),
+            _ => Self::failure_unless(timing.has_slow_caller()),
+        }
+    }
+
+    /// For a failure in the body of a good response. A timeout there may be the usual end of a long stream.
+    pub fn of_cut_response(fault: &Fault, timing: AttemptTiming) -> Self {
+        match fault.reason {
+            Reason::UpstreamReset | Reason::BadResponse => Self::failure_unless(timing.waits_for_caller),
+            _ => Self::Success,
+        }
+    }
+
+    fn failure_unless(is_excused: bool) -> Self {
+        if is_excused { Self::Neutral } else { Self::Failure }
+    }
+}
+
+impl AttemptTiming {
+    fn has_slow_caller(&self) -> bool {
+        self.waits_for_caller && self.at_instance.is_some_and(|time| time >= SLOW_CALLER)
+    }
+}

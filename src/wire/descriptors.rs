@@ -1,0 +1,44 @@
+//! How close the process is to its limit on open files.
+//!
+//! The kernel always gives out the lowest free descriptor, so a new socket's number says how many are in use.
+
+use std::io;
+
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+/// The most descriptors that traffic leaves to the admin listener, health checks and reloads.
+const MAX_RESERVE: u64 = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DescriptorPressure {
+    None,
+    /// Idle connections should close.
+    NearLimit,
+    /// The descriptor is one of the reserve, and must not carry traffic.
+    InReserve,
+}
+
+impl DescriptorPressure {
+    pub fn at(descriptor: std::os::fd::RawFd) -> Self {
+        Self::of(descriptor as u64, getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX))
+    }
+
+    pub fn of(descriptor: u64, limit: u64) -> Self {
+        let for_traffic = limit - MAX_RESERVE.min(limit / 8);
+        if descriptor >= for_traffic {
+            Self::InReserve
+        } else if descriptor >= for_traffic - for_traffic / 8 {
+            Self::NearLimit
+        } else {
+            Self::None
+        }
+    }
+}
+
+/// Whether the error is about our own descriptors, ports or memory, and says nothing of the other end.
+pub fn is_exhaustion(error: &io::Error) -> bool {
+    let is_out_of_ports = error.kind() == io::ErrorKind::QuotaExceeded;
+    is_out_of_ports
+        || matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
+}

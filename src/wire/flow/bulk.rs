@@ -1,0 +1,70 @@
+//! Whether a shared connection carries bulk, behind which a small request would have to wait.
+
+use std::time::Duration;
+
+/// Smaller pieces of a body are messages, and never count.
+const LARGE_PIECE: usize = 2048;
+/// A transfer that ends sooner holds nothing up for long, whatever its size.
+const LONG_TRANSFER: Duration = Duration::from_millis(25);
+/// A connection is loaded when it moves this much in large pieces within one period.
+const LOADED_BYTES: usize = 64 * 1024;
+const PERIOD: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct BulkConnection {
+    /// Open streams whose transfer has proved long.
+    streams: usize,
+    period_bytes: usize,
+    period_began: Duration,
+    loaded_until: Duration,
+}
+
+/// One stream's part of a [`BulkConnection`].
+#[derive(Default)]
+pub enum BulkStream {
+    #[default]
+    Small,
+    /// The time of its first large piece, in milliseconds, which keeps every stream small.
+    LargeSince(u32),
+    Bulk,
+}
+
+impl BulkConnection {
+    pub fn is_large(bytes: usize) -> bool {
+        bytes >= LARGE_PIECE
+    }
+
+    /// Records `bytes` of a large piece, in either direction. Returns whether the connection has begun to carry bulk.
+    pub fn record(&mut self, stream: &mut BulkStream, bytes: usize, now: Duration) -> bool {
+        let carried_bulk = self.bulk_streams(now) > 0;
+        if now >= self.period_began + PERIOD {
+            self.period_bytes = 0;
+            self.period_began = now;
+        }
+        self.period_bytes = self.period_bytes.saturating_add(bytes);
+        if self.period_bytes >= LOADED_BYTES {
+            self.loaded_until = now + 2 * PERIOD;
+        }
+        let millisecond = now.as_millis() as u32;
+        match *stream {
+            BulkStream::Small => *stream = BulkStream::LargeSince(millisecond),
+            BulkStream::LargeSince(first) if millisecond.wrapping_sub(first) >= LONG_TRANSFER.as_millis() as u32 => {
+                *stream = BulkStream::Bulk;
+                self.streams += 1;
+            }
+            BulkStream::LargeSince(_) | BulkStream::Bulk => {}
+        }
+        !carried_bulk && self.bulk_streams(now) > 0
+    }
+
+    pub fn end_stream(&mut self, stream: &BulkStream) {
+        if matches!(stream, BulkStream::Bulk) {
+            self.streams -= 1;
+        }
+    }
+
+    /// The number of long transfers, or 0 if the connection is not loaded.
+    pub fn bulk_streams(&self, now: Duration) -> usize {
+        if now < self.loaded_until { self.streams } else { 0 }
+    }
+}

@@ -1,0 +1,13 @@
+//! Flow control that every protocol shares: the process's buffer budget, receive windows, and the detection of bulk.
+//!
+//! The decisions here are pure. Times count from the start of a connection, and [`Usage`] is a snapshot of the budget.
+
+mod budget;
+mod bulk;
+mod usage;
+mod window;
+
+pub use budget::{Reservation, ReservedFor, set_budget, usage};
+pub use bulk::{BulkConnection, BulkStream};
+pub use usage::{DEFAULT_BUDGET, MAX_READ, MIN_WINDOW, Usage};
+pub use window::{DEFAULT_WINDOW, MAX_WINDOW, ReceiveWindow};

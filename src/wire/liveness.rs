@@ -1,0 +1,123 @@
+//! Tells a dead peer from a slow application or a slow network: any byte from a peer proves it alive.
+//!
+//! Silence is counted in ticks and not in time, so that a stall of our own process is never blamed on the peer.
+
+use std::time::Duration;
+
+pub const TICK: Duration = Duration::from_millis(250);
+const PING_AFTER: u32 = 1;
+/// 1.5 s, so that an instance is out of rotation within 2 s of its last byte.
+const OUT_OF_ROTATION_AFTER: u32 = 6;
+/// 4.25 s: long enough to sit out a stall of 3 s, and short enough to answer every caller within 5 s.
+const FAIL_WAITING_AFTER: u32 = 17;
+/// 33 s, so that streams and tunnels ride out 30 s.
+const FAIL_ALL_AFTER: u32 = 132;
+/// 90 s, for a link whose peer answers on another. After an outage, TCP may take that long to retransmit.
+const FAIL_LONE_LINK_AFTER: u32 = 360;
+/// After 10 s without use a link stops pinging, so that an idle proxy does nothing.
+const COLD_AFTER: u32 = 40;
+
+/// What a peer's silence costs it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Silence {
+    #[default]
+    Brief,
+    OutOfRotation,
+    /// Requests that have no response yet fail. Streams and tunnels that have begun go on waiting.
+    FailWaiting,
+    FailAll,
+}
+
+impl Silence {
+    pub fn after(ticks: u32) -> Self {
+        match ticks {
+            FAIL_ALL_AFTER.. => Self::FailAll,
+            FAIL_WAITING_AFTER.. => Self::FailWaiting,
+            OUT_OF_ROTATION_AFTER.. => Self::OutOfRotation,
+            _ => Self::Brief,
+        }
+    }
+}
+
+/// The liveness of one link's peer.
+#[derive(Default)]
+pub struct Liveness {
+    heard: bool,
+    used: bool,
+    has_ever_heard: bool,
+    is_warm: bool,
+    silence: Silence,
+    silent_ticks: u32,
+    /// Ticks since the peer was heard on any of its links.
+    peer_silent_ticks: u32,
+    unused_ticks: u32,
+}
+
+impl Liveness {
+    /// Returns whether this ends a doubt about the peer.
+    pub fn hear(&mut self) -> bool {
+        let was_in_doubt = !self.is_vouched_for();
+        self.heard = true;
+        self.has_ever_heard = true;
+        self.is_warm = true;
+        self.silence = Silence::Brief;
+        self.silent_ticks = 0;
+        self.peer_silent_ticks = 0;
+        was_in_doubt
+    }
+
+    pub fn note_use(&mut self) {
+        self.used = true;
+    }
+
+    /// Whether the link has been used since the last tick.
+    pub fn is_in_use(&self) -> bool {
+        self.used
+    }
+
+    /// Whether the peer has been heard lately enough to be given a request.
+    pub fn is_vouched_for(&self) -> bool {
+        self.is_warm && self.silence == Silence::Brief
+    }
+
+    pub fn has_ever_heard(&self) -> bool {
+        self.has_ever_heard
+    }
+
+    /// Whether the peer has been heard since the last tick.
+    pub fn has_just_heard(&self) -> bool {
+        self.heard
+    }
+
+    pub fn silence(&self) -> Silence {
+        self.silence
+    }
+
+    pub fn needs_ticks(&self) -> bool {
+        self.is_warm || self.used || self.silent_ticks > 0
+    }
+
+    pub fn needs_ping(&self) -> bool {
+        self.silent_ticks >= PING_AFTER
+    }
+
+    /// The path's round trip does not count as silence, since no answer can come sooner.
+    pub fn tick(&mut self, heard_on_another_link: bool, round_trip: Duration) {
+        self.unused_ticks = if std::mem::take(&mut self.used) { 0 } else { self.unused_ticks.saturating_add(1) };
+        if std::mem::take(&mut self.heard) {
+            self.is_warm = self.unused_ticks < COLD_AFTER;
+            return;
+        }
+        self.silent_ticks = self.silent_ticks.saturating_add(1);
+        self.peer_silent_ticks = if heard_on_another_link { 0 } else { self.peer_silent_ticks.saturating_add(1) };
+        let allowance = round_trip.div_duration_f32(TICK) as u32;
+        let of_link = Silence::after(self.silent_ticks.saturating_sub(allowance));
+        let of_peer = Silence::after(self.peer_silent_ticks.saturating_sub(allowance));
+        self.silence = match of_link {
+            _ if self.silent_ticks >= FAIL_LONE_LINK_AFTER => Silence::FailAll,
+            _ if of_peer >= Silence::FailWaiting => of_link,
+            // A congested link of a live peer gets no new streams, and keeps those that it has.
+            _ => of_link.min(Silence::OutOfRotation),
+        };
+    }
+}
