@@ -1,5 +1,6 @@
 //! A plan and the instances that it leads to, made into a chain that can carry requests.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,10 +37,16 @@ impl Dialing {
     }
 }
 
-/// `datacenter` is that of the instances which name none.
-pub fn bind(plan: &Plan, dialing: &Dialing, catalog: &Catalog, datacenter: &str) -> Chain {
+/// `datacenter` is that of the instances which name none. Instances at `own_addresses` are left out.
+pub fn bind(
+    plan: &Plan,
+    dialing: &Dialing,
+    catalog: &Catalog,
+    datacenter: &str,
+    own_addresses: &BTreeSet<Address>,
+) -> Chain {
     let protocol = dialing.protocol_over(plan.protocol);
-    let mut binder = Binder { dialing, catalog, datacenter, protocol, targets: HashMap::default() };
+    let mut binder = Binder { dialing, catalog, datacenter, own_addresses, protocol, targets: HashMap::default() };
     let mut routes = plan.lowered.routes.clone();
     for (route, splits) in routes.iter_mut().zip(&plan.splits) {
         route.legs = splits.legs.iter().map(|leg| binder.leg(leg)).collect();
@@ -68,6 +75,7 @@ struct Binder<'a> {
     dialing: &'a Dialing,
     catalog: &'a Catalog,
     datacenter: &'a str,
+    own_addresses: &'a BTreeSet<Address>,
     protocol: Protocol,
     targets: HashMap<(Place, Duration, Balancing), Arc<Target>>,
 }
@@ -139,13 +147,19 @@ impl Binder<'_> {
     }
 
     fn address(&self, instance: &Instance) -> Result<Address, &'static str> {
-        let socket = &instance.service.socket_path;
-        match if self.dialing.plain { Some(instance.application_address()) } else { instance.mesh_address() } {
-            None => Err("it has no sidecar"),
-            Some(_) if self.dialing.plain && !socket.is_empty() => Ok(unix(socket)),
-            Some((_, 0)) => Err("it has no port"),
-            Some((host, port)) => Ok(Address::new(host, port)),
-        }
+        let address = dialled_address(instance, self.dialing.plain)?;
+        if self.own_addresses.contains(&address) { Err("it is at this proxy's own address") } else { Ok(address) }
+    }
+}
+
+/// Where callers reach the instance, or why they cannot.
+pub fn dialled_address(instance: &Instance, plain: bool) -> Result<Address, &'static str> {
+    let socket = &instance.service.socket_path;
+    match if plain { Some(instance.application_address()) } else { instance.mesh_address() } {
+        None => Err("it has no sidecar"),
+        Some(_) if plain && !socket.is_empty() => Ok(unix(socket)),
+        Some((_, 0)) => Err("it has no port"),
+        Some((host, port)) => Ok(Address::new(host, port)),
     }
 }
 

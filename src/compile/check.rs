@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use super::catalog::{Catalog, distinct, registered_settings};
 use super::entries::{Entries, Found, mesh_wide};
 use super::gateway::{Known, Resources, Scene};
+use super::pass::Pass;
 use super::plan::{Plan, plan};
+use super::{Options, Purpose};
 use crate::model::*;
 use crate::routing::{Matcher, PathMatch, Protocol};
 
@@ -56,6 +58,9 @@ pub fn check(snapshot: &Snapshot, datacenter: &str) -> Vec<Diagnostic> {
     resources.update(&snapshot.resources);
     let mesh = Known { entries: &entries, catalog: &catalog, datacenter };
     found.extend(Scene { resources: &resources, mesh }.check(has_instances));
+    let purpose = Purpose::Inspect { services: Vec::new(), caller: None, plain: false };
+    let options = Options { datacenter: datacenter.into(), ..Options::new(purpose) };
+    found.extend(Pass::new(&options, &entries, &catalog, &resources).sidecar_loops());
     found.sort();
     found.dedup();
     found
@@ -97,7 +102,7 @@ fn lint_routes(router: &Found<ServiceRouter>, found: &mut Vec<Diagnostic>) {
 }
 
 /// Whether `wide` is sure to match whatever `narrow` does.
-fn covers(wide: &Matcher, narrow: &Matcher) -> bool {
+pub fn covers(wide: &Matcher, narrow: &Matcher) -> bool {
     let keeps_case = wide.path_ignores_case || !narrow.path_ignores_case;
     let by_path = match (&wide.path, &narrow.path) {
         (PathMatch::Any, _) => true,

@@ -2,12 +2,14 @@
 //!
 //! `lower` checks each entry alone, `plan` follows a chain through the entries, and `bind` adds the instances.
 //! `pass` runs these for what a proxy uses and falls back on what was last good; `check` runs them for a whole set.
+//! `loops` refuses addresses that would make proxies call themselves.
 
 mod bind;
 mod catalog;
 mod check;
 mod entries;
 mod gateway;
+mod loops;
 mod lower;
 mod needs;
 mod pass;

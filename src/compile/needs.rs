@@ -2,7 +2,7 @@
 
 use super::Compiler;
 use super::bind::Dialing;
-use super::pass::{Memory, Pass};
+use super::pass::Pass;
 use super::plan::plan;
 use crate::identity::ServiceName;
 use crate::model::{Kind, Snapshot, UpstreamConfig};
@@ -32,9 +32,7 @@ impl Compiler {
     pub fn needs(&mut self, snapshot: &Snapshot, starts: &[Start]) -> Vec<Need> {
         self.entries.update(&snapshot.entries);
         let Self { options, entries, catalog, .. } = &*self;
-        let (before, after) = (Memory::default(), Memory::default());
-        let mut pass =
-            Pass { options, entries, catalog, resources: &self.resources, before, after, diagnostics: Vec::new() };
+        let mut pass = Pass::new(options, entries, catalog, &self.resources);
         let mut needs = Vec::new();
         for start in starts {
             let mut dialing = Dialing::default();

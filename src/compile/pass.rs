@@ -14,6 +14,7 @@ use super::lower::{Lower, ProxySettings};
 use super::plan::{Attempt, plan};
 use super::sidecar::OwnSide;
 use super::{Options, Purpose, chain_owner, digest};
+use crate::address::Address;
 use crate::identity::ServiceName;
 use crate::model::*;
 use crate::routing::{self, Access, Chain, Listener, Protocol, Role, Table, TargetSpec};
@@ -38,9 +39,34 @@ pub struct Pass<'a> {
     pub before: Memory,
     pub after: Memory,
     pub diagnostics: Vec<Diagnostic>,
+    /// Instance addresses that lead back to this proxy's own listeners. Chains leave them out.
+    pub own_addresses: BTreeSet<Address>,
+    /// The upstreams whose current chains close a loop. They keep their last good plans.
+    pub looping_chains: BTreeSet<ServiceName>,
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
+    /// A pass that remembers nothing.
+    pub fn new(options: &'a Options, entries: &'a Entries, catalog: &'a Catalog, resources: &'a Resources) -> Self {
+        Self {
+            options,
+            entries,
+            catalog,
+            resources,
+            before: Memory::default(),
+            after: Memory::default(),
+            diagnostics: Vec::new(),
+            own_addresses: BTreeSet::new(),
+            looping_chains: BTreeSet::new(),
+        }
+    }
+
+    /// A pass with the same inputs and last good entries, whose work leaves no trace in this one.
+    pub fn scratch(&self) -> Self {
+        let before = Memory { entries: self.before.entries.clone(), ..Memory::default() };
+        Self { before, ..Self::new(self.options, self.entries, self.catalog, self.resources) }
+    }
+
     pub fn run(
         options: &Options,
         entries: &Entries,
@@ -49,14 +75,15 @@ impl Pass<'_> {
         memory: &mut Memory,
     ) -> (Option<Table>, Vec<Diagnostic>) {
         let before = std::mem::take(memory);
-        let mut pass =
-            Pass { options, entries, catalog, resources, before, after: Memory::default(), diagnostics: Vec::new() };
+        let mut pass = Pass { before, ..Pass::new(options, entries, catalog, resources) };
         let table = match &options.purpose {
             Purpose::Upstream { caller, upstream } => Some(pass.lone_upstream(caller, upstream)),
             Purpose::Sidecar { id } => pass.sidecar(id),
-            Purpose::Local { listen, service } => Some(pass.local(listen, service.as_ref())),
+            Purpose::Local { listen, service } => {
+                Some(pass.without_self_calls(|pass| pass.local(listen, service.as_ref())))
+            }
             Purpose::Backend { caller, to, plain } => Some(pass.lone_backend(caller, to, *plain)),
-            Purpose::Gateway(purpose) => Some(pass.gateway(purpose)),
+            Purpose::Gateway(purpose) => Some(pass.without_self_calls(|pass| pass.gateway(purpose))),
             Purpose::Inspect { services, caller, plain } => Some(pass.inspect(services, caller.as_ref(), *plain)),
         };
         let table = table.map(|table| Table { access_logs: pass.access_logs(), ..table });
@@ -64,7 +91,7 @@ impl Pass<'_> {
         (table, pass.diagnostics)
     }
 
-    fn local(&mut self, listen: &crate::address::Address, only: Option<&ServiceName>) -> Table {
+    fn local(&mut self, listen: &Address, only: Option<&ServiceName>) -> Table {
         let named = self.entries.iter().filter_map(|slot| chain_owner(&slot.entry));
         let mut services: BTreeSet<_> = named.chain(self.catalog.iter().map(|(name, _)| name.clone())).collect();
         if let Some(only) = only {
@@ -105,11 +132,13 @@ impl Pass<'_> {
         self.diagnostics.extend(groups.iter().flat_map(|group| &group.diagnostics).cloned());
         let inputs = attempt.inputs.values().flatten().map(|slot| slot.digest());
         let inputs = inputs.chain(groups.iter().map(|group| group.digest())).fold(0, u64::wrapping_add);
-        let key = digest(&(service, datacenter, dialing, inputs, attempt.is_valid()));
+        let own_addresses = self.own_addresses.clone();
+        let left_out: Vec<_> = own_addresses.iter().map(Address::to_string).collect();
+        let key = digest(&(service, datacenter, dialing, inputs, attempt.is_valid(), left_out));
         let (catalog, options) = (self.catalog, self.options);
         let build = || {
             if attempt.is_valid() {
-                return bind(&attempt.plan, dialing, catalog, &options.datacenter);
+                return bind(&attempt.plan, dialing, catalog, &options.datacenter, &own_addresses);
             }
             let protocol = dialing.protocol_over(attempt.plan.protocol);
             let nowhere = TargetSpec { protocol, datacenter: datacenter.into(), ..TargetSpec::new(service.clone()) };
@@ -128,7 +157,8 @@ impl Pass<'_> {
     pub fn plan(&mut self, service: &ServiceName, datacenter: &str, as_tcp: bool) -> Arc<Attempt> {
         let key = (service.clone(), datacenter.to_owned(), as_tcp);
         let last_good = self.before.plans.get(&key).cloned();
-        let current = last_good.clone().filter(|attempt| attempt.is_current(self.entries));
+        let is_held = self.looping_chains.contains(service);
+        let current = last_good.clone().filter(|attempt| is_held || attempt.is_current(self.entries));
         let attempt = current.unwrap_or_else(|| Arc::new(plan(self.entries, service, datacenter, as_tcp)));
         let slots = attempt.inputs.keys().filter_map(|key| self.entries.slot(key));
         self.diagnostics.extend(slots.flat_map(|slot| slot.diagnostics()).chain(&attempt.errors).cloned());

@@ -43,8 +43,7 @@ impl Pass<'_> {
             ..Table::default()
         };
         self.after.own_side = Some(own_side);
-        let upstreams = proxy_of(&instance).into_iter().flat_map(|proxy| &proxy.upstreams);
-        for upstream in upstreams.filter(|upstream| upstream.destination_type != "prepared_query") {
+        for upstream in upstreams(&instance) {
             self.add_upstream(&instance, upstream, &mut table);
         }
         self.add_callee_access(&mut table);
@@ -69,15 +68,18 @@ impl Pass<'_> {
         let title = crate::model::Subject::title(&instance.value);
         self.diagnostics.extend(group.diagnostics.iter().filter(|problem| problem.subject == title).cloned());
         self.diagnostics.extend(problems);
-        is_valid.then(|| instance.clone())
+        (is_valid && !self.report_loops_of(instance)).then(|| instance.clone())
     }
 
     fn add_upstream(&mut self, instance: &Instance, upstream: &Upstream, table: &mut Table) {
-        let address = match (&*upstream.local_bind_socket_path, upstream.local_bind_port) {
-            ("", 0) => return,
-            ("", port) => Address::new(or(&upstream.local_bind_address, LOOPBACK), port),
-            (path, _) => unix(path),
-        };
+        let Some(address) = upstream_address(upstream) else { return };
+        let (service, chain) = self.upstream_chain(instance, upstream);
+        table.chains.entry(service).or_insert_with(|| chain.clone());
+        table.listeners.push(Listener { address, role: Role::Upstream(chain) });
+    }
+
+    /// The service that one of the instance's upstreams names, and the chain to it.
+    pub fn upstream_chain(&mut self, instance: &Instance, upstream: &Upstream) -> (ServiceName, Arc<Chain>) {
         let caller = instance.service_name();
         let service = referenced(&caller, &upstream.destination_namespace, &upstream.destination_name);
         let datacenter = match (&*upstream.destination_peer, &*upstream.destination_partition) {
@@ -91,8 +93,7 @@ impl Pass<'_> {
         let is_here = datacenter == self.options.datacenter;
         let routed = is_here.then(|| self.mesh_chain(Some(&caller), &service, &upstream.destination_port, &dialing));
         let chain = routed.flatten().unwrap_or_else(|| self.chain(&service, &datacenter, &dialing));
-        table.chains.entry(service).or_insert_with(|| chain.clone());
-        table.listeners.push(Listener { address, role: Role::Upstream(chain) });
+        (service, chain)
     }
 
     fn report_clashes(&mut self, instance: &Member, table: &mut Table) {
@@ -137,6 +138,46 @@ fn proxy_of(instance: &Instance) -> Option<&Proxy> {
     instance.sidecar()?.proxy.as_deref()
 }
 
+/// Those that the sidecar serves.
+pub fn upstreams(instance: &Instance) -> impl Iterator<Item = &Upstream> {
+    let all = proxy_of(instance).into_iter().flat_map(|proxy| &proxy.upstreams);
+    all.filter(|upstream| upstream.destination_type != "prepared_query")
+}
+
+/// Where the sidecar listens for the upstream, if anywhere.
+pub fn upstream_address(upstream: &Upstream) -> Option<Address> {
+    match (&*upstream.local_bind_socket_path, upstream.local_bind_port) {
+        ("", 0) => None,
+        ("", port) => Some(Address::new(or(&upstream.local_bind_address, LOOPBACK), port)),
+        (path, _) => Some(unix(path)),
+    }
+}
+
+fn inbound_host<'a>(instance: &'a Instance, settings: &'a ProxySettings) -> &'a str {
+    settings.bind_address.as_deref().unwrap_or(instance.mesh_address().unwrap_or_default().0)
+}
+
+/// Where the sidecar listens for mutual TLS.
+pub fn inbound_address(instance: &Instance, settings: &ProxySettings) -> Address {
+    let (_, port) = instance.mesh_address().unwrap_or_default();
+    Address::new(inbound_host(instance, settings), settings.bind_port.unwrap_or(port))
+}
+
+pub fn application_host(instance: &Instance) -> &str {
+    or(proxy_of(instance).map_or("", |proxy| &proxy.local_service_address), LOOPBACK)
+}
+
+/// Where the sidecar dials its application. `None` for an application that only makes calls.
+pub fn application_address(instance: &Instance) -> Option<Address> {
+    let own_port = if instance.is_proxy() { 0 } else { instance.service.port };
+    let (socket, port) = proxy_of(instance).map_or(("", 0), |p| (&*p.local_service_socket_path, p.local_service_port));
+    match (socket, port, &*instance.service.socket_path, own_port) {
+        ("", 0, "", 0) => None,
+        ("", 0, "", port) | ("", port @ 1.., ..) => Some(Address::new(application_host(instance), port)),
+        ("", 0, path, _) | (path, ..) => Some(unix(path)),
+    }
+}
+
 struct Application<'a> {
     instance: &'a Instance,
     datacenter: &'a str,
@@ -164,15 +205,14 @@ impl Application<'_> {
         };
         let on_port = |own: &AppPort| {
             let protocol = lower::protocol(&own.protocol, &mut lower::Report::default()).unwrap_or(protocol);
-            Arc::new(service(Some(Address::new(self.host(), own.port)), protocol))
+            Arc::new(service(Some(Address::new(application_host(self.instance), own.port)), protocol))
         };
         let services = match &instance.service.ports[..] {
-            [] => vec![Arc::new(service(self.address(), protocol))],
+            [] => vec![Arc::new(service(application_address(instance), protocol))],
             ports => ports.iter().map(on_port).collect(),
         };
-        let (host, port) = instance.mesh_address().unwrap_or_default();
-        let host = settings.bind_address.as_deref().unwrap_or(host);
-        let address = Address::new(host, settings.bind_port.unwrap_or(port));
+        let host = inbound_host(instance, settings);
+        let address = inbound_address(instance, settings);
         let mut exposed: BTreeMap<u16, Vec<_>> = BTreeMap::new();
         for path in settings.exposed.iter().flatten() {
             exposed.entry(path.listener_port).or_default().push(self.exposed(path));
@@ -184,25 +224,12 @@ impl Application<'_> {
         [Listener { address, role: Role::Inbound(services) }].into_iter().chain(exposed).collect()
     }
 
-    fn host(&self) -> &str {
-        or(proxy_of(self.instance).map_or("", |proxy| &proxy.local_service_address), LOOPBACK)
-    }
-
-    /// `None` for an application that only makes calls.
-    fn address(&self) -> Option<Address> {
-        let own_port = if self.instance.is_proxy() { 0 } else { self.instance.service.port };
-        let (socket, port) =
-            proxy_of(self.instance).map_or(("", 0), |p| (&*p.local_service_socket_path, p.local_service_port));
-        match (socket, port, &*self.instance.service.socket_path, own_port) {
-            ("", 0, "", 0) => None,
-            ("", 0, "", port) | ("", port @ 1.., ..) => Some(Address::new(self.host(), port)),
-            ("", 0, path, _) | (path, ..) => Some(unix(path)),
-        }
-    }
-
     fn exposed(&self, path: &ExposedPath) -> Route {
         let protocol = if path.protocol.eq_ignore_ascii_case("http2") { Protocol::Http2 } else { Protocol::Http };
-        let endpoint = Endpoint::new(&self.instance.service.id, Address::new(self.host(), path.local_path_port));
+        let endpoint = Endpoint::new(
+            &self.instance.service.id,
+            Address::new(application_host(self.instance), path.local_path_port),
+        );
         let matcher = Matcher { path: PathMatch::Exact(path.path.clone()), ..Matcher::default() };
         Route { matcher, ..self.route(Some(endpoint), protocol) }
     }

@@ -5,6 +5,7 @@ mod commands;
 mod conformance;
 mod errors;
 mod formats;
+mod loops;
 mod properties;
 mod routes;
 mod support;
