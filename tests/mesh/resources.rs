@@ -1,16 +1,8 @@
 //! Memory, threads, descriptors and metrics stay bounded.
 
 use futures_util::future::join_all;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::support::*;
-
-/// Sidecars inherit the limit.
-fn allow_many_descriptors() -> u64 {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
-    maximum.unwrap_or(u64::MAX)
-}
 
 #[tokio::test]
 async fn idle_connections_are_cheap_and_their_memory_returns() {

@@ -16,6 +16,7 @@ mod clients;
 mod endurance;
 mod envoy;
 mod manual;
+mod memory;
 mod tls;
 
 use support::*;

@@ -9,6 +9,8 @@
 //! | `/echo` | The request's body and trailers, as they arrive |
 //! | `/hang` | None, ever |
 //! | `/drop` | None: it reads the request and drops the connection |
+//! | `/unread` | None, ever, and it does not read the body |
+//! | `/crash` | None: it closes its listener and then every connection, until it is resumed |
 //! | any other | 200 and its id |
 //!
 //! Every answer has `x-instance`. All but `/echo` have `x-received`, and `x-intact` if the body was a `payload`.
@@ -25,12 +27,13 @@ use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Notify;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::sleep;
 
 use super::client::joined;
-use super::net::listen;
+use super::net::{listen, shrink_buffers};
 use super::{Body, Checker, RawListener, channel, full, ms, payload, secs};
 
 pub struct App {
@@ -49,6 +52,7 @@ struct State {
     connections: AtomicUsize,
     /// Cloned by each request that has no answer yet.
     waiting: Arc<()>,
+    crash: Notify,
 }
 
 #[derive(Clone, Debug)]
@@ -84,15 +88,38 @@ impl App {
     }
 
     pub fn resume(&self) {
-        let (listener, state) = (listen(self.address), self.state.clone());
+        self.serve_on(listen(self.address));
+    }
+
+    /// Restarts it with small socket buffers.
+    pub async fn shrink_buffers(&self) {
+        self.stop().await;
+        let listener = listen(self.address);
+        shrink_buffers(&listener);
+        self.serve_on(listener);
+    }
+
+    fn serve_on(&self, listener: TcpListener) {
+        let state = self.state.clone();
         *self.server.lock().unwrap() = Some(tokio::spawn(async move {
             let mut connections = JoinSet::new();
-            while let Ok((stream, _)) = listener.accept().await {
-                state.connections.fetch_add(1, SeqCst);
-                connections.spawn(serve(stream, state.clone()));
-                while connections.try_join_next().is_some() {}
+            let accept_all = async {
+                while let Ok((stream, _)) = listener.accept().await {
+                    state.connections.fetch_add(1, SeqCst);
+                    connections.spawn(serve(stream, state.clone()));
+                    while connections.try_join_next().is_some() {}
+                }
+            };
+            tokio::select! {
+                () = accept_all => {}
+                () = state.crash.notified() => {}
             }
+            drop(listener);
         }));
+    }
+
+    pub fn has_crashed(&self) -> bool {
+        self.server.lock().unwrap().as_ref().is_some_and(JoinHandle::is_finished)
     }
 
     /// Lets the test play the application itself, byte by byte.
@@ -171,6 +198,12 @@ async fn handle(request: Request<Incoming>, state: Arc<State>) -> io::Result<Res
     if seen.target == "/echo" {
         return Ok(response.body(body.map_err(io::Error::other).boxed_unsync()).unwrap());
     }
+    if seen.target == "/crash" {
+        state.crash.notify_waiters();
+    }
+    if matches!(&*seen.target, "/crash" | "/unread") {
+        return std::future::pending().await;
+    }
     let mut checker = Checker::default();
     while let Some(frame) = body.frame().await {
         checker.take(&frame.map_err(io::Error::other)?.into_data().unwrap_or_default());
@@ -200,6 +233,17 @@ impl Answer {
     /// A reply of headers alone.
     pub fn grpc(status: u8) -> Self {
         Self::status(200).header("content-type", "application/grpc").header("grpc-status", &status.to_string())
+    }
+
+    /// One empty message, and then the status.
+    pub fn grpc_in_trailers(status: u8) -> Self {
+        let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), u16::from(status).into())]);
+        let (feed, body) = channel();
+        tokio::spawn(async move {
+            feed.data(&[0; 5][..]).await;
+            feed.trailers(trailers).await;
+        });
+        Self::status(200).header("content-type", "application/grpc").body(body)
     }
 
     pub fn hang() -> Self {

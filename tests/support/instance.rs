@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::mesh::mapping;
-use super::{Admin, App, Call, Client, Mesh, Process, Raw, Reply, Tally, get};
+use super::{Admin, App, Call, Client, Mesh, Network, Process, Raw, Relay, Reply, Tally, binary, get};
 
 /// An instance that has not started yet.
 pub struct Service<'a> {
@@ -20,6 +20,7 @@ pub struct Service<'a> {
     config: String,
     certs: String,
     flags: String,
+    open_files: Option<u64>,
 }
 
 pub struct Instance {
@@ -41,7 +42,7 @@ impl<'a> Service<'a> {
         let connect = json!({"sidecar_service": {"port": inbound.port(), "proxy": proxy}});
         let definition = json!({"name": name, "id": id, "address": app.ip(), "port": app.port(), "connect": connect});
         let (name, config, certs, flags) = (name.into(), "config".into(), "certs".into(), String::new());
-        Self { id, app, inbound, mesh, name, definition, upstreams: Vec::new(), config, certs, flags }
+        Self { id, app, inbound, mesh, name, definition, upstreams: Vec::new(), config, certs, flags, open_files: None }
     }
 
     pub fn version(self, version: &str) -> Self {
@@ -65,6 +66,11 @@ impl<'a> Service<'a> {
 
     pub fn flags(self, flags: &str) -> Self {
         Self { flags: flags.into(), ..self }
+    }
+
+    /// Its sidecar starts with this limit on descriptors.
+    pub fn open_files(self, limit: u64) -> Self {
+        Self { open_files: Some(limit), ..self }
     }
 
     /// Its sidecar reads this folder instead of `config`, and its definition goes there.
@@ -96,8 +102,23 @@ impl<'a> Service<'a> {
         if !mesh.path(&format!("{certs}/{name}.pem")).exists() {
             mesh.run(&format!("ca issue {name} --certs {certs} --ca certs.ca")).await.success();
         }
-        let command = mesh.command(&format!("sidecar --config {config} --certs {certs}"));
+        let arguments = format!("sidecar --config {config} --certs {certs}");
+        let mut command = mesh.command(&arguments);
+        if let Some(limit) = service.open_files {
+            command = Command::new("sh");
+            command.args(["-c", &format!(r#"ulimit -n {limit} && exec "$0" "$@""#)]).arg(binary());
+            command.args(arguments.split_whitespace()).current_dir(mesh.path(""));
+        }
         service.start_with(command).await
+    }
+
+    /// Callers reach its sidecar over this network.
+    pub async fn start_behind(self, network: Network) -> (Instance, Relay) {
+        let advertised = self.mesh.net.address();
+        let relay = Relay::start(advertised, self.inbound, network);
+        let proxy = format!("proxy: {{config: {{bind_port: {}}}}}", self.inbound.port());
+        let sidecar = format!("connect: {{sidecar_service: {{port: {}, {proxy}}}}}", advertised.port());
+        (self.with(&sidecar).start().await, relay)
     }
 
     /// `command` is `pointsman sidecar` with its source.

@@ -15,6 +15,7 @@
 
 mod admin;
 mod app;
+mod backlog;
 mod body;
 mod client;
 mod consul;
@@ -26,7 +27,9 @@ mod mesh;
 mod net;
 mod process;
 mod prometheus;
+mod proxy;
 mod raw;
+mod relay;
 mod release;
 mod rpc;
 mod tls;
@@ -36,6 +39,7 @@ pub use std::time::{Duration, Instant};
 
 pub use admin::{Admin, Metrics};
 pub use app::{Answer, App, Seen};
+pub use backlog::{Backlog, Callers, Footprint, Stall};
 pub use body::{Body, Checker, Feed, channel, full, next_data, payload, payload_bytes};
 pub use client::{Call, Client, Reply, Tally, get, grpc, post, request};
 pub use consul::{Agent, with_consul, without_consul_variables};
@@ -45,9 +49,11 @@ pub use instance::{Instance, Service};
 pub use load::{Load, Report};
 pub use mesh::{Local, Mesh};
 pub use net::Loopback;
-pub use process::{Finished, Process, binary, pointsman, run};
+pub use process::{Finished, Process, allow_many_descriptors, binary, pointsman, run};
 pub use prometheus::Prometheus;
+pub use proxy::{Proxy, Via};
 pub use raw::{Raw, RawListener};
+pub use relay::{Network, Relay};
 pub use release::Release;
 pub use rpc::{EchoClient, EchoServer, Note, note};
 pub use tls::{Identity, Root};

@@ -48,6 +48,15 @@ pub(super) fn listen(address: SocketAddr) -> tokio::net::TcpListener {
     }
 }
 
+/// Keeps thousands of stalled connections from filling the kernel's memory. Small segments also keep the send buffer
+/// of the other end small. Accepted sockets inherit this from their listener.
+pub(super) fn shrink_buffers(socket: &impl std::os::fd::AsFd) {
+    let socket = socket2::SockRef::from(socket);
+    socket.set_recv_buffer_size(16 << 10).unwrap();
+    socket.set_send_buffer_size(16 << 10).unwrap();
+    socket.set_tcp_mss(1400).unwrap();
+}
+
 fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;

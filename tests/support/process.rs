@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit, setrlimit};
 use tempfile::NamedTempFile;
 
 use super::{eventually, secs};
@@ -33,6 +33,13 @@ pub fn pointsman(arguments: &str) -> Command {
     let mut command = Command::new(binary());
     command.args(arguments.split_whitespace());
     command
+}
+
+/// Raises the soft limit on open files to the hard one, and returns it. Sidecars inherit it.
+pub fn allow_many_descriptors() -> u64 {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    maximum.unwrap_or(u64::MAX)
 }
 
 /// Runs a command to its end, while the test's own servers keep running.
