@@ -28,7 +28,7 @@ pub fn next_hop_count(request: &Head) -> Result<Option<u8>, Fault> {
         None if request.fields.known(Known::ClientCert).is_some() => 0,
         None => return Ok(None),
     };
-    if hops >= MAX_HOPS {
+    if hops >= MAX_HOPS - 1 {
         return Err(Reason::LoopDetected.because(format_args!("the request has re-entered the mesh {MAX_HOPS} times")));
     }
     Ok(Some(hops + 1))

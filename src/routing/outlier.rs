@@ -6,7 +6,7 @@ use crate::message::{Delivery, Fault, Reason};
 
 /// A connection that takes longer than this is slow.
 pub const SLOW_CONNECT: Duration = Duration::from_millis(1500);
-/// An application may give up on a request whose body is still incomplete after this long.
+/// An application may give up on a caller that has kept it waiting for this long.
 const SLOW_CALLER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,8 @@ pub struct AttemptTiming {
     pub at_instance: Option<Duration>,
     /// Whether the exchange was waiting for the caller to send or to read.
     pub waits_for_caller: bool,
+    /// How long the response has waited, in all, for the caller to read it.
+    pub unread: Duration,
 }
 
 impl Outcome {
@@ -57,7 +59,7 @@ impl Outcome {
     /// For a failure in the body of a good response. A timeout there may be the usual end of a long stream.
     pub fn of_cut_response(fault: &Fault, timing: AttemptTiming) -> Self {
         match fault.reason {
-            Reason::UpstreamReset | Reason::BadResponse => Self::failure_unless(timing.waits_for_caller),
+            Reason::UpstreamReset | Reason::BadResponse => Self::failure_unless(timing.has_slow_caller()),
             _ => Self::Success,
         }
     }
@@ -69,6 +71,7 @@ impl Outcome {
 
 impl AttemptTiming {
     fn has_slow_caller(&self) -> bool {
-        self.waits_for_caller && self.at_instance.is_some_and(|time| time >= SLOW_CALLER)
+        self.unread >= SLOW_CALLER
+            || (self.waits_for_caller && self.at_instance.is_some_and(|time| time >= SLOW_CALLER))
     }
 }

@@ -24,6 +24,9 @@ use crate::address::Address;
 /// How much unsent data the kernel may hold for a socket. Whatever is sent later has to wait behind it.
 #[cfg(target_os = "linux")]
 const MAX_UNSENT: u32 = 64 * 1024;
+/// On loopback nothing waits for long, and a low limit would only cost wake-ups.
+#[cfg(target_os = "linux")]
+const MAX_UNSENT_ON_LOOPBACK: u32 = 512 * 1024;
 
 thread_local! {
     /// Every read lands here first. Small results are copied out and large ones take the buffer with them.
@@ -355,21 +358,19 @@ fn refuse_reserve(socket: &impl AsRawFd) -> io::Result<()> {
 
 pub(super) fn tuned_socket(address: &SocketAddr) -> io::Result<TcpSocket> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    tune(&SockRef::from(&socket))?;
-    #[cfg(target_os = "linux")]
-    if address.ip().is_loopback() {
-        // Loopback has no congestion for BBR to model and pace. Where this is refused, the host's choice serves.
-        let _ = SockRef::from(&socket).set_tcp_congestion(b"reno");
-    }
-    Ok(socket)
-}
-
-fn tune(socket: &socket2::Socket) -> io::Result<()> {
-    socket.set_tcp_nodelay(true)?;
-    // Some sandboxes refuse this, and the connection works without it.
-    #[cfg(target_os = "linux")]
-    let _ = socket.set_tcp_notsent_lowat(MAX_UNSENT);
+    let options = SockRef::from(&socket);
+    options.set_tcp_nodelay(true)?;
     // Reclaims connections whose other end vanished, without cutting those that are merely idle.
     let probes = TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(5));
-    socket.set_tcp_keepalive(&probes.with_retries(4))
+    options.set_tcp_keepalive(&probes.with_retries(4))?;
+    // Some sandboxes refuse these, and the connection works without them.
+    #[cfg(target_os = "linux")]
+    if address.ip().is_loopback() {
+        let _ = options.set_tcp_notsent_lowat(MAX_UNSENT_ON_LOOPBACK);
+        // Loopback has no congestion for BBR to model and pace.
+        let _ = options.set_tcp_congestion(b"reno");
+    } else {
+        let _ = options.set_tcp_notsent_lowat(MAX_UNSENT);
+    }
+    Ok(socket)
 }

@@ -83,7 +83,7 @@ fn retries_back_off_from_25_to_250_milliseconds() {
 
 fn timing(total_ms: u64, at_instance_ms: Option<u64>, waits_for_caller: bool) -> AttemptTiming {
     let at_instance = at_instance_ms.map(Duration::from_millis);
-    AttemptTiming { total: Duration::from_millis(total_ms), at_instance, waits_for_caller }
+    AttemptTiming { total: Duration::from_millis(total_ms), at_instance, waits_for_caller, unread: Duration::ZERO }
 }
 
 #[test]
@@ -114,6 +114,9 @@ fn an_instance_is_blamed_for_its_own_failures_only() {
     assert_eq!(Outcome::of_response(500, None, prompt), Failure);
     assert_eq!(Outcome::of_response(500, None, || timing(5000, Some(5000), true)), Neutral);
     assert_eq!(Outcome::of_cut_response(&Reason::UpstreamReset.into(), prompt()), Failure);
+    let read_slowly = AttemptTiming { unread: Duration::from_secs(1), ..prompt() };
+    assert_eq!(Outcome::of_cut_response(&Reason::UpstreamReset.into(), read_slowly), Neutral);
+    assert_eq!(Outcome::of_response(200, Some(4), || read_slowly), Neutral);
     assert_eq!(Outcome::of_cut_response(&Reason::CallerGone.into(), prompt()), Success);
 }
 

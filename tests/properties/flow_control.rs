@@ -42,13 +42,13 @@ fn a_window_shrinks_after_five_idle_seconds() {
 }
 
 #[test]
-fn a_window_shrinks_at_once_when_the_budget_is_short_but_never_below_4_kib() {
+fn a_window_shrinks_at_once_when_the_budget_is_short_but_never_below_2_kib() {
     let mut window = ReceiveWindow::new(256 * KIB);
     let exhausted = Usage { used: DEFAULT_BUDGET, ..AMPLE };
-    assert_eq!(window.adjust(ms(1), &exhausted, 0), 4 * KIB);
-    assert_eq!(window.adjust(ms(100), &AMPLE, 0), 4 * KIB);
+    assert_eq!(window.adjust(ms(1), &exhausted, 0), 2 * KIB);
+    assert_eq!(window.adjust(ms(100), &AMPLE, 0), 2 * KIB);
     assert_eq!(window.adjust(ms(101), &AMPLE, 0), 256 * KIB);
-    assert_eq!(exhausted.read_size(u64::MAX), 4 * KIB);
+    assert_eq!(exhausted.read_size(u64::MAX), 2 * KIB);
 }
 
 #[test]
@@ -57,10 +57,10 @@ fn stalled_streams_and_copies_never_exceed_the_budget() {
         let mut random = fastrand::Rng::with_seed(seed as u64);
         let mut usage = Usage::unused(limit);
         for stalled in 0..20_000 {
-            usage.used += usage.window_limit(stalled).min(16 * MIB) - 4 * KIB;
-            usage.used += usage.read_size(random.u64(..4 << 20)) - 4 * KIB;
+            usage.used += usage.window_limit(stalled).min(16 * MIB) - 2 * KIB;
+            usage.used += usage.read_size(random.u64(..4 << 20)) - 2 * KIB;
             usage.holders += 1;
-            let copy = random.usize(4 * KIB + 1..MIB);
+            let copy = random.usize(2 * KIB + 1..MIB);
             if if random.bool() { usage.may_keep_for_resend(copy, copy) } else { usage.may_keep_for_mirror(copy) } {
                 usage.used += copy;
                 usage.copies += copy;
@@ -74,7 +74,7 @@ fn stalled_streams_and_copies_never_exceed_the_budget() {
 fn mirrors_are_given_up_first_and_small_copies_last() {
     let keeps = |copies: usize| {
         let usage = Usage { used: copies, copies, ..AMPLE };
-        let for_resend = [MIB, 64 * KIB, 4 * KIB].map(|size| usage.may_keep_for_resend(size, size));
+        let for_resend = [MIB, 64 * KIB, 2 * KIB].map(|size| usage.may_keep_for_resend(size, size));
         (usage.may_keep_for_mirror(64 * KIB), for_resend)
     };
     assert_eq!(keeps(0), (true, [true, true, true]));
@@ -85,7 +85,7 @@ fn mirrors_are_given_up_first_and_small_copies_last() {
 
 #[test]
 fn only_a_transfer_that_is_both_large_and_long_is_bulk() {
-    for (bytes, gap_ms, is_bulk) in [(64 * KIB, 25, true), (MIB, 24, false), (4 * KIB, 500, false)] {
+    for (bytes, gap_ms, is_bulk) in [(64 * KIB, 25, true), (MIB, 24, false), (2 * KIB, 500, false)] {
         let mut connection = BulkConnection::default();
         let mut stream = BulkStream::default();
         connection.record(&mut stream, bytes, ms(0));

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use pointsman::message::{Delivery, Fields, Head, Length, Part, Reason};
 use pointsman::wire::Receipt;
 use pointsman::wire::flow::{DEFAULT_BUDGET, Usage};
-use pointsman::wire::link::{End, Event, Opening, Session, StreamId};
+use pointsman::wire::link::{End, Event, Notice, Opening, Session, StreamId};
 use pointsman::wire::liveness::{Silence, TICK};
 
 use crate::get;
@@ -61,17 +61,20 @@ fn bodies_arrive_whole_past_streams_that_nobody_reads() {
 
 #[test]
 fn a_go_away_tells_which_requests_were_never_seen() {
-    let (mut random, (mut caller, mut callee)) = (fastrand::Rng::with_seed(1), pair());
-    let accepted = upload(&mut caller, &Bytes::new());
-    carry(&mut caller, &mut callee, &mut random);
-    callee.go_away();
-    let crossed = upload(&mut caller, &Bytes::new());
-    carry(&mut caller, &mut callee, &mut random);
-    carry(&mut callee, &mut caller, &mut random);
-    let opened = std::iter::from_fn(|| callee.next_event()).filter(|event| matches!(event, Event::Opened { .. }));
-    assert_eq!(opened.count(), 1);
-    assert_eq!(fault_of(&mut caller, accepted), None);
-    assert_eq!(fault_of(&mut caller, crossed), Some((Reason::Draining, Delivery::Unseen)));
+    for (draining, reason) in [(true, Reason::Draining), (false, Reason::RefusedStream)] {
+        let (mut random, (mut caller, mut callee)) = (fastrand::Rng::with_seed(1), pair());
+        let accepted = upload(&mut caller, &Bytes::new());
+        carry(&mut caller, &mut callee, &mut random);
+        callee.announce(&Notice { draining, ..Notice::default() });
+        callee.go_away();
+        let crossed = upload(&mut caller, &Bytes::new());
+        carry(&mut caller, &mut callee, &mut random);
+        carry(&mut callee, &mut caller, &mut random);
+        let opened = std::iter::from_fn(|| callee.next_event()).filter(|event| matches!(event, Event::Opened { .. }));
+        assert_eq!(opened.count(), 1);
+        assert_eq!(fault_of(&mut caller, accepted), None);
+        assert_eq!(fault_of(&mut caller, crossed), Some((reason, Delivery::Unseen)));
+    }
 }
 
 /// Both ends have heard each other, over a path with that round-trip time.
@@ -222,7 +225,7 @@ fn no_more_of_a_body_leaves_than_can_be_kept_until_the_callee_confirms_it() {
     callee.receive(&caller.output.take());
     assert_eq!(caller.receipt(id), Receipt::Awaited);
     let Poll::Ready(Ok(Part::Data { bytes, .. })) = callee.poll_part(id, Waker::noop()) else { panic!("no data came") };
-    assert_eq!(bytes.len(), 4096);
+    assert_eq!(bytes.len(), 2048);
     caller.receive(&callee.output.take());
     caller.serve_line();
     assert_eq!(caller.receipt(id), Receipt::Confirmed);
@@ -230,7 +233,7 @@ fn no_more_of_a_body_leaves_than_can_be_kept_until_the_callee_confirms_it() {
 }
 
 #[test]
-fn a_peer_that_ignores_small_windows_cannot_make_a_link_hold_more_than_twice_the_budget() {
+fn a_peer_that_ignores_small_windows_has_its_streams_reset_at_twice_the_budget() {
     let mut caller = Session::new(End::Caller);
     let mut callee = Session::new(End::Callee { max_streams: 1000 });
     let body = Bytes::from(vec![0; 128 * 1024]);
@@ -239,7 +242,7 @@ fn a_peer_that_ignores_small_windows_cannot_make_a_link_hold_more_than_twice_the
         callee.receive(&caller.output.take());
         callee.adjust_windows(&Usage { used: callee.reserved_bytes(), ..Usage::unused(DEFAULT_BUDGET) });
     }
-    assert!((DEFAULT_BUDGET..=2 * DEFAULT_BUDGET).contains(&callee.reserved_bytes()));
+    assert!((DEFAULT_BUDGET..=2 * DEFAULT_BUDGET + body.len()).contains(&callee.reserved_bytes()));
     assert_eq!(fault_of(&mut callee, 1), None);
     assert_eq!(fault_of(&mut callee, 700), Some((Reason::Overloaded, Delivery::Uncertain)));
 }

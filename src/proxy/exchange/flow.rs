@@ -1,6 +1,7 @@
 //! One direction of an exchange: moves parts from a source to a sink, no faster than the sink takes them.
 
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
@@ -18,6 +19,9 @@ pub struct Flow {
     /// The source must not be read again: after a reset, a socket reports a clean end.
     has_source_failed: bool,
     moved: u64,
+    /// When the sink last stopped taking data, and how long it had been blocked before that.
+    blocked_since: Option<Instant>,
+    blocked_before: Duration,
     /// Covers the last batch while the sink is not taking it.
     reserved: Reservation,
 }
@@ -35,12 +39,27 @@ impl Flow {
             is_blocked: false,
             has_source_failed: false,
             moved: 0,
+            blocked_since: None,
+            blocked_before: Duration::ZERO,
             reserved: Reservation::new(ReservedFor::Flow),
         }
     }
 
     pub fn is_over(&self) -> bool {
         self.is_done && !self.is_unflushed
+    }
+
+    /// Readies the flow for a new sink, which has been given what the last one had.
+    pub fn start_over(&mut self) {
+        self.is_unflushed = true;
+        self.is_blocked = false;
+        self.blocked_since = None;
+        self.reserved.resize(0);
+    }
+
+    /// How long the sink has kept the source waiting, in all.
+    pub fn time_blocked(&self) -> Duration {
+        self.blocked_before + self.blocked_since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     /// Goes on until the source or the sink would block, or `inspect` keeps a part.
@@ -70,8 +89,9 @@ impl Flow {
             if self.is_unflushed {
                 self.is_blocked = sink.poll_flush(cx).map_err(Broken::Sink)?.is_pending();
                 self.is_unflushed = self.is_blocked;
-                let held = self.reserved.bytes().max(gathered.saturating_sub(MIN_WINDOW));
-                self.reserved.resize(if self.is_blocked { held } else { 0 });
+                if self.is_blocked != self.blocked_since.is_some() {
+                    self.record_blocking(gathered);
+                }
             }
             if self.is_blocked || !may_have_more {
                 return Ok(());
@@ -90,6 +110,13 @@ impl Flow {
             true => Poll::Pending,
             false => sink.poll_flush(cx).map(drop),
         }
+    }
+
+    /// Records that the sink has blocked on a batch of `gathered` bytes, or has taken it at last.
+    fn record_blocking(&mut self, gathered: usize) {
+        self.blocked_before = self.time_blocked();
+        self.blocked_since = self.is_blocked.then(Instant::now);
+        self.reserved.resize(if self.is_blocked { gathered.saturating_sub(MIN_WINDOW) } else { 0 });
     }
 
     fn is_full_batch(&self, gathered: usize) -> bool {

@@ -203,7 +203,7 @@ impl Exchange<'_> {
         } else {
             lease.pipe().send_head(request);
         }
-        let response = self.relay.response_head(lease.pipe()).await?;
+        let response = self.relay.response_head(lease.pipe()).await.inspect_err(|fault| lease.record_fault(fault))?;
         lease.record_response();
         Ok((lease, response))
     }
@@ -296,6 +296,7 @@ impl Exchange<'_> {
             total: now - self.started,
             at_instance: self.notes.sent_at.map(|sent_at| now - sent_at),
             waits_for_caller: self.relay.waits_for_caller(),
+            unread: self.relay.time_unread(),
         }
     }
 

@@ -103,7 +103,8 @@ impl<'a> Relay<'a> {
         for part in self.replay.parts() {
             upstream.send(part.clone());
         }
-        (self.upload.is_unflushed, self.upload.is_blocked, self.upload_refused) = (true, false, false);
+        self.upload.start_over();
+        self.upload_refused = false;
         self.interim_bytes = 0;
         poll_fn(move |cx| {
             // Once the request is out, it is nearly always the response that wakes us.
@@ -177,6 +178,11 @@ impl<'a> Relay<'a> {
         let is_streaming = self.status.is_some_and(|status| status == 101 || !self.download.is_done);
         let owes_request = !self.upload.is_done && !self.upload.is_blocked && !is_streaming;
         owes_request || self.download.is_blocked
+    }
+
+    /// How long the response has waited for the caller to read it.
+    pub fn time_unread(&self) -> Duration {
+        self.download.time_blocked()
     }
 
     fn poll_expired(&mut self, cx: &mut Context) -> Poll<Fault> {

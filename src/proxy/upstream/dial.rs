@@ -45,7 +45,17 @@ struct Dial {
     worker: Rc<Worker>,
     target: Arc<Target>,
     need: Need,
-    is_shared: bool,
+    purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    /// An HTTP/1 or TCP connection for the request that asks.
+    OneRequest,
+    /// A link or an HTTP/2 connection, which other requests wait for.
+    Shared,
+    /// Another shared connection beside some that work, so its failure says nothing against the instance.
+    Spare,
 }
 
 /// `None` for a link, which goes into the pool.
@@ -70,7 +80,7 @@ impl Peer {
             return;
         }
         if self.dials.last_failure.borrow().as_ref().is_none_or(|(at, _)| now >= *at + SPARE_RETRY_AFTER) {
-            drop(self.start_dial(worker, target, Need::for_probe(target), true));
+            drop(self.start_dial(worker, target, Need::for_probe(target), Purpose::Spare));
         }
     }
 
@@ -104,6 +114,7 @@ impl Peer {
                 return Ok(channel);
             }
             let is_shared = need.http2 || (self.key.mesh && !self.dials.is_other_proxy.get());
+            let purpose = if is_shared { Purpose::Shared } else { Purpose::OneRequest };
             if let Some(link) = self.pool.links.best() {
                 // A link that has lain unused may be dead, and is asked before it is trusted with a request.
                 link.with(|session| session.ping());
@@ -112,7 +123,7 @@ impl Peer {
                 return Err(fault.clone());
             } else if is_shared && self.dials.is_dialling_shared.get() {
                 changed.await;
-            } else if let Ok(dialled) = self.start_dial(worker, target, need, is_shared).await
+            } else if let Ok(dialled) = self.start_dial(worker, target, need, purpose).await
                 && let Some(channel) = dialled?
             {
                 return Ok(channel);
@@ -125,12 +136,12 @@ impl Peer {
         worker: &Rc<Worker>,
         target: &Arc<Target>,
         need: Need,
-        is_shared: bool,
+        purpose: Purpose,
     ) -> oneshot::Receiver<Dialled> {
         let (requester, result) = oneshot::channel();
-        self.dials.is_dialling_shared.update(|is_dialling| is_dialling || is_shared);
+        self.dials.is_dialling_shared.update(|is_dialling| is_dialling || purpose != Purpose::OneRequest);
         spawn_local(
-            Dial { peer: self.clone(), worker: worker.clone(), target: target.clone(), need, is_shared }.run(requester),
+            Dial { peer: self.clone(), worker: worker.clone(), target: target.clone(), need, purpose }.run(requester),
         );
         result
     }
@@ -150,14 +161,16 @@ impl Dial {
             biased;
             dialled = timeout(target.connect_timeout, self.open()) => dialled.unwrap_or_else(|_| Err(connect_timeout(target))),
             () = self.cancelled(&mut requester) => return,
-            () = self.suspect_when_slow(began) => return,
+            () = self.suspect_when_slow(began), if self.purpose != Purpose::Spare => return,
         };
-        if self.is_shared {
+        if self.purpose != Purpose::OneRequest {
             peer.dials.is_dialling_shared.set(false);
         }
         if let Err(fault) = &dialled {
             peer.dials.last_failure.replace(Some((Instant::now(), fault.clone())));
-            peer.record_failed_dial(worker, target, &peer.with_address(fault), began);
+            if self.purpose != Purpose::Spare {
+                peer.record_failed_dial(worker, target, &peer.with_address(fault), began);
+            }
         }
         peer.changed.notify_waiters();
         if let Err(Ok(Some(Channel::Http1(unclaimed)))) = requester.send(dialled)
@@ -169,14 +182,14 @@ impl Dial {
 
     /// Completes when the request has ended and the connection would be of no use to the next.
     async fn cancelled(&self, requester: &mut oneshot::Sender<Dialled>) {
-        if !self.is_shared {
+        if self.purpose == Purpose::OneRequest {
             requester.closed().await;
             let is_reusable = self.target.protocol.is_http() && !self.peer.is_own_application;
             if !is_reusable || self.peer.dials.abandoned.get() >= MAX_ABANDONED_DIALS {
                 return;
             }
         }
-        let _counted = (!self.is_shared).then(|| self.peer.dials.abandoned.enter());
+        let _counted = (self.purpose == Purpose::OneRequest).then(|| self.peer.dials.abandoned.enter());
         std::future::pending().await
     }
 

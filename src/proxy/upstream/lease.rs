@@ -1,7 +1,7 @@
 //! From a chosen instance to a pipe that one attempt may use.
 
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -154,6 +154,13 @@ impl Lease {
         self.unanswered = None;
         if !matches!(self.channel, Channel::Link(_)) && !self.peer.is_own_application {
             self.peer.pulse.hear();
+        }
+    }
+
+    /// After one stale connection, the others that are idle are probably stale too.
+    pub fn record_fault(&self, fault: &Fault) {
+        if fault.reason == Reason::StaleConnection && self.peer.is_own_application {
+            self.peer.pool.close_idle_http1(Duration::ZERO, Instant::now());
         }
     }
 

@@ -56,6 +56,10 @@ impl Links {
         (1..MAX_SHARED_FOR_BULK).contains(&links.len()) && links.iter().all(|link| link.session().bulk_streams() > 0)
     }
 
+    pub fn carries_bulk(&self) -> bool {
+        self.0.borrow().iter().any(|link| link.session().bulk_streams() > 0)
+    }
+
     pub fn ping_all(&self) {
         self.0.borrow().iter().for_each(|link| link.with(|session| session.ping()));
     }

@@ -10,7 +10,7 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::dial::DialState;
-use super::pool::{Channel, Need, Pool, Pooled};
+use super::pool::{BRIEFLY_IDLE, Channel, Need, Pool, Pooled};
 use super::vigil::Pulse;
 use crate::live::Live;
 use crate::message::{Fault, Reason};
@@ -217,7 +217,7 @@ impl Peer {
                 let has_unanswered = peer.health.unanswered_connections.get() > 0;
                 let must_make_way = std::mem::replace(&mut had_unanswered, has_unanswered) && has_unanswered;
                 if must_make_way {
-                    peer.pool.close_idle_http1(Instant::now());
+                    peer.pool.close_idle_http1(BRIEFLY_IDLE, Instant::now());
                 }
                 match peer.pool.sweep(Instant::now()) {
                     Some(next) => pause = next,

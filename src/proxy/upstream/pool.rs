@@ -128,12 +128,12 @@ impl Pool {
         }
     }
 
-    pub fn close_idle_http1(&self, now: Instant) {
-        self.idle.borrow_mut().retain(|pooled| now < pooled.idle_since + BRIEFLY_IDLE);
+    pub fn close_idle_http1(&self, idle_for: Duration, now: Instant) {
+        self.idle.borrow_mut().retain(|pooled| now < pooled.idle_since + idle_for);
     }
 
     pub fn close_all_idle(&self, now: Instant) {
-        self.close_idle_http1(now);
+        self.close_idle_http1(BRIEFLY_IDLE, now);
         self.close_idle_shared(BRIEFLY_IDLE, now);
     }
 
@@ -144,13 +144,20 @@ impl Pool {
             self.last_swept.set(Some(now));
             idle.retain_mut(|pooled| pooled.is_young(true, now) && pooled.connection.is_still_idle(false));
             idle.shrink_to(16);
-            self.close_idle_shared(PROXY_IDLE, now);
+            // Beside bulk, an idle connection is the spare for small requests.
+            if !self.carries_bulk(now) {
+                self.close_idle_shared(PROXY_IDLE, now);
+            }
         }
         match idle.first() {
             Some(pooled) if pooled.terms.is_none() => Some(Self::SHORTEST_SWEEP),
             Some(_) => Some(HTTP1_SWEEP),
             None => (!self.links.is_empty() || !self.http2.borrow().is_empty()).then_some(SHARED_SWEEP),
         }
+    }
+
+    fn carries_bulk(&self, now: Instant) -> bool {
+        self.links.carries_bulk() || self.http2.borrow().iter().any(|client| client.connection.bulk_streams(now) > 0)
     }
 
     fn close_idle_shared(&self, idle_for: Duration, now: Instant) {

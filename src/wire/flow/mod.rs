@@ -11,3 +11,10 @@ pub use budget::{Reservation, ReservedFor, set_budget, usage};
 pub use bulk::{BulkConnection, BulkStream};
 pub use usage::{DEFAULT_BUDGET, MAX_READ, MIN_WINDOW, Usage};
 pub use window::{DEFAULT_WINDOW, MAX_WINDOW, ReceiveWindow};
+
+use crate::message::{Delivery, Fault, Reason};
+
+/// The fault of a stream for which [`Usage::must_shed`] holds.
+pub fn shed_fault() -> Fault {
+    Reason::Overloaded.because("too much data is waiting that nobody reads").with_delivery(Delivery::Uncertain)
+}

@@ -5,7 +5,7 @@
 
 pub const DEFAULT_BUDGET: usize = 32 << 20;
 /// What a stream may always buffer, outside the budget, so that every request can finish.
-pub const MIN_WINDOW: usize = 4096;
+pub const MIN_WINDOW: usize = 2048;
 /// The most that is read from a socket, or gathered for one write.
 pub const MAX_READ: usize = 128 * 1024;
 /// The most of a request's body that crosses a link before the callee confirms that the application is taking it.
@@ -40,7 +40,9 @@ impl Usage {
 
     /// The largest window for the streams of a connection on which `stalled_streams` have unread data.
     pub fn window_limit(&self, stalled_streams: usize) -> usize {
-        (self.free() / (2 + 6 * stalled_streams.saturating_sub(1))).max(MIN_WINDOW)
+        // One stream with unread data is usually a large transfer between two writes.
+        let shares = if stalled_streams > 1 { 6 * stalled_streams.max(self.holders) } else { 2 };
+        (self.free() / shares).max(MIN_WINDOW)
     }
 
     /// The most that one connection may reserve for a window that follows its path.
@@ -62,6 +64,13 @@ impl Usage {
     /// Mirrors get the smallest share, so that a hung mirror target cannot cost real requests their retries.
     pub fn may_keep_for_mirror(&self, size: usize) -> bool {
         size <= MIN_WINDOW || self.has_room_for_copy(size, self.limit / 4)
+    }
+
+    /// Whether a stream that has `unread` bytes must be reset, since the process would otherwise run out of memory.
+    ///
+    /// Only peers that ignore smaller windows, or that have saved up old credit, can overrun the budget this far.
+    pub fn must_shed(&self, unread: usize) -> bool {
+        unread > 8 * MIN_WINDOW && self.used / 2 > self.limit.max(DEFAULT_BUDGET)
     }
 
     /// The usage without one of its holders, which has reserved `bytes`.

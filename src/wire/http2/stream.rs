@@ -14,7 +14,7 @@ use super::convert;
 use super::flow_control::StreamTotals;
 use crate::message::{Delivery, Fault, Head, Length, Part, Reason};
 use crate::wire::Pipe;
-use crate::wire::flow::{BulkStream, MIN_WINDOW, Reservation};
+use crate::wire::flow::{self, BulkStream, MIN_WINDOW, Reservation};
 
 pub struct Stream {
     end: End,
@@ -128,6 +128,21 @@ impl Stream {
         }
     }
 
+    /// Drops what is held, and resets the stream.
+    fn shed(&mut self) {
+        if let Some(mut body) = self.incoming.take() {
+            // The connection's window must not lose these bytes. This fails only if they were never counted.
+            let _ = body.flow_control().release_capacity(self.held.len());
+        }
+        self.held = Vec::new();
+        match (&mut self.outgoing, &mut self.end) {
+            (Some(outgoing), _) => outgoing.send_reset(h2::Reason::ENHANCE_YOUR_CALM),
+            (None, End::Server { respond, .. }) => respond.send_reset(h2::Reason::ENHANCE_YOUR_CALM),
+            (None, End::Client { .. }) => {}
+        }
+        self.fault = Some(flow::shed_fault());
+    }
+
     /// Sending failed. What became of the request is for the receiving direction to tell.
     fn closed(&self) -> Fault {
         self.lost(&h2::Reason::STREAM_CLOSED.into())
@@ -158,6 +173,9 @@ impl Pipe for Stream {
         let before = self.held.len();
         while let Poll::Ready(Some(Ok(bytes))) = body.poll_data(cx) {
             self.held.extend_from_slice(&bytes);
+        }
+        if self.held.len() > before && flow::usage().must_shed(self.held.len()) {
+            self.shed();
         }
         self.totals.record_held(before, self.held.len());
     }
@@ -208,6 +226,9 @@ impl Pipe for Stream {
     }
 
     fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<Fault> {
+        if let Some(shed) = self.fault.as_ref().filter(|fault| fault.reason == Reason::Overloaded) {
+            return Poll::Ready(shed.clone());
+        }
         let reset = ready!(match (&mut self.outgoing, &mut self.end) {
             (Some(outgoing), _) => outgoing.poll_reset(cx),
             (None, End::Server { respond, .. }) => respond.poll_reset(cx),

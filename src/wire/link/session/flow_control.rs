@@ -20,8 +20,8 @@ pub(super) struct FlowControl {
     unread_bytes: usize,
     /// Streams that have unread data.
     stalled_streams: usize,
-    /// Only a peer that ignores a smaller window can make the link hold more than this.
-    max_unread_bytes: usize,
+    /// The budget as it was when the windows were last adjusted.
+    pub usage: Usage,
 }
 
 impl FlowControl {
@@ -33,7 +33,7 @@ impl FlowControl {
             peer_adjusts_windows: false,
             unread_bytes: 0,
             stalled_streams: 0,
-            max_unread_bytes: 2 * DEFAULT_BUDGET,
+            usage: Usage::unused(DEFAULT_BUDGET),
         }
     }
 
@@ -65,10 +65,6 @@ impl FlowControl {
         self.stalled_streams -= usize::from(before > 0 && after == 0);
     }
 
-    pub fn is_overrun(&self) -> bool {
-        self.reserved_for_data() > self.max_unread_bytes
-    }
-
     pub fn reserved_for_window(&self) -> usize {
         self.receive.size().saturating_sub(DEFAULT_WINDOW)
     }
@@ -92,7 +88,7 @@ impl Session {
 
     /// Fits the windows to the path and the budget. Call it when the streams' readers have had their turn.
     pub fn adjust_windows(&mut self, usage: &Usage) {
-        self.flow.max_unread_bytes = usage.limit.max(DEFAULT_BUDGET).saturating_mul(2);
+        self.flow.usage = *usage;
         if !self.flow.peer_adjusts_windows {
             return;
         }

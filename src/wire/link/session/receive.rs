@@ -3,8 +3,8 @@
 use std::task::{Poll, Waker};
 
 use super::{End, Event, Notice, Opening, Session, StreamId};
-use crate::message::{Delivery, Fault, Head, Length, Part, Reason};
-use crate::wire::flow::{BulkConnection, MAX_WINDOW};
+use crate::message::{Fault, Head, Length, Part, Reason};
+use crate::wire::flow::{self, BulkConnection, MAX_WINDOW};
 use crate::wire::http1::head::{self, Parsed};
 use crate::wire::link::frame::{self, HEADER_BYTES, Header, Kind, MAX_DATA, MAX_PAYLOAD};
 use crate::wire::link::stream::{Phase, StreamState, Violation};
@@ -25,7 +25,6 @@ impl Session {
         if let Err(violation) = self.receive_frames(bytes) {
             self.close(Reason::BadResponse.because(format_args!("the link's peer sent {violation}")));
         }
-        self.resume_after_growth();
     }
 
     pub fn poll_part(&mut self, id: StreamId, waker: &Waker) -> Poll<Result<Part, Fault>> {
@@ -84,11 +83,10 @@ impl Session {
         if BulkConnection::is_large(header.length) && self.bulk.record(&mut stream.bulk, arrived.len(), self.now) {
             self.events.push_back(Event::Standing);
         }
-        if self.flow.is_overrun() && stream.unread as usize > self.flow.receive_window() {
+        if self.flow.usage.must_shed(stream.unread as usize) {
             self.flow.record_taken(stream.unread, 0);
             stream.discard_unread();
-            let fault = Reason::Overloaded.because("the link holds too much data that nobody is reading");
-            self.reset(header.stream, &fault.with_delivery(Delivery::Uncertain));
+            self.reset(header.stream, &flow::shed_fault());
         }
     }
 
@@ -144,7 +142,9 @@ impl Session {
             (Kind::GoAway, End::Caller) if !self.going_away => {
                 self.going_away = true;
                 let unseen = self.streams.iter_mut().filter(|(id, _)| **id > header.stream);
-                unseen.for_each(|(_, stream)| stream.fail(Reason::Draining.into()));
+                // A callee that is only closing an idle link takes the request on a new one.
+                let reason = if self.notice.draining { Reason::Draining } else { Reason::RefusedStream };
+                unseen.for_each(|(_, stream)| stream.fail(reason.into()));
                 self.events.push_back(Event::Standing);
             }
             (Kind::GoAway, End::Caller) | (Kind::Heartbeat | Kind::Unknown, _) => {}

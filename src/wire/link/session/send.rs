@@ -123,6 +123,7 @@ impl Session {
 
     /// Gives each stream in line one frame in turn, while there is room. Returns whether it wrote anything.
     pub fn serve_line(&mut self) -> bool {
+        self.resume_after_growth();
         let before = self.output.len();
         while self.output.len() < self.output_limit
             && let Some(id) = self.line.pop_front()
