@@ -9,9 +9,11 @@ from . import programs, rounds
 from .application import needs_traffic
 from .job import prepared
 from .measure import FAILURES, measure, serving
+from .mixed import goals
+from .mixed import measure as mixed
 from .proxies import PROXIES
 from .results import OURS, Result, best, ratio
-from .scenarios import SCENARIOS, Scenario
+from .scenarios import SCENARIOS, MixedLoad, Network, Scenario
 
 
 def main() -> None:
@@ -32,7 +34,8 @@ def main() -> None:
     failed = False
     for title in dict.fromkeys(titles):
         results = compare(title, known[title], args.proxies, args.rounds, args.seconds)
-        lines = [r.json() for r in results] if args.json else [*(r.text() for r in results), verdict(results)]
+        summary = goals.verdict(results) if known[title].mixed else verdict(results)
+        lines = [r.json() for r in results] if args.json else [*(r.text() for r in results), summary]
         print(*lines, sep="\n", flush=True)
         failed |= not all(result.figures for result in results)
     sys.exit(failed)
@@ -40,16 +43,21 @@ def main() -> None:
 
 def custom(text: str) -> Scenario:
     try:
-        return Scenario(**json.loads(text))
+        fields = dict(json.loads(text))
+        for name, kind in (("mixed", MixedLoad), ("network", Network)):
+            if name in fields:
+                fields[name] = kind(**fields[name])
+        return Scenario(**fields)
     except (TypeError, ValueError) as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def compare(title: str, scenario: Scenario, proxies: list[str], count: int, seconds: int) -> list[Result]:
     names = [name for name in proxies if PROXIES[name].can_do(scenario)]
+    one_round = mixed.measure if scenario.mixed else measure
     try:
         with prepared(scenario) as job, serving(job):
-            return rounds.take_turns(title, names, count, partial(measure, job, seconds=seconds))
+            return rounds.take_turns(title, names, count, partial(one_round, job, seconds=seconds))
     except FAILURES as failure:
         sys.exit(f"{title}: {failure}")
 

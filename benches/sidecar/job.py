@@ -22,8 +22,12 @@ NODE_IP, SERVICE_IP, SERVICE_PORT = "10.244.0.1", "10.96.0.80", 80
 POD_IPS = {"caller": "10.244.0.10", "v1": "10.244.0.11", "v2": "10.244.0.12"}
 CAPTURE_PORT, MESH_PORT = 15001, 20000
 
+# The two ends of an emulated network.
+CALLER_IP, CALLEE_IP = "10.245.0.1", "10.245.0.2"
+
 WEIGHTS = {"v1": 90, "v2": 10}
 PATH = "/catalog/items/4711?lang=en"
+BULK_PATH = "/bulk"
 CALLER_ID = "spiffe://bench.consul/ns/default/dc/dc1/svc/web"
 HEADERS = {
     "User-Agent": "checkout/4.2 (linux; x86_64) okhttp/4.12.0",
@@ -70,6 +74,8 @@ class Job:
         """Where a callee's sidecar listens. To stand for many instances, it must answer at all their addresses."""
         if self.scenario.pods:
             return POD_IPS[version], MESH_PORT
+        if self.scenario.network:
+            return CALLEE_IP, INBOUND[version]
         return "0.0.0.0" if self.scenario.instances > len(INBOUND) else "127.0.0.1", INBOUND[version]
 
     @property
@@ -81,9 +87,14 @@ class Job:
         """All that the measured proxies print, their access logs included."""
         return self.folder / "proxies.log"
 
+    @property
+    def upload_counter(self) -> Path:
+        """The Unix socket on which the application of a mixed load tells how many bytes it has received."""
+        return self.folder / "uploaded.sock"
+
     def endpoints(self, version: str) -> list[tuple[str, int]]:
         """What the caller's proxy dials for one version."""
-        if self.scenario.pods:
+        if self.scenario.pods or self.scenario.network:
             return [self.callee_address(version)]
         port = self.app_port if self.scenario.layout == "local" else INBOUND[version]
         return [(f"127.0.{n // 250}.{n % 250 + 1}", port) for n in range(self.scenario.instances // 2)]
@@ -105,6 +116,8 @@ class Job:
             headers["X-Tenant"] = "tenant-unknown"
         if scenario.policies:
             headers["X-Debug"] = "1"
+        if scenario.connection_limit:  # one target takes every request, so one limit holds for them all
+            headers["X-User-Group"] = "beta"
         if scenario.many_headers:
             headers["Cookie"] = "; ".join(f"crumb{n:02}={'k7Qp' * 48}" for n in range(20))
             headers |= {f"X-Context-{n}": f"value-{n}-{'m' * 24}" for n in range(39 - len(headers))}  # Host is the 40th

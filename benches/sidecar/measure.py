@@ -6,7 +6,7 @@ from dataclasses import replace
 from http.client import HTTPException
 from subprocess import SubprocessError
 
-from . import load, pods, probe
+from . import load, namespaces, pods, probe
 from .application import application
 from .chores import chores
 from .job import INBOUND, OUTBOUND, Job, RunFailed
@@ -18,8 +18,8 @@ FAILURES = (RunFailed, OSError, HTTPException, SubprocessError)
 
 
 def serving(job: Job) -> AbstractContextManager[list[int]]:
-    if job.scenario.pods:  # each round has new ones, with their own applications
-        pods.require_root()
+    if job.scenario.pods or job.scenario.network:  # each round has new namespaces, with their own applications
+        namespaces.require_root()
         return nullcontext([])
     return running([application(job)], LOAD_CORE, job.folder / "app.log")
 
@@ -63,8 +63,8 @@ def started_in_pods(job: Job, proxy: Proxy) -> Iterator[list[int]]:
     """Meanwhile this thread is in the caller's pod. New pods have no tracked connections of an earlier round."""
     with pods.network() as (node, places), ExitStack() as stack:
 
-        def start(place: pods.Namespace, servers: list[Server], cores: str, log: str) -> list[int]:
-            with pods.inside(place):
+        def start(place: namespaces.Namespace, servers: list[Server], cores: str, log: str) -> list[int]:
+            with namespaces.inside(place):
                 return stack.enter_context(running(servers, cores, job.folder / f"{log}.log"))
 
         start(node, proxy.control_plane(job), LOAD_CORE, "others")
@@ -74,7 +74,7 @@ def started_in_pods(job: Job, proxy: Proxy) -> Iterator[list[int]]:
         for party, server in zip(["caller", *INBOUND], caller(job, proxy) + callees(job, proxy)):
             sidecar = replace(server, command=pods.as_sidecar(server.command))
             pids += start(places[party], [sidecar], proxy_cores(job.scenario.workers), party)
-        with pods.inside(places["caller"]):
+        with namespaces.inside(places["caller"]):
             yield pids
 
 

@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 from . import chart
-from .results import FAMILIES, FOOTPRINT, Result, best, number, ratio
+from .mixed import goals
+from .results import FAMILIES, FOOTPRINT, OURS, Result, best, number, ratio
+from .scenarios import SCENARIOS
 
 Scenarios = dict[str, list[Result]]
 
@@ -19,6 +21,20 @@ FOOTPRINT_ROWS = {
     "ready_ms": "From start to first answer, ms",
     "idle_cpu_percent": "CPU at rest, % of a core",
 }
+MIXED_ROWS = {
+    "bulk_mbit": "bulk, Mbit/s",
+    "answers_per_s": "small answers a second",
+    "p50_ms": "small median, ms",
+    "p99_ms": "small p99, ms",
+    "failures": "failed requests",
+}
+MIXED_COLUMNS = {
+    OURS: "Pointsman",
+    "haproxy": "HAProxy",
+    "haproxy-h2": "HAProxy, HTTP/2",
+    "envoy": "Envoy",
+    "envoy-h2": "Envoy, HTTP/2",
+}
 
 
 def main() -> None:
@@ -28,6 +44,7 @@ def main() -> None:
     args = parser.parse_args()
     scenarios = read(args.files)
     footprint = scenarios.pop(FOOTPRINT, [])
+    mixed = {title: scenarios.pop(title) for title in list(scenarios) if is_mixed(title, scenarios[title])}
     if args.chart:
         args.chart.write_text(chart.draw(scenarios))
     tables = []
@@ -35,6 +52,8 @@ def main() -> None:
         tables.append(by_scenario(scenarios, "CPU, µs", "cpu_us", {"Best peer": None, "Envoy": "envoy"}))
         tables.append(by_scenario(scenarios, "p99, µs", "p99_us", {"Best peer": None}))
         tables.append(by_scenario(scenarios, "Peak memory, MiB", "peak_mb", {"Best peer": None}))
+    if mixed:
+        tables.append(mixed_loads(mixed))
     if footprint:
         rows = [[label, *cells(footprint, figure)] for figure, label in FOOTPRINT_ROWS.items()]
         tables.append(table(["Footprint", *FAMILIES.values()], rows))
@@ -60,6 +79,29 @@ def by_scenario(scenarios: Scenarios, heading: str, figure: str, rivals: dict[st
         ratios = (ratio(results, figure, family) for family in rivals.values())
         rows.append([f"`{title}`", *cells(results, figure), *(f"{times:.2f}" if times else "" for times in ratios)])
     return table([heading, *FAMILIES.values(), *(f"{rival} / ours" for rival in rivals)], rows)
+
+
+def is_mixed(title: str, results: list[Result]) -> bool:
+    known = SCENARIOS.get(title)
+    return known.mixed is not None if known else any("failures" in result.figures for result in results)
+
+
+def mixed_loads(scenarios: Scenarios) -> str:
+    """Each configuration has a column, since the one with the most throughput may have the worst latency."""
+    rows = []
+    for title, results in scenarios.items():
+        by_proxy = {result.proxy: result for result in results}
+        for figure, label in MIXED_ROWS.items():
+            if any(figure in result.figures for result in results):
+                values = [mixed_cell(by_proxy.get(proxy), figure) for proxy in MIXED_COLUMNS]
+                rows.append([f"`{title}`: {label}", *values, goals.comparison(results, figure), goals.goal(figure)])
+    return table(["Slow networks and overload", *MIXED_COLUMNS.values(), "Ours / best peer", "Goal"], rows)
+
+
+def mixed_cell(result: Result | None, figure: str) -> str:
+    if result is None:
+        return ""
+    return number(result.figures[figure]) if figure in result.figures else "failed"
 
 
 def cells(results: list[Result], figure: str) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 OURS = "pointsman"
 FAMILIES = {OURS: "Pointsman", "haproxy": "HAProxy", "nginx": "nginx", "envoy": "Envoy"}
 FOOTPRINT = "footprint"  # stands in the place of a scenario
+HIGHER_IS_BETTER = {"bulk_mbit", "answers_per_s"}
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,12 @@ class Result:
 
 
 def best(results: list[Result], figure: str, family: str | None = None) -> Result | None:
-    """The lowest of one family, such as `envoy` and `envoy-h2`, or else of all peers. Unknown if one of them failed."""
+    """The best of one family, such as `envoy` and `envoy-h2`, or else of all peers. Unknown if one of them failed."""
     chosen = [r for r in results if (r.proxy.startswith(family) if family else r.proxy != OURS)]
-    return min(chosen, key=lambda r: r.figures[figure], default=None) if all(r.figures for r in chosen) else None
+    if not all(figure in r.figures for r in chosen):
+        return None
+    pick = max if figure in HIGHER_IS_BETTER else min
+    return pick(chosen, key=lambda r: r.figures[figure], default=None)
 
 
 def ratio(results: list[Result], figure: str, family: str | None = None) -> float | None:
@@ -41,4 +45,6 @@ def ratio(results: list[Result], figure: str, family: str | None = None) -> floa
 
 
 def number(value: float) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 1 else f"{value:.2f}"

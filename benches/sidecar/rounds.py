@@ -47,4 +47,8 @@ def take_turns(title: str, names: list[str], rounds: int, measure: Callable[[Pro
 
 
 def medians(runs: list[Figures]) -> Figures:
-    return {key: round(statistics.median(run[key] for run in runs), 3) for key in runs[0]}
+    """Failures are those of the worst round, since a median would hide a rare one."""
+    figures = {key: round(statistics.median(run[key] for run in runs), 3) for key in runs[0]}
+    if "failures" in figures:
+        figures["failures"] = max(run["failures"] for run in runs)
+    return figures

@@ -1,11 +1,13 @@
 """Envoy, with statistics and request ids off unless the scenario needs them."""
 
 import json
+import socket
 from typing import Any
 
 from .. import programs
 from ..job import ADMIN, CALLER_ID, SERVICE_IP, WEIGHTS, Command, Job
 from ..processes import field
+from ..scenarios import Scenario
 from .base import Multiplexer, admin_page
 
 Json = dict[str, Any]
@@ -13,6 +15,11 @@ EVERYTHING = {"prefix": "/"}
 
 # With its default of 1,024 streams, `many` is refused now and then.
 HTTP2 = {"allow_connect": True, "max_concurrent_streams": 100_000}
+SMALLEST_WINDOW = 65535  # that Envoy accepts
+WINDOW_HEADROOM = 2  # it renews a window only when half is used
+
+# Keeps bulk out of the kernel's send buffer, where the small answers of an HTTP/2 connection would wait behind it.
+LITTLE_UNSENT = {"level": socket.IPPROTO_TCP, "name": socket.TCP_NOTSENT_LOWAT, "int_value": 16384}
 
 
 class Envoy(Multiplexer):
@@ -34,7 +41,11 @@ class Envoy(Multiplexer):
                 watched = {"path_config_source": {"path": publish_routes(job, WEIGHTS["v2"])}}
                 source = {"rds": {"route_config_name": "mesh", "config_source": watched}}
             network = http_manager(job, [], use_remote_address=scenario.layout == "gateway", **source)
-        clusters = [cluster(name, where, self.multiplex or scenario.h2) | fields for name, where in endpoints.items()]
+        h2 = self.multiplex or scenario.h2
+        if scenario.network and h2:
+            fields["upstream_bind_config"] = {"socket_options": [LITTLE_UNSENT]}
+        limit = scenario.connection_limit
+        clusters = [cluster(scenario, name, where, h2, limit) | fields for name, where in endpoints.items()]
         chain: Json = {"filters": [network], **edge}
         if scenario.pods:
             chain["filter_chain_match"] = {"prefix_ranges": [{"address_prefix": SERVICE_IP, "prefix_len": 32}]}
@@ -42,15 +53,16 @@ class Envoy(Multiplexer):
 
     def callee(self, job: Job, version: str) -> Command:
         scenario = job.scenario
-        table = virtual_host(routes=[{"match": EVERYTHING, "route": {"cluster": "app"}}])
+        table = virtual_host(routes=[{"match": EVERYTHING, "route": forward(scenario, cluster="app")}])
         filters = [intentions()] if scenario.policies else []
         network = tcp_proxy("app") if scenario.talk == "tcp" else http_manager(job, filters, route_config=table)
         options = {"require_client_certificate": True}
         if scenario.layout == "handshakes":  # nobody resumes, so tickets would be made in vain
             options |= {"disable_stateless_session_resumption": True, "disable_stateful_session_resumption": True}
         chain = {"filters": [network], **tls(job, "DownstreamTlsContext", "my-app", **options)}
-        app = cluster("app", [("127.0.0.1", job.app_port)], scenario.h2)
-        return command(job, version, address(*job.callee_address(version)), chain, [app])
+        app = cluster(scenario, "app", [("127.0.0.1", job.app_port)], scenario.h2)
+        sockets = {"socket_options": [LITTLE_UNSENT]} if scenario.network and self.multiplex else {}
+        return command(job, version, address(*job.callee_address(version)), chain, [app], **sockets)
 
     def set_canary(self, job: Job, pid: int, percent: int) -> None:
         publish_routes(job, percent)
@@ -83,13 +95,28 @@ def tls(job: Job, context: str, name: str, verify: bool = True, **fields: Any) -
     return {"transport_socket": extension(kind, common_tls_context=common, **fields)}
 
 
-def cluster(name: str, endpoints: list[tuple[str, int]], h2: bool) -> Json:
-    protocol = {"http2_protocol_options": HTTP2} if h2 else {"http_protocol_options": {}}
+def http2_options(scenario: Scenario) -> Json:
+    window = scenario.stream_window(WINDOW_HEADROOM)
+    return HTTP2 | ({"initial_stream_window_size": max(window, SMALLEST_WINDOW)} if window else {})
+
+
+def forward(scenario: Scenario, **target: Any) -> Json:
+    """A route's action. The default timeout of 15 s would cut long transfers short."""
+    return target | ({"timeout": "0s"} if scenario.mixed else {})
+
+
+def cluster(scenario: Scenario, name: str, endpoints: list[tuple[str, int]], h2: bool, limit: int = 0) -> Json:
+    http2 = http2_options(scenario)
     limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests"), 100000)
+    if limit:  # `max_requests` would refuse the rest, whereas these make them wait
+        limits["max_connections"] = 1 if h2 else limit
+        http2["max_concurrent_streams"] = limit
+    protocol = {"http2_protocol_options": http2} if h2 else {"http_protocol_options": {}}
     members = [{"endpoint": {"address": address(*endpoint)}} for endpoint in endpoints]
     options = "extensions.upstreams.http.v3.HttpProtocolOptions"
     return {
         "name": name,
+        "connect_timeout": "30s" if scenario.mixed else "5s",
         "circuit_breakers": {"thresholds": [limits]},
         "load_assignment": {"cluster_name": name, "endpoints": [{"lb_endpoints": members}]},
         "typed_extension_protocol_options": {f"envoy.{options}": typed(options, explicit_http_config=protocol)},
@@ -108,7 +135,7 @@ def http_manager(job: Job, filters: list[Json], **fields: Any) -> Json:
         stat_prefix="mesh",
         generate_request_id=False,
         upgrade_configs=[{"upgrade_type": "websocket"}],
-        http2_protocol_options=HTTP2,
+        http2_protocol_options=http2_options(job.scenario),
         access_log=[log] if job.scenario.access_log else [],
         http_filters=[*filters, router],
         **fields,
@@ -132,9 +159,10 @@ def virtual_host(**fields: Any) -> Json:
 
 def route_table(job: Job, canary: int) -> Json:
     scenario = job.scenario
-    beta = {"match": {**EVERYTHING, "headers": [header_is("x-user-group", "beta")]}, "route": {"cluster": "v2"}}
+    is_beta = {**EVERYTHING, "headers": [header_is("x-user-group", "beta")]}
+    beta = {"match": is_beta, "route": forward(scenario, cluster="v2")}
     split = {"clusters": [{"name": "v1", "weight": 100 - canary}, {"name": "v2", "weight": canary}]}
-    rest: Json = {"match": EVERYTHING, "route": {"weighted_clusters": split}}
+    rest: Json = {"match": EVERYTHING, "route": forward(scenario, weighted_clusters=split)}
     if scenario.policies:
         retries = {"retry_on": "connect-failure,retriable-status-codes", "retriable_status_codes": [503]}
         rest["route"]["retry_policy"] = {**retries, "num_retries": 2}
@@ -162,9 +190,9 @@ def publish_routes(job: Job, canary: int) -> str:
     return job.write("envoy-routes/routes.json", json.dumps({"resources": resources}))
 
 
-def command(job: Job, party: str, listen: Json, chain: Json, clusters: list[Json]) -> Command:
+def command(job: Job, party: str, listen: Json, chain: Json, clusters: list[Json], **fields: Any) -> Command:
     scenario = job.scenario
-    listener: Json = {"address": listen, "filter_chains": [chain]}
+    listener: Json = {"address": listen, "filter_chains": [chain], **fields}
     if scenario.pods and party == "caller":
         listener["listener_filters"] = [extension("extensions.filters.listener.original_dst.v3.OriginalDst")]
     if scenario.workers > 1:  # or the callers' few HTTP/2 connections may all fall to one worker

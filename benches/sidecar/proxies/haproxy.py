@@ -7,6 +7,8 @@ from ..job import ADMIN, SERVICE_IP, WEIGHTS, Command, Job
 from ..scenarios import Scenario
 from .base import Multiplexer
 
+WINDOW_HEADROOM = 1.4
+
 
 class HAProxy(Multiplexer):
     swaps = 0
@@ -65,6 +67,10 @@ class HAProxy(Multiplexer):
     def servers(self, job: Job, version: str) -> list[str]:
         tls = f"ssl crt {job.certs}/web.both.pem ca-file {job.certs}/ca.pem verify required sni str(my-app)"
         how = cleartext(job.scenario) if job.scenario.layout == "local" else f"{tls} {self.alpn(job.scenario)}"
+        if job.scenario.mixed and self.multiplex:  # or each request of a burst dials its own, until ALPN has answered
+            how += " proto h2"
+        if limit := job.scenario.connection_limit:  # it counts requests, in HTTP/2 as well
+            how += f" maxconn {limit}"
         return [f"server {version}-{n} {host}:{port} {how}" for n, (host, port) in enumerate(job.endpoints(version))]
 
     def alpn(self, scenario: Scenario) -> str:
@@ -89,7 +95,10 @@ def cleartext(scenario: Scenario) -> str:
 def defaults(scenario: Scenario) -> str:
     mode = "mode tcp" if scenario.talk == "tcp" else "mode http\nhttp-reuse always\ndefault-server pool-purge-delay 1h"
     log = "log stdout format raw local0\noption httplog" if scenario.access_log else ""
-    return f"defaults\n{mode}\n{log}\ntimeout connect 5s\ntimeout client 1h\ntimeout server 1h"
+    connect = "timeout connect 5s"
+    if scenario.mixed:  # handshakes may be slow, and a request whose caller has left is dropped from the queue
+        connect = "timeout connect 30s\noption abortonclose"
+    return f"defaults\n{mode}\n{log}\n{connect}\ntimeout client 1h\ntimeout server 1h"
 
 
 def command(job: Job, name: str, lines: list[str]) -> Command:
@@ -101,11 +110,13 @@ def command(job: Job, name: str, lines: list[str]) -> Command:
         f"maxconn {max(6000, scenario.connections + 100)}",
         "no strict-limits",  # it asks for two files a connection, which idle ones do not need
         "ssl-default-bind-ciphersuites TLS_AES_128_GCM_SHA256",
-        "tune.h2.initial-window-size 1048576",
+        f"tune.h2.initial-window-size {scenario.stream_window(WINDOW_HEADROOM) or 1048576}",
         "tune.pool-low-fd-ratio 90",  # or it stops reusing connections when a fifth of its files are open
         "tune.pool-high-fd-ratio 95",
     ]
     if scenario.bulk:
         size = 262144 if max(scenario.body, scenario.upload) > 65536 else 65536
         head += [f"tune.bufsize {size}", f"tune.h2.max-frame-size {size // 2}"]
+    elif scenario.mixed and scenario.mixed.saturate:
+        head += ["tune.bufsize 65536", "tune.h2.max-frame-size 32768"]
     return [programs.system("haproxy"), "-db", "-f", job.write(f"haproxy-{name}.cfg", "\n".join([*head, *lines, ""]))]

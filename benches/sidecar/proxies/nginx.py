@@ -12,8 +12,11 @@ CIPHER = "Ciphersuites TLS_AES_128_GCM_SHA256"
 
 class Nginx(Proxy):
     def can_do(self, scenario: Scenario) -> bool:
-        """It has no metrics for each target, and its reload closes the callers' connections."""
-        return not (scenario.targets or scenario.swaps)
+        """It has no metrics for each target, and its reload closes the callers' connections.
+
+        Mixed loads are compared with HAProxy and Envoy only.
+        """
+        return not (scenario.targets or scenario.swaps or scenario.mixed)
 
     def caller(self, job: Job) -> Command:
         scenario = job.scenario

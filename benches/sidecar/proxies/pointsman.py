@@ -126,7 +126,9 @@ def services(job: Job) -> list[Json]:
         where = {"address": address, "port": job.app_port, "connect": {"sidecar_service": sidecar}}
         return {"name": name, **where, **fields}
 
-    upstreams = [{"destination_name": "my-app", "local_bind_port": OUTBOUND}]
+    upstreams: list[Json] = [{"destination_name": "my-app", "local_bind_port": OUTBOUND}]
+    if limit := job.scenario.connection_limit:
+        upstreams[0]["config"] = {"limits": {"max_connections": limit}}
     found = [instance("web", "127.0.0.1", {"port": CALLER_INBOUND, "proxy": {"upstreams": upstreams}}, id="web-1")]
     for version in INBOUND:
         host, port = job.callee_address(version)

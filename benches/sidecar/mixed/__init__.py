@@ -1,0 +1,1 @@
+"""Bulk transfers beside small requests, on an emulated network or under overload."""
