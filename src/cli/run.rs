@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use bytesize::ByteSize;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -20,7 +19,7 @@ use crate::proxy::{EdgeOptions, Options, Proxy};
 use crate::wire::flow::DEFAULT_BUDGET;
 
 const MAX_SIDECAR_WORKERS: usize = 2;
-const MIN_BUFFER_BUDGET: ByteSize = ByteSize::kib(256);
+const MIN_BUFFER_BUDGET: usize = 256 << 10;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Running")]
@@ -177,11 +176,13 @@ async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
 }
 
 fn buffer_budget(text: &str) -> Result<usize, String> {
-    let size: ByteSize = text.parse()?;
-    if size < MIN_BUFFER_BUDGET {
-        return Err(format!("{size} is less than the smallest budget, {MIN_BUFFER_BUDGET}. Add a unit, as in 64MiB"));
-    }
-    usize::try_from(size.as_u64()).map_err(|error| error.to_string())
+    let (number, unit) = text.split_at(text.find(|it: char| !it.is_ascii_digit()).unwrap_or(text.len()));
+    let power =
+        ["", "k", "m", "g"].iter().position(|it| *it == unit.trim().to_ascii_lowercase().trim_end_matches(['i', 'b']));
+    let size =
+        number.parse::<usize>().ok().zip(power).and_then(|(number, power)| number.checked_mul(1 << (10 * power)));
+    size.filter(|size| *size >= MIN_BUFFER_BUDGET)
+        .ok_or_else(|| "expected a whole number and a unit, from 256KiB up".into())
 }
 
 fn default_buffer_budget() -> usize {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use pointsman::wire::DescriptorPressure;
-use pointsman::wire::flow::{BulkConnection, BulkStream, DEFAULT_BUDGET, ReceiveWindow, Usage};
+use pointsman::wire::flow::{BulkConnection, BulkStream, DEFAULT_BUDGET, RateSample, ReceiveWindow, Usage};
 use pointsman::wire::http1::{CallerClose, Departure};
 
 const KIB: usize = 1024;
@@ -17,37 +17,40 @@ fn ms(milliseconds: u64) -> Duration {
 /// Sends as much as the window and a path of 100 ms and `path_bytes` allow. Returns the window after each round trip.
 fn transfer(window: &mut ReceiveWindow, path_bytes: usize, round_trips: u64) -> Vec<usize> {
     window.record_round_trip(ms(100));
+    let mut sample = RateSample::default();
     let round_trip = |number: u64| {
-        window.record_arrival(window.size().min(path_bytes), ms(101 * number));
-        window.adjust(ms(101 * number), &AMPLE, 0)
+        window.record_arrival(&mut sample, window.size().min(path_bytes), ms(101 * number));
+        window.adjust(ms(101 * number), &AMPLE, 0, true)
     };
     (1..=round_trips).map(round_trip).collect()
 }
 
 #[test]
-fn a_window_grows_to_fill_its_path_within_four_round_trips_and_no_further() {
-    for (path_bytes, expected) in [(10 * KIB, 256 * KIB), (MIB, 3 * MIB), (3 * MIB, 9 * MIB), (100 * MIB, 12 * MIB)] {
-        let sizes = transfer(&mut ReceiveWindow::new(256 * KIB), path_bytes, 20);
-        assert!((expected / 4 * 3..=expected).contains(&sizes[3]), "{path_bytes}: {sizes:?}");
-        assert!(sizes.iter().all(|size| *size <= expected), "{path_bytes}: {sizes:?}");
+fn a_window_fills_its_path_within_four_round_trips_and_settles_at_one_and_a_half_times_that() {
+    for (path_bytes, settled) in
+        [(10 * KIB, 16 * KIB), (100 * KIB, 150 * KIB), (2 * MIB, 3 * MIB), (100 * MIB, 12 * MIB)]
+    {
+        let sizes = transfer(&mut ReceiveWindow::new(256 * KIB), path_bytes, 40);
+        assert!(sizes[3..].iter().all(|size| *size >= path_bytes.min(settled)), "{path_bytes}: {sizes:?}");
+        assert_eq!(sizes[39], settled, "{path_bytes}: {sizes:?}");
     }
 }
 
 #[test]
 fn a_window_shrinks_after_five_idle_seconds() {
     let mut window = ReceiveWindow::new(256 * KIB);
-    let grown = *transfer(&mut window, MIB, 10).last().unwrap();
-    assert_eq!(window.adjust(ms(1010 + 4999), &AMPLE, 0), grown);
-    assert_eq!(window.adjust(ms(1010 + 5000), &AMPLE, 0), 256 * KIB);
+    let grown = *transfer(&mut window, MIB, 40).last().unwrap();
+    assert_eq!(window.adjust(ms(4040 + 4999), &AMPLE, 0, false), grown);
+    assert_eq!(window.adjust(ms(4040 + 5000), &AMPLE, 0, false), 256 * KIB);
 }
 
 #[test]
 fn a_window_shrinks_at_once_when_the_budget_is_short_but_never_below_2_kib() {
     let mut window = ReceiveWindow::new(256 * KIB);
     let exhausted = Usage { used: DEFAULT_BUDGET, ..AMPLE };
-    assert_eq!(window.adjust(ms(1), &exhausted, 0), 2 * KIB);
-    assert_eq!(window.adjust(ms(100), &AMPLE, 0), 2 * KIB);
-    assert_eq!(window.adjust(ms(101), &AMPLE, 0), 256 * KIB);
+    assert_eq!(window.adjust(ms(1), &exhausted, 0, false), 2 * KIB);
+    assert_eq!(window.adjust(ms(100), &AMPLE, 0, false), 2 * KIB);
+    assert_eq!(window.adjust(ms(101), &AMPLE, 0, false), 256 * KIB);
     assert_eq!(exhausted.read_size(u64::MAX), 2 * KIB);
 }
 

@@ -16,6 +16,9 @@ pub struct Links(RefCell<SmallVec<[Link; 1]>>);
 
 impl Links {
     pub fn add(&self, link: Link) {
+        if let Some(shortest) = self.0.borrow().iter().filter_map(|other| other.session().round_trip()).min() {
+            link.with(|session| session.share_round_trip(shortest));
+        }
         self.0.borrow_mut().push(link);
     }
 

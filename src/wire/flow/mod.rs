@@ -10,7 +10,7 @@ mod window;
 pub use budget::{Reservation, ReservedFor, set_budget, usage};
 pub use bulk::{BulkConnection, BulkStream};
 pub use usage::{DEFAULT_BUDGET, MAX_READ, MIN_WINDOW, Usage};
-pub use window::{DEFAULT_WINDOW, MAX_WINDOW, ReceiveWindow};
+pub use window::{DEFAULT_WINDOW, MAX_WINDOW, RateSample, ReceiveWindow};
 
 use crate::message::{Delivery, Fault, Reason};
 

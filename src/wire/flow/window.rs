@@ -10,8 +10,13 @@ use super::Usage;
 /// The size while the path needs no more and the budget is not short.
 pub const DEFAULT_WINDOW: usize = 256 * 1024;
 pub const MAX_WINDOW: usize = 16 << 20;
-/// The window is this many times the bandwidth-delay product, which leaves room for growth and for retransmissions.
-const HEADROOM: usize = 3;
+/// The least for bulk on a long path, where the default could be several times what the path holds.
+const MIN_BULK_WINDOW: usize = 16 * 1024;
+const LONG_PATH: Duration = Duration::from_millis(5);
+/// While the rate is rising or packets are lost, the window is this many times what arrives in a round trip.
+const GROWTH_GAIN: usize = 3;
+/// A steady rate is measured over this many round trips, since streams take turns in bursts.
+const STEADY_ROUND_TRIPS: u32 = 8;
 /// Stands in for the round-trip time until that has been measured.
 const ASSUMED_ROUND_TRIP: Duration = Duration::from_millis(1);
 /// A window that the traffic has not needed for this long shrinks.
@@ -23,12 +28,65 @@ pub struct ReceiveWindow {
     size: usize,
     shrunk_at: Option<Duration>,
     round_trip: Option<Duration>,
-    /// What has arrived within the present round trip, and when that began.
-    sample_bytes: usize,
-    sample_began: Duration,
-    /// The window that the traffic needs, and when it last needed about that much.
-    demand: usize,
-    demand_seen_at: Duration,
+    /// The most that has arrived in one round trip, and in [`STEADY_ROUND_TRIPS`] of them.
+    burst: Peak,
+    sustained: Peak,
+    last_arrival: Duration,
+    /// When data last paused for over a round trip, as it does while TCP repairs a loss.
+    paused_at: Duration,
+}
+
+/// What has lately arrived of one stream, or of a connection whose streams cannot be told apart.
+#[derive(Default)]
+pub struct RateSample {
+    burst: IntervalBytes,
+    sustained: IntervalBytes,
+}
+
+#[derive(Default)]
+struct IntervalBytes {
+    interval: u32,
+    bytes: u32,
+}
+
+/// The most that any stream has lately received within one interval.
+#[derive(Default)]
+struct Peak {
+    bytes: usize,
+    /// When a stream last received at least half as much.
+    seen_at: Duration,
+    /// The peak when it had last risen by a quarter, and the time of that.
+    risen_to: usize,
+    risen_at: Duration,
+    interval: u32,
+    interval_began: Duration,
+}
+
+impl Peak {
+    fn record(&mut self, sample: &mut IntervalBytes, bytes: usize, now: Duration, length: Duration) {
+        if now.saturating_sub(self.interval_began) > length {
+            self.interval = self.interval.wrapping_add(1);
+            self.interval_began = now;
+        }
+        let earlier = if sample.interval == self.interval { sample.bytes } else { 0 };
+        *sample = IntervalBytes { interval: self.interval, bytes: earlier.saturating_add(bytes as u32) };
+        if self.get(now) == 0 {
+            self.bytes = 0;
+            self.risen_to = 0;
+        }
+        if sample.bytes as usize >= self.bytes / 2 {
+            self.bytes = self.bytes.max(sample.bytes as usize);
+            self.seen_at = now;
+        }
+        if self.bytes > self.risen_to + self.risen_to / 4 {
+            self.risen_to = self.bytes;
+            self.risen_at = now;
+        }
+    }
+
+    fn get(&self, now: Duration) -> usize {
+        if now < self.seen_at + SHRINK_AFTER { self.bytes } else { 0 }
+    }
 }
 
 impl ReceiveWindow {
@@ -37,10 +95,10 @@ impl ReceiveWindow {
             size,
             shrunk_at: None,
             round_trip: None,
-            sample_bytes: 0,
-            sample_began: Duration::ZERO,
-            demand: 0,
-            demand_seen_at: Duration::ZERO,
+            burst: Peak::default(),
+            sustained: Peak::default(),
+            last_arrival: Duration::ZERO,
+            paused_at: Duration::ZERO,
         }
     }
 
@@ -57,31 +115,42 @@ impl ReceiveWindow {
         self.round_trip = Some(self.round_trip.map_or(measured, |shortest| shortest.min(measured)));
     }
 
-    pub fn record_arrival(&mut self, bytes: usize, now: Duration) {
-        if now.saturating_sub(self.sample_began) > self.round_trip.unwrap_or(ASSUMED_ROUND_TRIP) {
-            self.sample_bytes = 0;
-            self.sample_began = now;
-        }
-        self.sample_bytes = self.sample_bytes.saturating_add(bytes);
-        let needed = self.sample_bytes.saturating_mul(HEADROOM).min(MAX_WINDOW);
-        let demand = self.demand(now);
-        if needed >= demand / 2 {
-            self.demand = demand.max(needed);
-            self.demand_seen_at = now;
+    pub fn record_arrival(&mut self, sample: &mut RateSample, bytes: usize, now: Duration) {
+        let round_trip = self.round_trip.unwrap_or(ASSUMED_ROUND_TRIP);
+        self.burst.record(&mut sample.burst, bytes, now, round_trip);
+        if round_trip >= LONG_PATH {
+            if now > std::mem::replace(&mut self.last_arrival, now) + round_trip + round_trip / 8 {
+                self.paused_at = now;
+            }
+            self.sustained.record(&mut sample.sustained, bytes, now, round_trip * STEADY_ROUND_TRIPS);
         }
     }
 
     /// The window that recent traffic needs to fill the path, whatever the budget.
+    ///
+    /// Once the rate is steady that is one and a half times the bandwidth-delay product. More would only queue in the network, ahead of
+    /// everybody's small requests.
     pub fn demand(&self, now: Duration) -> usize {
-        if now.saturating_sub(self.demand_seen_at) < SHRINK_AFTER { self.demand } else { 0 }
+        let round_trip = self.round_trip.unwrap_or(ASSUMED_ROUND_TRIP);
+        let sustained = self.sustained.get(now);
+        let has_stopped_rising = now >= self.sustained.risen_at + round_trip * (STEADY_ROUND_TRIPS + 1);
+        let is_steady =
+            sustained > 0 && has_stopped_rising && now >= self.paused_at + round_trip * 2 * STEADY_ROUND_TRIPS;
+        let demand = match is_steady {
+            true => (sustained + sustained / 2) / STEADY_ROUND_TRIPS as usize,
+            false => self.burst.get(now) * GROWTH_GAIN,
+        };
+        demand.min(MAX_WINDOW)
     }
 
     /// Sets the size anew and returns it. `usage` leaves out what this connection has reserved for its window.
-    pub fn adjust(&mut self, now: Duration, usage: &Usage, stalled_streams: usize) -> usize {
-        let for_path = self.demand(now).min(usage.growth_limit()).max(DEFAULT_WINDOW);
+    pub fn adjust(&mut self, now: Duration, usage: &Usage, stalled_streams: usize, carries_bulk: bool) -> usize {
+        let is_long_path = self.round_trip.is_some_and(|round_trip| round_trip >= LONG_PATH);
+        let demand = self.demand(now).min(usage.growth_limit().max(DEFAULT_WINDOW));
+        let for_path = demand.max(if carries_bulk && is_long_path { MIN_BULK_WINDOW } else { DEFAULT_WINDOW });
         let wanted = for_path.min(usage.window_limit(stalled_streams));
         // Small differences are not worth a frame, except to come to rest at the default.
-        if wanted == self.size || (wanted.abs_diff(self.size) <= self.size / 4 && wanted != DEFAULT_WINDOW) {
+        if wanted == self.size || (wanted.abs_diff(self.size) <= self.size / 8 && wanted != DEFAULT_WINDOW) {
             return self.size;
         }
         if wanted < self.size {

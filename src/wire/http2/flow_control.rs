@@ -15,7 +15,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::batch::Batch;
 use crate::wire::flow::{
-    self, BulkConnection, BulkStream, DEFAULT_WINDOW, MIN_WINDOW, ReceiveWindow, Reservation, ReservedFor,
+    self, BulkConnection, BulkStream, DEFAULT_WINDOW, MIN_WINDOW, RateSample, ReceiveWindow, Reservation, ReservedFor,
 };
 
 /// The connection window with which HTTP/2 begins, and which cannot be taken back.
@@ -38,6 +38,7 @@ pub struct StreamTotals {
 pub struct FlowControl {
     totals: Rc<StreamTotals>,
     window: ReceiveWindow,
+    arrivals: RateSample,
     /// The streams' window that was last sent to the peer.
     announced: usize,
     /// The two parts of the connection's window.
@@ -98,6 +99,7 @@ impl FlowControl {
         Self {
             totals: Rc::new(totals),
             window: ReceiveWindow::new(first_window),
+            arrivals: RateSample::default(),
             announced: first_window,
             allowed_held: 0,
             room: MIN_ROOM,
@@ -119,13 +121,14 @@ impl FlowControl {
     pub fn adjust(&mut self, connection: &mut impl Connection, arrived: usize, cx: &mut Context) {
         let now = self.totals.began.elapsed();
         let before = (self.announced, self.allowed_held, self.room);
-        self.window.record_arrival(arrived, now);
+        self.window.record_arrival(&mut self.arrivals, arrived, now);
         self.measure_round_trip(connection, now, cx);
 
         let usage = flow::usage().without(self.room_reserved.bytes());
-        let window = self.window.adjust(now, &usage, self.totals.stalled_streams.get());
+        let window = self.window.adjust(now, &usage, self.totals.stalled_streams.get(), false);
         self.announce(connection, window);
-        let room = self.window.demand(now).min(usage.growth_limit()).max(MIN_ROOM);
+        // h2 gives credit in large steps, so the connection needs more than one stream does.
+        let room = (2 * self.window.demand(now)).min(usage.growth_limit()).max(MIN_ROOM);
         if room == MIN_ROOM || room.abs_diff(self.room) > self.room / 4 {
             self.room = room;
             self.room_reserved.resize(room - MIN_ROOM);

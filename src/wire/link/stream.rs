@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::frame::{Header, Kind, MAX_DATA};
 use crate::message::{Fault, Head, Part};
 use crate::wire::Outbox;
-use crate::wire::flow::{BulkStream, MIN_WINDOW};
+use crate::wire::flow::{BulkStream, MIN_WINDOW, RateSample};
 
 /// A whole request that is larger than this is confirmed all the same, so that the caller can drop its copy.
 const CONFIRM_WHOLE_BODY: u32 = 16 * 1024;
@@ -36,6 +36,7 @@ pub struct StreamState {
     /// Whether the final head of the response has passed.
     pub is_answered: bool,
     pub bulk: BulkStream,
+    pub arrivals: RateSample,
     pub sent_last: bool,
     /// Whether the peer knows of the stream.
     pub is_announced: bool,
@@ -81,6 +82,7 @@ impl StreamState {
             is_confirmed: false,
             is_answered: false,
             bulk: BulkStream::default(),
+            arrivals: RateSample::default(),
             sent_last: false,
             is_announced,
             is_in_line: false,
@@ -169,7 +171,7 @@ impl StreamState {
     /// The credit that is now due to the peer. A callee's first credit comes early, since it confirms the request.
     pub fn take_credit(&mut self, window: usize) -> Option<u32> {
         let due_at = match self.receiving {
-            Phase::Body if self.is_confirmed => window as u32 / 4,
+            Phase::Body if self.is_confirmed => (window / 8).max(MIN_WINDOW / 2) as u32,
             Phase::Body => MIN_WINDOW as u32,
             Phase::Done if !self.is_confirmed => CONFIRM_WHOLE_BODY,
             Phase::Head | Phase::Done => return None,

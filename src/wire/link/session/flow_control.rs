@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{End, Session, StreamId};
-use crate::wire::flow::{DEFAULT_BUDGET, DEFAULT_WINDOW, MAX_WINDOW, MIN_WINDOW, ReceiveWindow, Usage};
+use crate::wire::flow::{DEFAULT_BUDGET, DEFAULT_WINDOW, MAX_WINDOW, MIN_WINDOW, RateSample, ReceiveWindow, Usage};
 use crate::wire::link::frame::Kind;
 use crate::wire::link::stream::{SendWindow, Violation};
 
@@ -41,16 +41,16 @@ impl FlowControl {
         self.receive.size()
     }
 
-    pub fn round_trip(&self) -> Duration {
-        self.receive.round_trip().unwrap_or_default()
+    pub fn round_trip(&self) -> Option<Duration> {
+        self.receive.round_trip()
     }
 
     pub fn record_round_trip(&mut self, measured: Duration) {
         self.receive.record_round_trip(measured);
     }
 
-    pub fn record_arrival(&mut self, bytes: usize, now: Duration) {
-        self.receive.record_arrival(bytes, now);
+    pub fn record_arrival(&mut self, sample: &mut RateSample, bytes: usize, now: Duration) {
+        self.receive.record_arrival(sample, bytes, now);
     }
 
     /// Records that a stream's unread bytes have grown from `before` to `after`.
@@ -97,7 +97,8 @@ impl Session {
         }
         let before = self.flow.receive.size();
         let of_others = usage.without(self.flow.reserved_for_window());
-        let window = self.flow.receive.adjust(self.now, &of_others, self.flow.stalled_streams);
+        let carries_bulk = self.bulk_streams() > 0;
+        let window = self.flow.receive.adjust(self.now, &of_others, self.flow.stalled_streams, carries_bulk);
         if window == before {
             return;
         }

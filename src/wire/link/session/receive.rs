@@ -21,7 +21,6 @@ impl Session {
             return;
         }
         self.hear();
-        self.flow.record_arrival(bytes.len(), self.now);
         if let Err(violation) = self.receive_frames(bytes) {
             self.close(Reason::BadResponse.because(format_args!("the link's peer sent {violation}")));
         }
@@ -80,7 +79,11 @@ impl Session {
         stream.receive_data(arrived, header.length - arrived.len(), header.last);
         stream.wake();
         self.flow.record_unread(unread_before, stream.unread);
-        if BulkConnection::is_large(header.length) && self.bulk.record(&mut stream.bulk, arrived.len(), self.now) {
+        let is_large = BulkConnection::is_large(header.length);
+        if is_large || !header.last {
+            self.flow.record_arrival(&mut stream.arrivals, arrived.len(), self.now);
+        }
+        if is_large && self.bulk.record(&mut stream.bulk, arrived.len(), self.now) {
             self.events.push_back(Event::Standing);
         }
         if self.flow.usage.must_shed(stream.unread as usize) {
@@ -125,6 +128,7 @@ impl Session {
                 return self.accept(header, payload, max_streams);
             }
             (Kind::Window, _) => return self.receive_window(payload),
+            (Kind::Heartbeat, _) => self.receive_heartbeat(payload),
             (Kind::Pong, _) => self.receive_pong(),
             (Kind::Ping, _) => self.write_control(Kind::Pong, 0, &[]),
             (Kind::Proof, _) => self.events.push_back(Event::Proof(payload.into())),
@@ -147,7 +151,7 @@ impl Session {
                 unseen.for_each(|(_, stream)| stream.fail(reason.into()));
                 self.events.push_back(Event::Standing);
             }
-            (Kind::GoAway, End::Caller) | (Kind::Heartbeat | Kind::Unknown, _) => {}
+            (Kind::GoAway, End::Caller) | (Kind::Unknown, _) => {}
             (Kind::Open | Kind::Resend | Kind::Notice | Kind::GoAway, _) => {
                 return Err("a frame that only we may send");
             }

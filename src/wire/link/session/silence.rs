@@ -41,7 +41,7 @@ impl Session {
         let has_waiting_request = self.streams.values().any(|stream| !stream.is_answered);
         let is_receiving = self.liveness.has_just_heard();
         let before = self.liveness.silence();
-        self.liveness.tick(heard_on_another_link, self.flow.round_trip());
+        self.liveness.tick(heard_on_another_link, self.round_trip().unwrap_or_default());
         if has_waiting_request {
             self.liveness.note_use();
         }
@@ -61,6 +61,24 @@ impl Session {
 
     pub fn is_silent(&self) -> bool {
         self.liveness.silence() != Silence::Brief
+    }
+
+    /// The shortest round-trip time that is known of the path.
+    pub fn round_trip(&self) -> Option<Duration> {
+        self.flow.round_trip()
+    }
+
+    /// Tells both ends what another link has measured. A link that is made beside bulk would measure its queue too.
+    pub fn share_round_trip(&mut self, round_trip: Duration) {
+        self.flow.record_round_trip(round_trip);
+        let microseconds = u32::try_from(round_trip.as_micros()).unwrap_or(u32::MAX);
+        self.write_control(Kind::Heartbeat, 0, &microseconds.to_be_bytes());
+    }
+
+    pub(super) fn receive_heartbeat(&mut self, payload: &[u8]) {
+        if let Ok(microseconds) = payload.try_into().map(u32::from_be_bytes) {
+            self.flow.record_round_trip(Duration::from_micros(microseconds.into()));
+        }
     }
 
     pub(super) fn receive_pong(&mut self) {
