@@ -31,8 +31,11 @@ sidecar:
   env: {}
 
 gateway:
-  # Gateway API, whenever its CRDs are there. It lets the controller get Secrets by name and run gateways.
+  # Gateway API, whenever its CRDs are there. It lets the controller run gateways.
   enabled: true
+  # Where the controller may read the TLS Secrets of Gateways. Each must exist. Empty for its own namespace and
+  # meshNamespace, and ["*"] for all.
+  secretNamespaces: []
   # The admission policy that confines the controller's writes. Without it the controller may write any Deployment or
   # Service, so turn it off only if the cluster's mutators change gateways in a way that it refuses.
   confine: true

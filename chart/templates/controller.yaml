@@ -53,6 +53,9 @@ spec:
             - {{ print "--gateway-replicas=" .Values.gateway.replicas | quote }}
             - {{ print "--gateway-service-type=" .Values.gateway.serviceType | quote }}
             - {{ print "--gateway-resources=" (toJson .Values.gateway.resources) | quote }}
+            {{- range .Values.gateway.secretNamespaces }}
+            - {{ print "--gateway-secret-namespaces=" . | quote }}
+            {{- end }}
             {{- range .Values.gateway.flags }}
             - {{ print "--gateway-flag=" . | quote }}
             {{- end }}

@@ -35,10 +35,11 @@ rules:
   - apiGroups: [gateway.networking.k8s.io]
     resources: [gatewayclasses/status, gateways/status, httproutes/status, grpcroutes/status]
     verbs: [patch]
-  # For those that Gateways name. Kubernetes cannot limit a right to a type or a label.
+  {{- if has "*" (.Values.gateway.secretNamespaces | default list) }}
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get]
+  {{- end }}
   # confinement.yaml keeps these writes to the workloads of Gateways.
   - apiGroups: [""]
     resources: [services]
@@ -47,6 +48,10 @@ rules:
     resources: [deployments]
     verbs: [get, list, watch, create, patch, delete]
   {{- end }}
+  # Warnings on pods.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
@@ -77,7 +82,7 @@ rules:
     resources: [services/status]
     resourceNames: [pointsman]
     verbs: [patch]
-  # The last good chains.
+  # The last good chains, and the record of each namespace.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch, create, patch, delete]
@@ -100,4 +105,24 @@ metadata:
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: pointsman }
 subjects:
   - { kind: ServiceAccount, name: pointsman, namespace: {{ $.Release.Namespace }} }
+{{- end }}
+{{- if and .Values.gateway.enabled (not (has "*" (.Values.gateway.secretNamespaces | default list))) }}
+{{- range .Values.gateway.secretNamespaces | default (list .Release.Namespace .Values.meshNamespace) | uniq }}
+---
+# For the Secrets that Gateways name. Kubernetes cannot limit a right to a type or a label.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: { name: pointsman-gateway-secrets, namespace: {{ quote . }} }
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: { name: pointsman-gateway-secrets, namespace: {{ quote . }} }
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: pointsman-gateway-secrets }
+subjects:
+  - { kind: ServiceAccount, name: pointsman, namespace: {{ $.Release.Namespace }} }
+{{- end }}
 {{- end }}

@@ -1,26 +1,29 @@
 //! The entries of a snapshot by kind and name. Each is checked when it is first needed, and only once.
 
-use std::any::Any;
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 
-use super::digest;
-use super::lower::{Lower, lower};
+use super::digest_and_length;
+use super::lower::{Lower, Lowered, lower};
 use crate::identity::ServiceName;
-use crate::model::{Code, Declared, Diagnostic, Entry, Kind};
+use crate::model::{Code, Declared, Diagnostic, Entry, Kind, ServiceIntentions};
 
 pub type Key = (Kind, ServiceName);
 
-#[derive(Default)]
-pub struct Entries(HashMap<Key, Arc<Slot>>);
+#[derive(Clone, Default)]
+pub struct Entries {
+    slots: HashMap<Key, Arc<Slot>>,
+    deleted_intentions: Vec<Arc<Slot>>,
+}
 
 pub struct Slot {
     pub entry: Arc<Declared<Entry>>,
     duplicates: Vec<Arc<Declared<Entry>>>,
-    digest: OnceLock<u64>,
-    lowered: OnceLock<(Arc<dyn Any + Send + Sync>, Vec<Diagnostic>)>,
+    /// The hash and the length of its JSON.
+    digest: OnceLock<(u64, usize)>,
+    lowered: OnceLock<Lowered>,
 }
 
 /// An entry of a known kind, which derefs to its spec.
@@ -44,15 +47,28 @@ impl Entries {
         let slot = |(key, mut copies): (Key, Vec<_>)| {
             let entry = copies.remove(0);
             let is_same = |old: &Arc<Slot>| Arc::ptr_eq(&old.entry, &entry) && old.duplicates.is_empty();
-            let kept = self.0.remove(&key).filter(|old| is_same(old) && copies.is_empty());
-            let new = || Slot { entry, duplicates: copies, digest: OnceLock::new(), lowered: OnceLock::new() }.into();
+            let kept = self.slots.remove(&key).filter(|old| is_same(old) && copies.is_empty());
+            let new = || Slot::new(entry, copies);
             (key, kept.unwrap_or_else(new))
         };
-        self.0 = grouped.into_iter().map(slot).collect();
+        self.slots = grouped.into_iter().map(slot).collect();
+    }
+
+    pub fn set_deleted_intentions(&mut self, deleted: &[Arc<Declared<Entry>>]) {
+        self.deleted_intentions = deleted.iter().map(|entry| Slot::new(entry.clone(), Vec::new())).collect();
+    }
+
+    pub fn deleted_intentions(&self, destination: &ServiceName) -> impl Iterator<Item = Found<ServiceIntentions>> {
+        self.deleted_intentions.iter().filter(move |slot| slot.entry.name == *destination).filter_map(Found::new)
+    }
+
+    /// Adds an entry, or replaces the one of its kind and name.
+    pub fn insert(&mut self, entry: Arc<Declared<Entry>>) {
+        self.slots.insert((entry.kind(), entry.name.clone()), Slot::new(entry, Vec::new()));
     }
 
     pub fn slot(&self, key: &Key) -> Option<&Arc<Slot>> {
-        self.0.get(key)
+        self.slots.get(key)
     }
 
     pub fn get<T: Lower>(&self, name: &ServiceName) -> Option<Found<T>> {
@@ -60,32 +76,49 @@ impl Entries {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Slot>> {
-        self.0.values()
+        self.slots.values()
     }
 }
 
 impl Slot {
+    fn new(entry: Arc<Declared<Entry>>, duplicates: Vec<Arc<Declared<Entry>>>) -> Arc<Self> {
+        Arc::new(Self { entry, duplicates, digest: OnceLock::new(), lowered: OnceLock::new() })
+    }
+
     pub fn digest(&self) -> u64 {
-        *self.digest.get_or_init(|| digest(&self.entry.value))
+        self.digest.get_or_init(|| digest_and_length(&self.entry.value)).0
+    }
+
+    pub fn json_bytes(&self) -> usize {
+        self.digest.get_or_init(|| digest_and_length(&self.entry.value)).1
+    }
+
+    pub fn pattern_bytes(&self) -> usize {
+        self.lowered().pattern_bytes
     }
 
     pub fn diagnostics(&self) -> &[Diagnostic] {
-        &self.lowered().1
+        &self.lowered().diagnostics
+    }
+
+    /// The other entries of the same kind and name, each as if it were the only one.
+    pub fn duplicates<T: Lower>(&self) -> impl Iterator<Item = Found<T>> {
+        self.duplicates.iter().filter_map(|entry| Found::new(&Self::new(entry.clone(), Vec::new())))
     }
 
     pub fn is_valid(&self) -> bool {
         !self.diagnostics().iter().any(Diagnostic::is_error)
     }
 
-    fn lowered(&self) -> &(Arc<dyn Any + Send + Sync>, Vec<Diagnostic>) {
+    fn lowered(&self) -> &Lowered {
         self.lowered.get_or_init(|| {
-            let (output, problems) = lower(&self.entry);
+            let lowered = lower(&self.entry);
             let mut diagnostics = self.entry.diagnostics.clone();
             let consequences = Consequences::of(&self.entry.diagnostics);
-            let located = problems.into_iter().map(|problem| self.entry.locate(problem));
+            let located = lowered.diagnostics.into_iter().map(|problem| self.entry.locate(problem));
             diagnostics.extend(located.filter(|problem| !consequences.include(problem)));
             diagnostics.extend(self.duplicates.iter().map(|again| duplicate(&self.entry, again)));
-            (output, diagnostics)
+            Lowered { diagnostics, ..lowered }
         })
     }
 }
@@ -114,7 +147,7 @@ pub fn duplicate<T: crate::model::Subject>(first: &Declared<T>, again: &Declared
 impl<T: Lower> Found<T> {
     pub fn new(slot: &Arc<Slot>) -> Option<Self> {
         T::of(&slot.entry)?;
-        Some(Self { lowered: slot.lowered().0.clone().downcast().ok()?, slot: slot.clone() })
+        Some(Self { lowered: slot.lowered().output.clone().downcast().ok()?, slot: slot.clone() })
     }
 }
 

@@ -4,6 +4,7 @@
 //! `pass` runs these for what a proxy uses and falls back on what was last good; `check` runs them for a whole set.
 //! `loops` refuses addresses that would make proxies call themselves.
 
+mod access;
 mod bind;
 mod catalog;
 mod check;
@@ -20,11 +21,15 @@ mod survey;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+pub use access::{DELETION_DELAY, DeletedIntentions, IntentionUnit};
 pub use check::check;
-pub use gateway::{BackendPort, Excerpt, GatewayPurpose, MeshFacts, RouteSurvey, gateways, statuses};
+pub use gateway::{
+    BackendPort, Backends, Excerpt, GatewayPurpose, MeshFacts, RouteSurvey, gateways, grant_allows, onward,
+    route_pattern_bytes, statuses,
+};
 pub use needs::{Need, Start};
 pub use pass::unknown_service;
-pub use survey::{Closure, Survey};
+pub use survey::{Closure, EntryCost, Survey};
 
 use crate::address::Address;
 use crate::identity::{DEFAULT_DATACENTER, ServiceName};
@@ -109,6 +114,7 @@ impl Compiler {
 
     fn update(&mut self, snapshot: &Snapshot) {
         self.entries.update(&snapshot.entries);
+        self.entries.set_deleted_intentions(&snapshot.deleted_intentions);
         self.catalog.update(&snapshot.instances);
         self.resources.update(&snapshot.resources);
     }
@@ -167,5 +173,10 @@ fn chain_owner(entry: &Entry) -> Option<ServiceName> {
 
 /// A hash of the contents that is the same in every process.
 fn digest(value: &impl serde::Serialize) -> u64 {
-    xxhash_rust::xxh64::xxh64(&serde_json::to_vec(value).expect("the model has only text for keys"), 0)
+    digest_and_length(value).0
+}
+
+fn digest_and_length(value: &impl serde::Serialize) -> (u64, usize) {
+    let json = serde_json::to_vec(value).expect("the model has only text for keys");
+    (xxhash_rust::xxh64::xxh64(&json, 0), json.len())
 }

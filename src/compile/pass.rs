@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::access::IntentionHistory;
 use super::bind::{Dialing, bind};
 use super::catalog::Catalog;
-use super::check::permissions_without_http;
 use super::entries::{Entries, Found, Key, Slot, mesh_wide};
 use super::gateway::Resources;
 use super::lower::{Lower, ProxySettings};
@@ -27,7 +27,9 @@ pub struct Memory {
     /// By the digest of all that went into them.
     chains: HashMap<u64, Arc<Chain>>,
     entries: HashMap<Key, Arc<Slot>>,
-    access: HashMap<ServiceName, Arc<Access>>,
+    /// By destination.
+    pub intentions: HashMap<ServiceName, IntentionHistory>,
+    pub access: HashMap<ServiceName, Arc<Access>>,
     pub own_side: Option<OwnSide>,
 }
 
@@ -162,21 +164,17 @@ impl<'a> Pass<'a> {
         let attempt = current.unwrap_or_else(|| Arc::new(plan(self.entries, service, datacenter, as_tcp)));
         let slots = attempt.inputs.keys().filter_map(|key| self.entries.slot(key));
         self.diagnostics.extend(slots.flat_map(|slot| slot.diagnostics()).chain(&attempt.errors).cloned());
-        let Some(good) = attempt.is_valid().then(|| attempt.clone()).or(last_good) else { return attempt };
+        let Some(good) = in_force(attempt.clone(), attempt.is_valid(), last_good) else { return attempt };
         self.after.plans.insert(key, good.clone());
         good
     }
 
     /// The entry if it is valid, else as it last was.
     pub fn settled<T: Lower>(&mut self, name: &ServiceName) -> Option<Found<T>> {
-        self.settled_unless(name, None)
-    }
-
-    fn settled_unless<T: Lower>(&mut self, name: &ServiceName, error: Option<Diagnostic>) -> Option<Found<T>> {
         let key = (T::KIND, name.clone());
         let slot = self.entries.slot(&key)?;
-        let good = if slot.is_valid() && error.is_none() { Some(slot) } else { self.before.entries.get(&key) };
-        self.diagnostics.extend(slot.diagnostics().iter().cloned().chain(error));
+        let good = in_force(slot, slot.is_valid(), self.before.entries.get(&key));
+        self.diagnostics.extend_from_slice(slot.diagnostics());
         self.after.entries.insert(key, good?.clone());
         Found::new(good?)
     }
@@ -205,29 +203,6 @@ impl<'a> Pass<'a> {
             [defaults].into_iter().chain(overrides.iter().find(applies)).for_each(|layer| config.overlay(layer));
         }
         config
-    }
-
-    pub fn access(&mut self, service: &ServiceName, settings: &ProxySettings) -> Arc<Access> {
-        let mut access = Access::by_default(self.options.default_intention);
-        access.closed =
-            settings.missing_guard.as_ref().map(|name| format!("{service} needs {name}, which is not supported"));
-        let destinations = [service.clone(), referenced(service, "", WILDCARD), ServiceName::new(WILDCARD, WILDCARD)];
-        for destination in destinations {
-            let Some(written) = self.entries.get::<ServiceIntentions>(&destination) else { continue };
-            let error = permissions_without_http(&written, settings.protocol.unwrap_or_default());
-            match self.settled_unless::<ServiceIntentions>(&destination, error) {
-                None => access.closed = Some(format!("the intentions for {destination} are invalid")),
-                Some(found) if found.lowered.needs_jwt => {
-                    access.closed =
-                        Some(format!("the intentions for {destination} need JWTs, which are not supported"));
-                }
-                Some(found) => access.intentions.extend_from_slice(&found.lowered.intentions),
-            }
-        }
-        let kept = self.before.access.get(service).filter(|old| ***old == access).cloned();
-        let access = kept.unwrap_or_else(|| Arc::new(access));
-        self.after.access.entry(service.clone()).or_insert_with(|| access.clone());
-        access
     }
 
     /// What is wrong with these intentions is for the callees' sidecars to report.

@@ -13,6 +13,8 @@ use crate::routing::Protocol;
 
 const MAX_DEPTH: usize = 32;
 const MAX_LEGS: usize = 1_000;
+/// For one chain: each split of each route counts once, and once more for each of its failover targets.
+const MAX_DESTINATIONS: usize = 20_000;
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Plan {
@@ -59,11 +61,13 @@ pub struct Resolved {
     pub external_sni: Option<String>,
 }
 
+/// Every entry that was looked for, found or not.
+pub type Inputs = HashMap<Key, Option<Arc<Slot>>>;
+
 /// A plan is only to be used if `is_valid`.
 pub struct Attempt {
     pub plan: Plan,
-    /// Every entry that was looked for, found or not.
-    pub inputs: HashMap<Key, Option<Arc<Slot>>>,
+    pub inputs: Inputs,
     /// What is wrong between the entries. Each has its own errors besides.
     pub errors: Vec<Diagnostic>,
 }
@@ -75,18 +79,32 @@ impl Attempt {
 
     /// Whether planning again would give the same.
     pub fn is_current(&self, entries: &Entries) -> bool {
-        self.inputs.iter().all(|(key, then)| match (then, entries.slot(key)) {
-            (Some(then), Some(now)) => Arc::ptr_eq(then, now) || then.digest() == now.digest() && now.is_valid(),
-            (then, now) => then.is_none() && now.is_none(),
-        })
+        are_current(&self.inputs, entries)
     }
+}
+
+pub fn are_current(inputs: &Inputs, entries: &Entries) -> bool {
+    inputs.iter().all(|(key, then)| match (then, entries.slot(key)) {
+        (Some(then), Some(now)) => Arc::ptr_eq(then, now) || (then.digest() == now.digest() && now.is_valid()),
+        (then, now) => then.is_none() && now.is_none(),
+    })
 }
 
 /// `as_tcp` leaves out routers and splitters, as a caller that overrides the protocol with `tcp` asks.
 pub fn plan(entries: &Entries, service: &ServiceName, datacenter: &str, as_tcp: bool) -> Attempt {
     let (inputs, errors, flattened) = Default::default();
-    let mut planner = Planner { entries, as_tcp, inputs, errors, flattened, protocol: None, needs_http: None };
+    let mut planner =
+        Planner { entries, as_tcp, inputs, destinations: 0, errors, flattened, protocol: None, needs_http: None };
     let plan = planner.plan(&Place { service: service.clone(), subset: String::new(), datacenter: datacenter.into() });
+    if planner.destinations > MAX_DESTINATIONS {
+        let kinds = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
+        let first = kinds.iter().find_map(|kind| planner.inputs.get(&(*kind, service.clone()))?.clone());
+        let cause = format!("the chain has more than the limit of {MAX_DESTINATIONS} destinations");
+        let error =
+            Diagnostic::error(Code::Limit, cause).hint("each route counts its splits and their failover targets");
+        planner.errors.clear();
+        planner.refuse(&Blame(first, String::new()), error);
+    }
     // Protocols that could not be read would set off a mismatch with everything.
     let is_defaults = |slot: &&Arc<Slot>| matches!(slot.entry.kind(), Kind::ServiceDefaults | Kind::ProxyDefaults);
     if !planner.inputs.values().flatten().filter(is_defaults).all(|slot| slot.is_valid()) {
@@ -102,7 +120,9 @@ struct Blame(Option<Arc<Slot>>, String);
 struct Planner<'a> {
     entries: &'a Entries,
     as_tcp: bool,
-    inputs: HashMap<Key, Option<Arc<Slot>>>,
+    inputs: Inputs,
+    /// The destinations that have been worked out or copied so far.
+    destinations: usize,
     errors: Vec<Diagnostic>,
     flattened: HashMap<Place, Arc<Splits>>,
     /// The first service that was met, and its protocol.
@@ -142,12 +162,16 @@ impl Planner<'_> {
 
     /// `path` holds the splitters that led here.
     fn split(&mut self, place: &Place, blame: &Blame, path: &mut Vec<ServiceName>) -> Arc<Splits> {
+        if self.destinations > MAX_DESTINATIONS {
+            return Arc::default();
+        }
         let may_split =
             place.subset.is_empty() && !self.as_tcp && !place.is_foreign() && path.last() != Some(&place.service);
         let Some(splitter) = may_split.then(|| self.get::<ServiceSplitter>(&place.service)).flatten() else {
             return Arc::new(Splits { legs: vec![self.leg(place.clone(), blame)], ..Splits::default() });
         };
         if let Some(known) = self.flattened.get(place) {
+            self.destinations += known.legs.iter().map(|leg| 1 + leg.failover.len()).sum::<usize>();
             return known.clone();
         }
         if let Some(error) = cycle(path, &place.service, Code::SplitterCycle, "splitters") {
@@ -187,6 +211,7 @@ impl Planner<'_> {
             let places = rule.candidates().into_iter().map(|candidate| primary.place.apply(&candidate));
             failover.extend(places.filter(|place| *place != primary.place).map(|to| self.resolve(to, blame.clone())));
         }
+        self.destinations += 1 + failover.len();
         let (request_headers, response_headers) = Default::default();
         PlannedLeg { weight: Split::WHOLE as u32, primary, failover, request_headers, response_headers }
     }

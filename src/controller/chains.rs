@@ -4,10 +4,14 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
+use super::limits::MAX_NAMESPACE_CHAINS_MIB;
 use crate::compile::{Closure, Survey};
 use crate::feed::Entries;
 use crate::identity::ServiceName;
-use crate::model::{Declared, Diagnostic, Entry, Kind, Subject, WILDCARD};
+use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Subject, WILDCARD, in_force};
+
+/// How many destinations are worked out for one namespace at a time. The rest waits, so that other changes get through.
+const DESTINATIONS_PER_TURN: usize = 20_000;
 
 #[derive(Default)]
 pub struct Chains {
@@ -16,7 +20,9 @@ pub struct Chains {
     /// The services that have entries, or had when they were last valid. [`any_service`] stands for all others.
     tracked: HashMap<ServiceName, Tracked>,
     /// The last good entries as the API server has them.
-    stored: HashMap<ServiceName, Vec<Entry>>,
+    stored: HashMap<ServiceName, Entries>,
+    /// The services whose chains are out of date.
+    backlog: HashSet<ServiceName>,
 }
 
 struct Tracked {
@@ -26,6 +32,10 @@ struct Tracked {
     was_good: bool,
     /// Whether `newest` was already there at the last call of `defer_to_stored`.
     is_old: bool,
+    /// Whether `in_force` is known to be what the API server has.
+    is_stored: bool,
+    /// Whether `newest` was refused for the sake of its namespace's limit, and how large it would be.
+    refused_bytes: Option<usize>,
 }
 
 pub fn any_service() -> ServiceName {
@@ -42,26 +52,81 @@ impl Chains {
         self.survey.update(entries);
         let owners = entries.iter().filter(|entry| entry.kind() != Kind::ServiceIntentions);
         let wanted: HashSet<_> = owners.filter_map(|entry| entry.owner()).chain([any_service()]).collect();
+        let former = self.tracked.keys().filter(|service| !wanted.contains(*service));
+        let mut services: Vec<ServiceName> = wanted.iter().chain(former).cloned().collect();
+        // In a fixed order, so that replicas agree on which chains are past a limit.
+        services.sort();
         let mut changed = HashSet::default();
-        let former: Vec<_> = self.tracked.keys().filter(|service| !wanted.contains(*service)).cloned().collect();
-        for service in wanted.iter().chain(&former) {
-            if self.tracked.get(service).is_some_and(|tracked| self.survey.is_current(&tracked.newest)) {
-                continue;
+        self.backlog.clear();
+        for namespace in services.chunk_by(|one, next| one.namespace == next.namespace) {
+            let mut bytes: usize =
+                namespace.iter().filter_map(|service| self.tracked.get(service)).map(Tracked::bytes).sum();
+            let mut work = 0;
+            for service in namespace {
+                let old_bytes = self.tracked.get(service).map_or(0, Tracked::bytes);
+                let room = (MAX_NAMESPACE_CHAINS_MIB << 20).saturating_sub(bytes - old_bytes);
+                if self.is_current(service, room) {
+                    continue;
+                } else if work >= DESTINATIONS_PER_TURN {
+                    self.backlog.insert(service.clone());
+                    continue;
+                }
+                work += self.recompute(service, wanted.contains(service), room, &mut changed);
+                bytes = bytes - old_bytes + self.tracked.get(service).map_or(0, Tracked::bytes);
             }
-            let (old, newest) =
-                (self.tracked.remove(service), Arc::new(self.survey.closure(service, &self.datacenter)));
-            let errors = old.iter().flat_map(|old| &old.newest.errors).chain(&newest.errors);
-            changed.extend(errors.filter_map(|error| error.service.clone()).chain([service.clone()]));
-            let good = match old.filter(|old| old.was_good) {
-                _ if newest.errors.is_empty() && !wanted.contains(service) => continue,
-                _ if newest.errors.is_empty() => Some(newest.clone()),
-                Some(old) => Some(old.in_force),
-                None => self.restored(service),
-            };
-            let (was_good, in_force) = (good.is_some(), good.unwrap_or_else(|| self.salvaged(service, &newest)));
-            self.tracked.insert(service.clone(), Tracked { newest, in_force, was_good, is_old: false });
         }
         changed
+    }
+
+    /// Whether [`Chains::update`] has work left.
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    pub fn is_pending(&self, service: &ServiceName) -> bool {
+        self.backlog.contains(service)
+    }
+
+    fn is_current(&self, service: &ServiceName, room: usize) -> bool {
+        let Some(tracked) = self.tracked.get(service) else { return false };
+        self.survey.is_current(&tracked.newest) && tracked.refused_bytes.is_none_or(|bytes| bytes > room)
+    }
+
+    /// Returns the work that it took. `room` is what the namespace's limit leaves for this chain.
+    fn recompute(
+        &mut self,
+        service: &ServiceName,
+        is_wanted: bool,
+        room: usize,
+        changed: &mut HashSet<ServiceName>,
+    ) -> usize {
+        let old = self.tracked.remove(service);
+        let mut newest = self.survey.closure(service, &self.datacenter);
+        let work = newest.destinations + newest.entries.len();
+        let refused_bytes = (newest.bytes > room && *service != any_service()).then_some(newest.bytes);
+        if refused_bytes.is_some() {
+            let cause =
+                format!("the chains of its namespace pass the limit of {MAX_NAMESPACE_CHAINS_MIB} MiB of entries");
+            newest = newest.refused(service, Diagnostic::error(Code::Limit, cause));
+        }
+        let newest = Arc::new(newest);
+        let errors = old.iter().flat_map(|old| &old.newest.errors).chain(&newest.errors);
+        changed.extend(errors.filter_map(|error| error.service.clone()).chain([service.clone()]));
+        let is_valid = newest.errors.is_empty();
+        if is_valid && !is_wanted {
+            return work;
+        }
+        let last_good = match old.filter(|old| old.was_good) {
+            Some(old) => Some(old.in_force),
+            None if is_valid => None,
+            None => self.restored(service),
+        };
+        let good = in_force(newest.clone(), is_valid, last_good);
+        let was_good = good.is_some();
+        let in_force = good.unwrap_or_else(|| self.salvaged(service, &newest));
+        let tracked = Tracked { newest, in_force, was_good, is_old: false, is_stored: false, refused_bytes };
+        self.tracked.insert(service.clone(), tracked);
+        work
     }
 
     /// The chain, and the name under which its changes are reported.
@@ -83,7 +148,8 @@ impl Chains {
         })
     }
 
-    pub fn set_stored(&mut self, service: ServiceName, entries: Option<Vec<Entry>>) {
+    pub fn set_stored(&mut self, service: ServiceName, entries: Option<Entries>) {
+        self.tracked.entry(service.clone()).and_modify(|tracked| tracked.is_stored = false);
         match entries {
             Some(entries) => drop(self.stored.insert(service, entries)),
             None => drop(self.stored.remove(&service)),
@@ -91,12 +157,15 @@ impl Chains {
     }
 
     /// What the API server should hold and does not. `None` is a record to delete.
-    pub fn unstored(&self) -> impl Iterator<Item = (ServiceName, Option<Vec<Entry>>)> {
-        let stale = self.tracked.iter().filter(|(service, it)| it.was_good && !self.is_stored(service, &it.in_force));
-        let values = |closure: &Closure| closure.entries.iter().map(|entry| entry.value.clone()).collect();
-        let gone = self.stored.keys().filter(|service| !self.tracked.contains_key(*service));
-        let stale = stale.map(move |(service, tracked)| (service.clone(), Some(values(&tracked.in_force))));
-        stale.chain(gone.map(|service| (service.clone(), None)))
+    pub fn unstored(&mut self) -> impl Iterator<Item = (ServiceName, Option<Entries>)> {
+        for (service, tracked) in self.tracked.iter_mut().filter(|(_, tracked)| !tracked.is_stored) {
+            tracked.is_stored =
+                self.stored.get(service).is_some_and(|stored| are_same(stored, &tracked.in_force.entries));
+        }
+        let stale = self.tracked.iter().filter(|(_, tracked)| tracked.was_good && !tracked.is_stored);
+        let stale = stale.map(|(service, tracked)| (service.clone(), Some(tracked.in_force.entries.clone())));
+        let is_gone = |service: &&ServiceName| !self.tracked.contains_key(*service) && !self.backlog.contains(*service);
+        stale.chain(self.stored.keys().filter(is_gone).map(|service| (service.clone(), None)))
     }
 
     /// Replicas may differ on which state was the last good one. Once the leader has had time to write, its view holds.
@@ -113,13 +182,11 @@ impl Chains {
     }
 
     fn is_stored(&self, service: &ServiceName, closure: &Closure) -> bool {
-        let entries = closure.entries.iter().map(|entry| &entry.value);
-        self.stored.get(service).is_some_and(|stored| entries.eq(stored))
+        self.stored.get(service).is_some_and(|stored| are_same(stored, &closure.entries))
     }
 
     fn restored(&self, service: &ServiceName) -> Option<Arc<Closure>> {
-        let entries: Entries = self.stored.get(service)?.iter().cloned().map(Declared::new).map(Arc::new).collect();
-        let closure = Survey::of(&entries).closure(service, &self.datacenter);
+        let closure = Survey::of(self.stored.get(service)?).closure(service, &self.datacenter);
         closure.errors.is_empty().then(|| Arc::new(closure))
     }
 
@@ -133,6 +200,17 @@ impl Chains {
         let closure = Survey::of(&rest).closure(service, &self.datacenter);
         if closure.errors.is_empty() { Arc::new(closure) } else { self.salvaged(service, &closure) }
     }
+}
+
+impl Tracked {
+    fn bytes(&self) -> usize {
+        self.in_force.bytes.max(self.newest.bytes)
+    }
+}
+
+fn are_same(some: &Entries, others: &Entries) -> bool {
+    some.len() == others.len()
+        && some.iter().zip(others).all(|(one, other)| Arc::ptr_eq(one, other) || one.value == other.value)
 }
 
 #[cfg(test)]

@@ -9,10 +9,12 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
+use super::limits::{self, Quota};
 use super::verdict::{Condition, GOVERNS};
 use super::{Name, Settings, cluster, crds};
+use crate::compile::{DeletedIntentions, EntryCost, IntentionUnit, Survey};
 use crate::identity::ServiceName;
-use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Origin, Severity, Spec, WILDCARD};
+use crate::model::{Code, Declared, Diagnostic, Entry, Kind, OBJECT_META, Origin, Severity, Spec, WILDCARD};
 use crate::read::{Format, read};
 
 /// Changes to one service count together if they come this close, as the two writes of Argo's plugin do.
@@ -30,6 +32,8 @@ pub struct Object {
     pub entry: Result<Arc<Declared<Entry>>, Refusal>,
     /// Why this generation cannot be used, if `entry` is an earlier one or a stand-in.
     pub unreadable: Option<Refusal>,
+    /// That of `entry`.
+    pub cost: EntryCost,
 }
 
 /// Why an object has no effect at all.
@@ -39,7 +43,6 @@ pub struct Refusal {
     pub message: String,
 }
 
-#[derive(Default)]
 pub struct Entries {
     pub objects: HashMap<Key, Object>,
     /// Which object governs each thing.
@@ -51,35 +54,71 @@ pub struct Entries {
     pub conditions: HashMap<Key, Vec<Condition>>,
     /// Those whose status may be out of date.
     pub unsettled: BTreeSet<Key>,
+    pub deleted_intentions: DeletedIntentions,
+    /// Intentions have a quota of their own, so that routes never leave a deny without room.
+    routing_quota: Quota,
+    intentions_quota: Quota,
+}
+
+impl Default for Entries {
+    fn default() -> Self {
+        Self {
+            objects: HashMap::default(),
+            governing: HashMap::default(),
+            waiting: HashMap::default(),
+            busy: HashMap::default(),
+            conditions: HashMap::default(),
+            unsettled: BTreeSet::new(),
+            deleted_intentions: DeletedIntentions::new(IntentionUnit::Entry),
+            routing_quota: Quota::default(),
+            intentions_quota: Quota::default(),
+        }
+    }
+}
+
+impl Refusal {
+    fn limit(message: String) -> Self {
+        Self { reason: "Limit", message }
+    }
 }
 
 impl Object {
     pub fn of(kind: Kind, object: &DynamicObject, settings: &Settings) -> Self {
         let namespace = object.namespace().unwrap_or_default();
+        let entry = entry(kind, object, &namespace, settings).map(Arc::new);
+        let cost = |entry: &Arc<Declared<Entry>>| Survey::of(std::slice::from_ref(entry)).cost(kind, &entry.name);
         Self {
+            cost: entry.as_ref().map(cost).unwrap_or_default(),
             uid: object.uid().unwrap_or_default(),
             generation: object.metadata.generation.unwrap_or_default(),
             rank: (*namespace != *settings.pod.namespace, cluster::created(object)),
-            entry: entry(kind, object, &namespace, settings).map(Arc::new),
+            entry,
             unreadable: None,
         }
     }
 
-    /// Intentions that govern nothing would let in whom they denied. With no earlier generation to keep, invalid ones
-    /// stand in, for the destination that their status records or else for the service of their own name.
-    fn close_if_astray(&mut self, object: &DynamicObject, conditions: &[Condition], settings: &Settings) {
+    /// Keeps intentions that have no usable destination in force as invalid ones. Dropping them would admit the callers
+    /// that they denied.
+    ///
+    /// They stand for their last destination, or that in their status, or else the service of their own name. Their
+    /// sources are kept unless the object is over a limit, so that a new deny among them counts.
+    fn keep_destination(&mut self, object: &DynamicObject, known: Option<ServiceName>, settings: &Settings) {
         let Err(refusal) = self.entry.clone() else { return };
         let namespace = object.namespace().unwrap_or_default();
-        let recorded = conditions.iter().find(|it| it.r#type == GOVERNS).map(|it| ServiceName::from(&*it.message));
-        let namesake = (refusal.reason == "Invalid").then(|| ServiceName::new("", &object.name_any()));
+        let namesake = (refusal.reason != "Ignored").then(|| ServiceName::new("", &object.name_any()));
+        let sources = if refusal.reason == "Limit" { &Value::Null } else { &object.data["spec"]["sources"] };
         // It is read like any other, so a status can lead it no further than a spec could.
         let stand_in = |to: ServiceName| {
-            let spec = json!({"spec": {"destination": {"name": to.name, "namespace": to.namespace}}});
+            let spec =
+                json!({"spec": {"destination": {"name": to.name, "namespace": to.namespace}, "sources": sources}});
             entry(Kind::ServiceIntentions, &object.clone().data(spec), &namespace, settings).ok()
         };
-        if let Some(mut entry) = recorded.into_iter().chain(namesake).find_map(stand_in) {
+        if let Some(mut entry) = known.into_iter().chain(namesake).find_map(stand_in) {
             entry.diagnostics.push(entry.claim(Diagnostic::error(Code::InvalidEntry, &refusal.message)));
-            (self.entry, self.unreadable) = (Ok(Arc::new(entry)), Some(refusal));
+            let entry = Arc::new(entry);
+            self.cost = Survey::of(std::slice::from_ref(&entry)).cost(Kind::ServiceIntentions, &entry.name);
+            self.entry = Ok(entry);
+            self.unreadable = Some(refusal);
         }
     }
 
@@ -90,12 +129,17 @@ impl Object {
 }
 
 fn entry(kind: Kind, object: &DynamicObject, namespace: &str, settings: &Settings) -> Result<Declared<Entry>, Refusal> {
-    let metadata = json!({"name": object.name_any(), "annotations": object.annotations()});
+    // The others include kubectl's copy of the whole object.
+    let mut annotations = object.annotations().clone();
+    annotations.retain(|key, _| key.to_ascii_lowercase().starts_with("pointsman"));
+    let metadata = json!({"name": object.name_any(), "annotations": annotations});
     let mut spec = object.data["spec"].clone();
     name_homes(&mut spec, settings);
     let api_version = crds::resource(kind).api_version;
     let document = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec});
-    let mut found = read("", Format::Json, document.to_string().as_bytes(), Severity::Error);
+    let document = document.to_string();
+    limits::check_size(document.len()).map_err(Refusal::limit)?;
+    let mut found = read("", Format::Json, document.as_bytes(), Severity::Error);
     let unplaced = |problem| Diagnostic { file: None, line: None, ..problem };
     let Some(Declared { mut value, diagnostics, .. }) = found.entries.pop().map(Arc::unwrap_or_clone) else {
         let problems: Vec<_> = found.diagnostics.into_iter().map(unplaced).collect();
@@ -111,6 +155,9 @@ fn entry(kind: Kind, object: &DynamicObject, namespace: &str, settings: &Setting
     {
         let bare = spec.sources.iter_mut().filter(|source| source.namespace.is_empty() && source.action != "deny");
         bare.for_each(|source| source.namespace = settings.home(namespace).into());
+    }
+    if kind == Kind::ServiceIntentions {
+        value.meta.insert(OBJECT_META.into(), format!("{namespace}/{}", object.name_any()));
     }
     let origin = Origin { kubernetes: true, ..Origin::default() };
     let mut entry = Declared { value, origin, diagnostics: Vec::new() };
@@ -169,31 +216,69 @@ impl Entries {
             None => drop(self.conditions.remove(&key)),
         }
         let mut new = object.map(|object| Object::of(key.0, object, settings));
-        let newest = self.waiting.get(&key).map_or(self.objects.get(&key), Option::as_ref);
-        // Otherwise a slip in an edit would take its denies away.
-        if let (Some(old), Some(new)) = (newest, &mut new)
-            && old.uid == new.uid
-            && old.entry.is_ok()
-            && new.entry.as_ref().is_err_and(|refusal| refusal.reason == "Invalid" || key.0 == Kind::ServiceIntentions)
-        {
-            new.unreadable = std::mem::replace(&mut new.entry, old.entry.clone()).err();
+        if let (Some(new), Some(object)) = (&mut new, object) {
+            self.settle(&key, new, object, settings);
         }
-        if let (Kind::ServiceIntentions, Some(new), Some(object)) = (key.0, &mut new, object) {
-            new.close_if_astray(object, &self.conditions[&key], settings);
-        }
-        if newest.zip(new.as_ref()).is_some_and(|(old, new)| old.is_same(new)) {
+        let newest = self.newest(&key);
+        if newest.zip(new.as_ref()).is_some_and(|(old, new)| old.is_same(new) && old.unreadable == new.unreadable) {
             return;
         }
+        let old_cost = newest.map(|old| old.cost);
+        let quota = if key.0 == Kind::ServiceIntentions { &mut self.intentions_quota } else { &mut self.routing_quota };
+        quota.replace(&key.1.namespace, old_cost, new.as_ref().map(|new| new.cost));
         self.busy.entry(key.1.clone()).or_insert((now, now)).1 = now;
         self.waiting.insert(key, new);
+    }
+
+    /// The cause, if the object would take its namespace past a limit.
+    pub fn check_quota(&self, key: &Key, object: &Object) -> Result<(), String> {
+        let quota = if key.0 == Kind::ServiceIntentions { &self.intentions_quota } else { &self.routing_quota };
+        let old = self.newest(key).map(|old| old.cost);
+        if old == Some(object.cost) { Ok(()) } else { quota.check(&key.1.namespace, old, object.cost) }
+    }
+
+    /// Gives an object that cannot be used what stays in force in its place.
+    fn settle(&self, key: &Key, new: &mut Object, object: &DynamicObject, settings: &Settings) {
+        if let Err(cause) = self.check_quota(key, new) {
+            new.entry = Err(Refusal::limit(cause));
+            new.cost = EntryCost::default();
+        }
+        let Err(refusal) = new.entry.clone() else { return };
+        let old = self.newest(key).filter(|old| old.uid == new.uid);
+        let last_good = old.and_then(|old| Some((old.entry.clone().ok()?, old.cost)));
+        if key.0 == Kind::ServiceIntentions {
+            let recorded =
+                self.conditions[key].iter().find(|it| it.r#type == GOVERNS).map(|it| it.message.as_str().into());
+            new.keep_destination(object, last_good.map(|(entry, _)| entry.name.clone()).or(recorded), settings);
+        } else if let Some((entry, cost)) = last_good.filter(|_| refusal.reason != "Ignored") {
+            new.entry = Ok(entry);
+            new.cost = cost;
+            new.unreadable = Some(refusal);
+        }
+    }
+
+    fn newest(&self, key: &Key) -> Option<&Object> {
+        self.waiting.get(key).map_or(self.objects.get(key), Option::as_ref)
+    }
+
+    /// Whether any intentions govern a service of that namespace of the mesh, or did moments ago.
+    pub fn has_intentions(&self, namespace: &str) -> bool {
+        let governed = self.governing.keys().filter(|(kind, _)| *kind == Kind::ServiceIntentions).map(|(_, name)| name);
+        let mut all = governed.chain(self.deleted_intentions.entries().map(|entry| &entry.name));
+        all.any(|destination| *destination.namespace == *namespace)
     }
 
     pub fn is_waiting(&self, key: &Key) -> bool {
         self.waiting.contains_key(key)
     }
 
+    /// Has the next `commit` take in every change that waits.
+    pub fn make_due(&mut self) {
+        self.busy.clear();
+    }
+
     pub fn next_commit(&self) -> Option<Instant> {
-        self.busy.values().map(due).min()
+        self.busy.values().map(due).chain(self.deleted_intentions.next_expiry()).min()
     }
 
     /// Takes in the changes that are due, and returns what they govern or governed.
@@ -207,9 +292,17 @@ impl Entries {
             self.unsettled.insert(key.clone());
             self.objects.extend(new.map(|new| (key, new)));
         }
-        if changed.is_empty() {
-            return changed;
+        if !changed.is_empty() {
+            self.choose_governing(&changed);
         }
+        if !changed.is_empty() || self.deleted_intentions.next_expiry().is_some_and(|expiry| expiry <= now) {
+            let expired = self.deleted_intentions.update(&self.in_force(), now);
+            changed.extend(expired.into_iter().map(|destination| (Kind::ServiceIntentions, destination)));
+        }
+        changed
+    }
+
+    fn choose_governing(&mut self, changed: &HashSet<(Kind, ServiceName)>) {
         let claims = self.objects.iter().filter_map(|(key, object)| {
             let governed = (key.0, object.entry.as_ref().ok()?.name.clone());
             changed.contains(&governed).then_some((object.rank, key, governed))
@@ -221,7 +314,6 @@ impl Entries {
             self.governing.entry(governed).or_insert_with(|| key.clone());
             self.unsettled.insert(key.clone());
         }
-        changed
     }
 
     pub fn in_force(&self) -> Vec<Arc<Declared<Entry>>> {

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use super::Name;
 use super::render::{Rendered, World};
 use super::state::{Fact, Facts};
-use crate::feed::{Topic, Update};
+use crate::feed::{Refused, Topic, Update};
 use crate::identity::ServiceName;
 use crate::model::Kind;
 
@@ -41,6 +41,7 @@ struct Reader {
     /// The hub's revision when the last update was made, and when the last that is in force was.
     sent: u64,
     applied: u64,
+    refused: Vec<Refused>,
 }
 
 impl Hub {
@@ -56,7 +57,10 @@ impl Hub {
     pub fn join(&mut self, pod: Name, wake: Arc<Notify>) -> ReaderId {
         self.last_reader += 1;
         let (sent, applied) = (self.revision, self.revision);
-        self.readers.insert(self.last_reader, Reader { pod, wake, held: HashMap::default(), sent, applied });
+        self.readers.insert(
+            self.last_reader,
+            Reader { pod, wake, held: HashMap::default(), sent, applied, refused: Vec::new() },
+        );
         self.last_reader
     }
 
@@ -80,7 +84,7 @@ impl Hub {
 
     /// What the reader lacks of the topics that it wants and of all that they imply.
     pub fn collect(&mut self, id: ReaderId, wanted: &[Topic], world: &World) -> Update<Arc<RawValue>> {
-        let mut update = Update { certificates: None, changed: Vec::new(), dropped: Vec::new() };
+        let mut update = Update { certificates: None, changed: Vec::new(), dropped: Vec::new(), takes_refusals: true };
         let Some(reader) = self.readers.get_mut(&id) else { return update };
         let (mut before, mut open) = (std::mem::take(&mut reader.held), [wanted, &[Topic::Own]].concat());
         while let Some(topic) = open.pop() {
@@ -111,6 +115,15 @@ impl Hub {
 
     pub fn acknowledge(&mut self, id: ReaderId) {
         self.readers.entry(id).and_modify(|reader| reader.applied = reader.sent);
+    }
+
+    pub fn set_refused(&mut self, id: ReaderId, refused: Vec<Refused>) {
+        self.readers.entry(id).and_modify(|reader| reader.refused = refused);
+    }
+
+    /// What proxies have refused, each with its pod.
+    pub fn refusals(&self) -> impl Iterator<Item = (&Name, &Refused)> {
+        self.readers.values().flat_map(|reader| reader.refused.iter().map(|refused| (&reader.pod, refused)))
     }
 
     /// The entries in the pages that some proxy has yet to put in force.

@@ -13,6 +13,7 @@ mod entries;
 mod gateways;
 mod hub;
 pub mod inject;
+mod limits;
 pub mod outside;
 mod render;
 mod server;
@@ -119,6 +120,8 @@ async fn start(settings: Arc<Settings>) -> Result<Arc<Controller>> {
     tokio::spawn(api::secrets::keep(controller.clone()));
     tokio::spawn(api::freshness::keep(controller.clone()));
     tokio::spawn(api::status::keep(controller.clone()));
+    tokio::spawn(api::records::keep(controller.clone()));
+    tokio::spawn(api::events::keep(controller.clone()));
     tokio::spawn(api::last_good::keep(controller.clone()));
     if controller.settings.gateways.gateway_api {
         tokio::spawn(gateways::reconcile::keep(controller.clone()));
@@ -144,6 +147,14 @@ impl Settings {
 
     fn is_mesh_wide(&self, namespace: &str) -> bool {
         namespace == &*self.pod.namespace || namespace == self.mesh_namespace
+    }
+
+    /// The namespaces in which Gateways' Secrets may be read. `None` is all.
+    fn readable_secrets(&self) -> Option<Vec<String>> {
+        match &self.gateways.gateway_secret_namespaces[..] {
+            [] => Some(vec![self.pod.namespace.to_string(), self.mesh_namespace.clone()]),
+            listed => listed.iter().all(|namespace| namespace != "*").then(|| listed.to_vec()),
+        }
     }
 
     fn id_of(&self, service: &ServiceName) -> SpiffeId {

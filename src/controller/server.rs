@@ -86,6 +86,9 @@ async fn route(request: Request<Incoming>, controller: Arc<Controller>, room: &S
         status::PATH if controller.serving.is_replica(bearer(&request)) => {
             answer(request, room, |asked: Vec<_>| controller.state().has_applied(&asked)).await
         }
+        status::REFUSED_PATH if controller.serving.is_replica(bearer(&request)) => {
+            answer(request, room, |(): ()| controller.state().own_refusals()).await
+        }
         feed::PATH => open_feed(request, controller).await,
         _ => Err((StatusCode::NOT_FOUND, "there is nothing here".into())),
     }

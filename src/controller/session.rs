@@ -15,7 +15,7 @@ use super::api::secrets::MeshAuthority;
 use super::api::tokens::Proved;
 use super::hub::ReaderId;
 use super::state::State;
-use crate::feed::{Certificates, HEARTBEAT, Lines, MAX_WANTED, PATIENCE, Request, Topic};
+use crate::feed::{Certificates, HEARTBEAT, Lines, MAX_REFUSALS, MAX_WANTED, PATIENCE, Request, Topic};
 use crate::identity::ServiceName;
 
 const MAX_REQUEST_BYTES: usize = 1 << 20;
@@ -77,7 +77,7 @@ impl Session<'_> {
                 ensure!(self.pod.is_in(&state.cluster), "the pod is gone");
                 let answerable = self.answerable(&state, *fresh.borrow_and_update());
                 let (world, hub) = state.parts();
-                (hub.collect(self.id, &answerable, &world), world.memberships(&self.pod.name, &mut Vec::new()))
+                (hub.collect(self.id, &answerable, &world), world.memberships(&self.pod.name, &mut Vec::new()).services)
             };
             let rest = REST.max(began.elapsed() * 10);
             update.certificates = self.renew(&public_key, services.into_iter().map(|(name, _)| name).collect())?;
@@ -103,6 +103,12 @@ impl Session<'_> {
     fn is_applied(&mut self, request: Request) -> Result<bool> {
         match request {
             Request::Applied => Ok(true),
+            Request::Refused(mut refused) => {
+                refused.truncate(MAX_REFUSALS);
+                self.controller.state().hub.set_refused(self.id, refused);
+                self.controller.status_due.notify_one();
+                Ok(false)
+            }
             Request::Want(wanted) => self.want(wanted).map(|()| false),
             Request::Hello { .. } => bail!("it said hello twice"),
         }

@@ -8,10 +8,11 @@ use foldhash::{HashMap, HashSet};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 
-use super::api::last_good;
+use super::api::last_good::StoredChains;
+use super::api::records;
 use super::api::watch::Watched;
 use super::chains::Chains;
-use super::cluster::{Cluster, Pod, Service, Slice, parsed};
+use super::cluster::{Cluster, Pod, RangeOwner, Service, Slice, parsed};
 use super::entries::Entries;
 use super::gateways::Gateways;
 use super::hub::Hub;
@@ -35,6 +36,8 @@ pub enum Fact {
     Address(IpAddr),
     Ranges,
     Entry(Kind, ServiceName),
+    /// Whether a namespace of the mesh has any intentions.
+    Intentions(Arc<str>),
     Chain(ServiceName),
     /// Any Gateway API object, or anything that one may refer to.
     Routes,
@@ -43,6 +46,11 @@ pub enum Fact {
 }
 
 pub type Facts = HashSet<Fact>;
+
+/// A namespace of the mesh, and the title of an entry in it.
+pub type RefusedEntry = (Arc<str>, String);
+/// Why each is refused.
+pub type ProxyRefusals = HashMap<RefusedEntry, String>;
 
 pub struct State {
     settings: Arc<Settings>,
@@ -53,15 +61,25 @@ pub struct State {
     pub hub: Hub,
     /// For the namespaces that have a label about it, whether their pods' traffic is captured.
     pub captures: HashMap<Arc<str>, bool>,
-    /// The service that each stored chain belongs to.
-    stored: HashMap<Name, ServiceName>,
+    /// What the proxies of all replicas have refused. Only the leader knows.
+    pub proxy_refusals: ProxyRefusals,
+    pub stored_chains: StoredChains,
 }
 
 impl State {
     pub fn new(settings: Arc<Settings>) -> Self {
         let (cluster, chains) = (Cluster::new(settings.clone()), Chains::new(&settings.datacenter));
-        let (entries, hub, captures, stored) = Default::default();
-        Self { settings, cluster, entries, chains, gateways: Gateways::default(), hub, captures, stored }
+        Self {
+            gateways: Gateways::new(settings.readable_secrets()),
+            settings,
+            cluster,
+            entries: Entries::default(),
+            chains,
+            hub: Hub::default(),
+            captures: HashMap::default(),
+            proxy_refusals: ProxyRefusals::default(),
+            stored_chains: StoredChains::default(),
+        }
     }
 
     /// Takes in an object, or with `None` its deletion. Proxies hear of it after `publish`.
@@ -76,45 +94,63 @@ impl State {
             Watched::Resource(kind) => self.gateways.set(kind, &name, object),
             Watched::GatewayDeployment => self.gateways.set_deployment(&name, object),
             Watched::Pod => self.cluster.set_pod(&name, object.map(Pod::of)),
-            Watched::Service => self.cluster.set_service(&name, object.map(Service::of)),
+            Watched::Service => self.cluster.set_service(&name, object.map(Service::of), Instant::now()),
             Watched::EndpointSlice => self.cluster.set_slice(&name, object.map(Slice::of)),
-            Watched::Node => self.cluster.set_ranges(format!("node {}", name.name), ranges("podCIDRs")),
-            Watched::ServiceCidr => self.cluster.set_ranges(format!("services {}", name.name), ranges("cidrs")),
+            Watched::Node => self.cluster.set_ranges(RangeOwner::Node(name.name), ranges("podCIDRs")),
+            Watched::ServiceCidr => self.cluster.set_ranges(RangeOwner::ServiceCidr(name.name), ranges("cidrs")),
             Watched::Entry(kind) => self.entries.set((kind, name), object, &self.settings, Instant::now()),
             Watched::Namespace => {
                 let label = object.and_then(|it| Annotations::new(it.labels()).flag("transparent-proxy"));
                 self.captures.remove(&name.name);
                 self.captures.extend(label.map(|captures| (name.name, captures)));
             }
-            Watched::LastGood => match object.and_then(last_good::read) {
-                Some((service, entries)) => {
-                    self.stored.insert(name, service.clone());
-                    self.chains.set_stored(service, Some(entries));
+            Watched::LastGood => {
+                for (service, entries) in self.stored_chains.observe(&name.name, object) {
+                    self.chains.set_stored(service, entries);
                 }
-                None => self.stored.remove(&name).into_iter().for_each(|service| self.chains.set_stored(service, None)),
-            },
+            }
+            Watched::NamespaceRecord => {
+                if let Some((namespace, record)) = records::read(&name.name, object) {
+                    self.cluster.set_record(namespace, record);
+                }
+            }
         }
     }
 
     /// Puts in force what has changed, entries only if they were due by `now`.
     pub fn publish(&mut self, now: Instant) {
+        self.cluster.expire(now);
         let mut changed = std::mem::take(&mut self.cluster.changed);
-        changed.extend(self.cluster.ranges.lapse(now).into_iter().map(Fact::Address));
         self.gateways.commit(&mut changed);
         let entries = self.entries.commit(now);
-        if !entries.is_empty() || self.chains.in_force(&super::chains::any_service()).is_none() {
+        if !entries.is_empty()
+            || self.chains.has_backlog()
+            || self.chains.in_force(&super::chains::any_service()).is_none()
+        {
             for service in self.chains.update(&self.entries.in_force()) {
                 self.entries.unsettle(&service);
                 changed.insert(Fact::Chain(service));
             }
+            let intentions = entries.iter().filter(|(kind, _)| *kind == Kind::ServiceIntentions);
+            changed.extend(intentions.map(|(_, destination)| Fact::Intentions(destination.namespace.clone())));
             changed.extend(entries.into_iter().map(|(kind, name)| Fact::Entry(kind, name)));
         }
         self.refresh(&changed);
     }
 
+    /// Puts all that has been seen in force without waiting, for a replica that is starting.
+    pub fn publish_everything(&mut self) {
+        self.entries.make_due();
+        self.publish(Instant::now());
+        while self.chains.has_backlog() {
+            self.publish(Instant::now());
+        }
+    }
+
     /// When `publish` will have something to do, even if nothing more changes.
     pub fn next_due(&self) -> Option<Instant> {
-        self.entries.next_commit().into_iter().chain(self.cluster.ranges.next_lapse()).min()
+        let backlog = self.chains.has_backlog().then(Instant::now);
+        [self.entries.next_commit(), self.cluster.next_expiry(), backlog].into_iter().flatten().min()
     }
 
     /// Whether some proxy holds an address that only a check of the watches can settle.
@@ -133,15 +169,30 @@ impl State {
 
     pub fn parts(&mut self) -> (World<'_>, &mut Hub) {
         (
-            World { settings: &self.settings, cluster: &self.cluster, chains: &self.chains, gateways: &self.gateways },
+            World {
+                settings: &self.settings,
+                cluster: &self.cluster,
+                chains: &self.chains,
+                entries: &self.entries,
+                gateways: &self.gateways,
+            },
             &mut self.hub,
         )
     }
 
     pub fn world(&self) -> World<'_> {
-        World { settings: &self.settings, cluster: &self.cluster, chains: &self.chains, gateways: &self.gateways }
+        World {
+            settings: &self.settings,
+            cluster: &self.cluster,
+            chains: &self.chains,
+            entries: &self.entries,
+            gateways: &self.gateways,
+        }
     }
 }
+
+#[cfg(test)]
+mod access_tests;
 
 #[cfg(test)]
 mod tests {

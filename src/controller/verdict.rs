@@ -36,6 +36,10 @@ pub enum Standing {
         notes: String,
         why: String,
     },
+    /// Valid as far as the controller can tell, but not in some pod.
+    RefusedByProxy {
+        why: String,
+    },
     InForce {
         notes: String,
     },
@@ -59,6 +63,10 @@ impl Verdict {
             Standing::HeldBack { notes, why } => vec![
                 condition("Synced", true, "", notes),
                 applied(false, "HeldBack", &format!("waits, and the last good chain stays in force: {why}")),
+            ],
+            Standing::RefusedByProxy { why } => vec![
+                condition("Synced", true, "", ""),
+                applied(false, "RefusedByProxy", &format!("is not wholly in force: {why}")),
             ],
             Standing::InForce { notes } if is_everywhere => {
                 vec![
@@ -98,7 +106,11 @@ impl State {
         let chain = self.chains.in_force(&entry.name).filter(|_| is_intentions);
         errors.extend(chain.and_then(|(_, chain)| survey.unenforceable(&entry.name, chain.protocol)));
         if !errors.is_empty() {
-            return Some(Standing::Refused(Refusal { reason: "Invalid", message: sentences(&errors) }));
+            let effect = if is_intentions { "; invalid sources are denied, and the others count" } else { "" };
+            return Some(Standing::Refused(Refusal { reason: "Invalid", message: sentences(&errors) + effect }));
+        }
+        if let Some(why) = self.proxy_refusals.get(&(entry.name.namespace.clone(), title)) {
+            return Some(Standing::RefusedByProxy { why: why.clone() });
         }
         let mut notes = self.narrowings(entry);
         notes.extend(warnings.iter().filter(|warning| !warning.is_moot_in_pods()).map(sentence));

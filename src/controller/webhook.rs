@@ -33,7 +33,7 @@ pub fn inject(controller: &Controller, mut review: Value) -> Value {
     respond(&review, outcome.map_err(|error| format!("{error:#}")))
 }
 
-/// Refuses only what is wrong whatever else there is, so that entries can be applied in any order.
+/// Refuses only what is wrong whatever else there is, or past a limit, so that entries can be applied in any order.
 pub fn validate(controller: &Controller, review: &RawValue) -> Value {
     judge(review, |request| examine(controller, request))
 }
@@ -63,9 +63,10 @@ fn examine(controller: &Controller, request: &Value) -> Result<Vec<String>, Stri
     if object.metadata.deletion_timestamp.is_some() {
         return Ok(Vec::new());
     }
-    let entry = match Object::of(kind, &object, &controller.settings).entry {
+    let candidate = Object::of(kind, &object, &controller.settings);
+    let entry = match candidate.entry.clone() {
         Ok(entry) => entry,
-        Err(Refusal { reason: "Invalid", message }) => return Err(message),
+        Err(Refusal { reason: "Invalid" | "Limit", message }) => return Err(message),
         Err(Refusal { message, .. }) => return Ok(vec![message]),
     };
     let survey = Survey::of(std::slice::from_ref(&entry));
@@ -75,7 +76,14 @@ fn examine(controller: &Controller, request: &Value) -> Result<Vec<String>, Stri
         return Err(sentences(&errors));
     }
     let key = (kind, Name::new(&object.namespace().unwrap_or_default(), &object.name_any()));
-    let rival = controller.state().entries.rival(&key, &entry).map(|refusal| refusal.message);
+    let state = controller.state();
+    state.entries.check_quota(&key, &candidate)?;
+    let shapes_chain = matches!(kind, Kind::ServiceRouter | Kind::ServiceSplitter | Kind::ServiceResolver);
+    let datacenter = &controller.settings.datacenter;
+    if shapes_chain && let Some(error) = state.chains.survey.limit_passed_by(&entry, datacenter) {
+        return Err(error.to_string());
+    }
+    let rival = state.entries.rival(&key, &entry).map(|refusal| refusal.message);
     Ok(warnings.iter().map(sentence).chain(rival).collect())
 }
 

@@ -188,7 +188,9 @@ impl Inquiry<'_> {
             |action, intention, why: String| Some(Verdict { allowed: action == Action::Allow, intention, why });
         let caller = match (self.caller, &access.closed) {
             (_, Some(why)) => return verdict(Action::Deny, None, why.clone()),
-            (None, _) if access.intentions.is_empty() => return verdict(access.default, None, DEFAULT_DECIDES.into()),
+            (None, _) if access.intentions.is_empty() && access.also_required.is_empty() => {
+                return verdict(access.default, None, DEFAULT_DECIDES.into());
+            }
             (caller, _) => caller?,
         };
         let mut arriving = self.request.clone();
@@ -213,6 +215,10 @@ impl Inquiry<'_> {
             (Some(intention), None) if intention.action.is_some() => "it is the most specific intention".into(),
             (Some(_), None) if !self.protocol().is_http() => "permissions cannot admit a TCP connection".into(),
             (Some(_), None) => "no permission matches, so the default decides".into(),
+        };
+        let why = match decision.intention {
+            Some(intention) => format!("{why}; for the caller {caller}, in {}", intention.entry),
+            None => format!("{why}; the caller is {caller}"),
         };
         verdict(decision.action, decision.intention.map(|intention| intention.label.clone()), why)
     }

@@ -18,6 +18,7 @@ use super::*;
 use crate::client::{Client, Roots, Tls};
 use crate::identity::ServiceName;
 use crate::live::Live;
+use crate::model::Diagnostic;
 use crate::wire::tls::{Credentials, Leaf};
 
 const MAX_UPDATE_BYTES: usize = 256 << 20;
@@ -42,6 +43,8 @@ pub trait Subscriber {
     /// Completes when `wanted` has changed. It may be cancelled.
     fn wants_more(&mut self) -> impl Future<Output = ()> + Send;
     fn apply(&mut self, view: &View);
+    /// The errors that keep part of the newest documents out of force.
+    fn errors(&self) -> impl Iterator<Item = &Diagnostic>;
 }
 
 impl Controller {
@@ -75,6 +78,7 @@ impl Controller {
         let (key, mut sent) = (crate::ca::new_key()?, BTreeSet::new());
         let mut request = Request::Hello { public_key: key.public_key_pem(), wanted: subscriber.wanted() };
         let mut deadline = Instant::now() + PATIENCE;
+        let mut reported = Vec::new();
         loop {
             let step = async {
                 lines.send(&request).await?;
@@ -97,6 +101,13 @@ impl Controller {
                 view.keep_only(sent.iter().cloned().chain(subscriber.wanted()).collect());
                 subscriber.apply(view);
             }
+            let refused = refusals(subscriber);
+            if update.takes_refusals && refused != reported {
+                timeout(PATIENCE, lines.send(&Request::Refused(refused.clone())))
+                    .await
+                    .context("it has gone silent")??;
+                reported = refused;
+            }
             (request, deadline) = (Request::Applied, Instant::now() + PATIENCE);
         }
     }
@@ -117,6 +128,15 @@ impl Controller {
         }
         Ok(Lines::new(hyper::upgrade::on(response).await?, MAX_UPDATE_BYTES))
     }
+}
+
+fn refusals(subscriber: &impl Subscriber) -> Vec<Refused> {
+    let refused =
+        |error: &Diagnostic| Refused { entry: error.subject.clone(), message: format!("{:.500}", error.cause) };
+    let mut all: Vec<Refused> = subscriber.errors().filter(|error| !error.subject.is_empty()).map(refused).collect();
+    all.dedup_by(|later, first| later.entry == first.entry);
+    all.truncate(MAX_REFUSALS);
+    all
 }
 
 fn publish(live: &Live, Certificates { roots, leaves }: &Certificates, key: &KeyPair) -> Result<()> {

@@ -51,6 +51,10 @@ pub struct Own {
     pub denies_by_default: bool,
     /// Whether addresses outside the mesh are refused.
     pub mesh_only: bool,
+    /// Whether the cluster declares the ranges of both pods and Services.
+    pub ranges_are_complete: bool,
+    /// Its ports that no Service exposes. A caller needs the consent of all its services.
+    pub unexposed_ports: Vec<u16>,
     /// What is wrong with its annotations.
     pub problems: Vec<String>,
 }
@@ -62,6 +66,8 @@ pub struct Served {
     pub ports: Vec<AppPort>,
     /// Its defaults and its intentions, and the mesh's.
     pub entries: Entries,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub deleted_intentions: Entries,
     /// Whether plain text is let in to these ports.
     pub permissive: bool,
 }
@@ -107,6 +113,9 @@ pub struct Routes {
     pub resources: Vec<Arc<Declared<Resource>>>,
     /// Each with its name in the mesh.
     pub backends: Vec<(BackendPort, ServiceName)>,
+    /// The backends whose chains leave their namespaces, each with the Services that it leads to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub onward: Vec<(ServiceName, Vec<ServiceName>)>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

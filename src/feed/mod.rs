@@ -26,6 +26,7 @@ pub const HEARTBEAT: Duration = Duration::from_secs(5);
 /// How long either end waits for the other.
 pub const PATIENCE: Duration = Duration::from_secs(15);
 pub const MAX_WANTED: usize = 4096;
+pub const MAX_REFUSALS: usize = 32;
 
 /// From the proxy.
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,6 +38,16 @@ pub enum Request {
     Want(Vec<Topic>),
     /// The last update is in force.
     Applied,
+    /// Replaces the list of what the proxy has refused. Only for a controller that has set `takes_refusals`.
+    Refused(Vec<Refused>),
+}
+
+/// An error that a proxy has found in an entry.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refused {
+    /// The entry's title, as in diagnostics.
+    pub entry: String,
+    pub message: String,
 }
 
 /// From the controller, which leaves out or drops a topic that it cannot answer for now. The proxy then keeps what it
@@ -46,6 +57,9 @@ pub struct Update<D = Document> {
     pub certificates: Option<Certificates>,
     pub changed: Vec<(Topic, D)>,
     pub dropped: Vec<Topic>,
+    /// Whether the controller knows [`Request::Refused`].
+    #[serde(default)]
+    pub takes_refusals: bool,
 }
 
 /// In PEM.

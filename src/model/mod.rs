@@ -23,6 +23,7 @@ mod entry;
 pub mod gateway;
 mod instance;
 mod intentions;
+mod last_good;
 mod origin;
 mod progress;
 mod tls;
@@ -37,6 +38,7 @@ pub use duration::*;
 pub use entry::*;
 pub use instance::*;
 pub use intentions::*;
+pub use last_good::*;
 pub use origin::*;
 pub use progress::*;
 pub use tls::*;
@@ -45,6 +47,10 @@ pub use tls::*;
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub entries: Vec<Arc<Declared<Entry>>>,
+    /// Intentions that were deleted moments ago. They still deny what they denied.
+    pub deleted_intentions: Vec<Arc<Declared<Entry>>>,
+    /// Intentions whose destination cannot be read. The source decides which service they close.
+    pub without_destination: Vec<Declared<Entry>>,
     pub instances: Vec<Arc<Declared<Instance>>>,
     pub resources: Vec<Arc<Declared<gateway::Resource>>>,
     /// What went wrong outside any one entry or instance, such as a file that does not parse.

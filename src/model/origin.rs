@@ -62,12 +62,19 @@ pub struct Origin {
     pub line: Option<u32>,
     /// Whether it has the layout of a Kubernetes object, with `metadata` and `spec`.
     pub kubernetes: bool,
+    /// The `metadata.name` of intentions, which need not be that of their destination.
+    pub object_name: Option<Arc<str>>,
     pub fields: FieldLines,
 }
 
 impl Origin {
     pub fn place(&self) -> String {
         format!("{}:{}", self.file.as_deref().unwrap_or("?"), self.line.unwrap_or(0))
+    }
+
+    /// Whether it came from the API server, and not from a file.
+    pub fn is_cluster_object(&self) -> bool {
+        self.kubernetes && self.file.is_none()
     }
 
     fn spell(&self, field: &str) -> String {

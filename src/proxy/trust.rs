@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
@@ -18,6 +18,8 @@ use crate::wire::tls::{Binding, Credentials, Leaf, PeerCertificate, Secured};
 const LOOK_AT_CLOCK: Duration = Duration::from_secs(60);
 /// Checking a proof costs as much as a handshake, so a peer gets only so many.
 const BETWEEN_PROOFS: Duration = Duration::from_millis(100);
+/// How long streams may go on under a name that this instance no longer has. No new deny would reach them.
+pub const FORMER_IDENTITY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What the handshake of a link established.
 pub struct LinkTrust {
@@ -67,10 +69,16 @@ impl LinkTrust {
     async fn keep(mut self, worker: &Worker, link: &Link, inbox: &ProofInbox) -> Fault {
         // Kept while it does not verify, since its root may be on its way to us.
         let mut offered: Option<Vec<u8>> = None;
+        let mut renamed_at = None;
         loop {
             let (now, changed) = (SystemTime::now(), worker.credentials_changed.notified());
             let credentials = worker.proxy.live.credentials.get().unwrap_or(self.credentials.clone());
-            self.show_renewal(&credentials, link);
+            let has_same_name = self.show_renewal(&credentials, link);
+            renamed_at = (!has_same_name).then(|| renamed_at.unwrap_or_else(Instant::now));
+            let left_under_old_name = renamed_at.map(|at| FORMER_IDENTITY_TIMEOUT.saturating_sub(at.elapsed()));
+            if left_under_old_name == Some(Duration::ZERO) {
+                return Reason::TrustLost.because(format_args!("this instance is no longer {}", self.own.id));
+            }
             offered = inbox.newest.take().or(offered);
             let renewed = offered.as_ref().and_then(|proof| self.binding.verify(proof, &credentials, now).ok());
             if let Some(renewed) = renewed.filter(|renewed| renewed.id == self.peer.id) {
@@ -84,15 +92,16 @@ impl LinkTrust {
             tokio::select! {
                 () = changed => {}
                 () = async { tokio::time::sleep(BETWEEN_PROOFS).await; inbox.arrived.notified().await } => {}
-                () = tokio::time::sleep(left.min(LOOK_AT_CLOCK)) => {}
+                () = tokio::time::sleep(left.min(left_under_old_name.unwrap_or(LOOK_AT_CLOCK))) => {}
             }
         }
     }
 
-    fn show_renewal(&mut self, credentials: &Credentials, link: &Link) {
+    /// Returns whether we still have the identity under which the link was made.
+    fn show_renewal(&mut self, credentials: &Credentials, link: &Link) -> bool {
         let leaf = credentials.leaves().iter().find(|leaf| leaf.id == self.own.id);
         if leaf.is_some_and(|leaf| leaf.is_same(&self.own)) {
-            return;
+            return true;
         }
         match leaf.and_then(|leaf| Some((leaf, self.binding.prove(leaf)?))) {
             Some((leaf, proof)) => {
@@ -102,6 +111,7 @@ impl LinkTrust {
             // We are someone else now.
             None => link.with(|session| session.go_away()),
         }
+        leaf.is_some()
     }
 }
 

@@ -17,6 +17,7 @@ use super::exchange::Runners;
 use super::listen::{self, Handoff};
 use super::upstream::{BRIEFLY_IDLE, Upstreams};
 use super::{Phase, Proxy, serve};
+use crate::identity::ServiceName;
 use crate::message::{Fault, Head, Reason};
 use crate::routing::{Access, Table};
 use crate::telemetry::{Direction, Meter};
@@ -206,7 +207,7 @@ impl Worker {
     async fn follow_changes(self: Rc<Self>) {
         let live = &self.proxy.live;
         let (mut tables, mut credentials) = (live.table.subscribe(), live.credentials.subscribe());
-        let mut access: Vec<Arc<Access>> = Vec::new();
+        let mut access: Vec<(ServiceName, Arc<Access>)> = Vec::new();
         loop {
             tokio::select! {
                 _ = credentials.changed() => self.credentials_changed.notify_waiters(),
@@ -214,7 +215,7 @@ impl Worker {
                     let Some(table) = live.table.get() else { continue };
                     self.upstreams.keep_only(&table);
                     self.note_freed_memory();
-                    let newest: Vec<_> = table.local_services().map(|service| service.access.clone()).collect();
+                    let newest: Vec<_> = table.local_services().map(|service| (service.name.clone(), service.access.clone())).collect();
                     if std::mem::replace(&mut access, newest) != access {
                         self.access_changed.notify_waiters();
                     }

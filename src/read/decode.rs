@@ -89,6 +89,7 @@ impl<'f> Reading<'f> {
             file: Some(self.file.name.clone()),
             line: Some(lines.of(node.at)),
             kubernetes: self.kubernetes,
+            object_name: None,
             fields,
         }
     }

@@ -7,7 +7,7 @@ use super::tree::{Node, Value, same_key};
 use super::{definition, resource};
 use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::gateway::ResourceKind;
-use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Labels, Snapshot, Spec, likely, or};
+use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Labels, Origin, Snapshot, Spec, likely, or};
 
 const API_VERSION: &str = "consul.hashicorp.com/v1alpha1";
 
@@ -72,7 +72,7 @@ fn kubernetes_object(file: &File, node: &Node, found: &mut Snapshot) -> Outcome 
     if !is_ours && !group.is_empty() && !kind.is_empty() && !group.starts_with("consul.") {
         return other_group(group, kind);
     }
-    let kind = known_kind(kind, Kind::name)?;
+    let kind = kind_or_intentions(&mut reading, file, node, Kind::name)?;
     reading.kubernetes = true;
     reading.allow_only(node, &["apiVersion", "kind", "metadata", "spec", "status"]);
     if api_version != API_VERSION {
@@ -84,13 +84,15 @@ fn kubernetes_object(file: &File, node: &Node, found: &mut Snapshot) -> Outcome 
     let mut meta: Labels = reading.decode("metadata.annotations", metadata("annotations"));
     meta.retain(|key, _| key.to_ascii_lowercase().starts_with("pointsman"));
     let spec = reading.decode_with("spec", node.get("spec"), &[], |spec| kind.deserialize_spec(spec));
+    let object_name =
+        Some(&name).filter(|name| kind == Kind::ServiceIntentions && !name.is_empty()).map(|name| name.as_str().into());
     let name = match &spec {
         Some(Spec::ServiceIntentions(spec)) => {
             ServiceName::new(or(&spec.destination.namespace, DEFAULT_NAMESPACE), &spec.destination.name)
         }
         _ => ServiceName::new(DEFAULT_NAMESPACE, &name),
     };
-    declare(reading, node, spec.map(|spec| Entry { name, meta, spec }), found)
+    declare(reading, node, spec.map(|spec| Entry { name, meta, spec }), object_name, found)
 }
 
 pub(super) fn kind_twice() -> Diagnostic {
@@ -120,8 +122,8 @@ fn native_entry(file: &File, node: &Node, found: &mut Snapshot) -> Outcome {
         let error = Diagnostic::error(Code::InvalidEntry, format!("`{key}` is set twice in one document"));
         return Err(error.at(*key).hint("each entry needs a file or a document of its own").into());
     }
-    let kind = known_kind(node.text_of("kind"), Kind::native_name)?;
     let mut reading = Reading::new(file, Code::InvalidEntry);
+    let kind = kind_or_intentions(&mut reading, file, node, Kind::native_name)?;
     let [name, namespace, partition] =
         ["name", "namespace", "partition"].map(|key| reading.decode::<String>(key, node.get(key)));
     if let Some(at) = node.get("partition").filter(|_| or(&partition, "default") != "default") {
@@ -134,7 +136,28 @@ fn native_entry(file: &File, node: &Node, found: &mut Snapshot) -> Outcome {
         (spec.destination.name, spec.destination.namespace) = (name.clone(), namespace.clone());
     }
     let name = ServiceName::new(or(&namespace, DEFAULT_NAMESPACE), or(&name, kind.fixed_name().unwrap_or_default()));
-    declare(reading, node, spec.map(|spec| Entry { name, meta, spec }), found)
+    declare(reading, node, spec.map(|spec| Entry { name, meta, spec }), None, found)
+}
+
+/// Intentions with a misspelt kind are read all the same, as an invalid entry, so that their denies are not lost.
+fn kind_or_intentions(
+    reading: &mut Reading,
+    file: &File,
+    node: &Node,
+    spelling: fn(Kind) -> &'static str,
+) -> Result<Kind, Box<Diagnostic>> {
+    let written = node.text_of("kind");
+    let is_misspelt = |error: &Diagnostic| {
+        error.is_error()
+            && likely(written, Kind::ALL.iter().copied().map(spelling)) == Some(spelling(Kind::ServiceIntentions))
+    };
+    match known_kind(written, spelling) {
+        Err(error) if is_misspelt(&error) => {
+            reading.diagnostics.push(file.report(node.get("kind").unwrap_or(node), *error));
+            Ok(Kind::ServiceIntentions)
+        }
+        known => known,
+    }
 }
 
 fn known_kind(written: &str, spelling: fn(Kind) -> &'static str) -> Result<Kind, Box<Diagnostic>> {
@@ -159,11 +182,18 @@ fn blurs_namespace(problem: &Diagnostic) -> bool {
     problem.is_error() && !key.contains(['.', '[']) && likely(key, ["name", "namespace"]) == Some("namespace")
 }
 
-fn declare(reading: Reading, node: &Node, entry: Option<Entry>, found: &mut Snapshot) -> Outcome {
+fn declare(
+    reading: Reading,
+    node: &Node,
+    entry: Option<Entry>,
+    object_name: Option<Arc<str>>,
+    found: &mut Snapshot,
+) -> Outcome {
     let Some(value) = entry else {
         return reading.diagnostics.into_iter().last().map_or(Ok(()), |diagnostic| Err(diagnostic.into()));
     };
-    let mut entry = Declared { value, origin: reading.origin(node, true), diagnostics: Vec::new() };
+    let mut entry =
+        Declared { value, origin: Origin { object_name, ..reading.origin(node, true) }, diagnostics: Vec::new() };
     entry.diagnostics = reading.diagnostics.into_iter().map(|diagnostic| entry.claim(diagnostic)).collect();
     let is_named = !entry.name.name.is_empty();
     if is_named && !entry.diagnostics.iter().any(blurs_namespace) {
@@ -173,7 +203,13 @@ fn declare(reading: Reading, node: &Node, entry: Option<Entry>, found: &mut Snap
     // Without a name or its namespace it could be about any service.
     let field = if entry.kind() == Kind::ServiceIntentions && reading.kubernetes { "destination.name" } else { "name" };
     let missing = entry.locate(Diagnostic::error(Code::InvalidEntry, "the name is missing").at(field));
-    let all = entry.diagnostics.into_iter().chain((!is_named).then_some(missing));
-    found.diagnostics.extend(all.map(|diagnostic| Diagnostic { service: None, ..diagnostic }));
+    entry.diagnostics.extend((!is_named).then_some(missing));
+    found
+        .diagnostics
+        .extend(entry.diagnostics.iter().map(|diagnostic| Diagnostic { service: None, ..diagnostic.clone() }));
+    if !is_named && entry.origin.object_name.is_some() {
+        entry.diagnostics.iter_mut().for_each(|diagnostic| diagnostic.service = None);
+        found.without_destination.push(entry);
+    }
     Ok(())
 }

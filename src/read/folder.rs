@@ -10,7 +10,7 @@ use xxhash_rust::xxh64::xxh64;
 
 use super::held::Held;
 use super::ports::SidecarPorts;
-use super::{Format, MAX_FILE_BYTES, read};
+use super::{Format, MAX_FILE_BYTES, read, salvage};
 use crate::model::{Code, Diagnostic, Severity, Snapshot};
 
 /// Remembers each file, so that an unchanged one is not parsed again and a broken one keeps its last good contents.
@@ -122,13 +122,17 @@ impl KnownFile {
         if std::mem::replace(&mut self.hash, hash) == hash {
             return;
         }
-        let mut new = read(&path.to_string_lossy(), Format::of(path).unwrap_or(Format::Yaml), &bytes, Severity::Error);
+        let name = path.to_string_lossy();
+        let format = Format::of(path).unwrap_or(Format::Yaml);
+        let mut new = read(&name, format, &bytes, Severity::Error);
         let Snapshot { entries, instances, resources, .. } = &self.contents;
         let had_contents = !entries.is_empty() || !instances.is_empty() || !resources.is_empty();
         for emptied in new.diagnostics.iter_mut().filter(|problem| had_contents && problem.code == Code::EmptyFile) {
             emptied.severity = Severity::Error;
         }
-        if had_contents && new.diagnostics.iter().any(Diagnostic::is_error) {
+        let is_broken = new.diagnostics.iter().any(Diagnostic::is_error);
+        let intentions = is_broken.then(|| salvage::readable_intentions(&name, format, &bytes, &new, entries));
+        if had_contents && is_broken {
             let inner = new.entries.iter().map(|entry| &entry.diagnostics);
             let inner = inner.chain(new.resources.iter().map(|resource| &resource.diagnostics));
             let inner = inner.chain(new.instances.iter().map(|instance| &instance.diagnostics)).flatten();
@@ -136,6 +140,7 @@ impl KnownFile {
         } else {
             self.contents = new;
         }
+        salvage::overlay(&mut self.contents.entries, intentions.unwrap_or_default());
     }
 }
 

@@ -1,4 +1,4 @@
-//! What vanishes in the very change that breaks a file may have moved into that file, and so stays until it is mended.
+//! Keeps entries that disappear in the same reload that breaks a file. They may have been moved into that file.
 
 use std::hash::Hash;
 use std::path::PathBuf;

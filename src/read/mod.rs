@@ -12,6 +12,7 @@ mod held;
 pub mod pem;
 mod ports;
 mod resource;
+mod salvage;
 mod serial;
 mod tree;
 

@@ -1,5 +1,7 @@
 //! Intentions, as the callee's sidecar enforces them.
 
+use std::sync::Arc;
+
 use super::normalize::holds_however_read;
 use super::{Matcher, PathMatch};
 use crate::identity::ServiceName;
@@ -10,6 +12,9 @@ use crate::message::{Fault, Head, Reason};
 pub struct Access {
     /// Most specific first. Only the first whose source fits applies.
     pub intentions: Vec<Intention>,
+    /// Further lists like `intentions`, each of which must allow the caller as well: the last good version of an
+    /// invalid entry, an entry that was deleted moments ago, or those of another service on the same port.
+    pub also_required: Vec<Vec<Intention>>,
     pub default: Action,
     /// Why nobody is admitted, such as a JWT rule that we cannot enforce or intentions that never were valid.
     pub closed: Option<String>,
@@ -19,6 +24,8 @@ pub struct Access {
 pub struct Intention {
     /// For people, such as `web => my-app`.
     pub label: String,
+    /// The config entry that it stands in, for people.
+    pub entry: Arc<str>,
     /// `None` is any.
     pub source_namespace: Option<String>,
     pub source_name: Option<String>,
@@ -57,7 +64,7 @@ pub struct Decision<'a> {
 impl Access {
     /// No intentions.
     pub fn by_default(default: Action) -> Self {
-        Self { intentions: Vec::new(), default, closed: None }
+        Self { intentions: Vec::new(), also_required: Vec::new(), default, closed: None }
     }
 
     pub fn admit(&self, caller: &ServiceName, request: Option<&Head>) -> Result<(), Fault> {
@@ -66,14 +73,39 @@ impl Access {
             (Action::Allow, ..) => Ok(()),
             (_, _, Some(why)) => Err(Reason::Denied.because(why)),
             _ if decision.ambiguous_path => Err(Reason::AmbiguousPath.into()),
-            (_, Some(intention), _) => Err(Reason::Denied.because(format_args!("by intention {}", intention.label))),
-            (_, None, _) => Err(Reason::Denied.because(format_args!("no intention allows {caller}"))),
+            (_, Some(intention), _) => {
+                Err(Reason::Denied.because(format_args!("by intention {} of {}", intention.label, intention.entry)))
+            }
+            (_, None, _) => {
+                Err(Reason::Denied.because(format_args!("no intention allows {caller}, and the default is deny")))
+            }
         }
     }
 
     /// `request` is normalised already, and `None` for a TCP connection.
     pub fn decide(&self, caller: &ServiceName, request: Option<&Head>) -> Decision<'_> {
-        for intention in self.intentions.iter().filter(|intention| intention.names(caller)) {
+        let newest = self.decide_among(&self.intentions, caller, request);
+        if newest.action == Action::Deny {
+            return newest;
+        }
+        let mut others = self.also_required.iter().map(|intentions| self.decide_among(intentions, caller, request));
+        others.find(|decision| decision.action == Action::Deny).unwrap_or(newest)
+    }
+
+    /// Admits only those whom `other` admits too. Both must have the same default.
+    pub fn and(mut self, other: &Self) -> Self {
+        self.also_required.extend(std::iter::once(&other.intentions).chain(&other.also_required).cloned());
+        self.closed = self.closed.or_else(|| other.closed.clone());
+        self
+    }
+
+    fn decide_among<'a>(
+        &self,
+        intentions: &'a [Intention],
+        caller: &ServiceName,
+        request: Option<&Head>,
+    ) -> Decision<'a> {
+        for intention in intentions.iter().filter(|intention| intention.names(caller)) {
             let default = if intention.only_denies { Action::Allow } else { self.default };
             let decision = self.decide_by(Some(intention), request, default);
             if !intention.only_denies || decision.action == Action::Deny {

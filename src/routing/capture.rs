@@ -12,12 +12,16 @@ use super::{Chain, Role};
 pub struct Capture {
     /// The cluster's addresses, of which nothing is assumed.
     pub ranges: Vec<IpNet>,
+    /// Whether the cluster declares the ranges of both pods and Services, so that `ranges` has all its addresses.
+    pub ranges_are_complete: bool,
     /// Those that the application has dialled.
     pub known: BTreeMap<IpAddr, Destination>,
     /// Whether addresses outside the mesh are refused.
     pub mesh_only: bool,
     /// The application's ports that take plain text from anyone.
     pub permissive: Vec<u16>,
+    /// Those of them that speak HTTP, at each of the pod's addresses. Their requests are read, to remove forged identities.
+    pub permissive_http: BTreeMap<SocketAddr, Role>,
 }
 
 #[derive(Clone, Debug)]
@@ -38,11 +42,15 @@ impl Capture {
     /// `None` if the controller has yet to say.
     pub fn way(&self, to: SocketAddr) -> Option<&Way> {
         // A cluster can grow into any private range, and nothing announces that beforehand.
-        self.way_without_asking(to).filter(|_| self.known.contains_key(&to.ip()) || !is_private(to.ip()))
+        self.way_by_ranges(to).filter(|_| self.known.contains_key(&to.ip()) || !is_private(to.ip()))
     }
 
-    /// For when no answer comes. `None` within the cluster's ranges, where nothing but an answer will do.
+    /// For when no answer comes. `None` where the address may be the cluster's, and nothing but an answer will do.
     pub fn way_without_asking(&self, to: SocketAddr) -> Option<&Way> {
+        if self.ranges_are_complete { self.way_by_ranges(to) } else { self.way(to) }
+    }
+
+    fn way_by_ranges(&self, to: SocketAddr) -> Option<&Way> {
         let way = match self.known.get(&to.ip()) {
             Some(Destination { ports, otherwise }) => {
                 ports.iter().find(|(port, _)| *port == to.port()).map_or(otherwise, |(_, way)| way)
@@ -54,6 +62,11 @@ impl Capture {
             Way::Outside if self.mesh_only => &Way::Refused("it is outside the mesh, and meshDestinationsOnly is set"),
             way => way,
         })
+    }
+
+    /// The role of a captured connection that was meant for `to`, if the proxy serves it.
+    pub fn role(&self, to: SocketAddr) -> Option<&Role> {
+        self.permissive_http.get(&to).or_else(|| self.way(to)?.role())
     }
 
     pub fn chains(&self) -> impl Iterator<Item = &Arc<Chain>> {

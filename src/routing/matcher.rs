@@ -67,6 +67,18 @@ pub enum Miss<'a> {
 }
 
 impl Matcher {
+    /// Compiles its patterns now, so that no request has to.
+    pub fn prepare(&self) {
+        if let PathMatch::Regex(pattern) = &self.path {
+            pattern.prepare();
+        }
+        for condition in &self.conditions {
+            if let Test::Regex(pattern) = &condition.test {
+                pattern.prepare();
+            }
+        }
+    }
+
     pub fn matches(&self, request: &Head) -> bool {
         self.miss(request).is_none()
     }

@@ -82,6 +82,7 @@ pub struct Share(pub f64);
 
 impl Chain {
     pub fn new(service: ServiceName, protocol: Protocol, routes: Vec<Route>) -> Self {
+        routes.iter().for_each(|route| route.matcher.prepare());
         let mut seen = HashSet::new();
         let all_targets = routes.iter().flat_map(Route::targets);
         let targets = all_targets.filter(|target| seen.insert(target.fingerprint())).cloned().collect();

@@ -75,6 +75,17 @@ pub struct TlsPolicy {
     pub outgoing: TlsOffer,
 }
 
+impl LocalService {
+    /// Where the application listens. `None` for one that only makes calls.
+    pub fn address(&self) -> Option<&Address> {
+        Some(&self.route.legs.first()?.primary.endpoints.first()?.address)
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        self.address()?.port()
+    }
+}
+
 impl Role {
     /// The chains that it holds itself.
     pub fn chains(&self) -> impl Iterator<Item = &Arc<Chain>> {
@@ -89,7 +100,7 @@ impl Role {
 
 impl Table {
     pub fn role(&self, address: &Address) -> Option<&Role> {
-        let captured = || if let Address::Ip(meant) = address { self.capture.way(*meant)?.role() } else { None };
+        let captured = || if let Address::Ip(meant) = address { self.capture.role(*meant) } else { None };
         self.listeners.iter().find(|listener| listener.address == *address).map(|found| &found.role).or_else(captured)
     }
 

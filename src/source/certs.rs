@@ -24,6 +24,7 @@ pub fn start(folder: &Path, service: &ServiceName, live: Arc<Live>) -> anyhow::R
         if let Err(error) = files.publish() {
             tracing::error!("refused, and the last good certificates stay in force: {error:#}");
         }
+        None
     })
 }
 

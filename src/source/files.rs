@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, bail};
 
 use super::publisher::Publisher;
 use super::watch::Watch;
-use crate::compile::{self, Compiler, GatewayPurpose, Options, Purpose};
+use crate::compile::{self, Compiler, DeletedIntentions, GatewayPurpose, IntentionUnit, Options, Purpose};
 use crate::identity::ServiceName;
 use crate::live::Live;
 use crate::model::{Diagnostic, Snapshot};
@@ -80,5 +81,13 @@ fn follow(
     }
     let mut publisher = Publisher::new(live.clone());
     publisher.publish(first);
-    watch.spawn("config", &live, move || publisher.publish(compiler.compile(&files.load())))
+    let mut deleted = DeletedIntentions::new(IntentionUnit::Entry);
+    deleted.update(&snapshot.entries, Instant::now());
+    watch.spawn("config", &live, move || {
+        let mut snapshot = files.load();
+        deleted.update(&snapshot.entries, Instant::now());
+        snapshot.deleted_intentions = deleted.entries().cloned().collect();
+        publisher.publish(compiler.compile(&snapshot));
+        deleted.next_expiry()
+    })
 }

@@ -24,8 +24,8 @@ impl Publisher {
         self.table.as_ref()
     }
 
-    pub fn errors(&self) -> impl Iterator<Item = String> {
-        self.diagnostics.iter().filter(|problem| problem.is_error()).map(Diagnostic::to_string)
+    pub fn errors(&self) -> impl Iterator<Item = &Diagnostic> {
+        self.diagnostics.iter().filter(|problem| problem.is_error())
     }
 
     /// Logs new warnings, and publishes what `adapt` makes of a new table. Errors are left to the caller.
@@ -43,7 +43,7 @@ impl Publisher {
     /// For a source whose only problems are the compiler's errors.
     pub fn publish(&mut self, compiled: Compiled) {
         self.put_in_force(compiled, |table| table);
-        let problems: Vec<String> = self.errors().collect();
+        let problems: Vec<String> = self.errors().map(Diagnostic::to_string).collect();
         let is_closed = self.table().is_some_and(|table| table.listeners.is_empty());
         let outcome = if is_closed { "nothing is served" } else { "refused, and what was last good stays in force" };
         for problem in &problems {

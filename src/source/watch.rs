@@ -63,18 +63,28 @@ impl Watch {
         Ok(watch)
     }
 
-    /// Calls `reload` on a thread of its own, for as long as the process runs: after each change, and on SIGHUP.
-    pub fn spawn(mut self, name: &str, live: &Live, mut reload: impl FnMut() + Send + 'static) -> anyhow::Result<()> {
+    /// Calls `reload` on a thread of its own, for as long as the process runs: after each change, on SIGHUP, and
+    /// at the time that it last returned.
+    pub fn spawn(
+        mut self,
+        name: &str,
+        live: &Live,
+        mut reload: impl FnMut() -> Option<Instant> + Send + 'static,
+    ) -> anyhow::Result<()> {
         let mut requests = live.reload.subscribe();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
         let follow = async move {
+            let mut due = None;
             loop {
                 tokio::select! {
                     // Whoever signals has finished saving.
                     Ok(()) = requests.changed() => self.settle(Duration::ZERO).await,
                     () = self.next_change() => {}
+                    () = tokio::time::sleep_until(due.unwrap_or_else(Instant::now).into()), if due.is_some() => {
+                        self.settle(QUIET).await;
+                    }
                 }
-                reload();
+                due = reload();
             }
         };
         std::thread::Builder::new().name(name.into()).spawn(move || runtime.block_on(follow))?;

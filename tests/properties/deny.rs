@@ -7,6 +7,7 @@ pub fn admits(denied: Matcher, request: &Head) -> bool {
     let permissions = vec![Permission { matcher: denied, action: Action::Deny }];
     let intention = Intention {
         label: String::new(),
+        entry: "".into(),
         source_namespace: None,
         source_name: None,
         action: None,

@@ -1,5 +1,7 @@
 //! What the references of a route mean.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::Scene;
@@ -26,6 +28,8 @@ pub trait MeshFacts: Copy {
     fn has_router(self, service: &ServiceName) -> bool;
     /// Whether its chain has instances, and none of them asks for a sidecar.
     fn takes_plain_text(self, service: &ServiceName) -> bool;
+    /// The other Services that its chain leads to, if any of them is in another namespace.
+    fn onward_services(self, service: &ServiceName) -> Vec<ServiceName>;
 }
 
 /// The facts as one snapshot has them.
@@ -58,6 +62,18 @@ impl MeshFacts for Known<'_> {
     fn takes_plain_text(self, service: &ServiceName) -> bool {
         self.is_plain(&plan(self.entries, service, self.datacenter, false).plan)
     }
+
+    fn onward_services(self, service: &ServiceName) -> Vec<ServiceName> {
+        let plan = plan(self.entries, service, self.datacenter, false).plan;
+        onward(service, plan.places().map(|resolved| &resolved.place.service))
+    }
+}
+
+/// [`MeshFacts::onward_services`] for a chain that leads to `reached`. Within its namespace a backend's owner decides.
+pub fn onward<'a>(service: &ServiceName, reached: impl Iterator<Item = &'a ServiceName>) -> Vec<ServiceName> {
+    let others: BTreeSet<&ServiceName> = reached.filter(|other| *other != service).collect();
+    let leaves_namespace = others.iter().any(|other| other.namespace != service.namespace);
+    others.into_iter().filter(|_| leaves_namespace).cloned().collect()
 }
 
 impl<M: MeshFacts> Scene<'_, M> {
@@ -69,6 +85,23 @@ impl<M: MeshFacts> Scene<'_, M> {
         self.mesh.has_service(service).then(|| vec![ServicePort::default()])
     }
 
+    pub fn onward_services(self, backend: &ServiceName) -> Vec<ServiceName> {
+        self.resources.supplied_onward.get(backend).cloned().unwrap_or_else(|| self.mesh.onward_services(backend))
+    }
+
+    /// A gateway needs a grant for wherever a backend's chain leads, or a redirect could publish another namespace.
+    pub fn permit_onward(
+        self,
+        route: &Slot,
+        backend: &ServiceName,
+        onward: &[ServiceName],
+        field: &str,
+    ) -> Result<(), Refusal> {
+        let permitted = onward.iter().try_for_each(|to| self.resources.permit(route, ResourceKind::Service, to, field));
+        permitted
+            .map_err(|refusal| Refusal { message: format!("{}, to which {backend} leads", refusal.message), ..refusal })
+    }
+
     pub fn resolve(self, route: &Slot, to: &ObjectRef, field: &str, at_edge: bool) -> Result<BackendPort, Refusal> {
         if !to.group.is_empty() || or(&to.kind, "Service") != "Service" {
             return Err(Refusal::new("InvalidKind", field, "a backend must be a Service"));
@@ -76,6 +109,7 @@ impl<M: MeshFacts> Scene<'_, M> {
         let service = referenced(&route.name, &to.namespace, &to.name);
         if at_edge {
             self.resources.permit(route, ResourceKind::Service, &service, field)?;
+            self.permit_onward(route, &service, &self.onward_services(&service), field)?;
         }
         let refuse = |reason, why: String| Refusal::new(reason, field, format!("the Service {service} {why}"));
         // It could point anywhere, such as at the gateway's own admin listener.

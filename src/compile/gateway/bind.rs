@@ -133,7 +133,17 @@ impl<'p, 'a> Binder<'p, 'a> {
 
     fn backend(&mut self, route: &Slot, to: &ObjectRef, field: &str) -> Result<Arc<Chain>, String> {
         let resolved = self.pass.scene().resolve(route, to, field, self.parent.is_none());
-        let chain = resolved.map(|destination| self.backend_chain(destination)).map_err(|refusal| refusal.message);
+        let chain = resolved.and_then(|destination| {
+            let needs_check = self.parent.is_none() && !self.pass.resources.supplied.contains_key(&destination);
+            let chain = self.backend_chain(destination.clone());
+            if needs_check {
+                // The chain in force may be the last good one, which leads elsewhere than the entries do now.
+                let reached = super::onward(&destination.service, chain.targets().iter().map(|target| &target.service));
+                self.pass.scene().permit_onward(route, &destination.service, &reached, field)?;
+            }
+            Ok(chain)
+        });
+        let chain = chain.map_err(|refusal| refusal.message);
         self.inputs.push(chain.as_ref().map_or_else(digest, |chain| Arc::as_ptr(chain).addr() as u64));
         chain
     }

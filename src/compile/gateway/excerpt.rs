@@ -17,11 +17,17 @@ pub struct RouteSurvey(Resources);
 pub struct Excerpt {
     resources: BTreeMap<(ResourceKind, ServiceName), Arc<Declared<Resource>>>,
     pub backends: BTreeSet<BackendPort>,
+    /// At a gateway, each Service that a route names, with its [`MeshFacts::onward_services`].
+    pub onward: BTreeMap<ServiceName, Vec<ServiceName>>,
 }
 
 impl RouteSurvey {
     pub fn update(&mut self, resources: &[Arc<Declared<Resource>>]) {
         self.0.update(resources);
+    }
+
+    pub fn set_unread_secrets(&mut self, reasons: impl IntoIterator<Item = (ServiceName, String)>) {
+        self.0.unread_secrets = reasons.into_iter().collect();
     }
 
     /// The Services that some route names as its parent.
@@ -83,6 +89,11 @@ impl Excerpt {
             let service = referenced(&route.name, &to.namespace, &to.name);
             resources.grants(&service.namespace).filter(|_| at_edge).for_each(|grant| self.add(grant));
             resources.get(ResourceKind::Service, &service).inspect(|it| self.add(it));
+            if at_edge && !self.onward.contains_key(&service) {
+                let onward = scene.onward_services(&service);
+                onward.iter().flat_map(|to| resources.grants(&to.namespace)).for_each(|grant| self.add(grant));
+                self.onward.insert(service, onward);
+            }
             self.backends.extend(scene.resolve(route, to, field, at_edge).ok());
         }
     }

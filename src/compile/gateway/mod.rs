@@ -14,10 +14,10 @@ mod table;
 
 use std::sync::Arc;
 
-pub use backends::{BackendPort, Known, MeshFacts};
+pub use backends::{BackendPort, Known, MeshFacts, onward};
 pub use excerpt::{Excerpt, RouteSurvey};
 use listeners::Served;
-pub use resources::Resources;
+pub use resources::{Resources, grant_allows};
 pub use table::GatewayPurpose;
 
 use super::Compiler;
@@ -25,7 +25,7 @@ use super::catalog::Catalog;
 use super::entries::Entries;
 use crate::identity::ServiceName;
 use crate::model::Snapshot;
-use crate::model::gateway::Statuses;
+use crate::model::gateway::{Body, Resource, Statuses};
 use crate::routing::Chain;
 
 /// All that a decision may look at.
@@ -35,10 +35,19 @@ pub struct Scene<'a, M> {
     pub mesh: M,
 }
 
+/// The backends of routes, compiled apart from them.
+#[derive(Default)]
+pub struct Backends {
+    pub chains: Vec<(BackendPort, Arc<Chain>)>,
+    /// As [`MeshFacts::onward_services`] has it.
+    pub onward: Vec<(ServiceName, Vec<ServiceName>)>,
+}
+
 impl Compiler {
     /// For a source that compiles each backend's chain apart. They count from the next `compile` on.
-    pub fn supply(&mut self, backends: impl IntoIterator<Item = (BackendPort, Arc<Chain>)>) {
-        self.resources.supplied = backends.into_iter().collect();
+    pub fn supply(&mut self, backends: Backends) {
+        self.resources.supplied = backends.chains.into_iter().collect();
+        self.resources.supplied_onward = backends.onward.into_iter().collect();
     }
 }
 
@@ -56,4 +65,13 @@ pub fn gateways(snapshot: &Snapshot) -> Vec<ServiceName> {
     let mut resources = Resources::default();
     resources.update(&snapshot.resources);
     resources.gateways().map(|(slot, _)| slot.name.clone()).collect()
+}
+
+/// What the regular expressions of a route take when compiled. 0 for any other object.
+pub fn route_pattern_bytes(resource: &Resource) -> usize {
+    match &resource.body {
+        Body::HttpRoute(route) => super::lower::http_route(route).pattern_bytes,
+        Body::GrpcRoute(route) => super::lower::grpc_route(route).pattern_bytes,
+        _ => 0,
+    }
 }

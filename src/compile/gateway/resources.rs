@@ -27,6 +27,10 @@ pub struct Resources {
     children: HashMap<Key, Vec<Arc<Slot>>>,
     /// Backends' chains that were compiled elsewhere.
     pub supplied: HashMap<BackendPort, Arc<Chain>>,
+    /// Where those chains lead, as [`super::MeshFacts::onward_services`] has it.
+    pub supplied_onward: HashMap<ServiceName, Vec<ServiceName>>,
+    /// Why a Secret that a Gateway names has not been read.
+    pub unread_secrets: HashMap<ServiceName, String>,
 }
 
 /// Derefs to what is in force: the object as it last was, if it cannot be read now.
@@ -123,16 +127,7 @@ impl Resources {
 
     /// Refuses a reference into another namespace that no ReferenceGrant there allows.
     pub fn permit(&self, from: &Resource, kind: ResourceKind, to: &ServiceName, field: &str) -> Result<(), Refusal> {
-        let allows = |slot: &Arc<Slot>| {
-            let Body::ReferenceGrant(grant) = &slot.body else { return false };
-            let is_from = |it: &GrantFrom| {
-                it.group == GROUP && it.kind == from.kind().name() && *it.namespace == *from.name.namespace
-            };
-            let is_to = |it: &GrantTo| {
-                it.group == kind.group() && it.kind == kind.name() && (it.name.is_empty() || *it.name == *to.name)
-            };
-            !slot.has_errors() && grant.from.iter().any(is_from) && grant.to.iter().any(is_to)
-        };
+        let allows = |slot: &Arc<Slot>| grant_allows(slot, from, kind, to);
         if from.name.namespace == to.namespace || self.grants(&to.namespace).any(allows) {
             return Ok(());
         }
@@ -149,14 +144,28 @@ impl Resources {
     }
 }
 
+/// Whether a ReferenceGrant in the namespace of `to` lets `from` refer to it.
+pub fn grant_allows(grant: &Declared<Resource>, from: &Resource, kind: ResourceKind, to: &ServiceName) -> bool {
+    let Body::ReferenceGrant(spec) = &grant.body else { return false };
+    let is_from =
+        |it: &GrantFrom| it.group == GROUP && it.kind == from.kind().name() && *it.namespace == *from.name.namespace;
+    let is_to = |it: &GrantTo| {
+        it.group == kind.group() && it.kind == kind.name() && (it.name.is_empty() || *it.name == *to.name)
+    };
+    !grant.has_errors() && spec.from.iter().any(is_from) && spec.to.iter().any(is_to)
+}
+
 impl Slot {
     fn new(copies: Vec<Written>, old: Option<&Slot>) -> Self {
         let mut misread = copies[0].diagnostics.clone();
         let is_checked_by_us = !copies[0].kind().group().is_empty() || copies[0].kind() == ResourceKind::Secret;
         misread.extend(copies[1..].iter().filter(|_| is_checked_by_us).map(|again| duplicate(&copies[0], again)));
-        let last_good = old.filter(|old| misread.iter().any(Diagnostic::is_error) && !old.has_errors());
+        let last_good = old.filter(|old| !old.has_errors()).map(|old| &old.in_force);
+        // A grant is access: one that cannot be read grants nothing, whatever it granted before.
+        let last_good = last_good.filter(|_| copies[0].kind() != ResourceKind::ReferenceGrant);
+        let is_valid = !misread.iter().any(Diagnostic::is_error);
         Self {
-            in_force: last_good.map_or(&copies[0], |old| &old.in_force).clone(),
+            in_force: crate::model::in_force(&copies[0], is_valid, last_good).unwrap_or(&copies[0]).clone(),
             earlier_certificate: old.filter(|old| old.certificate.get().is_some()).and_then(Self::certificate_in_force),
             copies,
             misread,

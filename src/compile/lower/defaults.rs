@@ -56,7 +56,7 @@ impl ProxySettings {
 impl Lower for ServiceDefaults {
     type Output = ProxySettings;
 
-    fn lower(&self, entry: &Entry, report: &mut Report) -> ProxySettings {
+    fn lower(&self, entry: &crate::model::Declared<Entry>, report: &mut Report) -> ProxySettings {
         check_modes(&self.mode, &self.mutual_tls_mode, &self.transparent_proxy, &self.mesh_gateway, report);
         report.one_of("balanceInboundConnections", &self.balance_inbound_connections, ["exact_balance"]);
         report.unsupported("balanceInboundConnections", &self.balance_inbound_connections, NO_EFFECT);
@@ -87,7 +87,7 @@ impl Lower for ServiceDefaults {
 impl Lower for ProxyDefaults {
     type Output = ProxySettings;
 
-    fn lower(&self, _: &Entry, report: &mut Report) -> ProxySettings {
+    fn lower(&self, _: &crate::model::Declared<Entry>, report: &mut Report) -> ProxySettings {
         check_modes(&self.mode, &self.mutual_tls_mode, &self.transparent_proxy, &self.mesh_gateway, report);
         check_locality(&self.prioritize_by_locality, report);
         check_failover_policy("failoverPolicy", &self.failover_policy, report);

@@ -18,6 +18,8 @@ const EXACT_OR_REGEX: [(&str, bool); 2] = [("Exact", false), ("RegularExpression
 
 #[derive(Default)]
 pub struct LoweredRoute {
+    /// What its regular expressions take when compiled.
+    pub pattern_bytes: usize,
     /// Never empty: a route with none has the one that takes any name.
     pub hostnames: Vec<Hostname>,
     /// Those that are valid.
@@ -77,7 +79,7 @@ fn lower_route<R>(
     rules: &[R],
     lower_rule: fn(&R, &mut Report) -> LoweredRule,
 ) -> LoweredRoute {
-    let (mut report, mut route) = (Report::default(), LoweredRoute::default());
+    let (mut report, mut route) = (Report::for_object(), LoweredRoute::default());
     report.each("parentRefs", parents, |parent, report| report.require(!parent.name.is_empty(), "name", MISSING));
     report.unsupported("useDefaultGateways", default_gateways, NO_EFFECT);
     route.hostnames = report.each("hostnames", hostnames, |name, report| hostname(name, true, report));
@@ -96,7 +98,7 @@ fn lower_route<R>(
     report.limit("rules", route.rules.iter().map(|rule| rule.matches.len()).sum(), MAX_ROUTE_MATCHES);
     let all_dropped = route.dropped.first().filter(|_| route.rules.is_empty()).cloned();
     route.refusal = route.refusal.or(report.refusal_since(before)).or(all_dropped);
-    LoweredRoute { diagnostics: report.diagnostics, ..route }
+    LoweredRoute { pattern_bytes: report.patterns.spent(), diagnostics: report.diagnostics, ..route }
 }
 
 fn http_rule(rule: &HttpRule, report: &mut Report) -> LoweredRule {

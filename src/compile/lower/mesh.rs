@@ -12,7 +12,7 @@ pub struct MeshSettings {
 impl Lower for Mesh {
     type Output = MeshSettings;
 
-    fn lower(&self, _: &Entry, report: &mut Report) -> MeshSettings {
+    fn lower(&self, _: &crate::model::Declared<Entry>, report: &mut Report) -> MeshSettings {
         report.unsupported("peering", &self.peering, NO_EFFECT);
         report.unsupported("validateClusters", &self.validate_clusters, "every chain is validated anyway");
         report.unsupported("transparentProxy", &self.transparent_proxy, "no traffic is captured");

@@ -17,22 +17,34 @@ use std::sync::Arc;
 
 pub use defaults::{ProxySettings, protocol, proxy_registration};
 pub use http_route::{LoweredBackend, LoweredRoute, LoweredRule, grpc_route, http_route, listener_hostname};
+pub use intentions::Rules;
 pub use router::{Routes, header_edits};
 pub use splitter::Drawing;
 
-use crate::model::{Code, Diagnostic, Entry, Kind, Spec, SpecOf, WILDCARD, is_unset};
+use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Spec, SpecOf, WILDCARD, is_unset};
 use crate::pattern::Budget;
 
 pub trait Lower: SpecOf {
     type Output: Send + Sync + 'static;
 
-    /// What comes out is only used if no error was reported.
-    fn lower(&self, entry: &Entry, report: &mut Report) -> Self::Output;
+    /// What comes out is only used if no error was reported, except that of intentions.
+    fn lower(&self, entry: &Declared<Entry>, report: &mut Report) -> Self::Output;
 }
 
-/// Gives the [`Lower::Output`] of the entry's kind, and diagnostics whose fields are relative to the entry.
-pub fn lower(entry: &Entry) -> (Arc<dyn Any + Send + Sync>, Vec<Diagnostic>) {
-    let mut report = Report::default();
+/// What the patterns of one Kubernetes object may take. Its namespace's callers compile them, whoever they are.
+const OBJECT_PATTERNS_MIB: usize = 16;
+
+pub struct Lowered {
+    /// The [`Lower::Output`] of the entry's kind.
+    pub output: Arc<dyn Any + Send + Sync>,
+    pub diagnostics: Vec<Diagnostic>,
+    /// What its regular expressions take when compiled.
+    pub pattern_bytes: usize,
+}
+
+/// The fields of the diagnostics are relative to the entry.
+pub fn lower(entry: &Declared<Entry>) -> Lowered {
+    let mut report = if entry.origin.is_cluster_object() { Report::for_object() } else { Report::default() };
     check_envelope(entry, &mut report);
     extensions::refuse_unknown(entry, &mut report);
     let output: Arc<dyn Any + Send + Sync> = match &entry.spec {
@@ -44,7 +56,7 @@ pub fn lower(entry: &Entry) -> (Arc<dyn Any + Send + Sync>, Vec<Diagnostic>) {
         Spec::ServiceRouter(spec) => Arc::new(spec.lower(entry, &mut report)),
         Spec::ServiceIntentions(spec) => Arc::new(spec.lower(entry, &mut report)),
     };
-    (output, report.diagnostics)
+    Lowered { output, pattern_bytes: report.patterns.spent(), diagnostics: report.diagnostics }
 }
 
 fn check_envelope(entry: &Entry, report: &mut Report) {
@@ -67,6 +79,10 @@ pub struct Report {
 }
 
 impl Report {
+    fn for_object() -> Self {
+        Self { patterns: Budget::of_mib(OBJECT_PATTERNS_MIB), ..Self::default() }
+    }
+
     fn within<T>(&mut self, field: impl Display, check: impl FnOnce(&mut Self) -> T) -> T {
         let inner = self.path(&field.to_string());
         let outer = std::mem::replace(&mut self.scope, inner);

@@ -8,6 +8,8 @@ use crate::model::{self, Diagnostic, Entry, Failover, LoadBalancer, Reference, S
 use crate::model::{WILDCARD, is_unset, referenced};
 use crate::routing::{Balancing, GeneratedCookie, HashPolicy, HashSource, Subject};
 
+const MAX_FAILOVER_TARGETS: usize = 256;
+
 pub struct Resolution {
     pub filters: BTreeMap<String, Filter>,
     pub balancing: Balancing,
@@ -17,7 +19,7 @@ pub struct Resolution {
 impl Lower for ServiceResolver {
     type Output = Resolution;
 
-    fn lower(&self, entry: &Entry, report: &mut Report) -> Resolution {
+    fn lower(&self, entry: &model::Declared<Entry>, report: &mut Report) -> Resolution {
         let own = Own { entry, resolver: self };
         let filter = |(name, subset): (&String, &model::Subset)| {
             let filter = report.within(format_args!("subsets.{name}"), |report| lower_subset(name, subset, report));
@@ -105,6 +107,10 @@ impl Own<'_> {
 
     fn check_failover(&self, key: &str, failover: &Failover, report: &mut Report) {
         let Failover { service, service_subset, namespace, datacenters, targets, sameness_group, policy } = failover;
+        if datacenters.len() + targets.len() > MAX_FAILOVER_TARGETS {
+            let cause = format!("it has more than the limit of {MAX_FAILOVER_TARGETS} targets");
+            return report.add("", model::Diagnostic::error(model::Code::Limit, cause));
+        }
         if key != WILDCARD {
             report.require(!key.is_empty(), "", "the key is a subset or `*`");
             self.check_subset("", key, report);

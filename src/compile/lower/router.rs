@@ -23,7 +23,7 @@ impl Default for Routes {
 impl Lower for ServiceRouter {
     type Output = Routes;
 
-    fn lower(&self, entry: &Entry, report: &mut Report) -> Routes {
+    fn lower(&self, entry: &model::Declared<Entry>, report: &mut Report) -> Routes {
         if self.routes.len() > MAX_ROUTES {
             report.add("routes", Diagnostic::error(Code::Limit, format!("more than the limit of {MAX_ROUTES} routes")));
             return Routes::default();

@@ -18,7 +18,7 @@ pub struct Drawing {
 impl Lower for ServiceSplitter {
     type Output = Drawing;
 
-    fn lower(&self, entry: &Entry, report: &mut Report) -> Drawing {
+    fn lower(&self, entry: &crate::model::Declared<Entry>, report: &mut Report) -> Drawing {
         let mut seen = foldhash::HashSet::default();
         report.each("splits", &self.splits, |split, report| {
             report.require((0..=Split::WHOLE).contains(&split.hundredths()), "weight", "a weight is from 0 to 100");

@@ -1,8 +1,10 @@
 //! All dealings with the API server. Objects are plain JSON here, and only the fields that matter are read.
 
+pub mod events;
 pub mod freshness;
 pub mod last_good;
 pub mod lease;
+pub mod records;
 pub mod secrets;
 pub mod status;
 pub mod tokens;
@@ -11,8 +13,11 @@ pub mod watch;
 
 use std::time::{Duration, SystemTime};
 
-use kube::api::{Api, ApiResource, DynamicObject};
-use serde_json::Value;
+use kube::ResourceExt;
+use kube::api::{Api, ApiResource, DeleteParams, DynamicObject, Patch, PatchParams};
+use serde_json::{Value, json};
+
+use super::{Controller, OWN_NAME};
 
 /// For a call that should take milliseconds.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -33,6 +38,19 @@ pub fn api(client: &kube::Client, resource: &ApiResource, namespace: Option<&str
 
 fn object(resource: &ApiResource, name: &str, data: Value) -> DynamicObject {
     DynamicObject::new(name, resource).data(data)
+}
+
+fn config_maps() -> ApiResource {
+    resource("v1", "ConfigMap", "configmaps")
+}
+
+/// Writes a ConfigMap with that label in the controller's namespace, or with no `data` deletes it.
+async fn store(controller: &Controller, name: &str, label: &str, data: Option<Value>) -> anyhow::Result<()> {
+    let maps = api(&controller.client, &config_maps(), Some(&controller.settings.pod.namespace));
+    let Some(data) = data else { return promptly(maps.delete(name, &DeleteParams::default())).await.map(drop) };
+    let mut map = object(&config_maps(), name, json!({"data": data}));
+    map.labels_mut().insert(label.into(), "true".into());
+    promptly(maps.patch(name, &PatchParams::apply(OWN_NAME).force(), &Patch::Apply(map))).await.map(drop)
 }
 
 pub async fn promptly<T>(call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {

@@ -11,7 +11,7 @@ use kube::runtime::watcher::{Config, Error, Event, watcher};
 use tokio::sync::{Notify, oneshot};
 
 use super::tolerant::Tolerant;
-use super::{last_good, resource};
+use super::{last_good, records, resource};
 use crate::controller::{Controller, Name, crds, gateways};
 use crate::model::Kind;
 use crate::model::gateway::ResourceKind;
@@ -19,6 +19,7 @@ use crate::model::gateway::ResourceKind;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Changes that come within this time of a publication go out together in the next.
 const GATHER: Duration = Duration::from_millis(10);
+const LONGEST_REST: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Watched {
@@ -30,6 +31,7 @@ pub enum Watched {
     Pod,
     Entry(Kind),
     LastGood,
+    NamespaceRecord,
     Resource(ResourceKind),
     GatewayDeployment,
 }
@@ -37,7 +39,11 @@ pub enum Watched {
 impl Watched {
     fn all() -> impl Iterator<Item = Self> {
         let core = [Self::Node, Self::ServiceCidr, Self::Namespace, Self::Service, Self::EndpointSlice, Self::Pod];
-        core.into_iter().chain([Self::LastGood]).chain(Kind::ALL.iter().copied().map(Self::Entry))
+        [Self::NamespaceRecord]
+            .into_iter()
+            .chain(core)
+            .chain([Self::LastGood])
+            .chain(Kind::ALL.iter().copied().map(Self::Entry))
     }
 
     fn for_gateway_api() -> impl Iterator<Item = Self> {
@@ -53,7 +59,7 @@ impl Watched {
             Self::EndpointSlice => resource("discovery.k8s.io/v1", "EndpointSlice", "endpointslices"),
             Self::Pod => resource("v1", "Pod", "pods"),
             Self::Entry(kind) => crds::resource(kind),
-            Self::LastGood => last_good::resource(),
+            Self::LastGood | Self::NamespaceRecord => super::config_maps(),
             Self::Resource(kind) => gateways::api_resource(kind),
             Self::GatewayDeployment => gateways::deployments(),
         }
@@ -67,6 +73,7 @@ impl Watched {
                 config.labels("endpointslice.kubernetes.io/managed-by!=endpointslice-controller.k8s.io")
             }
             Self::LastGood => config.labels(last_good::LABEL),
+            Self::NamespaceRecord => config.labels(records::LABEL),
             Self::GatewayDeployment => config.labels(gateways::MANAGED),
             _ => config,
         }
@@ -89,14 +96,15 @@ pub async fn start(controller: &Arc<Controller>) {
         drop(is_listed.await);
     }
     gateways::secrets::start(controller).await;
-    controller.state().publish(Instant::now() + Duration::from_secs(60));
+    controller.state().publish_everything();
     tokio::spawn(publish(controller.clone(), changed));
 }
 
 /// Drops `listed` after the first complete list.
 async fn follow(controller: Arc<Controller>, watched: Watched, changed: Arc<Notify>, listed: oneshot::Sender<()>) {
     let (resource, mut listed) = (watched.resource(), Some(listed));
-    let namespace = (watched == Watched::LastGood).then_some(&*controller.settings.pod.namespace);
+    let namespace =
+        matches!(watched, Watched::LastGood | Watched::NamespaceRecord).then_some(&*controller.settings.pod.namespace);
     let objects: Api<Tolerant> = match namespace {
         Some(namespace) => Api::namespaced_with(controller.client.clone(), namespace, &resource),
         None => Api::all_with(controller.client.clone(), &resource),
@@ -140,7 +148,11 @@ async fn follow(controller: Arc<Controller>, watched: Watched, changed: Arc<Noti
             }
         }
         changed.notify_one();
-        tokio::task::coop::consume_budget().await;
+        // An entry may take milliseconds to read, and a burst of them must not hold up the webhook or an intention.
+        match watched {
+            Watched::Entry(_) | Watched::Resource(_) | Watched::LastGood => tokio::task::yield_now().await,
+            _ => tokio::task::coop::consume_budget().await,
+        }
     }
 }
 
@@ -158,6 +170,6 @@ async fn publish(controller: Arc<Controller>, changed: Arc<Notify>) {
             controller.freshness.wanted.notify_one();
         }
         // However much is going on, most of the time is left for the proxies.
-        tokio::time::sleep(GATHER.max(began.elapsed() * 2)).await;
+        tokio::time::sleep((began.elapsed() * 2).clamp(GATHER, LONGEST_REST)).await;
     }
 }

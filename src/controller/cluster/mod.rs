@@ -2,22 +2,29 @@
 //!
 //! A pod belongs only to Services of its own namespace. That is what makes the namespace the boundary of trust.
 
+mod names;
 mod objects;
 mod ranges;
+mod records;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 
+use names::MeshNames;
 pub use objects::{Pod, Service, Slice, created, parsed};
+pub use ranges::RangeOwner;
 use ranges::Ranges;
+pub use records::NamespaceRecord;
+use records::Records;
 
 use super::state::{Fact, Facts};
 use super::{Name, Settings};
+use crate::compile::DELETION_DELAY;
 use crate::identity::ServiceName;
 
 pub struct Cluster {
@@ -27,13 +34,20 @@ pub struct Cluster {
     slices: BTreeMap<Name, Slice>,
     pub ranges: Ranges,
     pub holders: HashMap<IpAddr, Holder>,
-    /// For each pod, the Services that select it, oldest first.
+    /// For each pod, the Services that select it, in the order of [`Cluster::preference`].
     selected_by: HashMap<Name, Vec<Name>>,
     /// For each Service, the pods that it selects.
     selected: HashMap<Name, BTreeSet<Name>>,
     /// What each Service is called in the mesh, and the reverse.
-    mesh_names: HashMap<Name, ServiceName>,
+    mesh_names: HashMap<Name, MeshNames>,
     namesakes: HashMap<ServiceName, BTreeSet<Name>>,
+    /// For each pod with a sidecar, the Service that it calls out as.
+    identities: HashMap<Name, Name>,
+    /// The Services that have had a ready pod with a sidecar. They stay in the mesh whatever becomes of their pods.
+    joined: HashSet<Name>,
+    records: Records,
+    /// Until when each deleted Service still counts, so that replacing one changes nothing.
+    deleted: HashMap<Name, Instant>,
     /// When each Service came or changed, until the watch of pods is known to have come as far.
     pub unchecked: HashMap<Name, Instant>,
     /// What has changed since it was last taken.
@@ -50,7 +64,7 @@ impl Cluster {
     pub fn new(settings: Arc<Settings>) -> Self {
         let (pods, services, slices, holders, unchecked, changed) = Default::default();
         let mut ranges = Ranges::default();
-        ranges.declare("the settings".into(), settings.service_cidrs.clone());
+        ranges.declare(RangeOwner::Settings, settings.service_cidrs.clone());
         let (selected_by, selected, mesh_names, namesakes) = Default::default();
         Self {
             settings,
@@ -63,6 +77,10 @@ impl Cluster {
             selected,
             mesh_names,
             namesakes,
+            identities: HashMap::default(),
+            joined: HashSet::default(),
+            records: Records::default(),
+            deleted: HashMap::default(),
             unchecked,
             changed,
         }
@@ -71,11 +89,42 @@ impl Cluster {
     pub fn set_pod(&mut self, name: &Name, pod: Option<Pod>) {
         let new = pod.as_ref().map(|pod| pod.addresses.clone());
         let Some(old) = replace(&mut self.pods, name, pod) else { return };
+        // A StatefulSet gives a new pod the name of the last.
+        if old.as_ref().map(|old| &old.uid) != self.pods.get(name).map(|new| &new.uid) {
+            self.identities.remove(name);
+        }
         self.move_in(Holder::Pod(name.clone()), old.map(|pod| pod.addresses), new);
         self.link(name);
     }
 
-    pub fn set_service(&mut self, name: &Name, service: Option<Service>) {
+    /// A deletion takes effect with a later [`Cluster::expire`].
+    pub fn set_service(&mut self, name: &Name, service: Option<Service>, now: Instant) {
+        if service.is_none() {
+            self.deleted.entry(name.clone()).or_insert(now + DELETION_DELAY);
+        } else {
+            self.deleted.remove(name);
+            self.replace_service(name, service);
+        }
+    }
+
+    /// Forgets the deleted Services and the released addresses whose time is up.
+    pub fn expire(&mut self, now: Instant) {
+        for (name, _) in self.deleted.extract_if(|_, until| *until <= now).collect::<Vec<_>>() {
+            self.replace_service(&name, None);
+        }
+        self.changed.extend(self.ranges.lapse(now).into_iter().map(Fact::Address));
+    }
+
+    pub fn next_expiry(&self) -> Option<Instant> {
+        self.deleted.values().copied().chain(self.ranges.next_lapse()).min()
+    }
+
+    /// Whether any Service of that name has had a ready pod with a sidecar.
+    pub fn has_joined(&self, name: &ServiceName) -> bool {
+        self.named(name).any(|(service, _)| self.joined.contains(service))
+    }
+
+    fn replace_service(&mut self, name: &Name, service: Option<Service>) {
         let new = service.as_ref().map(|service| service.addresses.clone());
         let Some(old) = replace(&mut self.services, name, service) else { return };
         self.unchecked.remove(name);
@@ -103,7 +152,7 @@ impl Cluster {
         }
     }
 
-    pub fn set_ranges(&mut self, owner: String, ranges: Vec<IpNet>) {
+    pub fn set_ranges(&mut self, owner: RangeOwner, ranges: Vec<IpNet>) {
         if self.ranges.declare(owner, ranges) {
             self.changed.insert(Fact::Ranges);
         }
@@ -115,11 +164,6 @@ impl Cluster {
 
     pub fn pods_of(&self, service: &Name) -> impl Iterator<Item = (&Name, &Pod)> + use<'_> {
         self.selected.get(service).into_iter().flatten().filter_map(|pod| self.pods.get_key_value(pod))
-    }
-
-    /// `None` for a Service that is kept out of the mesh.
-    pub fn mesh_name(&self, service: &Name) -> Option<&ServiceName> {
-        self.mesh_names.get(service)
     }
 
     /// The Services behind a name of the mesh.
@@ -147,6 +191,7 @@ impl Cluster {
         let by_labels = service.selector.iter().all(|(key, value)| pod.labels.get(key) == Some(value));
         by_labels
             && !service.is_ignored
+            && !pod.has_finished
             && pod.registered.only_service.as_ref().is_none_or(|only| **only == *name.name)
             && (!service.selector.is_empty() || self.slice_with(name, pod).is_some())
     }
@@ -174,6 +219,9 @@ impl Cluster {
 
     fn select_anew(&mut self, name: &Name) {
         let mut pods = self.selected.get(name).cloned().unwrap_or_default();
+        let named_after_it =
+            beside(&self.pods, name).map(|(pod, _)| pod).filter(|pod| self.identities.get(*pod) == Some(name));
+        pods.extend(named_after_it.cloned());
         if let Some(service) = self.services.get_key_value(name) {
             let selected = beside(&self.pods, name).filter(|(_, pod)| self.selects(service, pod));
             pods.extend(selected.map(|(pod, _)| pod.clone()));
@@ -192,7 +240,7 @@ impl Cluster {
         let pod = self.pods.get(name);
         let mut selecting: Vec<_> =
             beside(&self.services, name).filter(|service| pod.is_some_and(|pod| self.selects(*service, pod))).collect();
-        selecting.sort_by_key(|(_, service)| service.created);
+        selecting.sort_by_key(|(service, _)| pod.map(|pod| self.preference(service, pod)));
         let new: Vec<_> = selecting.into_iter().map(|(service, _)| service.clone()).collect();
         let old = self.selected_by.remove(name).unwrap_or_default();
         old.iter().for_each(|service| leave(&mut self.selected, service, name));
@@ -202,35 +250,9 @@ impl Cluster {
         if !new.is_empty() {
             self.selected_by.insert(name.clone(), new.clone());
         }
+        self.choose_identity(name);
         self.changed.insert(Fact::Pod(name.clone()));
         old.into_iter().chain(new).collect()
-    }
-
-    fn rename(&mut self, service: &Name) {
-        let alias = self.pods_of(service).find_map(|(name, pod)| self.alias(name, pod));
-        let is_meshed = self.services.get(service).is_some_and(|service| !service.is_ignored);
-        let new =
-            is_meshed.then(|| ServiceName::new(self.settings.home(&service.namespace), alias.unwrap_or(&service.name)));
-        let old = self.mesh_names.remove(service);
-        if old != new {
-            self.changed.insert(Fact::Service(service.clone()));
-        }
-        if let Some(old) = old {
-            leave(&mut self.namesakes, &old, service);
-            self.changed.insert(Fact::Members(old));
-        }
-        if let Some(new) = new {
-            self.namesakes.entry(new.clone()).or_default().insert(service.clone());
-            self.mesh_names.insert(service.clone(), new.clone());
-            self.changed.insert(Fact::Members(new));
-        }
-    }
-
-    /// As in Consul, a `connect-service` that is not the name of one of the pod's Services renames them.
-    fn alias<'a>(&self, name: &Name, pod: &'a Pod) -> Option<&'a str> {
-        let [alias] = &pod.registered.services[..] else { return None };
-        let is_taken = self.services_of(name).iter().any(|service| *service.name == **alias);
-        (pod.has_sidecar && !is_taken).then_some(alias)
     }
 }
 

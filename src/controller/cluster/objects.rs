@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::capture::OPEN_PORTS;
 use crate::capture::annotations::{Annotations, PREFIX, Registered};
-use crate::controller::inject::{SIDECAR, items, text};
+use crate::controller::inject::{CAPTURE, SIDECAR, items, text};
 use crate::model::{Labels, or};
 
 #[derive(Debug, PartialEq)]
@@ -26,6 +26,11 @@ pub struct Pod {
     pub has_sidecar: bool,
     /// Even if it was started while nothing was there to inject one.
     pub asks_for_sidecar: bool,
+    /// Whether its traffic passes through its sidecar without being addressed to it.
+    pub is_captured: bool,
+    /// Whether it runs to completion, as the pod of a Job does.
+    pub is_job: bool,
+    pub has_finished: bool,
     pub is_ready: bool,
     /// Whether it is ready now or was before.
     pub has_served: bool,
@@ -36,7 +41,6 @@ pub struct Pod {
 
 #[derive(Debug, PartialEq)]
 pub struct Service {
-    pub created: i64,
     pub selector: Labels,
     pub addresses: Vec<IpAddr>,
     pub ports: Vec<ServicePort>,
@@ -65,7 +69,8 @@ impl Pod {
     pub fn of(object: &DynamicObject) -> Self {
         let (spec, status) = (&object.data["spec"], &object.data["status"]);
         let containers = || items(&spec["containers"]).iter().chain(items(&spec["initContainers"]));
-        let has_network = spec["hostNetwork"] != true && !matches!(text(&status["phase"]), "Succeeded" | "Failed");
+        let has_finished = matches!(text(&status["phase"]), "Succeeded" | "Failed");
+        let has_network = spec["hostNetwork"] != true && !has_finished;
         let addresses = items(&status["podIPs"]).iter().map(|address| &address["ip"]).filter(|_| has_network);
         let is_sidecar = |container: &Value| container["name"] == SIDECAR && container["restartPolicy"] == "Always";
         let applications = containers().filter(|container| !is_sidecar(container));
@@ -85,6 +90,9 @@ impl Pod {
             open_ports: [&OPEN_PORTS[..], &annotations.exemptions().inbound_ports].concat(),
             has_sidecar,
             asks_for_sidecar: has_sidecar || annotations.flag("connect-inject") == Some(true),
+            is_captured: items(&spec["initContainers"]).iter().any(|container| container["name"] == CAPTURE),
+            is_job: matches!(text(&spec["restartPolicy"]), "Never" | "OnFailure"),
+            has_finished,
             is_ready,
             has_served: is_ready || since("Ready") > since("Initialized"),
             is_leaving: object.metadata.deletion_timestamp.is_some(),
@@ -118,7 +126,6 @@ impl Service {
         };
         let ignore = object.labels().get(&format!("{PREFIX}service-ignore"));
         Self {
-            created: created(object),
             selector: serde_json::from_value(spec["selector"].clone()).unwrap_or_default(),
             addresses: parsed(items(&spec["clusterIPs"])),
             ports: items(&spec["ports"]).iter().filter_map(port).collect(),

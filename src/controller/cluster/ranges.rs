@@ -13,10 +13,17 @@ use crate::routing::is_private;
 /// An address leads to its last holder for a while: nodes drop a Service late, and a pod deleted by force runs on.
 const AFTERLIFE: Duration = Duration::from_secs(60);
 
+/// What declares a range.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub enum RangeOwner {
+    Node(std::sync::Arc<str>),
+    ServiceCidr(std::sync::Arc<str>),
+    Settings,
+}
+
 #[derive(Default)]
 pub struct Ranges {
-    /// By the Node or ServiceCIDR that declares them.
-    by_owner: BTreeMap<String, Vec<IpNet>>,
+    by_owner: BTreeMap<RangeOwner, Vec<IpNet>>,
     /// Their union, in order.
     declared: Vec<IpNet>,
     /// Around the addresses that were seen elsewhere, since many network plugins declare nothing.
@@ -28,7 +35,7 @@ pub struct Ranges {
 
 impl Ranges {
     /// Returns whether that changes anything.
-    pub fn declare(&mut self, owner: String, ranges: Vec<IpNet>) -> bool {
+    pub fn declare(&mut self, owner: RangeOwner, ranges: Vec<IpNet>) -> bool {
         if self.by_owner.get(&owner).map_or(&[][..], Vec::as_slice) == ranges {
             return false;
         }
@@ -82,6 +89,13 @@ impl Ranges {
     fn is_declared(&self, address: IpAddr) -> bool {
         let after = self.declared.partition_point(|range| range.network() <= address);
         self.declared[..after].last().is_some_and(|range| range.contains(&address))
+    }
+
+    /// Whether nodes declare ranges for pods, something declares those of Services, and no address was seen elsewhere.
+    pub fn are_complete(&self) -> bool {
+        let has_owner =
+            |is_node: bool| self.by_owner.keys().any(|owner| matches!(owner, RangeOwner::Node(_)) == is_node);
+        has_owner(true) && has_owner(false) && self.inferred.is_empty()
     }
 
     pub fn all(&self) -> Vec<IpNet> {

@@ -23,11 +23,12 @@ pub use workload::{GatewayTemplate, MANAGED, deployments};
 
 use super::Name;
 use super::api::resource;
+use super::limits::{self, Quota};
 use super::state::{Fact, Facts};
-use crate::compile::RouteSurvey;
+use crate::compile::{EntryCost, RouteSurvey};
 use crate::identity::DEFAULT_NAMESPACE;
 use crate::model::gateway::{Body, CONTROLLER_NAME, GROUP, Resource, ResourceKind};
-use crate::model::{Declared, Diagnostic, Origin, Severity};
+use crate::model::{Code, Declared, Diagnostic, Origin, Severity};
 use crate::read::{Format, read};
 
 /// Those that only Gateway API needs. What others refer to comes first.
@@ -48,6 +49,11 @@ pub struct Gateways {
     services: HashMap<Name, Running>,
     /// Whether something has changed since the last review.
     review_due: bool,
+    /// The version of each of our Gateways that is in the survey. A new one waits there until its Secrets are read.
+    in_force: HashMap<Name, Arc<Declared<Resource>>>,
+    /// The namespaces in which Secrets may be read. `None` is all.
+    secret_namespaces: Option<Vec<String>>,
+    quota: Quota,
     /// The Secrets that the API server has been asked for, whatever it said.
     tried_secrets: HashMap<Name, secrets::Tried>,
     /// The Gateways in the survey that name a Secret which could never be read.
@@ -61,6 +67,8 @@ struct Object {
     uid: String,
     generation: i64,
     version: String,
+    /// `None` for core objects, which have no quota.
+    cost: Option<EntryCost>,
     /// As the API server has it. Null for core objects.
     status: Value,
 }
@@ -77,6 +85,10 @@ pub fn api_resource(kind: ResourceKind) -> ApiResource {
 }
 
 impl Gateways {
+    pub fn new(secret_namespaces: Option<Vec<String>>) -> Self {
+        Self { secret_namespaces, ..Self::default() }
+    }
+
     /// Takes effect with the next `commit`.
     pub fn set(&mut self, kind: ResourceKind, name: &Name, object: Option<&DynamicObject>) {
         if kind == ResourceKind::Service {
@@ -84,8 +96,20 @@ impl Gateways {
         }
         let key = (kind, name.clone());
         let (old, mut new) = (self.objects.remove(&key), object.and_then(|object| Object::of(kind, object)));
+        let old_cost = old.as_ref().and_then(|old| old.cost);
+        let new_cost = new.as_ref().and_then(|new| new.cost).filter(|cost| Some(*cost) != old_cost);
+        let check = |cost: EntryCost| {
+            limits::check_size(cost.json_bytes).and(self.quota.check(&name.namespace, old_cost, cost))
+        };
+        if let (Some(Err(cause)), Some(refused)) = (new_cost.map(check), &mut new) {
+            tracing::warn!("the {kind} {name} is refused: {cause}");
+            refused.refuse(cause);
+        }
+        self.quota.replace(&name.namespace, old_cost, new.as_ref().and_then(|new| new.cost));
         match (&old, &mut new) {
-            (Some(old), Some(new)) if old.resource.value == new.resource.value => new.resource = old.resource.clone(),
+            (Some(old), Some(new)) if old.resource.value == new.resource.value && old.cost == new.cost => {
+                new.resource = old.resource.clone()
+            }
             (None, None) => {}
             _ => self.is_stale = true,
         }
@@ -101,14 +125,11 @@ impl Gateways {
         if !self.is_stale {
             return;
         }
-        // A listener that moves to another Secret must not be without a certificate in between.
-        if !self.untried_secrets().is_empty() {
-            return self.secret_named.notify_one();
-        }
         self.is_stale = false;
-        self.lacking_secrets = self.with_unread_secrets();
-        let counts = |object: &&Object| object.resource.kind() != ResourceKind::Gateway || self.is_ours(object);
-        let resources: Vec<_> = self.objects.values().filter(counts).map(|object| object.resource.clone()).collect();
+        self.advance_gateways();
+        let others =
+            self.objects.values().map(|object| &object.resource).filter(|it| it.kind() != ResourceKind::Gateway);
+        let resources: Vec<_> = others.chain(self.in_force.values()).cloned().collect();
         self.survey.update(&resources);
         let routed: HashSet<_> = self.survey.routed_services().cloned().collect();
         changed.extend(routed.symmetric_difference(&self.routed).cloned().map(Fact::Routed).chain([Fact::Routes]));
@@ -140,6 +161,18 @@ fn note(running: &mut HashMap<Name, Running>, name: &Name, object: Option<&Dynam
 }
 
 impl Object {
+    /// Keeps what its status needs, and drops the rules that are costly.
+    fn refuse(&mut self, cause: String) {
+        let resource = Arc::make_mut(&mut self.resource);
+        match &mut resource.value.body {
+            Body::HttpRoute(route) => route.rules = Some(Vec::new()),
+            Body::GrpcRoute(route) => route.rules = Vec::new(),
+            _ => {}
+        }
+        resource.diagnostics.push(Diagnostic::error(Code::Limit, cause));
+        self.cost = None;
+    }
+
     /// By the reader of files, so that both mean the same. Fields of a newer Gateway API are warnings.
     fn of(kind: ResourceKind, object: &DynamicObject) -> Option<Self> {
         let metadata = json!({
@@ -152,7 +185,11 @@ impl Object {
         let version = api_resource(kind).api_version;
         let document =
             json!({"apiVersion": version, "kind": kind, "metadata": metadata, content: object.data[content]});
-        let found = read("", Format::Json, document.to_string().as_bytes(), Severity::Warning).resources.pop()?;
+        let document = document.to_string();
+        let found = read("", Format::Json, document.as_bytes(), Severity::Warning).resources.pop()?;
+        let cost =
+            || EntryCost { json_bytes: document.len(), pattern_bytes: crate::compile::route_pattern_bytes(&found) };
+        let cost = (!kind.group().is_empty()).then(cost);
         let Declared { value, diagnostics, .. } = Arc::unwrap_or_clone(found);
         let diagnostics = diagnostics.into_iter().map(|it| Diagnostic { file: None, line: None, ..it }).collect();
         Some(Self {
@@ -161,6 +198,7 @@ impl Object {
                 origin: Origin { kubernetes: true, ..Origin::default() },
                 diagnostics,
             }),
+            cost,
             uid: object.uid().unwrap_or_default(),
             generation: object.metadata.generation.unwrap_or_default(),
             version: object.resource_version().unwrap_or_default(),

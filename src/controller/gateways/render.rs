@@ -46,7 +46,13 @@ impl World<'_> {
     fn routes_of(&self, parent: Name, pod: &Name, excerpt: &Excerpt, facts: &mut Vec<Fact>) -> Routes {
         facts.extend(excerpt.backends.iter().map(|backend| Fact::Service(backend.service.clone())));
         let backends = excerpt.backends.iter().map(|backend| (backend.clone(), self.in_mesh(&backend.service)));
-        Routes { parent, caller: pod.clone(), resources: excerpt.resources(), backends: backends.collect() }
+        for service in excerpt.onward.keys() {
+            facts.push(Fact::Service(service.clone()));
+            let chain = self.chain(&self.in_mesh(service), facts);
+            facts.extend(chain.services.into_iter().map(Fact::Members).filter(|_| !excerpt.onward[service].is_empty()));
+        }
+        let onward = excerpt.onward.clone().into_iter().filter(|(_, onward)| !onward.is_empty()).collect();
+        Routes { parent, caller: pod.clone(), resources: excerpt.resources(), backends: backends.collect(), onward }
     }
 
     fn in_mesh(&self, service: &Name) -> ServiceName {
@@ -62,6 +68,17 @@ impl MeshFacts for &World<'_> {
 
     fn has_router(self, service: &Name) -> bool {
         self.chains.survey.entry(Kind::ServiceRouter, &self.in_mesh(service)).is_some()
+    }
+
+    /// Grants name Kubernetes Services, whose names in the mesh may differ.
+    fn onward_services(self, service: &Name) -> Vec<Name> {
+        let backend = self.in_mesh(service);
+        let reached = crate::compile::onward(&backend, self.chain(&backend, &mut Vec::new()).services.iter());
+        let in_kubernetes = |name: ServiceName| {
+            let services: Vec<Name> = self.cluster.named(&name).map(|(service, _)| service.clone()).collect();
+            if services.is_empty() { vec![name] } else { services }
+        };
+        reached.into_iter().flat_map(in_kubernetes).collect()
     }
 
     fn takes_plain_text(self, service: &Name) -> bool {

@@ -1,23 +1,35 @@
 //! Reads the Secrets that our Gateways name, one by one. To watch them would take the right to list all Secrets.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use foldhash::HashSet;
+use foldhash::HashMap;
 use futures_util::StreamExt;
 use kube::api::DynamicObject;
 
 use super::{Gateways, api_resource};
+use crate::compile::grant_allows;
 use crate::controller::api::{api, promptly};
 use crate::controller::{Controller, Name};
-use crate::model::gateway::{Body, ResourceKind};
+use crate::model::gateway::{Body, Resource, ResourceKind};
 use crate::model::referenced;
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// Where there are more, they take turns.
 const READS_IN_A_LOOK: usize = 20;
 const READS_AT_ONCE: usize = 8;
+/// For the Gateways of one namespace together.
+const MAX_SECRETS: usize = 256;
+
+/// The Secrets that our Gateways name and that a grant allows them.
+#[derive(Default)]
+struct NamedSecrets {
+    /// By the namespace of the Gateways.
+    readable: BTreeMap<Arc<str>, BTreeSet<Name>>,
+    /// Each with the reason.
+    unreadable: HashMap<Name, String>,
+}
 
 pub(super) struct Tried {
     at: Instant,
@@ -27,9 +39,7 @@ pub(super) struct Tried {
 
 /// Returns once each has been tried, since no Gateway is in force before that. Then it follows them.
 pub async fn start(controller: &Arc<Controller>) {
-    while !controller.state().gateways.untried_secrets().is_empty() {
-        read(controller, false).await;
-    }
+    while read(controller, false).await {}
     tokio::spawn(keep(controller.clone()));
 }
 
@@ -38,7 +48,9 @@ async fn keep(controller: Arc<Controller>) {
     loop {
         drop(tokio::time::timeout_at(next_look.into(), named.notified()).await);
         let looks_again = Instant::now() >= next_look;
-        read(&controller, looks_again).await;
+        if read(&controller, looks_again).await {
+            named.notify_one();
+        }
         if looks_again {
             next_look = Instant::now() + LOOK_EVERY;
         }
@@ -49,13 +61,16 @@ async fn keep(controller: Arc<Controller>) {
     }
 }
 
-async fn read(controller: &Controller, looks_again: bool) {
+/// Returns whether there was any to read, and so may be more.
+async fn read(controller: &Controller, looks_again: bool) -> bool {
     let names = controller.state().gateways.secrets_to_read(looks_again);
+    let has_any = !names.is_empty();
     let read = |name| async move {
         let found = get(controller, &name).await;
         controller.state().gateways.note_secret(name, found);
     };
     futures_util::stream::iter(names).for_each_concurrent(READS_AT_ONCE, read).await;
+    has_any
 }
 
 async fn get(controller: &Controller, name: &Name) -> anyhow::Result<Option<DynamicObject>> {
@@ -64,40 +79,82 @@ async fn get(controller: &Controller, name: &Name) -> anyhow::Result<Option<Dyna
 }
 
 impl Gateways {
-    /// Each of our Gateways with each Secret that it names.
-    fn secret_references(&self) -> Vec<(&Name, Name)> {
-        let mut named = Vec::new();
+    /// Puts in force each Gateway whose Secrets have been tried. One that moves a listener to another Secret keeps its
+    /// last version meanwhile, so that the listener is never without a certificate, and holds back nothing else.
+    pub(super) fn advance_gateways(&mut self) {
+        let named = self.named_secrets();
+        let to_be_read = |gateway: &Resource| {
+            let readable = named.readable.get(&gateway.name.namespace);
+            references(gateway).filter(|secret| readable.is_some_and(|all| all.contains(secret))).collect::<Vec<_>>()
+        };
+        let is_untried = |secret: &Name| !self.tried_secrets.contains_key(secret);
+        let mut in_force = HashMap::default();
         for (name, object) in self.of_kind(ResourceKind::Gateway).filter(|(_, object)| self.is_ours(object)) {
-            let Body::Gateway(gateway) = &object.resource.body else { continue };
-            let references = gateway.listeners.iter().flat_map(|it| &it.tls).flat_map(|tls| &tls.certificate_refs);
-            named.extend(references.map(|to| (name, referenced(name, &to.namespace, &to.name))));
+            let must_wait = to_be_read(&object.resource).iter().any(is_untried);
+            let version = if must_wait { self.in_force.get(name) } else { Some(&object.resource) };
+            in_force.extend(version.map(|version| (name.clone(), version.clone())));
         }
-        named.retain(|(_, secret)| is_object_name(&secret.namespace) && is_object_name(&secret.name));
+        let has_failed = |secret: &Name| self.tried_secrets.get(secret).is_some_and(|tried| !tried.is_read);
+        let lacking = in_force.iter().filter(|(_, gateway)| to_be_read(gateway).iter().any(has_failed));
+        self.lacking_secrets = lacking.map(|(name, _)| name.clone()).collect();
+        self.in_force = in_force;
+        if named.readable.values().flatten().any(is_untried) {
+            self.secret_named.notify_one();
+        }
+        self.survey.set_unread_secrets(named.unreadable);
+    }
+
+    fn named_secrets(&self) -> NamedSecrets {
+        let mut named = NamedSecrets::default();
+        let ours = self.of_kind(ResourceKind::Gateway).filter(|(_, object)| self.is_ours(object));
+        let versions = ours.flat_map(|(name, object)| self.in_force.get(name).into_iter().chain([&object.resource]));
+        for gateway in versions {
+            for secret in references(gateway).filter(|secret| self.is_granted(gateway, secret)) {
+                let readable = named.readable.entry(gateway.name.namespace.clone()).or_default();
+                let namespace = &*secret.namespace;
+                if self.secret_namespaces.as_ref().is_some_and(|listed| listed.iter().all(|it| it != namespace)) {
+                    let why = format!("add {namespace} to gateway.secretNamespaces in the chart's values");
+                    named.unreadable.insert(secret, why);
+                } else if readable.len() >= MAX_SECRETS && !readable.contains(&secret) {
+                    named
+                        .unreadable
+                        .insert(secret, format!("a namespace's Gateways have a limit of {MAX_SECRETS} Secrets"));
+                } else {
+                    readable.insert(secret);
+                }
+            }
+        }
         named
     }
 
-    pub(super) fn untried_secrets(&self) -> BTreeSet<Name> {
-        let named = self.secret_references().into_iter().map(|(_, secret)| secret);
-        named.filter(|secret| !self.tried_secrets.contains_key(secret)).collect()
+    fn is_granted(&self, gateway: &Resource, secret: &Name) -> bool {
+        let from = self.objects.range((ResourceKind::ReferenceGrant, Name::new(&secret.namespace, ""))..);
+        let mut grants = from.take_while(|((kind, name), _)| {
+            *kind == ResourceKind::ReferenceGrant && name.namespace == secret.namespace
+        });
+        gateway.name.namespace == secret.namespace
+            || grants.any(|(_, grant)| grant_allows(&grant.resource, gateway, ResourceKind::Secret, secret))
     }
 
-    pub(super) fn with_unread_secrets(&self) -> HashSet<Name> {
-        let is_unread = |secret: &Name| self.tried_secrets.get(secret).is_none_or(|tried| !tried.is_read);
-        self.secret_references().into_iter().filter(|(_, it)| is_unread(it)).map(|(name, _)| name.clone()).collect()
-    }
-
-    /// The newly named, and with `looks_again` those whose turn it is. Also forgets those that no Gateway names any more.
+    /// Some of the newly named, and with `looks_again` of those read longest ago. Namespaces take turns.
+    ///
+    /// Also forgets those that no Gateway may use any more.
     fn secrets_to_read(&mut self, looks_again: bool) -> Vec<Name> {
-        let named: HashSet<_> = self.secret_references().into_iter().map(|(_, secret)| secret).collect();
-        for (unnamed, _) in self.tried_secrets.extract_if(|name, _| !named.contains(name)).collect::<Vec<_>>() {
+        let named = self.named_secrets().readable;
+        let all: BTreeSet<&Name> = named.values().flatten().collect();
+        for (unnamed, _) in self.tried_secrets.extract_if(|name, _| !all.contains(name)).collect::<Vec<_>>() {
             self.set(ResourceKind::Secret, &unnamed, None);
         }
-        let mut tried: Vec<_> = self.tried_secrets.iter().filter(|_| looks_again).collect();
-        tried.sort_by_key(|(_, tried)| tried.at);
-        // Those that hold a Gateway back come first, but cannot crowd out the others.
-        let (read, unread): (Vec<_>, Vec<_>) = tried.into_iter().partition(|(_, tried)| tried.is_read);
-        let due = unread.into_iter().take(READS_IN_A_LOOK / 2).chain(read).take(READS_IN_A_LOOK);
-        self.untried_secrets().into_iter().chain(due.map(|(name, _)| name.clone())).collect()
+        let mut due = Vec::new();
+        for secrets in named.values() {
+            let last_tried = |secret| self.tried_secrets.get(secret).map(|tried| tried.at);
+            let mut queue: Vec<_> = secrets.iter().map(|secret| (last_tried(secret), secret)).collect();
+            queue.retain(|(tried, _)| looks_again || tried.is_none());
+            queue.sort();
+            due.extend(queue.into_iter().enumerate());
+        }
+        due.sort();
+        due.into_iter().take(READS_IN_A_LOOK).map(|(_, (_, secret))| secret.clone()).collect()
     }
 
     /// After a failure the Secret stays as it was.
@@ -107,9 +164,16 @@ impl Gateways {
             Err(error) => tracing::warn!("cannot read the Secret {name}: {error:#}"),
         }
         let was_read = self.tried_secrets.get(&name).is_some_and(|tried| tried.is_read);
-        self.is_stale |= found.is_ok() && !was_read;
+        self.is_stale |= !was_read;
         self.tried_secrets.insert(name, Tried { at: Instant::now(), is_read: was_read || found.is_ok() });
     }
+}
+
+fn references(gateway: &Resource) -> impl Iterator<Item = Name> {
+    let listeners = if let Body::Gateway(spec) = &gateway.body { &spec.listeners[..] } else { &[] };
+    let references = listeners.iter().flat_map(|listener| &listener.tls).flat_map(|tls| &tls.certificate_refs);
+    let secrets = references.map(|to| referenced(&gateway.name, &to.namespace, &to.name));
+    secrets.filter(|secret| is_object_name(&secret.namespace) && is_object_name(&secret.name))
 }
 
 /// A reference may hold any text, and this one becomes part of a URL.
@@ -169,7 +233,8 @@ mod tests {
             names.iter().for_each(|name| gateways.note_secret(name.clone(), Ok(None)));
             names
         };
-        let all = BTreeSet::from_iter(look());
+        let all = BTreeSet::from_iter([look(), look(), look()].concat());
+        assert_eq!(all.len(), READS_IN_A_LOOK * 3);
         let turns = [look(), look(), look()];
         assert!(turns.iter().all(|turn| turn.len() == READS_IN_A_LOOK));
         assert_eq!(BTreeSet::from_iter(turns.concat()), all);

@@ -30,6 +30,9 @@ pub struct GatewayTemplate {
     #[arg(long, value_name = "BOOL", env = "POINTSMAN_GATEWAY_API", default_value = "true")]
     #[arg(action = clap::ArgAction::Set)]
     pub gateway_api: bool,
+    /// Where Gateways' Secrets may be read, or * for everywhere [default: the controller's namespace and the mesh's]
+    #[arg(long, value_name = "NAMES", env = "POINTSMAN_GATEWAY_SECRET_NAMESPACES", value_delimiter = ',')]
+    pub gateway_secret_namespaces: Vec<String>,
     /// A GatewayClass that is made if it is missing, or empty for none
     #[arg(long, value_name = "NAME", env = "POINTSMAN_GATEWAY_CLASS", default_value = OWN_NAME)]
     pub gateway_class: String,

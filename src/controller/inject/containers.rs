@@ -96,7 +96,7 @@ impl Injector<'_> {
             flags("uids", &exemptions.users),
         ];
         json!({
-            "name": "pointsman-capture",
+            "name": super::CAPTURE,
             "image": self.template.image,
             "imagePullPolicy": self.template.image_pull_policy,
             "command": [PROGRAM, "capture"],

@@ -15,7 +15,10 @@ use crate::capture::annotations::{Annotations, PREFIX};
 use crate::capture::{self, SIDECAR_GROUP};
 use crate::model::{Labels, Upstream};
 
+pub const CAPTURE_OFF: &str = "Capture is off, so anyone can reach the application's ports in plain text, past its \
+    intentions. Bind them to loopback.";
 pub const SIDECAR: &str = "pointsman";
+pub const CAPTURE: &str = "pointsman-capture";
 /// Long enough for every caller to have heard that the pod is leaving.
 const LINGER_SECONDS: u64 = 3;
 /// Each gets variables for every upstream, so a short review could otherwise make a huge answer.
@@ -74,6 +77,9 @@ impl Injector<'_> {
         if annotations.flag("connect-inject") == Some(true) && !has_sidecar {
             self.add_sidecar(&mut pod["spec"], &mut annotations)?;
             mark(&mut pod["metadata"], &mut annotations)?;
+            let is_captured =
+                items(&pod["spec"]["initContainers"]).iter().any(|container| container["name"] == CAPTURE);
+            warnings.extend((!is_captured).then(|| CAPTURE_OFF.into()));
             let is_set = |key: &&str| annotations.text(key).is_some_and(|value| value != "false");
             warnings.extend(UNSUPPORTED.into_iter().filter(is_set).map(|key| format!("{PREFIX}{key} has no effect")));
         }

@@ -13,28 +13,33 @@ use crate::feed::{Member, Members, Port};
 use crate::identity::ServiceName;
 use crate::model::{AppPort, CheckState, Connect, Instance, Labels, Node, Registration};
 
+#[derive(Default)]
+pub struct Memberships {
+    /// Each with the ports that the pod serves under it. The pod calls out as the first.
+    pub services: Vec<(ServiceName, Vec<AppPort>)>,
+    /// The pod's ports that none of its Services exposes.
+    pub unexposed_ports: Vec<u16>,
+    /// The name under which it takes calls if no Service selects it.
+    pub unselected: Option<ServiceName>,
+}
+
 impl World<'_> {
     pub fn members(&self, name: &ServiceName, facts: &mut Vec<Fact>) -> Members {
         facts.push(Fact::Members(name.clone()));
         let (ports, mut pods) = (self.ports(name), BTreeMap::new());
-        for (service, _) in self.cluster.named(name) {
-            for (pod_name, pod) in self.cluster.pods_of(service).filter(|(_, pod)| !pod.addresses.is_empty()) {
-                let new = || Member {
-                    instance: self.instance(name, pod_name, pod),
-                    targets: self.targets(name, &ports, pod_name, pod),
-                };
-                pods.entry(pod_name).or_insert_with(new);
-            }
+        for (pod_name, pod) in self.cluster.members_of(name).filter(|(_, pod)| !pod.addresses.is_empty()) {
+            let new = || Member {
+                instance: self.instance(name, pod_name, pod),
+                targets: self.targets(name, &ports, pod_name, pod),
+            };
+            pods.entry(pod_name).or_insert_with(new);
         }
         let pods = pods.into_values().chain(self.outsiders(name, &ports, facts)).collect();
         Members { ports, pods, asks_for_sidecar: self.asks_for_sidecar(name) }
     }
 
     pub fn asks_for_sidecar(&self, name: &ServiceName) -> bool {
-        self.cluster
-            .named(name)
-            .flat_map(|(service, _)| self.cluster.pods_of(service))
-            .any(|(_, pod)| pod.asks_for_sidecar)
+        self.cluster.has_joined(name) || self.cluster.members_of(name).any(|(_, pod)| pod.asks_for_sidecar)
     }
 
     /// What EndpointSlices list besides pods. An address of the cluster's is not theirs to give, or they could lead a
@@ -59,35 +64,41 @@ impl World<'_> {
         listed.into_iter().filter(|(address, _)| is_outside(*address)).map(member).collect()
     }
 
-    /// The services whose identities a pod holds, the one that it calls out under first, with the ports of each.
-    pub fn memberships(&self, name: &Name, facts: &mut Vec<Fact>) -> Vec<(ServiceName, Vec<AppPort>)> {
+    /// The services whose identities a pod holds.
+    pub fn memberships(&self, name: &Name, facts: &mut Vec<Fact>) -> Memberships {
         facts.push(Fact::Pod(name.clone()));
-        let Some(pod) = self.cluster.pods.get(name) else { return Vec::new() };
-        let mut all: Vec<(ServiceName, Vec<AppPort>)> = Vec::new();
-        for service in self.cluster.services_of(name).iter().filter_map(|service| self.cluster.mesh_name(service)) {
-            if all.iter().all(|(known, _)| known != service) {
-                facts.extend(self.cluster.named(service).map(|(namesake, _)| Fact::Service(namesake.clone())));
-                let ports = self.ports(service);
-                let targets = self.targets(service, &ports, name, pod).into_iter().zip(ports);
+        let Some(pod) = self.cluster.pods.get(name) else { return Memberships::default() };
+        let mut services: Vec<(ServiceName, Vec<AppPort>)> = Vec::new();
+        for selecting in self.cluster.services_of(name) {
+            let Some(service) = self.cluster.member_name(selecting, name, pod) else { continue };
+            if services.iter().all(|(known, _)| *known != service) {
+                facts.extend(self.cluster.named(&service).map(|(namesake, _)| Fact::Service(namesake.clone())));
+                let ports = self.ports(&service);
+                let targets = self.targets(&service, &ports, name, pod).into_iter().zip(ports);
                 let served =
                     targets.filter_map(|(port, Port { protocol, .. })| Some(AppPort { port: port?, protocol }));
-                all.push((service.clone(), served.collect()));
+                services.push((service, served.collect()));
             }
         }
-        all.sort_by_key(|(service, _)| pod.registered.services.first().is_none_or(|first| **first != *service.name));
-        if all.is_empty() {
-            // No Service has a dot in its name.
-            all.push((
-                ServiceName::new(self.settings.home(&name.namespace), &format!("sa.{}", pod.account)),
-                Vec::new(),
-            ));
-        }
+        // No Service has a dot in its name.
+        let by_account = || ServiceName::new(self.settings.home(&name.namespace), &format!("sa.{}", pod.account));
+        let unselected = services.is_empty().then(by_account);
+        services.extend(unselected.clone().map(|service| (service, Vec::new())));
+
+        let identity = self.cluster.identity_of(name).map(|service| self.cluster.own_name(service, name, pod));
+        services.sort_by_key(|(service, _)| Some(service) != identity.as_ref());
+        let mut unexposed_ports = Vec::new();
         for (_, port) in &pod.ports {
-            if all.iter().flat_map(|(_, ports)| ports).all(|known| known.port != *port) {
-                all[0].1.push(AppPort { port: *port, protocol: "tcp".into() });
+            if services.iter().flat_map(|(_, ports)| ports).all(|known| known.port != *port) {
+                services[0].1.push(AppPort { port: *port, protocol: "tcp".into() });
+                unexposed_ports.extend(unselected.is_none().then_some(*port));
             }
         }
-        all
+        // A pod that has left its Service goes on calling under that name, and takes no new calls under it.
+        if let Some(kept) = identity.filter(|identity| services[0].0 != *identity) {
+            services.insert(0, (kept, Vec::new()));
+        }
+        Memberships { services, unexposed_ports, unselected }
     }
 
     /// With the meta that Consul gives a pod, so that filters written for it hold.
@@ -163,6 +174,7 @@ impl World<'_> {
 
     /// The Services by which a pod belongs to a service of the mesh.
     fn selecting(&self, service: &ServiceName, pod: &Name) -> impl Iterator<Item = &Name> {
-        self.cluster.services_of(pod).iter().filter(move |selecting| self.cluster.mesh_name(selecting) == Some(service))
+        let name_under = move |selecting: &Name| self.cluster.member_name(selecting, pod, self.cluster.pods.get(pod)?);
+        self.cluster.services_of(pod).iter().filter(move |selecting| name_under(selecting).as_ref() == Some(service))
     }
 }

@@ -10,6 +10,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use super::chains::Chains;
 use super::cluster::{Cluster, Holder};
+use super::entries::Entries;
 use super::gateways::Gateways;
 use super::state::Fact;
 use super::{Name, Settings};
@@ -21,6 +22,7 @@ pub struct World<'a> {
     pub settings: &'a Settings,
     pub cluster: &'a Cluster,
     pub chains: &'a Chains,
+    pub entries: &'a Entries,
     pub gateways: &'a Gateways,
 }
 
@@ -101,18 +103,22 @@ impl World<'_> {
     }
 
     /// A Service joins the mesh when its first pod with a sidecar is ready, so that none of its callers is left with
-    /// no instance on the way. One without pods is in the mesh if entries say where its traffic goes.
+    /// no instance on the way, and then it stays. One without pods is in the mesh if entries say where its traffic goes.
     fn meshed_service(&self, service: &Name, facts: &mut Vec<Fact>) -> Option<Occupant> {
         facts.push(Fact::Service(service.clone()));
         let name = self.cluster.mesh_name(service)?;
         facts.extend([Fact::Members(name.clone()), Fact::Chain(name.clone())]);
-        let pods = || self.cluster.named(name).flat_map(|(service, _)| self.cluster.pods_of(service));
+        let pods = || self.cluster.members_of(name);
         let is_routed = |(_, chain): (_, &crate::compile::Closure)| {
             let routing = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
             chain.entries.iter().any(|entry| routing.contains(&entry.kind()))
         };
         let is_meshed = match pods().next() {
-            Some(_) => pods().any(|(_, it)| it.has_sidecar && it.has_served) || pods().all(|(_, it)| it.has_sidecar),
+            _ if self.cluster.has_joined(name) => true,
+            // A ready pod that asks for a sidecar and has none must not be called in plain text.
+            Some(_) => {
+                pods().any(|(_, it)| it.asks_for_sidecar && it.has_served) || pods().all(|(_, it)| it.asks_for_sidecar)
+            }
             None => self.chains.in_force(name).is_some_and(is_routed),
         };
         let routed = || self.has_routes(name, facts).then(|| Occupant::Routed(name.clone()));
@@ -120,14 +126,15 @@ impl World<'_> {
     }
 
     fn meshed_pod(&self, name: &Name, facts: &mut Vec<Fact>) -> Option<Occupant> {
-        let services = self.memberships(name, facts);
-        let pod = self.cluster.pods.get(name).filter(|pod| pod.has_sidecar)?;
-        let ports = services.iter().flat_map(|(service, ports)| ports.iter().map(|port| (port.port, service.clone())));
+        let services = self.memberships(name, facts).services;
+        let pod = self.cluster.pods.get(name).filter(|pod| pod.asks_for_sidecar)?;
+        let served = services.iter().filter(|_| pod.has_sidecar);
+        let ports = served.flat_map(|(service, ports)| ports.iter().map(|port| (port.port, service.clone())));
         Some(Occupant::Pod {
             name: name.name.to_string(),
             sidecar: *pod.addresses.first()?,
             ports: ports.collect(),
-            open_ports: pod.open_ports.clone(),
+            open_ports: if pod.has_sidecar { pod.open_ports.clone() } else { Vec::new() },
         })
     }
 }

@@ -18,7 +18,11 @@ impl World<'_> {
         let memberships = self.memberships(name, facts);
         let pod = self.cluster.pods.get(name)?;
         let served = |(service, ports)| self.served(&service, ports, name, pod, facts);
-        let services: Vec<_> = memberships.into_iter().map(served).collect();
+        let mut services: Vec<_> = memberships.services.into_iter().map(served).collect();
+        if let Some((service, served)) = memberships.unselected.as_ref().zip(services.last_mut()) {
+            self.close_unless_named(service, served, facts);
+        }
+        facts.push(Fact::Ranges);
         let placed = |upstream: &Upstream| Upstream {
             destination_namespace: self.settings.home(or(&upstream.destination_namespace, &name.namespace)).into(),
             ..upstream.clone()
@@ -30,6 +34,8 @@ impl World<'_> {
             upstreams: pod.registered.upstreams.iter().map(placed).collect(),
             datacenter: self.settings.datacenter.clone(),
             denies_by_default: self.settings.denies_by_default,
+            ranges_are_complete: self.cluster.ranges.are_complete(),
+            unexposed_ports: memberships.unexposed_ports,
             problems: pod.problems.clone(),
         })
     }
@@ -38,6 +44,19 @@ impl World<'_> {
     pub fn is_permissive_in_vain(&self, entry: &Entry) -> bool {
         let mesh = self.chains.survey.entry(Kind::Mesh, &"mesh".into()).and_then(|mesh| Mesh::of(mesh));
         tls_mode(entry) == Some(PERMISSIVE) && !mesh.is_some_and(|mesh| mesh.allow_enabling_permissive_mutual_tls)
+    }
+
+    /// In a namespace that has intentions, leaving a Service must not take a pod out from under them.
+    fn close_unless_named(&self, service: &ServiceName, served: &mut Served, facts: &mut Vec<Fact>) {
+        facts.push(Fact::Intentions(service.namespace.clone()));
+        let is_named = self.chains.survey.entry(Kind::ServiceIntentions, service).is_some();
+        if is_named || !self.entries.has_intentions(&service.namespace) {
+            return;
+        }
+        let anyone = IntentionSource { name: WILDCARD.into(), action: "deny".into(), ..IntentionSource::default() };
+        let spec = Spec::ServiceIntentions(Box::new(ServiceIntentions { sources: vec![anyone], ..Default::default() }));
+        let meta = [(OBJECT_META.into(), "implied for a pod that no Service selects".into())].into();
+        served.entries.push(Arc::new(Declared::new(Entry { name: service.clone(), meta, spec })));
     }
 
     fn served(
@@ -61,11 +80,15 @@ impl World<'_> {
         facts.extend([service].into_iter().chain(chain.map(|(tracked_as, _)| tracked_as)).cloned().map(Fact::Chain));
         let settled = |(kind, name): &(Kind, ServiceName)| {
             let is_it = |entry: &&Arc<Declared<Entry>>| entry.kind() == *kind && entry.name == *name;
-            let is_invalid = self.chains.survey.diagnostics(*kind, name).iter().any(Diagnostic::is_error);
-            let last_good = chain.filter(|_| is_invalid).and_then(|(_, chain)| chain.entries.iter().find(is_it));
-            last_good.or(self.chains.survey.entry(*kind, name)).cloned()
+            let newest = self.chains.survey.entry(*kind, name)?;
+            let is_valid = !self.chains.survey.diagnostics(*kind, name).iter().any(Diagnostic::is_error);
+            // Intentions are part of no chain, so the sidecar gets the newest and judges each source.
+            let last_good = chain.and_then(|(_, chain)| chain.entries.iter().find(is_it));
+            Some(in_force(newest, is_valid, last_good).unwrap_or(newest).clone())
         };
         let entries: Entries = governing.iter().filter_map(settled).collect();
+        let is_governing = |entry: &&Arc<Declared<Entry>>| governing.contains(&(entry.kind(), entry.name.clone()));
+        let deleted_intentions = self.entries.deleted_intentions.entries().filter(is_governing).cloned().collect();
         let deciding = entries.iter().find(|entry| tls_mode(entry).is_some());
         let permissive = deciding.is_some_and(|it| tls_mode(it) == Some(PERMISSIVE) && !self.is_permissive_in_vain(it));
         // The callee must speak what its callers do, even while they are on a last good chain.
@@ -78,7 +101,7 @@ impl World<'_> {
         let sidecar_service = Some(Box::new(Registration { port: MESH_PORT, proxy, ..Registration::default() }));
         let connect = Connect { sidecar_service, native: false };
         let service = Registration { id, name, namespace, connect, ..Registration::default() };
-        Served { instance: Instance { service, ..Instance::default() }, ports, entries, permissive }
+        Served { instance: Instance { service, ..Instance::default() }, ports, entries, deleted_intentions, permissive }
     }
 }
 

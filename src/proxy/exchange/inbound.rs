@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use tokio::task::spawn_local;
+use tokio::time::{Instant, timeout_at};
 
 use super::{Exchange, supply_host};
 use crate::address::Address;
@@ -20,23 +21,18 @@ pub fn local_service<'a>(table: &'a Table, origin: &Origin, port: u16) -> Result
     let (Some(Role::Inbound(services)), Some(caller)) = (table.role(origin.listener()), &origin.mesh) else {
         return Err(Reason::Draining.because("this listener has been removed"));
     };
-    let on_port =
-        |service: &&Arc<LocalService>| port == 0 || app_address(service).and_then(Address::port) == Some(port);
+    let on_port = |service: &&Arc<LocalService>| port == 0 || service.port() == Some(port);
     let named = services.iter().filter(|service| service.name == caller.called).find(on_port);
     named.ok_or_else(|| Reason::NotReady.because(format_args!("this sidecar serves no such port of {}", caller.called)))
 }
 
 /// The ports, as a caller names them, of the applications that are down.
 pub fn unreachable_ports(table: &Table, origin: &Origin) -> Vec<u16> {
-    let own_ports = table.local_services().filter_map(|service| app_address(service)?.port());
+    let own_ports = table.local_services().filter_map(|service| service.port());
     let is_down = |port: &u16| {
         local_service(table, origin, *port).is_ok_and(|service| origin.worker.is_application_down(service))
     };
     std::iter::once(0).chain(own_ports).filter(is_down).collect()
-}
-
-fn app_address(service: &LocalService) -> Option<&Address> {
-    Some(&service.route.legs.first()?.primary.endpoints.first()?.address)
 }
 
 impl Exchange<'_> {
@@ -86,15 +82,35 @@ impl Exchange<'_> {
 }
 
 fn authorise(service: &LocalService, caller: &MeshCaller, request: &Head) -> Result<(), Fault> {
-    service.access.admit(&caller.id.service, service.protocol.is_http().then_some(request))
+    let admitted = service.access.admit(&caller.id.service, service.protocol.is_http().then_some(request));
+    admitted.map_err(|fault| match fault.reason {
+        Reason::Denied => Reason::Denied.because(format_args!("{}; the caller is {}", fault.detail, caller.uri)),
+        _ => fault,
+    })
 }
 
 /// Completes when a new table no longer allows an exchange that is under way.
 async fn revoked(origin: &Origin, caller: &MeshCaller, request: &Head, port: u16) -> Fault {
+    // Set while this sidecar no longer has the service's name, and so hears of no new deny.
+    let mut deadline = None;
     loop {
-        origin.worker.access_changed.notified().await;
+        let changed = origin.worker.access_changed.notified();
+        match deadline {
+            None => changed.await,
+            Some(deadline) if Box::pin(timeout_at(deadline, changed)).await.is_ok() => {}
+            Some(_) => {
+                return Reason::Denied.because(format_args!("this instance is no longer one of {}", caller.called));
+            }
+        }
         let table = origin.worker.table().unwrap_or_default();
-        if let Ok(Err(fault)) = local_service(&table, origin, port).map(|service| authorise(service, caller, request)) {
+        // A pod that has left a Service no longer serves its ports, and may still have its name and its intentions.
+        let by_name = || table.local_services().find(|service| service.name == caller.called);
+        let Some(service) = local_service(&table, origin, port).ok().or_else(by_name) else {
+            deadline.get_or_insert(Instant::now() + trust::FORMER_IDENTITY_TIMEOUT);
+            continue;
+        };
+        deadline = None;
+        if let Err(fault) = authorise(service, caller, request) {
             return fault;
         }
     }
@@ -103,7 +119,7 @@ async fn revoked(origin: &Origin, caller: &MeshCaller, request: &Head, port: u16
 fn describe_caller(request: &mut Head, service: &LocalService, caller: &MeshCaller, remote: SocketAddr) {
     if request.is_tcp() {
         if service.forward_address {
-            request.fields.append(PROXY_LINE, proxy_line(remote, app_address(service)));
+            request.fields.append(PROXY_LINE, proxy_line(remote, service.address()));
         }
         return;
     }

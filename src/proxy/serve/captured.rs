@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
+use super::{Origin, serve_http};
 use crate::address::Address;
 use crate::message::{Fault, Reason};
 use crate::proxy::listen::Arrival;
 use crate::proxy::worker::Worker;
 use crate::routing::{Role, Table, Way};
 use crate::telemetry::{Direction, Occurrence};
-use crate::wire::Socket;
+use crate::wire::{Socket, Transport};
 
 /// How long a connection waits to learn what is at an address of the cluster.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -23,6 +24,8 @@ const PATIENCE_OUTSIDE: Duration = Duration::from_secs(2);
 enum Next {
     /// As if it had come to a listener at the address that it was meant for.
     Serve,
+    /// The same for plain HTTP to a permissive port, for as long as it is one.
+    ServeWhilePermitted(Role),
     Relay(SocketAddr),
 }
 
@@ -37,6 +40,13 @@ pub async fn serve(worker: Rc<Worker>, socket: Socket, mut arrival: Arrival, inb
     arrival.listener = meant.into();
     match next {
         Ok(Next::Serve) => super::spawn(&worker, socket, arrival),
+        Ok(Next::ServeWhilePermitted(role)) => {
+            let origin = Rc::new(Origin::new(worker.clone(), arrival, &role));
+            tokio::select! {
+                () = Box::pin(serve_http(origin, Transport::Plain(socket))) => {}
+                () = Box::pin(forbidden(&worker, meant, inbound)) => {}
+            }
+        }
         Ok(Next::Relay(to)) => Box::pin(relay(socket, to, forbidden(&worker, meant, inbound))).await,
         Err(fault) => {
             socket.set_close_is_reset(true);
@@ -49,6 +59,7 @@ pub async fn serve(worker: Rc<Worker>, socket: Socket, mut arrival: Arrival, inb
 fn way_in(worker: &Worker, meant: SocketAddr) -> Result<Next, Fault> {
     let table = worker.table()?;
     match table.role(&meant.into()) {
+        _ if let Some(role) = table.capture.permissive_http.get(&meant) => Ok(Next::ServeWhilePermitted(role.clone())),
         Some(Role::Exposed(_)) => Ok(Next::Serve),
         _ if table.capture.permissive.contains(&meant.port()) => {
             Ok(Next::Relay((Ipv4Addr::LOCALHOST, meant.port()).into()))
@@ -81,11 +92,16 @@ async fn way_out(worker: &Worker, meant: SocketAddr) -> Result<Next, Fault> {
 /// Completes when a new table no longer lets this plain text through.
 async fn forbidden(worker: &Worker, meant: SocketAddr, inbound: bool) {
     let mut tables = worker.proxy.live.table.subscribe();
-    let is_allowed = |table: Arc<Table>| match inbound {
-        true => table.capture.permissive.contains(&meant.port()),
+    let mut was_http = None;
+    let mut is_allowed = |table: Arc<Table>| match inbound {
+        true => {
+            let is_http = table.capture.permissive_http.contains_key(&meant);
+            // A connection that is relayed unread must not go on once its port speaks HTTP.
+            table.capture.permissive.contains(&meant.port()) && *was_http.get_or_insert(is_http) == is_http
+        }
         false => !matches!(table.capture.way_without_asking(meant), Some(Way::Refused(_))),
     };
-    while worker.table().is_ok_and(is_allowed) {
+    while worker.table().is_ok_and(&mut is_allowed) {
         drop(tables.changed().await);
     }
 }

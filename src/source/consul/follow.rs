@@ -12,7 +12,7 @@ use super::replies;
 use super::resource::{Data, Resource};
 use super::wants::{Importance, Known, Wants, snapshot};
 use super::watch::{Bells, Watch};
-use crate::compile::{Compiler, Options, Purpose};
+use crate::compile::{Compiler, DeletedIntentions, IntentionUnit, Options, Purpose};
 use crate::identity::ServiceName;
 use crate::live::Live;
 use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Labels, Snapshot};
@@ -25,6 +25,8 @@ use crate::wire::tls::Credentials;
 const GATHERING: Duration = Duration::from_millis(10);
 /// How long other changes wait for a resource that has just been asked for.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// An expiry is handled only when a table can be published, and is tried again after this long.
+const EXPIRY_RETRY: Duration = Duration::from_millis(100);
 const FIRST_PATIENCE: Duration = Duration::from_secs(5);
 
 const RIGHTS: &str = "set CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE to a token with a service identity for this \
@@ -48,7 +50,8 @@ pub async fn start(api: Api, purpose: Purpose, live: Arc<Live>) -> anyhow::Resul
         loop {
             let deadline = follower.step();
             follower.report();
-            follower.wait(deadline).await;
+            let expiry = follower.deleted_intentions.next_expiry().map(Instant::from_std);
+            follower.wait(deadline.or(expiry.map(|expiry| expiry.max(Instant::now() + EXPIRY_RETRY)))).await;
         }
     });
     Ok(())
@@ -59,6 +62,7 @@ struct Follower {
     purpose: Purpose,
     live: Arc<Live>,
     compiler: Compiler,
+    deleted_intentions: DeletedIntentions,
     watches: BTreeMap<Resource, Watch>,
     bells: Arc<Bells>,
     publisher: Publisher,
@@ -72,7 +76,19 @@ impl Follower {
         let compiler = Compiler::new(Options::new(replies::purpose(&purpose)));
         let publisher = Publisher::new(live.clone());
         let (watches, bells, unusable_credentials, certificates) = Default::default();
-        Self { api, purpose, live, compiler, watches, bells, publisher, unusable_credentials, certificates }
+        let deleted_intentions = DeletedIntentions::new(IntentionUnit::Source);
+        Self {
+            api,
+            purpose,
+            live,
+            compiler,
+            deleted_intentions,
+            watches,
+            bells,
+            publisher,
+            unusable_credentials,
+            certificates,
+        }
     }
 
     async fn wait(&self, deadline: Option<Instant>) {
@@ -131,6 +147,8 @@ impl Follower {
             }
         }
         self.publish_credentials(known);
+        self.deleted_intentions.update(&snapshot.entries, std::time::Instant::now());
+        snapshot.deleted_intentions = self.deleted_intentions.entries().cloned().collect();
         self.compiler.options().default_intention = wants.default_intention.unwrap_or(Action::Deny);
         // The intentions of callees are not watched, so nothing can be said of them.
         let without_callees = |table| Arc::new(Table { callee_access: BTreeMap::new(), ..Arc::unwrap_or_clone(table) });
@@ -156,7 +174,7 @@ impl Follower {
     fn report(&self) {
         let mut problems = self.failures(|_, _| true);
         problems.extend(self.unusable_credentials.clone());
-        problems.extend(self.publisher.errors());
+        problems.extend(self.publisher.errors().map(Diagnostic::to_string));
         if self.publisher.table().is_none() && problems.is_empty() {
             problems.push("Consul has not answered yet".into());
         }

@@ -34,7 +34,15 @@ pub fn entries(reply: &Reply) -> Result<Snapshot, Error> {
 
 /// The intentions that apply to one destination.
 pub fn matches(reply: &Reply, service: &str) -> Result<Snapshot, Error> {
-    intentions(reply.json::<Value>()?.get(service).ok_or_else(|| unexpected("match for the service"))?)
+    let mut list = reply.json::<Object>()?.remove(service).ok_or_else(|| unexpected("match for the service"))?;
+    // Consul matches destinations in any letter case, and gives each as it was written.
+    let destinations =
+        list.as_array_mut().into_iter().flatten().filter_map(|intention| intention.get_mut("DestinationName"));
+    for destination in destinations.filter(|name| name.as_str().is_some_and(|name| name.eq_ignore_ascii_case(service)))
+    {
+        *destination = service.into();
+    }
+    intentions(&list)
 }
 
 /// Intentions of any age come in one shape, which is regrouped here into an entry for each destination.

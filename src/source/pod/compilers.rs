@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::compile::{BackendPort, Compiled, Compiler, Options, Purpose};
+use crate::compile::{Backends, Compiled, Compiler, Options, Purpose};
 use crate::feed::{Own, Port, View, destination};
 use crate::identity::ServiceName;
 use crate::model::{Diagnostic, Kind, Snapshot, Upstream};
@@ -35,7 +35,7 @@ impl Compilers {
     }
 
     pub(super) fn compile(&mut self, own: &Own, purpose: Purpose, from: &Snapshot) -> Option<Arc<Table>> {
-        self.compile_with(own, purpose, "", from, Vec::new())
+        self.compile_with(own, purpose, "", from, Backends::default())
     }
 
     /// For routes: `port` is that of their Service, and `backends` are the chains that they lead to.
@@ -45,7 +45,7 @@ impl Compilers {
         purpose: Purpose,
         port: &str,
         from: &Snapshot,
-        backends: Vec<(BackendPort, Arc<Chain>)>,
+        backends: Backends,
     ) -> Option<Arc<Table>> {
         let default_intention = if own.denies_by_default { Action::Deny } else { Action::Allow };
         let options = Options {

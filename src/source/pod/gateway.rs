@@ -6,6 +6,7 @@ use super::Compilers;
 use crate::compile::GatewayPurpose;
 use crate::feed::{self, Subscriber, Topic, View};
 use crate::live::Live;
+use crate::model::Diagnostic;
 use crate::routing::Table;
 use crate::source::publisher::Publisher;
 
@@ -34,6 +35,10 @@ impl Subscriber for Gateway {
 
     async fn wants_more(&mut self) {
         std::future::pending().await
+    }
+
+    fn errors(&self) -> impl Iterator<Item = &Diagnostic> {
+        self.publisher.errors()
     }
 
     fn apply(&mut self, view: &View) {

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use super::publisher::Publisher;
 use crate::feed::{self, Subscriber, Topic, View};
 use crate::live::Live;
+use crate::model::Diagnostic;
 pub use compilers::Compilers;
 pub use gateway::start_gateway;
 pub use table::Pod;
@@ -50,6 +51,10 @@ impl Subscriber for Sidecar {
             }
             return;
         }
+    }
+
+    fn errors(&self) -> impl Iterator<Item = &Diagnostic> {
+        self.publisher.errors()
     }
 
     fn apply(&mut self, view: &View) {

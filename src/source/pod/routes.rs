@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Compilers;
 use super::table::version;
-use crate::compile::{BackendPort, GatewayPurpose, Purpose};
+use crate::compile::{BackendPort, Backends, GatewayPurpose, Purpose};
 use crate::feed::{Port, Routes, Topic, View};
 use crate::identity::ServiceName;
 use crate::model::Snapshot;
@@ -38,11 +38,11 @@ impl Compilers {
             .cloned()
     }
 
-    fn backends(&mut self, view: &View, routes: &Routes) -> Vec<(BackendPort, Arc<Chain>)> {
+    fn backends(&mut self, view: &View, routes: &Routes) -> Backends {
         let chain = |(backend, service): &(BackendPort, ServiceName)| {
             Some((backend.clone(), self.backend(view, BackendPort { service: service.clone(), ..backend.clone() })?))
         };
-        routes.backends.iter().filter_map(chain).collect()
+        Backends { chains: routes.backends.iter().filter_map(chain).collect(), onward: routes.onward.clone() }
     }
 
     fn backend(&mut self, view: &View, to: BackendPort) -> Option<Arc<Chain>> {

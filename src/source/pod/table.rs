@@ -1,5 +1,6 @@
 //! The feed's documents into the table of one pod.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
@@ -34,6 +35,7 @@ impl Pod {
         for served in &own.services {
             self.add_own_side(own, served, compilers, &mut table)?;
         }
+        guard_unexposed_ports(own, &mut table);
         for upstream in &own.upstreams {
             let chain = compilers.chain(view, upstream, view.members(&destination(upstream))?.ports.first()?)?;
             table.chains.entry(chain.service.clone()).or_insert_with(|| chain.clone());
@@ -55,7 +57,12 @@ impl Pod {
         instance.service.ports.clone_from(&served.ports);
         let purpose = Purpose::Sidecar { id: instance.service.id.clone() };
         let instances = vec![Arc::new(Declared::new(instance))];
-        let snapshot = Snapshot { entries: served.entries.clone(), instances, ..Snapshot::default() };
+        let snapshot = Snapshot {
+            entries: served.entries.clone(),
+            deleted_intentions: served.deleted_intentions.clone(),
+            instances,
+            ..Snapshot::default()
+        };
         let part = compilers.compile(own, purpose, &snapshot)?;
         if table.caller.is_none() {
             *table = Table { version: std::mem::take(&mut table.version), ..Table::clone(&part) };
@@ -82,8 +89,15 @@ impl Pod {
         self.addresses.iter().for_each(|address| listen(*address, INBOUND_PORT, Role::Captured { inbound: true }));
         let Document::Ranges(ranges) = view.get(&Topic::Ranges)? else { return None };
         let permissive = own.services.iter().filter(|served| served.permissive).flat_map(|served| &served.ports);
-        let permissive = permissive.map(|port| port.port).collect();
-        table.capture = Capture { ranges: ranges.clone(), mesh_only: own.mesh_only, permissive, ..Capture::default() };
+        let permissive: Vec<u16> = permissive.map(|port| port.port).collect();
+        table.capture = Capture {
+            ranges: ranges.clone(),
+            ranges_are_complete: own.ranges_are_complete,
+            mesh_only: own.mesh_only,
+            permissive_http: self.permissive_http(&permissive, table),
+            permissive,
+            ..Capture::default()
+        };
         for (topic, document) in view.iter() {
             let (Topic::Address(address), Document::Address(occupant)) = (topic, document) else { continue };
             let destination = match occupant {
@@ -95,12 +109,45 @@ impl Pod {
                     let meshed =
                         ports.iter().map(|(port, service)| (*port, to_pod(own, service, name, *sidecar, *port)));
                     let ports = open_ports.iter().map(|port| (*port, Way::Outside)).chain(meshed).collect();
-                    Destination { ports, otherwise: Way::Refused("neither the pod nor its Services declare this port") }
+                    Destination {
+                        ports,
+                        otherwise: Way::Refused(
+                            "the pod lacks its sidecar, or neither it nor its Services declare this port",
+                        ),
+                    }
                 }
             };
             table.capture.known.insert(*address, destination);
         }
         Some(())
+    }
+
+    fn permissive_http(&self, ports: &[u16], table: &Table) -> BTreeMap<SocketAddr, Role> {
+        let mut roles = BTreeMap::new();
+        for service in table.local_services().filter(|service| service.protocol.is_http()) {
+            let Some(port) = service.port().filter(|port| ports.contains(port)) else { continue };
+            let chain = Arc::new(Chain::new(service.name.clone(), service.protocol, vec![service.route.clone()]));
+            for address in &self.addresses {
+                roles.entry(SocketAddr::new(*address, port)).or_insert_with(|| Role::Exposed(chain.clone()));
+            }
+        }
+        roles
+    }
+}
+
+/// No Service says whose such a port is, so the intentions of all the pod's services apply to it.
+fn guard_unexposed_ports(own: &Own, table: &mut Table) {
+    let mut all: Vec<_> =
+        table.local_services().map(|service| (service.name.clone(), service.access.clone())).collect();
+    all.dedup_by(|(later, _), (first, _)| later == first);
+    let services = table.listeners.iter_mut().flat_map(|listener| match &mut listener.role {
+        Role::Inbound(services) if all.len() > 1 => &mut services[..],
+        _ => &mut [],
+    });
+    for service in services.filter(|service| service.port().is_some_and(|port| own.unexposed_ports.contains(&port))) {
+        let others = all.iter().filter(|(name, _)| *name != service.name);
+        let access = others.fold(Access::clone(&service.access), |access, (_, other)| access.and(other));
+        Arc::make_mut(service).access = Arc::new(access);
     }
 }
 

@@ -1,27 +1,68 @@
 //! Regular expressions that mean what they mean in RE2, which Consul and Envoy use.
+//!
+//! A pattern is checked and sized without being compiled, so the controller never pays for a tenant's patterns.
+
+mod size;
 
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError, Weak};
 
 use regex::{Regex, RegexBuilder};
 use regex_syntax::ast::{self, AssertionKind, Ast, ClassPerl, ClassPerlKind, ClassSetItem};
 use regex_syntax::hir::literal::Extractor;
 
 pub const MAX_PATTERN_BYTES: usize = 4096;
-/// The regex crate tells only whether a pattern fits a size, so a pattern counts as the first of these that it fits.
-const COMPILED_SIZES: [usize; 4] = [8 << 10, 32 << 10, 128 << 10, 1 << 20];
-const BUDGET_MIB: usize = 128;
+const MAX_COMPILED_MIB: usize = 4;
+const DEFAULT_BUDGET_MIB: usize = 128;
 
-/// What the patterns of one entry have taken so far.
-#[derive(Default)]
-pub struct Budget(Cell<usize>);
+/// Every pattern that is in use, by its translation. Equal patterns of many chains are compiled once.
+static IN_USE: LazyLock<Mutex<std::collections::HashMap<Arc<str>, Weak<OnceLock<Regex>>>>> =
+    LazyLock::new(Mutex::default);
+
+/// What the patterns of one entry may take when compiled, and have taken so far.
+pub struct Budget {
+    limit_mib: usize,
+    spent: Cell<usize>,
+}
 
 #[derive(Clone, Debug)]
 pub struct Pattern {
     source: String,
-    regex: Regex,
+    /// In the syntax of the regex crate.
+    translated: Arc<str>,
+    regex: Arc<OnceLock<Regex>>,
+}
+
+impl Budget {
+    pub fn of_mib(limit_mib: usize) -> Self {
+        Self { limit_mib, spent: Cell::new(0) }
+    }
+
+    pub fn spent(&self) -> usize {
+        self.spent.get()
+    }
+
+    /// `size` is what one pattern takes in all, of which `counted` bytes are spent already.
+    fn spend(&self, size: usize, counted: usize) -> Result<(), InvalidPattern> {
+        self.spent.update(|spent| spent + size.min(MAX_COMPILED_MIB << 20).saturating_sub(counted));
+        if size > MAX_COMPILED_MIB << 20 {
+            return Err(InvalidPattern(format!("compiled, it is over the limit of {MAX_COMPILED_MIB} MiB")));
+        }
+        if self.spent.get() > self.limit_mib << 20 {
+            let limit = self.limit_mib;
+            return Err(InvalidPattern(format!("the patterns of this entry pass the limit of {limit} MiB, compiled")));
+        }
+        Ok(())
+    }
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self::of_mib(DEFAULT_BUDGET_MIB)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -35,31 +76,41 @@ impl Pattern {
     }
 
     pub fn whole_within(source: &str, budget: &Budget) -> Result<Self, InvalidPattern> {
-        Self::compile(source, &format!(r"\A(?:{})\z", translate(source)?), budget)
+        Self::check(source, &format!(r"\A(?:{})\z", translate(source)?), budget)
     }
 
     /// A pattern that may match anywhere, as in filters.
     pub fn search(source: &str, budget: &Budget) -> Result<Self, InvalidPattern> {
-        Self::compile(source, &translate(source)?, budget)
+        Self::check(source, &translate(source)?, budget)
     }
 
-    fn compile(source: &str, translated: &str, Budget(spent): &Budget) -> Result<Self, InvalidPattern> {
-        if spent.get() >= BUDGET_MIB << 20 {
-            return Err(InvalidPattern(format!(
-                "those before it in this entry reach the limit of {BUDGET_MIB} MiB, compiled"
-            )));
+    fn check(source: &str, translated: &str, budget: &Budget) -> Result<Self, InvalidPattern> {
+        let ast =
+            ast::parse::Parser::new().parse(translated).map_err(|error| InvalidPattern(error.kind().to_string()))?;
+        let at_least = size::of_syntax(&ast);
+        budget.spend(at_least, 0)?;
+        let hir = regex_syntax::hir::translate::Translator::new().translate(translated, &ast);
+        let hir = hir.map_err(|error| InvalidPattern(error.kind().to_string()))?;
+        budget.spend(size::compiled(&hir).max(at_least), at_least)?;
+
+        let translated: Arc<str> = translated.into();
+        let mut in_use = IN_USE.lock().unwrap_or_else(PoisonError::into_inner);
+        if in_use.len() == in_use.capacity() {
+            in_use.retain(|_, regex| regex.strong_count() > 0);
         }
-        let (mut size, mut built) = (0, Err(regex::Error::CompiledTooBig(0)));
-        for larger in COMPILED_SIZES {
-            if matches!(built, Err(regex::Error::CompiledTooBig(_))) {
-                (size, built) = (larger, RegexBuilder::new(translated).size_limit(larger).build());
-            }
-        }
-        spent.set(spent.get() + size);
-        let regex = built.map_err(|error| {
-            InvalidPattern(error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ").into())
-        })?;
-        Ok(Self { source: source.into(), regex })
+        let regex = in_use.get(&translated).and_then(Weak::upgrade).unwrap_or_default();
+        in_use.insert(translated.clone(), Arc::downgrade(&regex));
+        Ok(Self { source: source.into(), translated, regex })
+    }
+
+    /// Compiles it now, so that no request has to.
+    pub fn prepare(&self) {
+        self.regex();
+    }
+
+    fn regex(&self) -> &Regex {
+        let build = || RegexBuilder::new(&self.translated).size_limit(usize::MAX).build();
+        self.regex.get_or_init(|| build().expect("the same parser has accepted it, and its size is bounded"))
     }
 
     pub fn as_str(&self) -> &str {
@@ -68,12 +119,12 @@ impl Pattern {
 
     /// A stray byte counts as one character, so that it cannot slip past `.*` in a deny rule.
     pub fn is_match(&self, value: &[u8]) -> bool {
-        self.regex.is_match(&String::from_utf8_lossy(value))
+        self.regex().is_match(&String::from_utf8_lossy(value))
     }
 
     /// ASCII text with which every match begins, letter case aside. It may be empty.
     pub fn literal_prefix(&self) -> Vec<u8> {
-        let Ok(hir) = regex_syntax::parse(self.regex.as_str()) else { return Vec::new() };
+        let Ok(hir) = regex_syntax::parse(&self.translated) else { return Vec::new() };
         let literals = Extractor::new().extract(&hir);
         let common = literals.longest_common_prefix().unwrap_or_default();
         common.iter().copied().take_while(u8::is_ascii).collect()
@@ -82,7 +133,7 @@ impl Pattern {
 
 impl PartialEq for Pattern {
     fn eq(&self, other: &Self) -> bool {
-        self.regex.as_str() == other.regex.as_str()
+        self.translated == other.translated
     }
 }
 
@@ -90,7 +141,7 @@ impl Eq for Pattern {}
 
 impl Hash for Pattern {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.regex.as_str().hash(state);
+        self.translated.hash(state);
     }
 }
 
@@ -204,11 +255,24 @@ mod tests {
         let cost = |pattern| {
             let budget = Budget::default();
             Pattern::whole_within(pattern, &budget).unwrap();
-            budget.0.get()
+            budget.spent()
         };
-        assert!(cost(r"/api/v\d+/users/[^/]+/.*") * 10_000 < BUDGET_MIB << 20);
-        assert_eq!(cost(r"\pL{10}"), 1 << 20);
-        let spent = Budget(Cell::new(BUDGET_MIB << 20));
+        assert!(cost(r"/api/v\d+/users/[^/]+/.*") * 10_000 < DEFAULT_BUDGET_MIB << 20);
+        assert!((400 << 10..1 << 20).contains(&cost(r"\pL{10}")));
+        let spent = Budget { spent: Cell::new(DEFAULT_BUDGET_MIB << 20), ..Budget::default() };
         assert!(Pattern::whole_within("a", &spent).unwrap_err().to_string().contains("128 MiB"));
+        for huge in [r"\pL{100}", "((a{1000}){1000}){1000}", "(((){1000}){1000}){1000}", &r"(?i)\p{Any}".repeat(5)] {
+            assert!(Pattern::whole(huge).unwrap_err().to_string().contains("limit of 4 MiB"), "{huge}");
+        }
+    }
+
+    #[test]
+    fn the_size_of_a_pattern_is_close_to_what_it_takes_compiled() {
+        for pattern in [r"\pL{1,16}", "[a-z0-9]{900}", ".{300}", "(ab|cd|ef){200}", r"(?i)[a-z]{500}", "x{999}"] {
+            let budget = Budget::default();
+            let checked = Pattern::whole_within(pattern, &budget).unwrap();
+            let fits = |size| RegexBuilder::new(&checked.translated).size_limit(size).build().is_ok();
+            assert!(fits(budget.spent() * 2) && !fits(budget.spent() / 4), "{pattern}: {}", budget.spent());
+        }
     }
 }
