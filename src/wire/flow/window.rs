@@ -128,17 +128,18 @@ impl ReceiveWindow {
 
     /// The window that recent traffic needs to fill the path, whatever the budget.
     ///
-    /// Once the rate is steady that is one and a half times the bandwidth-delay product. More would only queue in the network, ahead of
-    /// everybody's small requests.
+    /// Once the rate is steady that is one and a half times the bandwidth-delay product. More would only queue in the
+    /// network, ahead of everybody's small requests.
     pub fn demand(&self, now: Duration) -> usize {
         let round_trip = self.round_trip.unwrap_or(ASSUMED_ROUND_TRIP);
-        let sustained = self.sustained.get(now);
+        let burst = self.burst.get(now);
+        let sustained = if burst > 0 { self.sustained.bytes } else { 0 };
         let has_stopped_rising = now >= self.sustained.risen_at + round_trip * (STEADY_ROUND_TRIPS + 1);
         let is_steady =
             sustained > 0 && has_stopped_rising && now >= self.paused_at + round_trip * 2 * STEADY_ROUND_TRIPS;
         let demand = match is_steady {
             true => (sustained + sustained / 2) / STEADY_ROUND_TRIPS as usize,
-            false => self.burst.get(now) * GROWTH_GAIN,
+            false => burst * GROWTH_GAIN,
         };
         demand.min(MAX_WINDOW)
     }
