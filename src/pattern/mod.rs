@@ -261,7 +261,7 @@ mod tests {
         assert!((400 << 10..1 << 20).contains(&cost(r"\pL{10}")));
         let spent = Budget { spent: Cell::new(DEFAULT_BUDGET_MIB << 20), ..Budget::default() };
         assert!(Pattern::whole_within("a", &spent).unwrap_err().to_string().contains("128 MiB"));
-        for huge in [r"\pL{100}", "((a{1000}){1000}){1000}", "(((){1000}){1000}){1000}", &r"(?i)\p{Any}".repeat(5)] {
+        for huge in [r"\pL{100}", "((a{1000}){1000}){1000}", "((a?){1000}){1000}", &r"(?i)\p{Any}".repeat(5)] {
             assert!(Pattern::whole(huge).unwrap_err().to_string().contains("limit of 4 MiB"), "{huge}");
         }
     }

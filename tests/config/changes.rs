@@ -102,7 +102,8 @@ fn invalid_intentions_never_widen_access() {
     let mut app = Follower::sidecar(&folder, "my-app-1");
     assert!(admits(&app.accepts(), "web"));
     folder.write("intentions.yaml", intentions("{name: evil, action: denny}"));
-    assert!(!admits(&app.refuses("invalid-entry"), "web"));
+    let table = app.refuses("invalid-entry");
+    assert!(admits(&table, "web") && !admits(&table, "evil"));
 
     folder.write("splitter.yaml", "broken: [").write("intentions.yaml", intentions("{name: evil, action: deny}"));
     let table = app.refuses("syntax");

@@ -1,5 +1,6 @@
 //! The configuration side: reading, checking, compiling and explaining.
 
+mod access;
 mod changes;
 mod commands;
 mod conformance;

@@ -160,3 +160,31 @@ async fn write(controller: &Controller, service: &ServiceName, entries: Option<&
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Severity;
+    use crate::read::{Format, read};
+
+    fn store(stored: &mut StoredChains, (name, data): &Write) -> Vec<(ServiceName, Option<Entries>)> {
+        let object = serde_json::from_value(json!({"metadata": {"name": name}, "data": data})).unwrap();
+        stored.observe(&name.as_str().into(), Some(&object))
+    }
+
+    #[test]
+    fn a_large_entry_is_stored_once_for_all_chains_that_use_it() {
+        let subsets: Vec<_> = (0..500).map(|n| format!("v{n}: {{Filter: Service.Meta.version == v{n}}}")).collect();
+        let resolver = format!("{{Kind: service-resolver, Name: big, Subsets: {{{}}}}}", subsets.join(", "));
+        let entries: Entries = read("a.yaml", Format::Yaml, resolver.as_bytes(), Severity::Error).entries;
+        let mut stored = StoredChains::default();
+        let first = stored.writes(&"a".into(), &entries);
+        let [entry, chain] = &first[..] else { panic!("{} ConfigMaps", first.len()) };
+        assert!(matches!(&store(&mut stored, chain)[..], [(_, None)]), "half a chain is no chain");
+        let [(service, Some(read_back))] = &store(&mut stored, entry)[..] else { panic!("the chain is not whole") };
+        assert_eq!((service, json!(read_back[0].value)), (&"a".into(), json!(entries[0].value)));
+
+        let second = stored.writes(&"b".into(), &entries);
+        assert!(second.len() == 1 && second[0].1.to_string().len() < 200);
+    }
+}
