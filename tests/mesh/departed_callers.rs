@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-/// Well past the 150 ms in which a FIN counts as a half-close.
+/// Well past the 80 ms in which a FIN counts as a half-close.
 const GIVES_UP_AFTER: Duration = ms(400);
 
 #[derive(Clone, Copy, Debug)]

@@ -100,17 +100,17 @@ fn only_a_transfer_that_is_both_large_and_long_is_bulk() {
 }
 
 #[test]
-fn a_fin_within_150_milliseconds_of_the_last_byte_is_a_half_close() {
+fn a_fin_within_80_milliseconds_of_the_last_byte_is_a_half_close() {
     let start = Instant::now();
     let after_read = || {
         let mut departure = Departure::default();
         departure.record_read(start);
         departure
     };
-    assert_eq!(after_read().record_fin(start + ms(151)), CallerClose::Left);
+    assert_eq!(after_read().record_fin(start + ms(81)), CallerClose::Left);
 
     let mut noticed_twice = after_read();
-    assert_eq!(noticed_twice.record_fin(start + ms(150)), CallerClose::HalfClosed);
+    assert_eq!(noticed_twice.record_fin(start + ms(80)), CallerClose::HalfClosed);
     assert_eq!(noticed_twice.record_fin(start + ms(9000)), CallerClose::HalfClosed);
 
     for (arrived, expected) in [(500, CallerClose::HalfClosed), (24, CallerClose::Left)] {

@@ -4,8 +4,9 @@
 
 use std::time::{Duration, Instant};
 
-/// A FIN that comes within this time of the caller's last byte is a half-close.
-const HALF_CLOSE_WITHIN: Duration = Duration::from_millis(150);
+/// A FIN that comes within this time of the caller's last byte is a half-close. It is below the 100 ms after which many
+/// callers give up, and no lower, because a busy worker notices a FIN late.
+const HALF_CLOSE_WITHIN: Duration = Duration::from_millis(80);
 
 #[derive(Default)]
 pub struct Departure {
