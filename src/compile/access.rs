@@ -154,7 +154,7 @@ impl Pass<'_> {
 
 impl Rules {
     fn is_unreadable(&self) -> bool {
-        !self.is_complete && self.intentions.is_empty() && !self.needs_jwt
+        !self.is_complete && !self.is_plainly_empty && self.intentions.is_empty() && !self.needs_jwt
     }
 }
 

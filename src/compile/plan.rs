@@ -15,6 +15,9 @@ const MAX_DEPTH: usize = 32;
 const MAX_LEGS: usize = 1_000;
 /// For one chain: each split of each route counts once, and once more for each of its failover targets.
 const MAX_DESTINATIONS: usize = 20_000;
+/// A destination counts once more for every so many bytes of its names and headers, since each holds a copy of them.
+const BYTES_PER_DESTINATION: usize = 512;
+const MAX_ERRORS: usize = 64;
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Plan {
@@ -70,6 +73,8 @@ pub struct Attempt {
     pub inputs: Inputs,
     /// What is wrong between the entries. Each has its own errors besides.
     pub errors: Vec<Diagnostic>,
+    /// A measure of the time that planning took.
+    pub destinations: usize,
 }
 
 impl Attempt {
@@ -96,12 +101,12 @@ pub fn plan(entries: &Entries, service: &ServiceName, datacenter: &str, as_tcp: 
     let mut planner =
         Planner { entries, as_tcp, inputs, destinations: 0, errors, flattened, protocol: None, needs_http: None };
     let plan = planner.plan(&Place { service: service.clone(), subset: String::new(), datacenter: datacenter.into() });
-    if planner.destinations > MAX_DESTINATIONS {
+    if planner.is_over_limit() {
         let kinds = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
         let first = kinds.iter().find_map(|kind| planner.inputs.get(&(*kind, service.clone()))?.clone());
         let cause = format!("the chain has more than the limit of {MAX_DESTINATIONS} destinations");
-        let error =
-            Diagnostic::error(Code::Limit, cause).hint("each route counts its splits and their failover targets");
+        let error = Diagnostic::error(Code::Limit, cause)
+            .hint("each route counts its splits and their failover targets, and long names and headers count more");
         planner.errors.clear();
         planner.refuse(&Blame(first, String::new()), error);
     }
@@ -110,7 +115,7 @@ pub fn plan(entries: &Entries, service: &ServiceName, datacenter: &str, as_tcp: 
     if !planner.inputs.values().flatten().filter(is_defaults).all(|slot| slot.is_valid()) {
         planner.errors.retain(|error| !matches!(error.code, Code::ProtocolMismatch | Code::ProtocolNotL7));
     }
-    Attempt { plan, inputs: planner.inputs, errors: planner.errors }
+    Attempt { plan, inputs: planner.inputs, errors: planner.errors, destinations: planner.destinations }
 }
 
 /// The field that refers to a place, which gets the blame for what is wrong with it.
@@ -132,6 +137,10 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
+    fn is_over_limit(&self) -> bool {
+        self.destinations > MAX_DESTINATIONS
+    }
+
     fn plan(&mut self, start: &Place) -> Plan {
         let router = if self.as_tcp { None } else { self.get::<ServiceRouter>(&start.service) };
         let lowered = router.as_ref().map(|router| router.lowered.clone()).unwrap_or_default();
@@ -162,7 +171,7 @@ impl Planner<'_> {
 
     /// `path` holds the splitters that led here.
     fn split(&mut self, place: &Place, blame: &Blame, path: &mut Vec<ServiceName>) -> Arc<Splits> {
-        if self.destinations > MAX_DESTINATIONS {
+        if self.is_over_limit() {
             return Arc::default();
         }
         let may_split =
@@ -171,7 +180,8 @@ impl Planner<'_> {
             return Arc::new(Splits { legs: vec![self.leg(place.clone(), blame)], ..Splits::default() });
         };
         if let Some(known) = self.flattened.get(place) {
-            self.destinations += known.legs.iter().map(|leg| 1 + leg.failover.len()).sum::<usize>();
+            self.destinations +=
+                known.legs.iter().map(|leg| 1 + leg.failover.len() + leg.size_in_destinations()).sum::<usize>();
             return known.clone();
         }
         if let Some(error) = cycle(path, &place.service, Code::SplitterCycle, "splitters") {
@@ -191,7 +201,14 @@ impl Planner<'_> {
                 all.legs.clear();
                 break;
             }
-            all.legs.extend(inner.legs.iter().map(|leg| leg.under(split)));
+            for leg in &inner.legs {
+                if self.is_over_limit() {
+                    break;
+                }
+                let leg = leg.under(split);
+                self.destinations += leg.size_in_destinations();
+                all.legs.push(leg);
+            }
             all.drawing.sticky = all.drawing.sticky.or_else(|| inner.drawing.sticky.clone());
             all.drawing.rollout = all.drawing.rollout.or_else(|| inner.drawing.rollout.clone());
             all.drawing.redistribute |= inner.drawing.redistribute;
@@ -208,10 +225,18 @@ impl Planner<'_> {
                 [&*primary.place.subset, WILDCARD].into_iter().find_map(|key| resolver.failover.get_key_value(key))
         {
             let blame = Blame(Some(resolver.slot.clone()), format!("failover.{key}"));
-            let places = rule.candidates().into_iter().map(|candidate| primary.place.apply(&candidate));
-            failover.extend(places.filter(|place| *place != primary.place).map(|to| self.resolve(to, blame.clone())));
+            for candidate in rule.candidates() {
+                if self.is_over_limit() {
+                    break;
+                }
+                let place = primary.place.apply(&candidate);
+                self.destinations += 1;
+                if place != primary.place {
+                    failover.push(self.resolve(place, blame.clone()));
+                }
+            }
         }
-        self.destinations += 1 + failover.len();
+        self.destinations += 1;
         let (request_headers, response_headers) = Default::default();
         PlannedLeg { weight: Split::WHOLE as u32, primary, failover, request_headers, response_headers }
     }
@@ -219,7 +244,8 @@ impl Planner<'_> {
     fn resolve(&mut self, mut place: Place, mut blame: Blame) -> Resolved {
         let mut path = Vec::new();
         let resolver = loop {
-            if place.is_foreign() {
+            self.destinations += place.bytes() / BYTES_PER_DESTINATION;
+            if place.is_foreign() || self.is_over_limit() {
                 return Resolved { place, resolver: None, external_sni: None };
             }
             self.note_protocol(&place.service, &blame);
@@ -240,6 +266,7 @@ impl Planner<'_> {
         self.check_subset(&place, resolver.as_ref(), blame);
         let defaults = self.get::<ServiceDefaults>(&place.service);
         let external_sni = defaults.map(|defaults| defaults.external_sni.clone()).filter(|sni| !sni.is_empty());
+        self.destinations += external_sni.as_ref().map_or(0, String::len) / BYTES_PER_DESTINATION;
         if let Some(resolver) = resolver.as_ref().filter(|_| external_sni.is_some())
             && (!resolver.subsets.is_empty() || resolver.redirect.is_some() || !resolver.failover.is_empty())
         {
@@ -254,6 +281,7 @@ impl Planner<'_> {
         let Place { service, subset, .. } = place;
         // An invalid resolver has been reported, and may well have meant to define it.
         if subset.is_empty()
+            || self.errors.len() >= MAX_ERRORS
             || resolver.is_some_and(|found| found.subsets.contains_key(subset) || !found.slot.is_valid())
         {
             return;
@@ -290,6 +318,9 @@ impl Planner<'_> {
         if error.code != Code::UnknownSubset && slot.as_ref().is_some_and(|slot| !slot.is_valid()) {
             return;
         }
+        if self.errors.len() >= MAX_ERRORS {
+            return;
+        }
         let error = error.at(field);
         self.errors.push(if let Some(slot) = slot { slot.entry.locate(error) } else { error });
     }
@@ -324,6 +355,10 @@ impl Place {
         Self { service, subset, datacenter }
     }
 
+    fn bytes(&self) -> usize {
+        self.service.namespace.len() + self.service.name.len() + self.subset.len() + self.datacenter.len()
+    }
+
     fn is_foreign(&self) -> bool {
         self.datacenter.contains(':')
     }
@@ -356,6 +391,17 @@ impl Plan {
 }
 
 impl PlannedLeg {
+    /// What a copy counts for its names and headers.
+    fn size_in_destinations(&self) -> usize {
+        let resolved = std::iter::once(&self.primary).chain(&self.failover);
+        let names = resolved.map(|to| to.place.bytes() + to.external_sni.as_ref().map_or(0, String::len));
+        let headers = [&self.request_headers, &self.response_headers].into_iter().flat_map(|headers| {
+            let pairs = headers.add.iter().chain(&headers.set).flat_map(|(name, value)| [name, value]);
+            pairs.chain(&headers.remove).map(|text| size_of::<String>() + text.len())
+        });
+        names.chain(headers).sum::<usize>() / BYTES_PER_DESTINATION
+    }
+
     /// This leg as part of an outer split. The inner one wins a header on requests, and the outer on responses.
     fn under(&self, outer: &Split) -> Self {
         let percent = |hundredths: i64| hundredths as f32 / 100.0;
@@ -371,7 +417,8 @@ impl PlannedLeg {
 
 fn merge(loser: &HeaderModifiers, winner: &HeaderModifiers) -> HeaderModifiers {
     let both = |loser: &Labels, winner: &Labels| {
-        let kept = loser.iter().filter(|(name, _)| !winner.keys().any(|other| other.eq_ignore_ascii_case(name)));
+        let overridden: foldhash::HashSet<String> = winner.keys().map(|name| name.to_ascii_lowercase()).collect();
+        let kept = loser.iter().filter(|(name, _)| !overridden.contains(&name.to_ascii_lowercase()));
         kept.chain(winner).map(|(name, value)| (name.clone(), value.clone())).collect()
     };
     let remove = [&loser.remove[..], &winner.remove].concat();

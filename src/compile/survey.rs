@@ -91,7 +91,7 @@ impl Survey {
             protocol: attempt.plan.protocol,
             errors: own_errors.chain(&attempt.errors).take(MAX_ERRORS).cloned().collect(),
             bytes: slots.iter().map(|slot| slot.json_bytes()).sum::<usize>() + attempt.inputs.len() * INPUT_BYTES,
-            destinations: attempt.plan.places().count(),
+            destinations: attempt.destinations,
             inputs: attempt.inputs.clone(),
         }
     }

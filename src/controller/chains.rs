@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::limits::MAX_NAMESPACE_CHAINS_MIB;
+use super::limits::{MAX_NAMESPACE_CHAINS_MIB, MAX_NAMESPACE_DESTINATIONS};
 use crate::compile::{Closure, Survey};
 use crate::feed::Entries;
 use crate::identity::ServiceName;
@@ -34,8 +34,23 @@ struct Tracked {
     is_old: bool,
     /// Whether `in_force` is known to be what the API server has.
     is_stored: bool,
-    /// Whether `newest` was refused for the sake of its namespace's limit, and how large it would be.
-    refused_bytes: Option<usize>,
+    /// Set if `newest` was refused for the sake of a limit on its namespace.
+    refusal: Option<QuotaRefusal>,
+}
+
+#[derive(Clone, Copy)]
+enum QuotaRefusal {
+    /// With the bytes that the chain would take.
+    TooLarge(usize),
+    /// The namespace's other chains have too many destinations, so this one was not even worked out.
+    NotPlanned,
+}
+
+/// What the chains of a namespace take.
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    bytes: usize,
+    destinations: usize,
 }
 
 pub fn any_service() -> ServiceName {
@@ -59,23 +74,27 @@ impl Chains {
         let mut changed = HashSet::default();
         self.backlog.clear();
         for namespace in services.chunk_by(|one, next| one.namespace == next.namespace) {
-            let mut bytes: usize =
-                namespace.iter().filter_map(|service| self.tracked.get(service)).map(Tracked::bytes).sum();
+            let mut total = namespace.iter().fold(Usage::default(), |total, service| total.plus(self.usage(service)));
             let mut work = 0;
             for service in namespace {
-                let old_bytes = self.tracked.get(service).map_or(0, Tracked::bytes);
-                let room = (MAX_NAMESPACE_CHAINS_MIB << 20).saturating_sub(bytes - old_bytes);
-                if self.is_current(service, room) {
+                let others = total.minus(self.usage(service));
+                let is_wanted = wanted.contains(service);
+                if self.is_current(service, is_wanted, others) {
                     continue;
                 } else if work >= DESTINATIONS_PER_TURN {
                     self.backlog.insert(service.clone());
                     continue;
                 }
-                work += self.recompute(service, wanted.contains(service), room, &mut changed);
-                bytes = bytes - old_bytes + self.tracked.get(service).map_or(0, Tracked::bytes);
+                work += self.recompute(service, is_wanted, others, &mut changed);
+                total = others.plus(self.usage(service));
             }
         }
         changed
+    }
+
+    fn usage(&self, service: &ServiceName) -> Usage {
+        let Some(Tracked { in_force, newest, .. }) = self.tracked.get(service) else { return Usage::default() };
+        Usage { bytes: in_force.bytes.max(newest.bytes), destinations: newest.destinations }
     }
 
     /// Whether [`Chains::update`] has work left.
@@ -87,28 +106,47 @@ impl Chains {
         self.backlog.contains(service)
     }
 
-    fn is_current(&self, service: &ServiceName, room: usize) -> bool {
+    fn is_current(&self, service: &ServiceName, is_wanted: bool, others: Usage) -> bool {
         let Some(tracked) = self.tracked.get(service) else { return false };
-        self.survey.is_current(&tracked.newest) && tracked.refused_bytes.is_none_or(|bytes| bytes > room)
+        match tracked.refusal {
+            None => self.survey.is_current(&tracked.newest),
+            Some(QuotaRefusal::TooLarge(bytes)) => {
+                self.survey.is_current(&tracked.newest) && !others.has_room_for(bytes)
+            }
+            Some(QuotaRefusal::NotPlanned) => is_wanted && !others.may_plan_more(),
+        }
     }
 
-    /// Returns the work that it took. `room` is what the namespace's limit leaves for this chain.
+    /// The newest chain, or a stand-in for it if `others` leave it no room.
+    fn within_quota(&self, service: &ServiceName, is_wanted: bool, others: Usage) -> (Closure, Option<QuotaRefusal>) {
+        let is_exempt = !is_wanted || *service == any_service();
+        let over = |limit: String| {
+            Diagnostic::error(Code::Limit, format!("the chains of its namespace pass the limit of {limit}"))
+        };
+        if !is_exempt && !others.may_plan_more() {
+            let empty = Survey::default().closure(service, &self.datacenter);
+            let error = over(format!("{MAX_NAMESPACE_DESTINATIONS} destinations"));
+            return (empty.refused(service, error), Some(QuotaRefusal::NotPlanned));
+        }
+        let newest = self.survey.closure(service, &self.datacenter);
+        if is_exempt || others.has_room_for(newest.bytes) {
+            return (newest, None);
+        }
+        let refusal = QuotaRefusal::TooLarge(newest.bytes);
+        (newest.refused(service, over(format!("{MAX_NAMESPACE_CHAINS_MIB} MiB of entries"))), Some(refusal))
+    }
+
+    /// Returns the work that it took. `others` is what the other chains of its namespace take.
     fn recompute(
         &mut self,
         service: &ServiceName,
         is_wanted: bool,
-        room: usize,
+        others: Usage,
         changed: &mut HashSet<ServiceName>,
     ) -> usize {
         let old = self.tracked.remove(service);
-        let mut newest = self.survey.closure(service, &self.datacenter);
+        let (newest, refusal) = self.within_quota(service, is_wanted, others);
         let work = newest.destinations + newest.entries.len();
-        let refused_bytes = (newest.bytes > room && *service != any_service()).then_some(newest.bytes);
-        if refused_bytes.is_some() {
-            let cause =
-                format!("the chains of its namespace pass the limit of {MAX_NAMESPACE_CHAINS_MIB} MiB of entries");
-            newest = newest.refused(service, Diagnostic::error(Code::Limit, cause));
-        }
         let newest = Arc::new(newest);
         let errors = old.iter().flat_map(|old| &old.newest.errors).chain(&newest.errors);
         changed.extend(errors.filter_map(|error| error.service.clone()).chain([service.clone()]));
@@ -124,7 +162,7 @@ impl Chains {
         let good = in_force(newest.clone(), is_valid, last_good);
         let was_good = good.is_some();
         let in_force = good.unwrap_or_else(|| self.salvaged(service, &newest));
-        let tracked = Tracked { newest, in_force, was_good, is_old: false, is_stored: false, refused_bytes };
+        let tracked = Tracked { newest, in_force, was_good, is_old: false, is_stored: false, refusal };
         self.tracked.insert(service.clone(), tracked);
         work
     }
@@ -202,9 +240,21 @@ impl Chains {
     }
 }
 
-impl Tracked {
-    fn bytes(&self) -> usize {
-        self.in_force.bytes.max(self.newest.bytes)
+impl Usage {
+    fn plus(self, other: Self) -> Self {
+        Self { bytes: self.bytes + other.bytes, destinations: self.destinations + other.destinations }
+    }
+
+    fn minus(self, other: Self) -> Self {
+        Self { bytes: self.bytes - other.bytes, destinations: self.destinations - other.destinations }
+    }
+
+    fn has_room_for(self, bytes: usize) -> bool {
+        self.bytes + bytes <= MAX_NAMESPACE_CHAINS_MIB << 20
+    }
+
+    fn may_plan_more(self) -> bool {
+        self.destinations < MAX_NAMESPACE_DESTINATIONS
     }
 }
 
@@ -218,6 +268,47 @@ mod tests {
     use super::*;
     use crate::model::Severity;
     use crate::read::{Format, read};
+
+    fn entries(yaml: &str) -> Entries {
+        read("", Format::Yaml, yaml.as_bytes(), Severity::Error).entries
+    }
+
+    #[test]
+    fn long_names_count_against_the_limit_of_a_chain() {
+        let routes = vec!["{Destination: {Service: far}}"; 200].join(", ");
+        let errors = |datacenter: &str| {
+            let mut chains = Chains::new("dc1");
+            chains.update(&entries(&format!(
+                "[{{Kind: proxy-defaults, Name: global, Config: {{protocol: http}}}},
+                  {{Kind: service-resolver, Name: far, Redirect: {{Datacenter: {datacenter}}}}},
+                  {{Kind: service-router, Name: web, Routes: [{routes}]}}]"
+            )));
+            chains.errors_of(&"web".into()).iter().map(|error| error.code).collect::<Vec<_>>()
+        };
+        assert_eq!((errors("dc2"), errors(&"x".repeat(100_000))), (vec![], vec![Code::Limit]));
+    }
+
+    #[test]
+    fn chains_past_a_namespaces_destinations_wait_for_room() {
+        // Each leads to a name that counts as 500 destinations.
+        let far = format!(
+            "{{Kind: service-resolver, Name: far, Failover: {{'*': {{Service: {}, Datacenters: [{}]}}}}}}",
+            "x".repeat(256_000),
+            ["dc2"; 39].join(", ")
+        );
+        let redirect = |number| format!("{{Kind: service-resolver, Name: s{number:02}, Redirect: {{Service: far}}}}");
+        let all = entries(&format!("[{far}, {}]", (0..60).map(redirect).collect::<Vec<_>>().join(", ")));
+        let mut chains = Chains::new("dc1");
+        let mut is_last_refused = |entries: &[Arc<Declared<Entry>>]| {
+            chains.update(entries);
+            while chains.has_backlog() {
+                chains.update(entries);
+            }
+            chains.errors_of(&"s59".into()).iter().any(|error| error.cause.contains("1000000 destinations"))
+        };
+        assert!(is_last_refused(&all));
+        assert!(!is_last_refused(&[all[0].clone(), all[60].clone()]));
+    }
 
     #[test]
     fn a_chain_blames_no_entry_of_another_namespace() {

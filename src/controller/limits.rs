@@ -13,6 +13,8 @@ const MAX_NAMESPACE_PATTERNS_MIB: usize = 64;
 const MIN_OBJECT_BYTES: usize = 512;
 /// For the entries that a namespace's chains are made of. An entry counts once for each chain that uses it.
 pub const MAX_NAMESPACE_CHAINS_MIB: usize = 64;
+/// For all the chains of a namespace, valid or not. It bounds the time that they take a replica which starts.
+pub const MAX_NAMESPACE_DESTINATIONS: usize = 1_000_000;
 
 /// The cause, if an object of that many bytes of JSON is too large to be read.
 pub fn check_size(json_bytes: usize) -> Result<(), String> {

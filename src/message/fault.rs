@@ -74,7 +74,7 @@ reasons! {
     RefusedStream "refused-stream" 503 14 Unseen "The upstream refused the stream before processing it",
     StaleConnection "stale-connection" 503 14 Stale "A reused connection closed just as the request was sent",
     PeerSilent "peer-silent" 503 14 Stale "The instance's sidecar stopped answering",
-    TrustLost "trust-lost" 503 14 Uncertain "The peer's certificate expired or its root was removed",
+    TrustLost "trust-lost" 503 14 Uncertain "The peer's certificate expired, its root was removed, or this pod lost its name",
     UpstreamReset "upstream-reset" 503 14 Uncertain "The upstream closed or reset before its response was complete",
     BadResponse "bad-response" 502 13 Uncertain "The response is malformed or over a size limit",
     RequestTimeout "request-timeout" 504 4 Uncertain "The route's request timeout passed",

@@ -182,7 +182,7 @@ impl LoadBalancer {
 
 impl Failover {
     /// The places to try, in order, whichever of the two forms they are written in.
-    pub fn candidates(&self) -> Vec<Reference> {
+    pub fn candidates(&self) -> impl Iterator<Item = Reference> {
         let in_datacenter = |datacenter: &str| Reference {
             service: self.service.clone(),
             service_subset: self.service_subset.clone(),
@@ -191,10 +191,8 @@ impl Failover {
             sameness_group: self.sameness_group.clone(),
             ..Reference::default()
         };
-        match (&self.datacenters[..], &self.targets[..]) {
-            ([], []) => vec![in_datacenter("")],
-            ([], targets) => targets.to_vec(),
-            (datacenters, _) => datacenters.iter().map(|datacenter| in_datacenter(datacenter)).collect(),
-        }
+        let targets = if self.datacenters.is_empty() { &self.targets[..] } else { &[] };
+        let here = (self.datacenters.is_empty() && targets.is_empty()).then_some("");
+        self.datacenters.iter().map(String::as_str).chain(here).map(in_datacenter).chain(targets.iter().cloned())
     }
 }

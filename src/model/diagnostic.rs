@@ -143,8 +143,14 @@ pub fn did_you_mean<'a>(written: &str, known: impl IntoIterator<Item = &'a str>)
 /// The one of `known` that `written` is most likely a misspelling of.
 pub fn likely<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let fold = |text: &str| text.to_lowercase().replace(['_', '-'], "");
+    // Edit distances are costly, and a tenant decides how long and how many the names are.
+    const MAX_LENGTH: usize = 128;
+    const MAX_CANDIDATES: usize = 1_000;
+    if written.len() > MAX_LENGTH {
+        return None;
+    }
     let written = fold(written);
-    let close = known.into_iter().filter_map(|name| {
+    let close = known.into_iter().take(MAX_CANDIDATES).filter(|name| name.len() <= MAX_LENGTH).filter_map(|name| {
         let folded = fold(name);
         if folded.len().abs_diff(written.len()) > 12 {
             return None;

@@ -259,6 +259,7 @@ mod tests {
         };
         assert!(cost(r"/api/v\d+/users/[^/]+/.*") * 10_000 < DEFAULT_BUDGET_MIB << 20);
         assert!((400 << 10..1 << 20).contains(&cost(r"\pL{10}")));
+        assert!(cost(&format!("(?i){}", "[!-\u{270f}]".repeat(300))) > 2 << 20);
         let spent = Budget { spent: Cell::new(DEFAULT_BUDGET_MIB << 20), ..Budget::default() };
         assert!(Pattern::whole_within("a", &spent).unwrap_err().to_string().contains("128 MiB"));
         for huge in [r"\pL{100}", "((a{1000}){1000}){1000}", "((a?){1000}){1000}", &r"(?i)\p{Any}".repeat(5)] {

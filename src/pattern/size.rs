@@ -13,15 +13,14 @@ const STATE: usize = 48;
 const TRANSITION: usize = 20;
 /// The least for a Unicode class.
 const UNICODE_CLASS: usize = 8 << 10;
-/// Folding the case of a wide class takes milliseconds, however small the result. It counts as a size that takes as long.
-const FOLDED_WIDE_CLASS: usize = 1 << 20;
-const WIDE_RANGE: u32 = 10_000;
+/// Folding the case of a class takes time for each character, however small the result, so each counts as a byte.
+const ALL_CHARACTERS: usize = 1 << 20;
 
 /// A lower bound that is known before the classes are looked up, which is the costly step.
 pub fn of_syntax(ast: &Ast) -> usize {
     let Ok(classes) = ast::visit(ast, WideClasses::default());
     match classes.ignores_case {
-        true => BASE + (classes.unicode + classes.other) * FOLDED_WIDE_CLASS,
+        true => BASE + classes.folded_characters,
         false => BASE + classes.unicode * UNICODE_CLASS,
     }
 }
@@ -51,8 +50,9 @@ fn states(hir: &Hir) -> usize {
 #[derive(Default)]
 struct WideClasses {
     unicode: usize,
-    /// Long ranges, and negated classes inside others.
-    other: usize,
+    /// A character inside nested classes is folded once for each.
+    folded_characters: usize,
+    nesting: usize,
     /// Whether any part of the pattern may.
     ignores_case: bool,
 }
@@ -72,20 +72,29 @@ impl ast::Visitor for WideClasses {
             _ => None,
         };
         self.ignores_case |= flags.is_some_and(|flags| flags.flag_state(Flag::CaseInsensitive) == Some(true));
-        self.unicode += usize::from(matches!(ast, Ast::ClassUnicode(_)));
+        if let Ast::ClassUnicode(_) = ast {
+            self.unicode += 1;
+            self.folded_characters += ALL_CHARACTERS;
+        }
         Ok(())
     }
 
     fn visit_class_set_item_pre(&mut self, item: &ClassSetItem) -> Result<(), Infallible> {
-        match item {
-            ClassSetItem::Unicode(_) => self.unicode += 1,
-            ClassSetItem::Range(range) => {
-                self.other += usize::from(range.end.c as u32 - range.start.c as u32 > WIDE_RANGE)
-            }
-            ClassSetItem::Bracketed(class) => self.other += usize::from(class.negated),
-            ClassSetItem::Ascii(class) => self.other += usize::from(class.negated),
-            _ => {}
-        }
+        let characters = match item {
+            ClassSetItem::Unicode(_) => ALL_CHARACTERS,
+            ClassSetItem::Range(range) => (range.end.c as usize).saturating_sub(range.start.c as usize),
+            ClassSetItem::Bracketed(class) if class.negated => ALL_CHARACTERS,
+            ClassSetItem::Ascii(class) if class.negated => ALL_CHARACTERS,
+            _ => 0,
+        };
+        self.folded_characters += characters * (self.nesting + 1);
+        self.unicode += usize::from(matches!(item, ClassSetItem::Unicode(_)));
+        self.nesting += usize::from(matches!(item, ClassSetItem::Bracketed(_)));
+        Ok(())
+    }
+
+    fn visit_class_set_item_post(&mut self, item: &ClassSetItem) -> Result<(), Infallible> {
+        self.nesting -= usize::from(matches!(item, ClassSetItem::Bracketed(_)));
         Ok(())
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Format, read};
 use crate::identity::ServiceName;
-use crate::model::{Code, Declared, Entry, Kind, Severity, Snapshot};
+use crate::model::{Code, Declared, Entry, Kind, Severity, Snapshot, Spec};
 
 type Entries = Vec<Arc<Declared<Entry>>>;
 
@@ -18,7 +18,24 @@ pub fn readable_intentions(name: &str, format: Format, bytes: &[u8], whole: &Sna
     let readings = || documents.iter().chain([whole]);
     let named = readings().flat_map(|found| &found.entries).filter(|entry| entry.kind() == Kind::ServiceIntentions);
     let unnamed = readings().flat_map(|found| &found.without_destination);
-    named.cloned().chain(unnamed.filter_map(|entry| with_destination(entry, before))).collect()
+    let mut readable: Entries =
+        named.cloned().chain(unnamed.filter_map(|entry| with_destination(entry, before))).collect();
+    let is_all_read =
+        !whole.diagnostics.iter().any(|problem| matches!(problem.code, Code::Syntax | Code::EmptyFile | Code::Limit));
+    if is_all_read && whole.without_destination.is_empty() {
+        let is_missing = |old: &&Arc<Declared<Entry>>| readable.iter().all(|new| new.name != old.name);
+        let missing: Entries = before.iter().filter(is_missing).filter_map(|old| without_sources(old)).collect();
+        readable.extend(missing);
+    }
+    readable
+}
+
+/// Stands in for intentions that were deleted or garbled. It is invalid, so their denies stay, but their allows go.
+fn without_sources(old: &Declared<Entry>) -> Option<Arc<Declared<Entry>>> {
+    let mut entry = Declared { diagnostics: Vec::new(), ..old.clone() };
+    let Spec::ServiceIntentions(spec) = &mut entry.value.spec else { return None };
+    spec.sources.clear();
+    Some(Arc::new(entry))
 }
 
 /// Replaces the intentions in `entries` that have the same destinations as `new` ones, and adds the others.

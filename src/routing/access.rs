@@ -72,7 +72,10 @@ impl Access {
         match (decision.action, decision.intention, &self.closed) {
             (Action::Allow, ..) => Ok(()),
             (_, _, Some(why)) => Err(Reason::Denied.because(why)),
-            _ if decision.ambiguous_path => Err(Reason::AmbiguousPath.into()),
+            (_, Some(intention), _) if decision.ambiguous_path => Err(Reason::AmbiguousPath.because(format_args!(
+                "the application could read the path as one that intention {} of {} denies",
+                intention.label, intention.entry
+            ))),
             (_, Some(intention), _) => {
                 Err(Reason::Denied.because(format_args!("by intention {} of {}", intention.label, intention.entry)))
             }

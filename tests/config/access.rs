@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pointsman::compile::{Compiler, DeletedIntentions, IntentionUnit, Options, Purpose};
+use pointsman::message::Head;
 use pointsman::read::FileSet;
 use pointsman::routing::Access;
 use proptest::prelude::*;
@@ -92,6 +93,33 @@ fn deleted_intentions_deny_for_five_seconds_more() {
     assert_eq!(callee.admitted(), ["a"]);
     callee.now += Duration::from_millis(1);
     assert_eq!(callee.admitted(), CALLERS);
+}
+
+#[test]
+fn an_allow_that_is_removed_ends_even_if_what_is_left_is_invalid() {
+    let closed = entry("ServiceIntentions", "all", "destination: {name: '*'}, sources: [{name: '*', action: deny}]");
+    let neighbour = entry("ServiceDefaults", "other", "protocol: http");
+    for edit in [intentions("") + &neighbour, neighbour.replace("ServiceDefaults", "ServiceDefalts")] {
+        let mut callee = Callee::new();
+        callee.folder.write("closed.yaml", &closed);
+        assert_eq!(callee.after_saving(intentions("{name: a, action: allow}") + &neighbour), ["a"]);
+        assert_eq!(callee.after_saving(&edit), [""; 0], "{edit}");
+    }
+}
+
+#[test]
+fn a_path_that_either_of_two_duplicates_denies_is_denied() {
+    let mut callee = Callee::new();
+    let rule = |action, path| {
+        intentions(&format!("{{name: a, permissions: [{{action: {action}, http: {{pathPrefix: {path}}}}}]}}"))
+    };
+    callee.after_saving(rule("allow", "/"));
+    callee.folder.write("more.yaml", rule("deny", "/admin"));
+    let access = callee.reload();
+    let is_admitted = |path: &str| {
+        access.admit(&"a".into(), Some(&Head::request(b"GET", path.as_bytes(), Default::default()))).is_ok()
+    };
+    assert!(is_admitted("/shop") && !is_admitted("/admin"));
 }
 
 #[test]

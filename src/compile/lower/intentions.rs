@@ -21,6 +21,8 @@ pub struct Rules {
     pub needs_jwt: bool,
     /// False if the entry is invalid as a whole, or has a source whose name cannot be read.
     pub is_complete: bool,
+    /// Whether the entry lists no source at all, as opposed to sources that cannot be read.
+    pub is_plainly_empty: bool,
 }
 
 impl Rules {
@@ -29,6 +31,8 @@ impl Rules {
         let mut all = Self::default();
         for part in parts {
             all.intentions.extend_from_slice(&part.intentions);
+            // Of two lists of permissions for one caller only the first would be asked.
+            all.intentions.extend(part.intentions.iter().filter_map(only_denials));
             all.needs_jwt |= part.needs_jwt;
         }
         all.intentions.sort_by_key(precedence);
@@ -69,6 +73,7 @@ impl Lower for ServiceIntentions {
             }
         }
         rules.intentions.sort_by_key(precedence);
+        rules.is_plainly_empty = self.sources.is_empty() && !entry.diagnostics.iter().any(Diagnostic::is_error);
         let permissions = self.sources.iter().flat_map(|source| &source.permissions);
         rules.needs_jwt = permissions.map(|permission| &permission.jwt).chain([&self.jwt]).any(|jwt| !is_unset(jwt));
         rules
@@ -170,8 +175,12 @@ fn intention(
 
 /// What the permissions of a bare name deny, they deny in every namespace. What they allow stays in its own.
 fn denials_elsewhere(own: &Intention) -> Option<Intention> {
-    let denies = own.permissions.iter().any(|permission| permission.action == Action::Deny);
-    denies.then(|| Intention { source_namespace: None, only_denies: true, ..own.clone() })
+    only_denials(own).map(|denials| Intention { source_namespace: None, ..denials })
+}
+
+fn only_denials(intention: &Intention) -> Option<Intention> {
+    let denies = intention.permissions.iter().any(|permission| permission.action == Action::Deny);
+    denies.then(|| Intention { only_denies: true, ..intention.clone() })
 }
 
 fn permission(permission: &model::Permission, report: &mut Report) -> Permission {

@@ -9,6 +9,8 @@ use crate::model::{WILDCARD, is_unset, referenced};
 use crate::routing::{Balancing, GeneratedCookie, HashPolicy, HashSource, Subject};
 
 const MAX_FAILOVER_TARGETS: usize = 256;
+/// Each suggestion compares a name with every subset.
+const MAX_SUGGESTIONS: usize = 16;
 
 pub struct Resolution {
     pub filters: BTreeMap<String, Filter>,
@@ -72,7 +74,8 @@ struct Own<'a> {
 impl Own<'_> {
     fn check_subset(&self, field: &str, subset: &str, report: &mut Report) {
         if !subset.is_empty() && !self.resolver.subsets.contains_key(subset) {
-            let known = self.resolver.subsets.keys().map(String::as_str);
+            let has_time_to_suggest = report.diagnostics.len() < MAX_SUGGESTIONS;
+            let known = self.resolver.subsets.keys().map(String::as_str).take_while(|_| has_time_to_suggest);
             report.add(field, invalid(format!("this resolver has no subset `{subset}`")).suggest(subset, known));
         }
     }
@@ -127,8 +130,8 @@ impl Own<'_> {
         report
             .each("datacenters", datacenters, |name, report| report.require(!name.is_empty(), "", "the name is empty"));
         report.each("targets", targets, |target, report| self.check_reference(target, report));
-        if targets.is_empty() {
-            self.check_reference(&failover.candidates()[0], report);
+        if let Some(first) = failover.candidates().next().filter(|_| targets.is_empty()) {
+            self.check_reference(&first, report);
         }
         check_failover_policy("policy", policy, report);
     }

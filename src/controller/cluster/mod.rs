@@ -42,7 +42,7 @@ pub struct Cluster {
     mesh_names: HashMap<Name, MeshNames>,
     namesakes: HashMap<ServiceName, BTreeSet<Name>>,
     /// For each pod with a sidecar, the Service that it calls out as.
-    identities: HashMap<Name, Name>,
+    identities: HashMap<Name, names::Identity>,
     /// The Services that have had a ready pod with a sidecar. They stay in the mesh whatever becomes of their pods.
     joined: HashSet<Name>,
     records: Records,
@@ -219,8 +219,10 @@ impl Cluster {
 
     fn select_anew(&mut self, name: &Name) {
         let mut pods = self.selected.get(name).cloned().unwrap_or_default();
-        let named_after_it =
-            beside(&self.pods, name).map(|(pod, _)| pod).filter(|pod| self.identities.get(*pod) == Some(name));
+        let is_named_after_it =
+            |identity: &names::Identity| identity.first == *name || identity.current.as_ref() == Some(name);
+        let all = beside(&self.pods, name).map(|(pod, _)| pod);
+        let named_after_it = all.filter(|pod| self.identities.get(*pod).is_some_and(is_named_after_it));
         pods.extend(named_after_it.cloned());
         if let Some(service) = self.services.get_key_value(name) {
             let selected = beside(&self.pods, name).filter(|(_, pod)| self.selects(service, pod));

@@ -18,6 +18,14 @@ pub(super) struct MeshNames {
     all: BTreeSet<ServiceName>,
 }
 
+/// The Services that a pod calls out as.
+pub(super) struct Identity {
+    /// The one that it began with, and returns to if that is deleted and created again.
+    pub first: Name,
+    /// `None` while no Service lends it a name.
+    pub current: Option<Name>,
+}
+
 impl Cluster {
     /// The name that a Service's address leads to. `None` for a Service that is kept out of the mesh.
     pub fn mesh_name(&self, service: &Name) -> Option<&ServiceName> {
@@ -40,7 +48,7 @@ impl Cluster {
 
     /// The Service that a pod calls out as. It may no longer select the pod.
     pub fn identity_of(&self, pod: &Name) -> Option<&Name> {
-        self.identities.get(pod)
+        self.identities.get(pod)?.current.as_ref()
     }
 
     /// The name that a pod has under a Service, whether or not that still selects it.
@@ -65,19 +73,24 @@ impl Cluster {
         (*service.name != *pod.account, is_headless, service.name.len(), service.name.clone())
     }
 
-    /// A pod keeps the Service that it has begun to call out as, for as long as that exists.
+    /// A pod keeps the Service that it has begun to call out as, whenever that exists. Only its own annotation or
+    /// ServiceAccount can name another.
     pub(super) fn choose_identity(&mut self, name: &Name) {
         let before = self.identities.remove(name);
         let Some(pod) = self.pods.get(name).filter(|pod| pod.has_sidecar && !pod.has_finished) else { return };
-        let selecting = self.services_of(name);
-        let annotated =
-            selecting.iter().find(|it| pod.registered.services.first().is_some_and(|first| **first == *it.name));
-        let recorded = self.records.identity(&name.namespace, &pod.uid);
-        let is_in_mesh = |service: &Name| self.services.get(service).is_some_and(|service| !service.is_ignored);
         // Until a pod runs, its Services may still be arriving in any order.
-        let kept = recorded.into_iter().chain(before.filter(|_| pod.has_served)).find(is_in_mesh);
-        let chosen = annotated.cloned().or(kept).or_else(|| selecting.first().cloned());
-        self.identities.extend(chosen.map(|service| (name.clone(), service)));
+        let before = before.filter(|_| pod.has_served);
+        let selecting = self.services_of(name);
+        let stated_names = pod.registered.services.first().map(String::as_str).into_iter().chain([&*pod.account]);
+        let stated = stated_names.filter_map(|stated| selecting.iter().find(|service| *service.name == *stated)).next();
+        let recorded = self.records.identity(&name.namespace, &pod.uid);
+        let first = stated.cloned().or(recorded).or_else(|| Some(before.as_ref()?.first.clone()));
+        let Some(first) = first.or_else(|| selecting.first().cloned()) else { return };
+        let is_in_mesh = |service: &Name| self.services.get(service).is_some_and(|service| !service.is_ignored);
+        let kept =
+            [Some(first.clone()), before.and_then(|before| before.current)].into_iter().flatten().find(is_in_mesh);
+        let current = kept.or_else(|| selecting.first().cloned());
+        self.identities.insert(name.clone(), Identity { first, current });
     }
 
     pub(super) fn rename(&mut self, service: &Name) {
@@ -95,7 +108,8 @@ impl Cluster {
             self.changed.insert(Fact::Members(name.clone()));
         }
         self.mesh_names.extend(new.map(|names| (service.clone(), names)));
-        let has_joined = self.pods_of(service).any(|(_, pod)| pod.has_sidecar && pod.has_served);
+        // A Job comes and goes, and must not leave behind a Service that has no pod with a sidecar to call.
+        let has_joined = self.pods_of(service).any(|(_, pod)| pod.has_sidecar && pod.has_served && !pod.is_job);
         if !self.mesh_names.contains_key(service) {
             self.joined.remove(service);
         } else if has_joined || self.records.has_joined(service) {

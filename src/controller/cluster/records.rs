@@ -14,7 +14,7 @@ use crate::controller::Name;
 pub struct NamespaceRecord {
     /// The Services that have had a ready pod with a sidecar.
     pub joined: BTreeSet<Arc<str>>,
-    /// By a pod's uid, the Service that it calls out as, if that is not the only one which selects it.
+    /// By a pod's uid, the Service that it began to call out as, if that is not the only one which selects it.
     pub identities: BTreeMap<String, Arc<str>>,
 }
 
@@ -55,7 +55,8 @@ impl Cluster {
             wanted.entry(service.namespace.clone()).or_default().joined.insert(service.name.clone());
         }
         let is_obvious = |pod: &Name, service: &Name| self.services_of(pod) == std::slice::from_ref(service);
-        for (name, service) in self.identities.iter().filter(|(pod, service)| !is_obvious(pod, service)) {
+        let identities = self.identities.iter().map(|(pod, identity)| (pod, &identity.first));
+        for (name, service) in identities.filter(|(pod, service)| !is_obvious(pod, service)) {
             let Some(pod) = self.pods.get(name).filter(|pod| pod.has_served) else { continue };
             wanted.entry(name.namespace.clone()).or_default().identities.insert(pod.uid.clone(), service.name.clone());
         }

@@ -161,12 +161,14 @@ fn note(running: &mut HashMap<Name, Running>, name: &Name, object: Option<&Dynam
 }
 
 impl Object {
-    /// Keeps what its status needs, and drops the rules that are costly.
+    /// Keeps what its status needs, and drops what is costly to hold.
     fn refuse(&mut self, cause: String) {
         let resource = Arc::make_mut(&mut self.resource);
         match &mut resource.value.body {
             Body::HttpRoute(route) => route.rules = Some(Vec::new()),
             Body::GrpcRoute(route) => route.rules = Vec::new(),
+            Body::Gateway(gateway) => gateway.listeners = Vec::new(),
+            Body::ReferenceGrant(grant) => (grant.from, grant.to) = Default::default(),
             _ => {}
         }
         resource.diagnostics.push(Diagnostic::error(Code::Limit, cause));

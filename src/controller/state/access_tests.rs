@@ -76,10 +76,35 @@ fn a_pods_identity_does_not_depend_on_which_service_is_older() {
         assert_eq!(names(&state, "cache-1"), ["cache", "cache-metrics"]);
         delete(&mut state, Watched::Service, "cache");
         assert_eq!(names(&state, "cache-1")[0], "cache");
-        see(&mut state, Watched::Service, "cache", service("cache"));
         state.publish(Instant::now() + Duration::from_secs(60));
+        assert_eq!(names(&state, "cache-1"), ["cache-metrics"]);
+        see(&mut state, Watched::Service, "cache", service("cache"));
         assert_eq!(names(&state, "cache-1"), ["cache", "cache-metrics"]);
     }
+}
+
+#[test]
+fn a_running_pod_takes_a_new_services_name_only_if_its_account_has_it() {
+    for (account, expected) in [("default", "api-preview"), ("api", "api")] {
+        let (mut state, mut green) = (state(), pod("green"));
+        green["spec"]["serviceAccountName"] = account.into();
+        see(&mut state, Watched::Service, "api-preview", service("green"));
+        see(&mut state, Watched::Pod, "green-1", green);
+        see(&mut state, Watched::Service, "api", service("green"));
+        assert_eq!(names(&state, "green-1")[0], expected);
+    }
+}
+
+#[test]
+fn a_job_does_not_make_a_service_join_the_mesh() {
+    let (mut state, mut plain, mut job) = (state(), pod("api"), pod("api"));
+    plain["spec"]["initContainers"] = json!([]);
+    job["spec"]["restartPolicy"] = "Never".into();
+    see(&mut state, Watched::Service, "api", service("api"));
+    see(&mut state, Watched::Pod, "plain", plain);
+    see(&mut state, Watched::Pod, "job", job);
+    delete(&mut state, Watched::Pod, "job");
+    assert!(!is_in_mesh(&state));
 }
 
 #[test]

@@ -83,10 +83,7 @@ impl Exchange<'_> {
 
 fn authorise(service: &LocalService, caller: &MeshCaller, request: &Head) -> Result<(), Fault> {
     let admitted = service.access.admit(&caller.id.service, service.protocol.is_http().then_some(request));
-    admitted.map_err(|fault| match fault.reason {
-        Reason::Denied => Reason::Denied.because(format_args!("{}; the caller is {}", fault.detail, caller.uri)),
-        _ => fault,
-    })
+    admitted.map_err(|fault| fault.reason.because(format_args!("{}; the caller is {}", fault.detail, caller.uri)))
 }
 
 /// Completes when a new table no longer allows an exchange that is under way.

@@ -151,13 +151,26 @@ fn guard_unexposed_ports(own: &Own, table: &mut Table) {
     }
 }
 
+/// Each port of a Service has a chain of its own, so the limit on one chain alone would not bound a caller's memory.
+const MAX_SERVICE_DESTINATIONS: usize = 40_000;
+
 /// As in Consul, a port that the Service does not have will do, and means its first.
 fn to_service(service: &ServiceName, view: &View, compilers: &mut Compilers, table: &mut Table) -> Option<Destination> {
     let (destination_namespace, destination_name) = (service.namespace.to_string(), service.name.to_string());
     let upstream = Upstream { destination_namespace, destination_name, ..Upstream::default() };
     let mut ports = Vec::new();
+    let mut destinations = 0;
     for port in &view.members(service)?.ports {
+        if destinations > MAX_SERVICE_DESTINATIONS {
+            ports.push((
+                port.number,
+                Way::Refused("the chains of the Service's earlier ports have over 40,000 destinations"),
+            ));
+            continue;
+        }
         let chain = compilers.chain(view, &upstream, port)?;
+        let legs = chain.routes().iter().flat_map(|route| &route.legs);
+        destinations += legs.map(|leg| 1 + leg.failover.len()).sum::<usize>();
         table.chains.entry(service.clone()).or_insert_with(|| chain.clone());
         ports.push((port.number, Way::Mesh(Role::Upstream(chain))));
     }
