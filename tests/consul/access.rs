@@ -36,6 +36,18 @@ async fn intentions_take_effect_in_their_order_of_precedence() {
 }
 
 #[tokio::test]
+async fn an_intention_covers_its_destination_in_any_letter_case() {
+    let (mesh, agent) = http_mesh("").await;
+    let (web, _api) = pair(&mesh, &agent).await;
+    web.get("/").await.assert_ok();
+    // Consul matches destinations without regard to case, so its own proxy denies this call.
+    let denied = agent.intention("web", "API", "deny").await;
+    gets(&web, 403).await;
+    agent.call("DELETE", &format!("connect/intentions/{denied}"), Value::Null).await;
+    gets(&web, 200).await;
+}
+
+#[tokio::test]
 async fn a_root_rotation_fails_no_request() {
     let (mesh, agent) = http_mesh("").await;
     let (web, api) = pair(&mesh, &agent).await;

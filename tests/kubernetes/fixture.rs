@@ -16,7 +16,7 @@ use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use pointsman::client::{Client, Tls};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -143,7 +143,7 @@ async fn converse(mut socket: TcpStream, name: &'static str) -> Result<()> {
         _ => {
             socket.write_all(format!("{}\n", std::env::var("HOSTNAME")?).as_bytes()).await?;
             tokio::select! {
-                ended = socket.readable() => Ok(ended?),
+                _ = socket.read_u8() => Ok(()),
                 () = closing() => Ok(()),
             }
         }

@@ -1,14 +1,18 @@
 """What the scenarios share: kubectl, manifests, and calls made from inside pods."""
 
+import base64
 import json
 import os
+import re
 import subprocess
+import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -23,6 +27,8 @@ AS_CONTROLLER = "--as=system:serviceaccount:pointsman:pointsman"
 ROOT_TEMPLATE = 'go-template={{index .data "tls.crt"|base64decode}}'
 # Long enough for anything on a loaded machine. Only a failing scenario waits it out.
 PATIENCE = 150.0
+# How long a deleted Service or ServiceIntentions goes on counting, in seconds.
+DELETION_GRACE = 5.0
 
 
 class Refused(Exception):
@@ -69,8 +75,18 @@ def holds(text: str, part: str) -> None:
     assert part in text, f"expected {part!r} in {text!r}"
 
 
-def helm_install(*settings: str) -> None:
-    """Installs or upgrades, and waits for both replicas."""
+def is_refused(answer: str) -> bool:
+    """A deny is a 403 on an HTTP port, and a reset on a TCP port."""
+    return answer.startswith(("403", "error"))
+
+
+def helm_install(*settings: str, secret_namespaces: Sequence[str] = ("*",)) -> None:
+    """Installs or upgrades, and waits for both replicas.
+
+    Scenarios make their namespaces later, so Secrets are readable in all. An empty list leaves the chart's default.
+    """
+    if secret_namespaces:
+        settings += (f"gateway.secretNamespaces={{{','.join(secret_namespaces)}}}",)
     repository, tag = IMAGE.rsplit(":", 1)
     values = [f"--set={setting}" for setting in (f"image.repository={repository}", f"image.tag={tag}", *settings)]
     chart = ["pointsman", str(PROJECT / "chart"), "--namespace=pointsman", "--create-namespace"]
@@ -88,6 +104,15 @@ def entry(kind: str, name: str, **spec: Any) -> Json:
 
 def http(name: str) -> Json:
     return entry("ServiceDefaults", name, protocol="http")
+
+
+def intentions(destination: str, *sources: Json) -> Json:
+    return entry("ServiceIntentions", f"{destination}-guard", destination={"name": destination}, sources=sources)
+
+
+def allow_only(destination: str, *callers: str) -> Json:
+    allowed = [{"name": caller, "action": "allow"} for caller in callers]
+    return intentions(destination, *allowed, {"name": "*", "action": "deny"})
 
 
 def subsets(name: str, *versions: str) -> Json:
@@ -157,6 +182,10 @@ class Namespace:
     def apply(self, *objects: Json) -> None:
         self.kubectl("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
 
+    def replace_by_force(self, replacement: Json) -> None:
+        """Deletes the object, and creates it again at once."""
+        self.kubectl("replace", "--force", "-f", "-", stdin=json.dumps(replacement))
+
     def start(self, *objects: Json) -> None:
         """Applies them, and waits for the pods among them."""
         self.apply(*objects)
@@ -179,18 +208,20 @@ class Namespace:
     def address(self, name: str) -> str:
         return str(self.get(f"pod/{name}")["status"]["podIP"])
 
-    def condition(self, name: str, kind: str = "Applied", status: str = "True") -> Json:
+    def condition(self, name: str, kind: str = "Applied", status: str = "True", reason: str = "") -> Json:
         """Waits until the entry's status says so of its present generation."""
 
         def look() -> Json | None:
             found = self.get(name)
             wanted = (kind, status, found["metadata"]["generation"])
-            conditions = found.get("status", {}).get("conditions", [])
+            conditions = [
+                it for it in found.get("status", {}).get("conditions", []) if reason in ("", it.get("reason"))
+            ]
             return next(
                 (it for it in conditions if (it["type"], it["status"], it.get("observedGeneration")) == wanted), None
             )
 
-        return eventually(f"{name} has {kind}={status}", look)
+        return eventually(f"{name} has {kind}={status} {reason}".strip(), look)
 
     def enforce(self, *entries: Json) -> None:
         """Applies entries, and waits until every sidecar has them."""
@@ -200,6 +231,11 @@ class Namespace:
 
     def logs(self, name: str, part: str) -> None:
         eventually(f"{name} has logged {part}", lambda: part in self.kubectl("logs", name, "--all-containers"))
+
+    def warned(self, name: str, reason: str) -> None:
+        """Waits for a Warning event about the pod."""
+        selector = f"--field-selector=type=Warning,reason={reason},involvedObject.kind=Pod,involvedObject.name={name}"
+        eventually(f"{name} has the event {reason}", lambda: self.get("events", selector)["items"])
 
     def inside(self, name: str, *arguments: str) -> list[str]:
         return ["kubectl", "--namespace", self.name, "exec", "-i", name, "-c", "app", "--", "/fixture", *arguments]
@@ -218,6 +254,24 @@ class Namespace:
             return True
 
         eventually(f"{url} answers {answer}", look)
+
+    def statuses(self, caller: str, url: str) -> set[str]:
+        """Those of twenty calls, such as `403` or `error`."""
+        return {answer.split()[0] for answer in self.tally(caller, url, 20)}
+
+    def identity(self, caller: str, url: str) -> str:
+        """The service name that the pod calls out as, according to the meshed HTTP service at `url`."""
+        answer = self.call(caller, f"{url}caller")
+        if not (found := re.search(r"URI=[^;]*/svc/([\w.-]+)", answer)):
+            raise Refused(answer)
+        return found[1]
+
+    def greeting(self, caller: str, address: str) -> str:
+        """The name of the pod that answers on a TCP port, or nothing if the connection is refused."""
+        try:
+            return run(*self.inside(caller, "greet", address)).strip()
+        except Refused:
+            return ""
 
     def load(self, caller: str, url: str, *flags: str, pause_ms: int = 40) -> "Load":
         return Load(self.inside(caller, "call", url, f"--pause-ms={pause_ms}", *flags))
@@ -258,6 +312,100 @@ def restarted_with_rights(resource: str, *verbs: str) -> Iterator[None]:
         allow(usual)
 
 
+EDITING_WEBHOOK = threading.Lock()
+
+
+def apply_unvalidated(space: Namespace, *entries: Json) -> None:
+    """Stores entries that the webhook would refuse, as happens while the controller is away."""
+    others = {"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": [space.name]}]}
+    skip = json.dumps([{"op": "add", "path": "/webhooks/0/namespaceSelector", "value": others}])
+    webhook = ["patch", "validatingwebhookconfiguration/pointsman", "--type=json"]
+
+    def store() -> bool:
+        space.apply(*entries)
+        return True
+
+    with EDITING_WEBHOOK:
+        space.kubectl(*webhook, f"--patch={skip}")
+        try:
+            eventually("the entries are stored", store)
+        finally:
+            space.kubectl(*webhook, '--patch=[{"op": "remove", "path": "/webhooks/0/namespaceSelector"}]')
+
+
+GATEWAY_API = "gateway.networking.k8s.io/v1"
+WEB = {"name": "web", "port": 80, "protocol": "HTTP"}
+INSTALLING = threading.Lock()
+
+
+@cache
+def install_crds() -> None:
+    if folder := os.environ.get("GATEWAY_API_CRDS"):
+        run("kubectl", "apply", "--server-side", "-f", folder)
+    found = run("kubectl", "get", "crd", "gateways.gateway.networking.k8s.io", "--ignore-not-found")
+    assert found, "the cluster lacks Gateway API: set GATEWAY_API_CRDS to a folder with its standard CRDs"
+    Namespace("default").condition("gatewayclass/pointsman", "Accepted")
+
+
+def with_crds() -> None:
+    with INSTALLING:
+        install_crds()
+
+
+def gateway(name: str, *listeners: Json, of_class: str = "pointsman", **spec: Any) -> Json:
+    return manifest(GATEWAY_API, "Gateway", name, spec={"gatewayClassName": of_class, "listeners": listeners, **spec})
+
+
+def route(name: str, *rules: Json, parent: Json | None = None, **spec: Any) -> Json:
+    return manifest(
+        GATEWAY_API, "HTTPRoute", name, spec={"parentRefs": [parent or {"name": "edge"}], "rules": rules, **spec}
+    )
+
+
+def rule(prefix: str, **weights: int) -> Json:
+    backends = [{"name": name, "port": 8080, "weight": weight} for name, weight in weights.items()]
+    return {"matches": [{"path": {"value": prefix}}], "backendRefs": backends}
+
+
+def route_conditions(space: Namespace, name: str) -> str:
+    """Those of the route's present generation, as `Type=Status/Reason message`."""
+    found = space.get(f"httproute/{name}")
+    every = [it for parent in found.get("status", {}).get("parents", []) for it in parent["conditions"]]
+    current = [it for it in every if it["observedGeneration"] == found["metadata"]["generation"]]
+    return "\n".join(f"{it['type']}={it['status']}/{it['reason']} {it['message']}" for it in current)
+
+
+def says(space: Namespace, name: str, part: str) -> None:
+    eventually(f"the route {name} says {part}", lambda: part in route_conditions(space, name))
+
+
+@contextmanager
+def beside(space: Namespace) -> Iterator[Namespace]:
+    other = Namespace(f"{space.name}-b").create()
+    try:
+        yield other
+    finally:
+        run("kubectl", "delete", "namespace", other.name, "--wait=false")
+
+
+def certificate(name: str) -> tuple[Json, str]:
+    """A TLS Secret, and its certificate."""
+    with tempfile.TemporaryDirectory() as folder:
+        files = {"tls.crt": Path(folder, "crt"), "tls.key": Path(folder, "key")}
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", str(files["tls.key"])]
+        names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"]
+        run("openssl", "req", "-x509", *key, *names, "-out", str(files["tls.crt"]))
+        data = {field: base64.b64encode(path.read_bytes()).decode() for field, path in files.items()}
+        return manifest("v1", "Secret", name, type="kubernetes.io/tls", data=data), files["tls.crt"].read_text()
+
+
+def grant(name: str, origin: Namespace, origin_kind: str, target_kind: str) -> Json:
+    source = {"group": "gateway.networking.k8s.io", "kind": origin_kind, "namespace": origin.name}
+    return manifest(
+        GATEWAY_API, "ReferenceGrant", name, spec={"from": [source], "to": [{"group": "", "kind": target_kind}]}
+    )
+
+
 class Load:
     """Calls that go on for the length of a `with` block."""
 
@@ -281,9 +429,11 @@ class Load:
         self.reader.join(PATIENCE)
         self.process.wait(PATIENCE)
 
-    def first(self, part: str) -> float:
-        """When the first answer with that in it came."""
-        return eventually(f"an answer has {part}", lambda: next((at for at, it in self.answers if part in it), None))
+    def first(self, part: str, after: float = 0.0) -> float:
+        """When the first answer with that in it came, of those later than `after`."""
+        return eventually(
+            f"an answer has {part}", lambda: next((at for at, it in self.answers if at > after and part in it), None)
+        )
 
     def assert_clean(self) -> int:
         tally = Counter(answer for _, answer in self.answers)

@@ -22,6 +22,12 @@ from kit import (
 )
 
 
+def declares_ranges(space: Namespace) -> bool:
+    """Whether the cluster declares where both its pods and its Services get their addresses."""
+    has_pod_ranges = all(node["spec"].get("podCIDRs") for node in space.get("nodes")["items"])
+    return has_pod_ranges and "servicecidrs" in space.kubectl("api-resources", "--api-group=networking.k8s.io")
+
+
 def claim(space: Namespace, name: str, address: str) -> None:
     """A meshed pod, as far as the API server knows, in a range that nothing declares. It is never scheduled."""
     space.apply(pod(name, schedulerName="none"))
@@ -42,10 +48,11 @@ def an_address_that_the_controller_has_yet_to_see_gets_no_plain_text(space: Name
     if not ipaddress.ip_address(machine).is_private or ":" in machine:
         raise Skipped("it needs nodes with private IPv4 addresses")
 
-    # Outside all of the cluster's ranges, an address stays within reach of a sidecar that has nobody to ask.
+    # A sidecar that has nobody to ask lets an address through only if it is outside ranges that the cluster declares.
+    expected = "200" if declares_ranges(space) else "error"
     try:
         stop_controller()
-        same(space.tally("other", f"http://{machine}:8080/", 8), {"200 plain": 8})
+        same({answer.split()[0] for answer in space.tally("other", f"http://{machine}:8080/", 8)}, {expected})
     finally:
         start_controller()
 

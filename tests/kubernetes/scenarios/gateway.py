@@ -1,6 +1,5 @@
 """Gateway API. The CRDs are installed from GATEWAY_API_CRDS, after the controller has started without them."""
 
-import base64
 import json
 import os
 import re
@@ -10,29 +9,37 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 from kit import (
     AS_CONTROLLER,
     CONTROLLER,
     PATIENCE,
+    WEB,
     Json,
     Namespace,
     assert_share,
+    beside,
+    certificate,
     deployment,
     entry,
     eventually,
+    gateway,
+    grant,
     holds,
     http,
     manifest,
     pod,
     refusal,
     restarted_with_rights,
+    route,
+    route_conditions,
+    rule,
     run,
     same,
+    says,
     scenario,
     scenario_alone,
     service,
@@ -40,61 +47,8 @@ from kit import (
     subsets,
     template,
     unmeshed,
+    with_crds,
 )
-
-VERSION = "gateway.networking.k8s.io/v1"
-WEB = {"name": "web", "port": 80, "protocol": "HTTP"}
-INSTALLING = Lock()
-
-
-@cache
-def install_crds() -> None:
-    if folder := os.environ.get("GATEWAY_API_CRDS"):
-        run("kubectl", "apply", "--server-side", "-f", folder)
-    found = run("kubectl", "get", "crd", "gateways.gateway.networking.k8s.io", "--ignore-not-found")
-    assert found, "the cluster lacks Gateway API: set GATEWAY_API_CRDS to a folder with its standard CRDs"
-    Namespace("default").condition("gatewayclass/pointsman", "Accepted")
-
-
-def with_crds() -> None:
-    with INSTALLING:
-        install_crds()
-
-
-def gateway(name: str, *listeners: Json, of_class: str = "pointsman", **spec: Any) -> Json:
-    return manifest(VERSION, "Gateway", name, spec={"gatewayClassName": of_class, "listeners": listeners, **spec})
-
-
-def route(name: str, *rules: Json, parent: Json | None = None, **spec: Any) -> Json:
-    return manifest(
-        VERSION, "HTTPRoute", name, spec={"parentRefs": [parent or {"name": "edge"}], "rules": rules, **spec}
-    )
-
-
-def rule(prefix: str, **weights: int) -> Json:
-    backends = [{"name": name, "port": 8080, "weight": weight} for name, weight in weights.items()]
-    return {"matches": [{"path": {"value": prefix}}], "backendRefs": backends}
-
-
-def conditions(space: Namespace, name: str) -> str:
-    """Those of the route's present generation, as `Type=Status/Reason message`."""
-    found = space.get(f"httproute/{name}")
-    every = [it for parent in found.get("status", {}).get("parents", []) for it in parent["conditions"]]
-    current = [it for it in every if it["observedGeneration"] == found["metadata"]["generation"]]
-    return "\n".join(f"{it['type']}={it['status']}/{it['reason']} {it['message']}" for it in current)
-
-
-def says(space: Namespace, name: str, part: str) -> None:
-    eventually(f"the route {name} says {part}", lambda: part in conditions(space, name))
-
-
-@contextmanager
-def beside(space: Namespace) -> Iterator[Namespace]:
-    other = Namespace(f"{space.name}-b").create()
-    try:
-        yield other
-    finally:
-        run("kubectl", "delete", "namespace", other.name, "--wait=false")
 
 
 @contextmanager
@@ -113,17 +67,6 @@ def forwarded(space: Namespace, port: int) -> Iterator[int]:
 def curl(url: str, count: int, *flags: str) -> Counter[str]:
     lines = run("curl", "--silent", "--show-error", "--write-out", " %{http_code}\n", *flags, f"{url}?[1-{count}]")
     return Counter(" ".join(reversed(line.rsplit(" ", 1))) for line in lines.splitlines())
-
-
-def certificate(name: str) -> tuple[Json, str]:
-    """A TLS Secret, and its certificate."""
-    with tempfile.TemporaryDirectory() as folder:
-        files = {"tls.crt": Path(folder, "crt"), "tls.key": Path(folder, "key")}
-        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", str(files["tls.key"])]
-        names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"]
-        run("openssl", "req", "-x509", *key, *names, "-out", str(files["tls.crt"]))
-        data = {field: base64.b64encode(path.read_bytes()).decode() for field, path in files.items()}
-        return manifest("v1", "Secret", name, type="kubernetes.io/tls", data=data), files["tls.crt"].read_text()
 
 
 @scenario
@@ -250,7 +193,7 @@ def gateway_and_mesh_routes_follow_argos_plugin(space: Namespace) -> None:
     same(space.call("canary", f"http://{space.address('stable')}:8080/"), "200 stable")
     as_argo(space, 0)
     expect(0, tester)
-    eventually("both parents accept it", lambda: conditions(space, "app").count("Accepted=True") == 2)
+    eventually("both parents accept it", lambda: route_conditions(space, "app").count("Accepted=True") == 2)
 
     space.apply(http("stable"), entry("ServiceRouter", "stable", routes=[{"destination": {"requestTimeout": "9s"}}]))
     says(space, "app", "takes the place of the ServiceRouter")
@@ -442,9 +385,7 @@ def gateway_crosses_namespaces_only_as_far_as_it_is_allowed(space: Namespace) ->
         run("kubectl", "label", "namespace", team.name, "trust=high")
         says(team, "guest", "ResolvedRefs=False/RefNotPermitted")
         space.reaches("plain", "http://edge/", "500")
-        origin = {"group": "gateway.networking.k8s.io", "kind": "HTTPRoute", "namespace": team.name}
-        grant = {"from": [origin], "to": [{"group": "", "kind": "Service"}]}
-        space.apply(manifest(VERSION, "ReferenceGrant", "team", spec=grant))
+        space.apply(grant("team", team, "HTTPRoute", "Service"))
         space.reaches("plain", "http://edge/", "200 plain")
         space.kubectl("delete", "referencegrant/team")
         space.reaches("plain", "http://edge/", "500")

@@ -41,6 +41,8 @@ def members_of_a_headless_service_reach_each_other(space: Namespace) -> None:
     holds(space.call("db-0", "http://db-1.db:19000/status"), "error")
     with subprocess.Popen(space.inside("db-0", "greet", "db-1.db:7000", "--hold"), stdout=subprocess.PIPE) as held:
         same(held.stdout and held.stdout.readline(), b"db-1\n")
+        holds(space.call("db-0", "http://db-1.db:8080/pod"), "200 db-1")
+        assert held.poll() is None, "the connection ended before its pod"
         space.kubectl("delete", "pod/db-1")
         held.wait(PATIENCE)
     space.reaches("db-0", "http://db-1.db:8080/pod", "200 db-1")
@@ -133,6 +135,8 @@ def the_mesh_entry_opens_and_closes_the_edges(space: Namespace) -> None:
         holds(space.call("app", "http://plain:8080/"), "error")
         held = subprocess.Popen(space.inside("plain", "greet", "app:7000", "--hold"), stdout=subprocess.PIPE)
         same(held.stdout and held.stdout.readline(), b"app\n")
+        same(space.call("plain", "http://app:8080/"), "200 v1")
+        assert held.poll() is None, "the connection ended while it was allowed"
     finally:
         CONTROLLER.kubectl("delete", "mesh/mesh")
     held.wait(PATIENCE)

@@ -1,9 +1,22 @@
 """The namespace is the boundary of trust."""
 
-import json
 from functools import partial
 
-from kit import Namespace, entry, eventually, holds, http, pod, refusal, run, same, scenario, service, subsets, template
+from kit import (
+    Namespace,
+    apply_unvalidated,
+    entry,
+    holds,
+    http,
+    pod,
+    refusal,
+    run,
+    same,
+    scenario,
+    service,
+    subsets,
+    template,
+)
 
 
 @scenario
@@ -95,18 +108,6 @@ def a_slip_that_gets_past_the_webhook_keeps_the_denies(space: Namespace) -> None
     space.start(pod("app"), service("db", "app"))
     space.enforce(http("db"), entry("ServiceIntentions", "db", destination={"name": "db"}, sources=sources))
     holds(space.call("app", "http://db:8080/"), "403")
-    others = {"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": [space.name]}]}
-    skip = json.dumps([{"op": "add", "path": "/webhooks/0/namespaceSelector", "value": others}])
-    webhook = ["patch", "validatingwebhookconfiguration/pointsman", "--type=json"]
-    space.kubectl(*webhook, f"--patch={skip}")
-    try:
-        eventually(
-            "the slip is stored",
-            lambda: space.kubectl(
-                "patch", "serviceintentions/db", "--type=merge", '--patch={"spec":{"destination":null}}'
-            ),
-        )
-    finally:
-        space.kubectl(*webhook, '--patch=[{"op": "remove", "path": "/webhooks/0/namespaceSelector"}]')
+    apply_unvalidated(space, entry("ServiceIntentions", "db", sources=sources))
     holds(space.condition("serviceintentions/db", "Synced", "False")["message"], "the name is missing")
     holds(space.call("app", "http://db:8080/"), "403")
