@@ -5,8 +5,8 @@ use std::task::{Poll, Waker};
 use bytes::{Bytes, BytesMut};
 use criterion::Criterion;
 use pointsman::message::{Fields, Head, Length, Part};
-use pointsman::wire::http1::{Codec, Side};
-use pointsman::wire::link::{End, Event, Opening, Session};
+use pointsman::transport::http1::{Codec, Side};
+use pointsman::transport::link::{End, Event, Opening, Session};
 
 use crate::request;
 

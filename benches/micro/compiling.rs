@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
-use pointsman::address::Address;
-use pointsman::compile::{self, Compiler, Options, Purpose};
-use pointsman::read::FileSet;
+use pointsman::config::compile::{self, Compiler, Options, Purpose};
+use pointsman::config::read::FileSet;
+use pointsman::model::address::Address;
 
 use crate::generated::{INSTANCES_EACH, SIZES, entries, mesh, write};
 

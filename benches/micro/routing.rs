@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use criterion::{BenchmarkId, Criterion};
-use pointsman::pattern::Pattern;
+use pointsman::model::pattern::Pattern;
 use pointsman::routing::{Chain, Condition, Leg, Matcher, PathMatch, Protocol, Route, Subject, TargetSpec, Test};
 
 use crate::request;

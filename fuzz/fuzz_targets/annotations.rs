@@ -1,8 +1,8 @@
 //! No annotation of a pod causes a panic, or yields a name that could pass for another identity.
 #![no_main]
 
-use pointsman::capture::annotations::{Annotations, PREFIX};
-use pointsman::identity::is_spiffe_segment;
+use pointsman::kubernetes::capture::annotations::{Annotations, PREFIX};
+use pointsman::model::identity::is_spiffe_segment;
 
 const KEYS: [&str; 6] = [
     "connect-service",

@@ -1,8 +1,8 @@
 //! No filter makes the parser panic, and negating one that parses reverses its result.
 #![no_main]
 
-use pointsman::filter::Filter;
 use pointsman::model::Instance;
+use pointsman::model::filter::Filter;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let mut instance = Instance::default();

@@ -1,9 +1,9 @@
 //! No HCL file makes the reader or the compiler panic, and every diagnostic names a line that exists.
 #![no_main]
 
-use pointsman::compile;
+use pointsman::config::compile;
+use pointsman::config::read::{Format, read};
 use pointsman::model::Severity;
-use pointsman::read::{Format, read};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let lines = bytes.iter().filter(|byte| matches!(byte, b'\n' | b'\r')).count() + 1;

@@ -2,7 +2,7 @@
 #![no_main]
 
 use pointsman::message::{Fields, Head, Part};
-use pointsman::wire::http1::{Codec, Side};
+use pointsman::transport::http1::{Codec, Side};
 
 /// The parts of the first message, if that is whole and valid.
 fn decode(side: Side, bytes: &[u8], piece: usize) -> Option<Vec<Part>> {

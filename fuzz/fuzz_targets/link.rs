@@ -4,8 +4,8 @@
 use std::task::{Poll, Waker};
 
 use pointsman::message::{Fields, Head, Length, Part, Reason};
-use pointsman::wire::flow::{DEFAULT_BUDGET, MAX_WINDOW, Usage};
-use pointsman::wire::link::{End, Event, Opening, Session};
+use pointsman::transport::flow::{DEFAULT_BUDGET, MAX_WINDOW, Usage};
+use pointsman::transport::link::{End, Event, Opening, Session};
 
 const CALLEE: End = End::Callee { max_streams: 8 };
 

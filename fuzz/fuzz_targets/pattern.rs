@@ -1,7 +1,7 @@
 //! Any text is a pattern or an error, and whatever a pattern matches begins with its literal prefix.
 #![no_main]
 
-use pointsman::pattern::Pattern;
+use pointsman::model::pattern::Pattern;
 
 libfuzzer_sys::fuzz_target!(|input: (&str, &[u8])| {
     let (source, value) = input;

@@ -1,11 +1,11 @@
 //! No Rollout makes the reader panic, and no file the editor of entries, which either gets it right or refuses.
 #![no_main]
 
+use pointsman::config::read::{Format, add_manifests, read};
 use pointsman::model::argo::Manifests;
 use pointsman::model::{Route, Severity, Spec};
-use pointsman::read::{Format, add_manifests, read};
 use pointsman::rollout::Document;
-use pointsman::steps::{Condition, Overrides, State, lower};
+use pointsman::rollout::steps::{Condition, Overrides, State, lower};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let mut manifests = Manifests::default();

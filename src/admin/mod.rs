@@ -22,7 +22,7 @@ use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, Semaphore};
 
-use crate::explain;
+use crate::config::explain;
 use crate::proxy::Proxy;
 use crate::telemetry::History;
 use recall::Recall;
@@ -41,7 +41,7 @@ pub enum Scope {
     /// `/ready` and `/metrics`, which are safe to open to a cluster.
     Probes,
     /// In a pod: the application's probes.
-    Hooks(&'static crate::capture::hooks::Hooks),
+    Hooks(&'static crate::kubernetes::capture::hooks::Hooks),
     /// In a pod, on loopback: the start of a drain.
     Lifecycle,
 }

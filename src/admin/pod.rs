@@ -4,7 +4,7 @@ use http::{Request, StatusCode};
 use hyper::body::Incoming;
 
 use super::{Reply, text};
-use crate::capture::hooks::Hooks;
+use crate::kubernetes::capture::hooks::Hooks;
 use crate::proxy::Proxy;
 
 pub async fn hook(hooks: &Hooks, request: &Request<Incoming>) -> Reply {

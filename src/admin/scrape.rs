@@ -69,7 +69,7 @@ fn read_off(proxy: &Proxy) -> prometheus::Result<Registry> {
     let single =
         |name, help, value| gauge(name, help, &[]).map(|gauge| gauge.with_label_values::<&str>(&[]).set(value));
     gauge("build_info", "The release.", &["version"])?.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1.);
-    let buffers = crate::wire::flow::usage();
+    let buffers = crate::transport::flow::usage();
     single("buffer_budget_bytes", "The memory for buffered bodies.", buffers.limit as f64)?;
     single("buffer_used_bytes", "The part of the buffer budget that is in use.", buffers.used as f64)?;
     single("ready", "1 if the proxy should get traffic.", proxy.readiness().is_ok().into())?;

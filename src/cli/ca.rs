@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use humantime::{format_duration, format_rfc3339_seconds as timestamp, parse_duration};
 
-use crate::ca::{Authority, Folder, MeshName, Reissued, Signer, Stage};
-use crate::identity::{DEFAULT_DATACENTER, DEFAULT_NAMESPACE, ServiceName};
+use crate::model::identity::{DEFAULT_DATACENTER, DEFAULT_NAMESPACE, ServiceName};
+use crate::pki::{Authority, Folder, MeshName, Reissued, Signer, Stage};
 
 const ROOT_LIFETIME: &str = "3650d";
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::source::consul::Api;
+use crate::discovery::consul::Api;
 
 #[derive(clap::Args)]
 pub struct ConsulFlags {

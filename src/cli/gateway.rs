@@ -11,11 +11,11 @@ use ipnet::IpNet;
 
 use super::pod::FeedFlags;
 use super::run::{Kind, ProxyFlags};
-use crate::compile::GatewayPurpose;
-use crate::identity::ServiceName;
-use crate::live::Live;
+use crate::config::compile::GatewayPurpose;
+use crate::discovery::{files, pod};
+use crate::model::identity::ServiceName;
 use crate::proxy::EdgeOptions;
-use crate::source::{files, pod};
+use crate::proxy::live::Live;
 
 /// Run a Gateway: HTTP and HTTPS from outside, along its routes into the mesh
 #[derive(clap::Args)]

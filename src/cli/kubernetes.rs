@@ -10,11 +10,11 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::process::{raise_file_limit, start_logging};
 use super::run::socket_address;
-use crate::controller::inject::{Injector, Template, manifests};
-use crate::controller::{self, GatewayTemplate, Name, Settings, crds};
-use crate::identity::{DEFAULT_DATACENTER, DEFAULT_NAMESPACE, is_spiffe_segment};
+use crate::config::read::MAX_FILE_BYTES;
+use crate::kubernetes::controller::inject::{Injector, Template, manifests};
+use crate::kubernetes::controller::{self, GatewayTemplate, Name, Settings, crds};
 use crate::model::Kind;
-use crate::read::MAX_FILE_BYTES;
+use crate::model::identity::{DEFAULT_DATACENTER, DEFAULT_NAMESPACE, is_spiffe_segment};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -104,7 +104,7 @@ impl Command {
 impl Controller {
     fn run(self) -> anyhow::Result<ExitCode> {
         // Certificates are renewed at a heartbeat, which must come several times in their lives.
-        ensure!(*self.leaf_lifetime >= crate::feed::HEARTBEAT * 6, "--leaf-lifetime must be at least 30s");
+        ensure!(*self.leaf_lifetime >= crate::discovery::feed::HEARTBEAT * 6, "--leaf-lifetime must be at least 30s");
         let settings = Settings {
             listen: self.listen,
             pod: Name::new(&self.namespace, &self.pod),

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use super::consul::ConsulFlags;
 use super::run::{Kind, ProxyFlags, socket_address};
-use crate::compile::{Options, Purpose};
-use crate::identity::ServiceName;
-use crate::live::Live;
-use crate::source::{consul, files};
+use crate::config::compile::{Options, Purpose};
+use crate::discovery::{consul, files};
+use crate::model::identity::ServiceName;
+use crate::proxy::live::Live;
 
 /// Run the same chains as a standalone proxy, in plain text to the instances' own ports
 #[derive(clap::Args)]

@@ -9,12 +9,12 @@ use anyhow::{Context, ensure};
 
 use super::run::{Kind, ProxyFlags};
 use crate::admin::Scope;
-use crate::capture::hooks::Hooks;
-use crate::capture::{Exemptions, LIFECYCLE_PORT, PROBE_PORT};
-use crate::client::{Client, Tls};
-use crate::feed;
-use crate::live::Live;
-use crate::source::pod::{self, Pod};
+use crate::discovery::feed;
+use crate::discovery::pod::{self, Pod};
+use crate::kubernetes::capture::hooks::Hooks;
+use crate::kubernetes::capture::{Exemptions, LIFECYCLE_PORT, PROBE_PORT};
+use crate::proxy::live::Live;
+use crate::transport::client::{Client, Tls};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "In a pod, where the injector sets them")]

@@ -14,9 +14,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::process::{memory_limit, raise_file_limit, start_logging};
 use super::telemetry::{TelemetryFlags, own_name};
 use crate::admin::{Admin, Scope, USUAL_ADMIN_PORT};
-use crate::live::Live;
+use crate::proxy::live::Live;
 use crate::proxy::{EdgeOptions, Options, Proxy};
-use crate::wire::flow::DEFAULT_BUDGET;
+use crate::transport::flow::DEFAULT_BUDGET;
 
 const MAX_SIDECAR_WORKERS: usize = 2;
 const MIN_BUFFER_BUDGET: usize = 256 << 10;
@@ -115,8 +115,8 @@ impl ProxyFlags {
             _ = terminate.recv() => return Ok(()),
             _ = interrupt.recv() => return Ok(()),
         }
-        tokio::spawn(crate::checks::run(live.clone()));
-        tokio::spawn(crate::source::expiry::warn_of_expiry(live.clone()));
+        tokio::spawn(crate::proxy::checks::run(live.clone()));
+        tokio::spawn(crate::discovery::expiry::warn_of_expiry(live.clone()));
         let listener = self.bind_admin().await?;
         let proxy = Proxy::start(live.clone(), self.telemetry.start(&live)?, options)?;
         tracing::info!("admin on http://{}/", listener.local_addr()?);

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use super::consul::ConsulFlags;
 use super::pod::PodFlags;
 use super::run::{Kind, ProxyFlags};
-use crate::compile::{Options, Purpose};
-use crate::live::Live;
+use crate::config::compile::{Options, Purpose};
+use crate::discovery::{consul, files};
+use crate::proxy::live::Live;
 use crate::routing::Action;
-use crate::source::{consul, files};
 
 /// Run the sidecar of one instance
 #[derive(clap::Args)]

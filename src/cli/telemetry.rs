@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use crate::live::Live;
 use crate::model::AccessLogs;
+use crate::proxy::live::Live;
 use crate::telemetry::{AccessLog, LogFormat, LogSink, Metrics, Telemetry, Tracer};
 
 #[derive(clap::Args)]

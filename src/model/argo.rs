@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use serde::de::IgnoredAny;
 
 use super::{Declared, Diagnostic, Labels, Subject};
-use crate::identity::ServiceName;
+use crate::model::identity::ServiceName;
 
 /// Declares structs whose fields are all optional. Those after `..` are accepted and mean nothing to us.
 macro_rules! objects {

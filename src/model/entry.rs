@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::*;
-use crate::identity::ServiceName;
+use crate::model::identity::ServiceName;
 
 /// The name that stands for every service, subset or namespace.
 pub const WILDCARD: &str = "*";

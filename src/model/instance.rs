@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Expose, FreeForm, GoDuration, Labels, Mode, Subject, TransparentProxy, UpstreamConfig, or};
-use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
+use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 
 pub const LOOPBACK: &str = "127.0.0.1";
 pub const PROXY_KIND: &str = "connect-proxy";

@@ -14,17 +14,21 @@ macro_rules! records {
     )*};
 }
 
+pub mod address;
 pub mod argo;
 mod chain;
 mod defaults;
 mod diagnostic;
 mod duration;
 mod entry;
+pub mod filter;
 pub mod gateway;
+pub mod identity;
 mod instance;
 mod intentions;
 mod last_good;
 mod origin;
+pub mod pattern;
 mod progress;
 mod tls;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use xxhash_rust::xxh64::xxh64;
 
 use super::Diagnostic;
-use crate::identity::ServiceName;
+use crate::model::identity::ServiceName;
 
 /// A value with its place, and with what was found wrong while reading it.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]

@@ -15,11 +15,11 @@ use super::clients::Clients;
 use super::loops::ListenerNames;
 use super::worker::Worker;
 use super::{Phase, serve};
-use crate::address::Address;
 use crate::message::{Fault, REASON_HEADER, Reason};
+use crate::model::address::Address;
 use crate::routing::{GaugeHold, Role, Table};
 use crate::telemetry::{Direction, Occurrence};
-use crate::wire::{DescriptorPressure, DetachedSocket, ListeningSocket, Socket, is_exhaustion};
+use crate::transport::{DescriptorPressure, DetachedSocket, ListeningSocket, Socket, is_exhaustion};
 
 const REBIND_AFTER: Duration = Duration::from_secs(1);
 /// When closing idle connections has freed no descriptor, callers are refused at once for this long.

@@ -12,8 +12,8 @@ use std::os::unix::net::{SocketAddr as UnixAddress, UnixDatagram};
 use foldhash::HashMap;
 use xxhash_rust::xxh64::xxh64;
 
-use crate::address::Address;
 use crate::message::{Fault, Head, Known, Reason};
+use crate::model::address::Address;
 use crate::routing::{Role, Table, TargetSpec};
 
 const HOPS_HEADER: &str = "pointsman-hops";

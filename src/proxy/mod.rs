@@ -7,9 +7,11 @@
 //! 3. `exchange` routes or authorises it, makes attempts, and relays the bodies.
 //! 4. `upstream` picks an instance and lends a connection to it.
 
+pub mod checks;
 mod clients;
 mod exchange;
 mod listen;
+pub mod live;
 mod loops;
 mod serve;
 mod trust;
@@ -22,7 +24,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::{mpsc, watch};
 
-use crate::live::{Live, Signal};
+use crate::proxy::live::{Live, Signal};
 use crate::routing::{Gauge, Role};
 use crate::telemetry::Telemetry;
 pub use clients::EdgeOptions;
@@ -77,7 +79,7 @@ enum Phase {
 
 impl Proxy {
     pub fn start(live: Arc<Live>, telemetry: Telemetry, options: Options) -> anyhow::Result<Arc<Self>> {
-        crate::wire::flow::set_budget(options.buffer_budget);
+        crate::transport::flow::set_budget(options.buffer_budget);
         let (senders, inboxes): (Vec<_>, Vec<_>) = (0..options.workers).map(|_| mpsc::unbounded_channel()).unzip();
         let proxy = Arc::new(Self {
             live,

@@ -10,9 +10,9 @@ use tokio::task::spawn_local;
 
 use super::worker::Worker;
 use crate::message::{Fault, Reason};
-use crate::wire::Transport;
-use crate::wire::link::{Event, Link};
-use crate::wire::tls::{Binding, Credentials, Leaf, PeerCertificate, Secured};
+use crate::transport::Transport;
+use crate::transport::link::{Event, Link};
+use crate::transport::tls::{Binding, Credentials, Leaf, PeerCertificate, Secured};
 
 /// Timers do not follow the wall clock, which is what certificates are measured by.
 const LOOK_AT_CLOCK: Duration = Duration::from_secs(60);

@@ -17,11 +17,11 @@ use super::exchange::Runners;
 use super::listen::{self, Handoff};
 use super::upstream::{BRIEFLY_IDLE, Upstreams};
 use super::{Phase, Proxy, serve};
-use crate::identity::ServiceName;
 use crate::message::{Fault, Head, Reason};
+use crate::model::identity::ServiceName;
 use crate::routing::{Access, Table};
 use crate::telemetry::{Direction, Meter};
-use crate::wire::{http2, link};
+use crate::transport::{http2, link};
 
 pub const DRAIN_POLL: Duration = Duration::from_millis(20);
 /// Tasks that run between two looks at the sockets. More makes for larger batches on the link.

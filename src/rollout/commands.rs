@@ -4,7 +4,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::store::Versioned;
 use super::{Observer, Rollout, now};
-use crate::steps::{Phase, State};
+use crate::rollout::steps::{Phase, State};
 
 impl Rollout {
     pub async fn promote(&self, is_full: bool, observer: &mut dyn Observer) -> Result<State> {

@@ -9,7 +9,7 @@ use super::lease::{HEARTBEAT, LAPSE};
 use super::store::Versioned;
 use super::{Gauge, Observer, Rollout, now};
 use crate::model::Progress;
-use crate::steps::{Arrival, Data, Lease, Phase, Plan, State, Ticket, Traffic};
+use crate::rollout::steps::{Arrival, Data, Lease, Phase, Plan, State, Ticket, Traffic};
 
 /// A runner that gave up would leave the canary unwatched, so it waits this long for a store that is away.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(600);

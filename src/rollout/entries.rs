@@ -4,10 +4,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::store::{Store, Versioned};
 use super::{Document, Refused, Rollout};
-use crate::filter::Filter;
-use crate::identity::ServiceName;
+use crate::model::filter::Filter;
+use crate::model::identity::ServiceName;
 use crate::model::{Code, Diagnostic, Entry, Kind, Progress, Status, referenced};
-use crate::steps::{Found, Phase, Sides, State};
+use crate::rollout::steps::{Found, Phase, Sides, State};
 
 /// Each mirrored route takes one of these annotations.
 const MAX_META: usize = 64;
@@ -38,7 +38,7 @@ impl Rollout {
         let (name, filter) = if state.sides.are_subsets { ("", selects) } else { (selects, "") };
         let filter = Filter::parse(filter).map_err(|error| anyhow!("the filter `{filter}` is invalid: {error}"))?;
         let service = referenced(&state.service, "", name);
-        let (instances, _) = crate::compile::instances(&self.store.instances(&service).await?, &service);
+        let (instances, _) = crate::config::compile::instances(&self.store.instances(&service).await?, &service);
         Ok(instances
             .iter()
             .filter(|instance| instance.status() != Status::Critical && filter.matches(instance))

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use super::now;
-use crate::steps::{Lease, State};
+use crate::rollout::steps::{Lease, State};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(2);
 pub const LAPSE: Duration = Duration::from_secs(10);

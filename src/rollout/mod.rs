@@ -12,6 +12,7 @@ mod prometheus;
 mod rewrite;
 mod rivals;
 mod start;
+pub mod steps;
 pub mod store;
 
 use std::pin::Pin;
@@ -24,7 +25,7 @@ pub use self::prometheus::Prometheus;
 pub use self::rewrite::Document;
 pub use self::start::{Outcome, Refused};
 use self::store::{Store, Versioned};
-use crate::steps::{Data, Moment, Query, State};
+use crate::rollout::steps::{Data, Moment, Query, State};
 
 /// One rollout in its store.
 pub struct Rollout {

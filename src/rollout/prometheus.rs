@@ -11,8 +11,8 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode
 use serde_json::Value;
 
 use super::{Gauge, now};
-use crate::client::{Client, Roots, Tls};
-use crate::steps::{Data, Query, Range};
+use crate::rollout::steps::{Data, Query, Range};
+use crate::transport::client::{Client, Roots, Tls};
 
 const MAX_REPLY_BYTES: usize = 16 << 20;
 

@@ -4,9 +4,9 @@ use anyhow::{Result, bail};
 
 use super::Rollout;
 use super::store::{Store, Versioned};
-use crate::identity::ServiceName;
+use crate::model::identity::ServiceName;
 use crate::model::{Kind, Progress};
-use crate::steps::{Found, State};
+use crate::rollout::steps::{Found, State};
 
 impl Rollout {
     /// Fails if another rollout is moving the traffic of that service.
@@ -15,7 +15,6 @@ impl Rollout {
             Store::Files(files) => files.rollouts(),
             Store::Consul(consul) => consul.claimant(service).await?.value.into_iter().collect(),
             // Listing ConfigMaps would take the right to read all of them.
-            #[cfg(feature = "kubernetes")]
             Store::Kubernetes(_) => Vec::new(),
         };
         self.check_states(service, names).await?;

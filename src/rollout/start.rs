@@ -9,7 +9,7 @@ use super::lease::{self, LAPSE, has_runner};
 use super::store::Versioned;
 use super::{Gauge, Observer, Rollout, now};
 use crate::model::{Code, Diagnostic, Kind, ServiceResolver, SpecOf, referenced};
-use crate::steps::{Beginning, Data, Found, Lease, Phase, Plan, State, begin};
+use crate::rollout::steps::{Beginning, Data, Found, Lease, Phase, Plan, State, begin};
 
 pub enum Outcome {
     Ended(Box<State>),

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::normalize::holds_however_read;
 use super::{Matcher, PathMatch};
-use crate::identity::ServiceName;
 use crate::message::{Fault, Head, Reason};
+use crate::model::identity::ServiceName;
 
 /// Who may call one service.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::normalize::unescaped;
 use crate::message::{Head, list_items};
-use crate::pattern::Pattern;
+use crate::model::pattern::Pattern;
 
 /// All parts must hold. The default matches everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

@@ -8,9 +8,9 @@ use xxhash_rust::xxh64::{Xxh64, xxh64};
 
 use super::index::RouteIndex;
 use super::{HashPolicy, HeaderEdits, Matcher, Protocol, RetryPolicy, Rule, Subject, Target};
-use crate::identity::ServiceName;
 use crate::message::Head;
 use crate::model::Progress;
+use crate::model::identity::ServiceName;
 
 #[derive(Debug)]
 pub struct Chain {

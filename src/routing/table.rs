@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Access, Chain, Edge, Normalization, Protocol, RateRule, Route, Target};
-use crate::address::Address;
-use crate::identity::ServiceName;
 use crate::model::AccessLogs;
 use crate::model::TlsOffer;
+use crate::model::address::Address;
+use crate::model::identity::ServiceName;
 
 #[derive(Clone, Debug, Default)]
 pub struct Table {

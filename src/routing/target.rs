@@ -7,8 +7,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use super::{Balancing, Ejection, Status};
-use crate::address::Address;
-use crate::identity::{DEFAULT_DATACENTER, ServiceName};
+use crate::model::address::Address;
+use crate::model::identity::{DEFAULT_DATACENTER, ServiceName};
 
 #[derive(Debug)]
 pub struct Target {

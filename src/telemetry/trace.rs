@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::{Direction, Fact, Report};
-use crate::client::{Client, Tls};
 use crate::message::Head;
+use crate::transport::client::{Client, Tls};
 
 /// Beyond this many waiting spans, new ones are dropped and counted.
 const MAX_WAITING: usize = 4096;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pointsman::compile::{Compiler, DeletedIntentions, IntentionUnit, Options, Purpose};
+use pointsman::config::compile::{Compiler, DeletedIntentions, IntentionUnit, Options, Purpose};
+use pointsman::config::read::FileSet;
 use pointsman::message::Head;
-use pointsman::read::FileSet;
 use pointsman::routing::Access;
 use proptest::prelude::*;
 use proptest::sample::select;

@@ -5,11 +5,11 @@ use std::os::unix::fs::symlink;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pointsman::address::Address;
-use pointsman::compile::{Options, Purpose};
-use pointsman::live::Live;
+use pointsman::config::compile::{Options, Purpose};
+use pointsman::discovery;
+use pointsman::model::address::Address;
+use pointsman::proxy::live::Live;
 use pointsman::routing::{Protocol, Table};
-use pointsman::source;
 
 use crate::support::*;
 use crate::tables::{Follower, chain, own};
@@ -185,7 +185,7 @@ fn caller_and_callee_keep_one_protocol_while_the_set_is_invalid() {
 
 fn start(folder: &Folder, id: &str) -> anyhow::Result<Arc<Live>> {
     let live = Arc::new(Live::default());
-    source::files::start(vec![folder.path("")], Options::new(Purpose::Sidecar { id: id.into() }), live.clone())?;
+    discovery::files::start(vec![folder.path("")], Options::new(Purpose::Sidecar { id: id.into() }), live.clone())?;
     Ok(live)
 }
 

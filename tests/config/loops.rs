@@ -1,7 +1,7 @@
 //! Addresses that would make a proxy call itself.
 
-use pointsman::address::Address;
-use pointsman::compile::{GatewayPurpose, Purpose};
+use pointsman::config::compile::{GatewayPurpose, Purpose};
+use pointsman::model::address::Address;
 
 use crate::support::*;
 use crate::tables::{Follower, chain, own};

@@ -1,9 +1,9 @@
 //! Seeded properties of the parsers and the compiler.
 
-use pointsman::compile::{self, Compiler, Options, Purpose};
-use pointsman::filter::Filter;
+use pointsman::config::compile::{self, Compiler, Options, Purpose};
+use pointsman::config::read::{Format, read};
+use pointsman::model::filter::Filter;
 use pointsman::model::{Entry, GoDuration, Instance, Severity, Snapshot};
-use pointsman::read::{Format, read};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use pointsman::compile::{Compiler, Options, Purpose};
+use pointsman::config::compile::{Compiler, Options, Purpose};
+use pointsman::config::read::FileSet;
 use pointsman::message::{Fields, Head};
-use pointsman::read::FileSet;
 use pointsman::routing::{Chain, LocalService, Protocol, Role, Table};
 
 use crate::support::*;

@@ -1,7 +1,7 @@
 //! The ways to reach an agent, and Consul as a store.
 
+use pointsman::discovery::consul::Api;
 use pointsman::model::Kind;
-use pointsman::source::consul::Api;
 use serde_json::json;
 
 use crate::*;

@@ -15,7 +15,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use pointsman::client::{Client, Tls};
+use pointsman::transport::client::{Client, Tls};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
@@ -122,7 +122,7 @@ async fn converse(mut socket: TcpStream, name: &'static str) -> Result<()> {
         HTTP => serve_http(socket, name).await,
         HTTPS => {
             let own = rcgen::generate_simple_self_signed(["fixture".into()])?;
-            let config = rustls::ServerConfig::builder_with_provider(pointsman::wire::tls::provider());
+            let config = rustls::ServerConfig::builder_with_provider(pointsman::transport::tls::provider());
             let config = config.with_safe_default_protocol_versions()?.with_no_client_auth();
             let config = config.with_single_cert(vec![own.cert.der().clone()], own.signing_key.into())?;
             serve_http(tokio_rustls::TlsAcceptor::from(Arc::new(config)).accept(socket).await?, name).await

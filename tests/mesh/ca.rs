@@ -170,7 +170,7 @@ async fn each_of_many_services_gets_its_own_name_and_key() {
     assert_eq!(files(&mesh, "certs").len(), 2 * names.len() + 1);
     for name in names {
         let [chain, key] = ["pem", "key"].map(|ending| mesh.read(&format!("certs/{name}.{ending}")));
-        let leaf = pointsman::wire::tls::Leaf::from_pem(chain.as_bytes(), key.as_bytes()).unwrap();
+        let leaf = pointsman::transport::tls::Leaf::from_pem(chain.as_bytes(), key.as_bytes()).unwrap();
         assert_eq!(leaf.id.to_string(), Mesh::spiffe_id(&name));
     }
 }

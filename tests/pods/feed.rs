@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pointsman::ca::Authority;
+use pointsman::pki::Authority;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
@@ -29,7 +29,7 @@ impl Controller {
         let authority = Authority::generate("test", secs(3600)).unwrap();
         let own = authority.issue_for_host("localhost").unwrap();
         let chain = vec![CertificateDer::from_pem_slice(own.certificate.as_bytes()).unwrap()];
-        let config = rustls::ServerConfig::builder_with_provider(pointsman::wire::tls::provider());
+        let config = rustls::ServerConfig::builder_with_provider(pointsman::transport::tls::provider());
         let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
         let config = config.with_single_cert(chain, PrivateKeyDer::from_pem_slice(own.key.as_bytes()).unwrap());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use pointsman::ca::Authority;
+use pointsman::pki::Authority;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use pointsman::address::Address;
 use pointsman::message::{Delivery, Fault, Fields, Head, Reason};
+use pointsman::model::address::Address;
 use pointsman::routing::{
     AttemptContext, AttemptTiming, Attempts, Ejection, Endpoint, HealthBoard, Outcome, RetryDecision, RetryOn,
     RetryPolicy, Standing, TargetSpec,

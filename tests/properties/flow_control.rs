@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use pointsman::wire::DescriptorPressure;
-use pointsman::wire::flow::{BulkConnection, BulkStream, DEFAULT_BUDGET, RateSample, ReceiveWindow, Usage};
-use pointsman::wire::http1::{CallerClose, Departure};
+use pointsman::transport::DescriptorPressure;
+use pointsman::transport::flow::{BulkConnection, BulkStream, DEFAULT_BUDGET, RateSample, ReceiveWindow, Usage};
+use pointsman::transport::http1::{CallerClose, Departure};
 
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 use http_body_util::{BodyExt, Empty};
 use hyper_util::rt::TokioIo;
 use pointsman::message::{Fields, Head, Part};
-use pointsman::wire::http1::{Codec, Side};
+use pointsman::transport::http1::{Codec, Side};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 /// The method and target or the status, and the body.

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use pointsman::message::{Fields, Head, MAX_FIELDS, Part};
-use pointsman::wire::http1::{Codec, Side};
+use pointsman::transport::http1::{Codec, Side};
 
 /// As sent, and as passed on.
 type Spelling = (&'static [u8], &'static [u8]);

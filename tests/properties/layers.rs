@@ -1,18 +1,25 @@
-//! A module imports only from its own layer and those above it.
+//! A folder of `src/` imports only from those before it in `docs/architecture.md`.
 
 use std::path::Path;
 
-const LAYERS: &[&[&str]] = &[
-    &["address", "identity", "message", "model", "pattern"],
-    &["filter", "read"],
-    &["compile", "explain", "routing", "steps"],
-    &["ca", "client", "telemetry", "wire"],
-    &["capture", "checks", "controller", "feed", "live", "proxy", "rollout", "source"],
-    &["admin", "cli", "demo"],
+const LAYERS: &[&str] = &[
+    "model",
+    "message",
+    "routing",
+    "pki",
+    "config",
+    "transport",
+    "telemetry",
+    "proxy",
+    "discovery",
+    "rollout",
+    "kubernetes",
+    "admin",
+    "cli",
 ];
 
 fn layer(module: &str) -> usize {
-    LAYERS.iter().position(|layer| layer.contains(&module)).unwrap_or_else(|| panic!("{module} has no layer"))
+    LAYERS.iter().position(|layer| *layer == module).unwrap_or_else(|| panic!("{module} has no layer"))
 }
 
 #[test]
@@ -32,8 +39,11 @@ fn imports_go_only_upwards() {
             let place = format!("{} uses {used}", path.display());
             assert_ne!(used, "{", "{place}: name one module in each import");
             assert!(layer(&used) <= layer(module), "{place}, which is below it");
-            assert!(layer(module) != 3 || layer(&used) != 2, "{place}: the wire knows nothing of routing");
-            assert!(![("proxy", "source"), ("source", "proxy")].contains(&(module, &used)), "{place}");
+            let is_plumbing = ["pki", "transport", "telemetry"].contains(&module);
+            assert!(
+                !is_plumbing || !["routing", "config"].contains(&&*used),
+                "{place}, and must know nothing of routing"
+            );
             checked += 1;
         }
     }

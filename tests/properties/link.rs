@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use pointsman::message::{Delivery, Fields, Head, Length, Part, Reason};
-use pointsman::wire::Receipt;
-use pointsman::wire::flow::{DEFAULT_BUDGET, Usage};
-use pointsman::wire::link::{End, Event, Notice, Opening, Session, StreamId};
-use pointsman::wire::liveness::{Silence, TICK};
+use pointsman::transport::Receipt;
+use pointsman::transport::flow::{DEFAULT_BUDGET, Usage};
+use pointsman::transport::link::{End, Event, Notice, Opening, Session, StreamId};
+use pointsman::transport::liveness::{Silence, TICK};
 
 use crate::get;
 

@@ -1,4 +1,4 @@
-use pointsman::pattern::Pattern;
+use pointsman::model::pattern::Pattern;
 use pointsman::routing::{Chain, Condition, Hostname, Matcher, PathMatch, Protocol, Route, Subject, Test};
 use proptest::collection::vec;
 use proptest::prelude::*;

@@ -1,5 +1,5 @@
 use pointsman::message::{Fields, Head};
-use pointsman::pattern::Pattern;
+use pointsman::model::pattern::Pattern;
 use pointsman::routing::{Condition, Matcher, Normalization, PathMatch, Subject, Test};
 use proptest::prelude::*;
 use proptest::sample::select;

@@ -2,8 +2,8 @@
 
 use std::os::unix::fs::{PermissionsExt, symlink};
 
+use pointsman::config::read::Format;
 use pointsman::model::{Entry, Kind, Route, Spec};
-use pointsman::read::Format;
 use pointsman::rollout::Document;
 
 use crate::*;
@@ -172,7 +172,7 @@ fn no_slip_in_a_file_or_a_condition_causes_a_panic() {
             edited += usize::from(document.rewritten(&entry).and_then(|new| new.rewritten(&original)).is_ok());
         }
         let condition = with_slips("len(result) > 0 && all(result, {# < 1e3}) ? -result[0] ?? 1 < 2 : result in [1]");
-        drop(pointsman::steps::Condition::parse(&condition).map(|condition| condition.mistake(true)));
+        drop(pointsman::rollout::steps::Condition::parse(&condition).map(|condition| condition.mistake(true)));
     }
     assert!(edited > rounds / 10, "only {edited} were still entries");
 }

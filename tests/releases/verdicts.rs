@@ -2,11 +2,11 @@
 
 use std::time::UNIX_EPOCH;
 
+use pointsman::config::read::{Format, add_manifests, read};
 use pointsman::model::argo::Manifests;
 use pointsman::model::{Entry, Severity};
-use pointsman::read::{Format, add_manifests, read};
-use pointsman::steps::Verdict::{Error, Failed, Inconclusive, Successful};
-use pointsman::steps::*;
+use pointsman::rollout::steps::Verdict::{Error, Failed, Inconclusive, Successful};
+use pointsman::rollout::steps::*;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::traffic;
 use super::views::{View, flow};
-use crate::explain::{State, describe, survey};
+use crate::config::explain::{State, describe, survey};
 use crate::proxy::Proxy;
 use crate::routing::{Backend, Leg, Route, Target};
 use crate::telemetry::{Direction, Flow, History};

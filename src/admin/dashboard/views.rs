@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use crate::address::Address;
-use crate::explain::describe;
-use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
+use crate::config::explain::describe;
+use crate::model::address::Address;
+use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Progress, or};
 use crate::routing::{Chain, Edge, LocalService, Protocol, Role, Route, Site, Subject, Table, Target, Test};
 use crate::telemetry::{Direction, Flow};

@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use super::output::{self, DOUBTFUL, FAINT, Format, PLAIN, STRONG, Tree, count, paint};
 use super::{Source, warn_if_unknown};
-use crate::compile::{self, Compiler, GatewayPurpose, Options, Purpose};
-use crate::explain::describe;
-use crate::identity::ServiceName;
+use crate::config::compile::{self, Compiler, GatewayPurpose, Options, Purpose};
+use crate::config::explain::describe;
+use crate::model::identity::ServiceName;
 use crate::model::{HttpMatch, ServiceRouter, Snapshot, SpecOf};
 use crate::routing::{Backend, Balancing, Chain, Leg, Role, Route, Table, Target};
 

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::Source;
 use super::output::{self, BAD, Format, GOOD, count, paint};
-use crate::compile;
+use crate::config::compile;
 
 /// Validate config entries and service definitions as one set
 #[derive(clap::Args)]

@@ -10,13 +10,13 @@ use super::explanation::as_tree;
 use super::output::{self, Format};
 use super::{Source, warn_if_unknown};
 use crate::cli::run::socket_address;
-use crate::client::{Client, Tls};
-use crate::compile::{self, Compiler, GatewayPurpose, Options, Purpose};
-use crate::explain::{Explanation, Question, describe, explain};
-use crate::identity::ServiceName;
+use crate::config::compile::{self, Compiler, GatewayPurpose, Options, Purpose};
+use crate::config::explain::{Explanation, Question, describe, explain};
+use crate::discovery::consul::Survey;
+use crate::model::identity::ServiceName;
 use crate::model::{Snapshot, printable};
 use crate::routing::{Action, HealthBoard};
-use crate::source::consul::Survey;
+use crate::transport::client::{Client, Tls};
 
 const ADMIN_VARIABLE: &str = "POINTSMAN_ADMIN";
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,7 +1,7 @@
 //! An explanation as a tree, for people.
 
 use super::output::{BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, Tree, paint};
-use crate::explain::{Explanation, State, TakenBackend, TakenRoute, TakenSplit, TriedTarget, describe};
+use crate::config::explain::{Explanation, State, TakenBackend, TakenRoute, TakenSplit, TriedTarget, describe};
 
 pub fn as_tree(explanation: &Explanation) -> Tree {
     let Explanation { version, request, caller, service, protocol, listener, .. } = explanation;

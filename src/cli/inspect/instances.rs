@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use super::output::{self, BAD, DOUBTFUL, Format, GOOD, PLAIN, STRONG, paint};
 use super::{Source, warn_if_unknown};
-use crate::address::Address;
-use crate::compile;
-use crate::filter::{Filter, InvalidFilter};
-use crate::identity::ServiceName;
+use crate::config::compile;
+use crate::model::address::Address;
+use crate::model::filter::{Filter, InvalidFilter};
+use crate::model::identity::ServiceName;
 use crate::model::{Instance, Labels, printable};
 
 /// List the instances of a service that a filter selects, whatever their health

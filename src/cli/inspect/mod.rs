@@ -11,11 +11,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::consul::ConsulFlags;
-use crate::compile::{self, Purpose};
-use crate::identity::{DEFAULT_DATACENTER, ServiceName};
+use crate::config::compile::{self, Purpose};
+use crate::config::read::FileSet;
+use crate::discovery::consul::Survey;
+use crate::model::identity::{DEFAULT_DATACENTER, ServiceName};
 use crate::model::{Diagnostic, Snapshot};
-use crate::read::FileSet;
-use crate::source::consul::Survey;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

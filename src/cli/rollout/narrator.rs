@@ -7,8 +7,8 @@ use anstyle::Style;
 
 use super::super::inspect::output::{BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, paint};
 use crate::model::GoDuration;
+use crate::rollout::steps::{Measurement, Phase, Record, Release, State, Step, Verdict};
 use crate::rollout::{Observer, now};
-use crate::steps::{Measurement, Phase, Record, Release, State, Step, Verdict};
 
 const BAR_WIDTH: usize = 20;
 /// Proxies that take less than this are not worth a line.

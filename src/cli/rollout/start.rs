@@ -10,9 +10,9 @@ use super::super::inspect::output::{self, PLAIN, paint};
 use super::super::inspect::{swallowed, wrong_usage};
 use super::target::Target;
 use super::{Narrator, status};
-use crate::identity::ServiceName;
+use crate::model::identity::ServiceName;
+use crate::rollout::steps::{Overrides, lower};
 use crate::rollout::{Outcome, Prometheus};
-use crate::steps::{Overrides, lower};
 
 /// Run the steps of an Argo Rollout in the foreground, or go on with a run that was stopped
 #[derive(clap::Args)]
@@ -47,7 +47,7 @@ impl Command {
             files.push(swallowed(&mut target.config).unwrap_or_else(|| wrong_usage("FILE is missing")).into());
         }
         let overrides = Overrides { service, arguments: arguments.into_iter().collect(), preview_header };
-        let manifests = crate::read::manifests(&files);
+        let manifests = crate::config::read::manifests(&files);
         let (plan, diagnostics) = lower(&manifests, &overrides);
         let namespace = manifests.rollouts.first().and_then(|it| it.scalars.get("metadata.namespace")).cloned();
         output::report(&diagnostics)?;

@@ -8,8 +8,8 @@ use serde_json::json;
 use super::super::inspect::output::{self, BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, count, paint};
 use super::narrator::{Narrator, gauge, measured, title};
 use crate::model::printable;
+use crate::rollout::steps::{Phase, Record, State};
 use crate::rollout::{Observer, Rollout, has_runner};
-use crate::steps::{Phase, Record, State};
 
 const NO_RUNNER: &str = "nothing is running it; `pointsman rollout start` goes on from here";
 

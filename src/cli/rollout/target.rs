@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 use super::super::consul::ConsulFlags;
 use super::super::inspect::{swallowed, wrong_usage};
 use crate::rollout::Rollout;
+use crate::rollout::steps::is_name;
 use crate::rollout::store::{Consul, Files, Store};
-use crate::steps::is_name;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Where the mesh is configured")]
@@ -64,9 +64,9 @@ impl Named {
 
 #[cfg(feature = "kubernetes")]
 async fn cluster(context: Option<String>, namespace: Option<String>) -> Result<Store> {
-    let namespace = crate::controller::outside::Namespace::connect(context, namespace).await;
+    let namespace = crate::kubernetes::controller::outside::Namespace::connect(context, namespace).await;
     let namespace = anyhow::Context::context(namespace, "cannot reach Kubernetes")?;
-    Ok(Store::Kubernetes(crate::rollout::store::Kubernetes(namespace)))
+    Ok(Store::Kubernetes(Box::new(crate::kubernetes::rollout_store::Kubernetes(namespace))))
 }
 
 #[cfg(not(feature = "kubernetes"))]

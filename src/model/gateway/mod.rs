@@ -13,7 +13,7 @@ pub use routes::*;
 pub use status::*;
 
 use super::{Labels, Subject};
-use crate::identity::ServiceName;
+use crate::model::identity::ServiceName;
 
 pub const GROUP: &str = "gateway.networking.k8s.io";
 /// What a GatewayClass of ours names.

@@ -1,7 +1,7 @@
 //! HTTPRoute and GRPCRoute.
 
 use super::{GROUP, ResourceKind};
-use crate::identity::ServiceName;
+use crate::model::identity::ServiceName;
 use crate::model::{FreeForm, or, referenced};
 
 records! { "camelCase";

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{ParentRef, ResourceKind, RouteKind};
-use crate::identity::ServiceName;
+use crate::model::identity::ServiceName;
 
 /// True if some backend of the route is reached without mutual TLS.
 pub const PLAIN_TEXT: &str = "pointsman.dev/PlainText";

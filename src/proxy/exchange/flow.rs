@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use crate::message::{Fault, Part};
-use crate::wire::Pipe;
-use crate::wire::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
+use crate::transport::Pipe;
+use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 
 /// A smaller piece of a body may be a sliver of a read that was mostly padding, all of which it keeps in memory.
 const DETACH_BELOW: usize = 4096;

@@ -8,13 +8,13 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Exchange, supply_host};
-use crate::address::Address;
 use crate::message::{Fault, Head, Known, Reason};
+use crate::model::address::Address;
 use crate::proxy::serve::{MeshCaller, Origin, serve_http_on};
 use crate::proxy::trust;
 use crate::routing::{LocalService, Normalized, Role, Status, Table};
-use crate::wire::http1::{self, PROXY_LINE, Side};
-use crate::wire::{Pipe, Socket, Transport};
+use crate::transport::http1::{self, PROXY_LINE, Side};
+use crate::transport::{Pipe, Socket, Transport};
 
 /// The application that a caller means, by the certificate that it asked for and the port that it names.
 pub fn local_service<'a>(table: &'a Table, origin: &Origin, port: u16) -> Result<&'a Arc<LocalService>, Fault> {

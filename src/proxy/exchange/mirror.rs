@@ -10,8 +10,8 @@ use crate::message::{Fault, Head, Part};
 use crate::proxy::serve::Origin;
 use crate::routing::{Leg, Route, Timeouts};
 use crate::telemetry::{Direction, Occurrence};
-use crate::wire::Pipe;
-use crate::wire::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
+use crate::transport::Pipe;
+use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 
 /// For each worker.
 const MAX_IN_FLIGHT: usize = 128;

@@ -26,7 +26,7 @@ use super::serve::{Origin, Outsider};
 use crate::message::{Fault, Fields, Head, Known, Length, Part, REASON_HEADER, Reason};
 use crate::routing::{Chain, Role, Table};
 use crate::telemetry::{Direction, Tracer};
-use crate::wire::Pipe;
+use crate::transport::Pipe;
 
 /// How long a caller may take to read an error.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -183,7 +183,7 @@ fn chain_for_host<'a>(table: &'a Table, request: &Head) -> Result<&'a Arc<Chain>
 /// HTTP/1.0 callers may leave out what HTTP/1.1 requires.
 fn supply_host(request: &mut Head, service: &str) {
     if request.fields.known(Known::Host).is_none() && !request.is_tcp() {
-        let host = if crate::identity::is_spiffe_segment(service) { service } else { "" };
+        let host = if crate::model::identity::is_spiffe_segment(service) { service } else { "" };
         request.fields.append("Host", host);
     }
 }

@@ -13,7 +13,7 @@ use crate::message::{Delivery, Fault, Fields, Head, Known, Part, Reason};
 use crate::proxy::upstream::Vigil;
 use crate::routing::Route;
 use crate::telemetry::Meter;
-use crate::wire::Pipe;
+use crate::transport::Pipe;
 
 /// Flow control does not cover interim heads, so they would pile up for a slow HTTP/2 caller.
 const MAX_INTERIM_BYTES: usize = 1 << 20;

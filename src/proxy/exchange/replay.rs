@@ -1,8 +1,8 @@
 //! Keeps the body of a request for as long as it may have to be sent again, and the buffer budget allows.
 
 use crate::message::Part;
-use crate::wire::Receipt;
-use crate::wire::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
+use crate::transport::Receipt;
+use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 
 /// More than a link takes before the callee has reached its application, so whatever is refused unseen can be resent.
 /// A larger body streams through and only loses its retries and mirrors.

@@ -7,7 +7,7 @@ use std::task::{Poll, Waker};
 
 use crate::message::{Fault, Head};
 use crate::proxy::serve::Origin;
-use crate::wire::Pipe;
+use crate::transport::Pipe;
 
 pub struct Job<Stream> {
     pub origin: Rc<Origin>,

@@ -8,13 +8,13 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Origin, serve_http};
-use crate::address::Address;
 use crate::message::{Fault, Reason};
+use crate::model::address::Address;
 use crate::proxy::listen::Arrival;
 use crate::proxy::worker::Worker;
 use crate::routing::{Role, Table, Way};
 use crate::telemetry::{Direction, Occurrence};
-use crate::wire::{Socket, Transport};
+use crate::transport::{Socket, Transport};
 
 /// How long a connection waits to learn what is at an address of the cluster.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -8,7 +8,7 @@ use super::mesh::in_time;
 use super::{Origin, serve_http};
 use crate::message::Reason;
 use crate::routing::Role;
-use crate::wire::{Socket, Transport, tls};
+use crate::transport::{Socket, Transport, tls};
 
 /// A caller whose connection began at a gateway's listener.
 pub struct Outsider {

@@ -11,8 +11,8 @@ use tokio::time::{Sleep, sleep, timeout};
 use super::Origin;
 use crate::message::{Fault, Head, Part, Reason};
 use crate::proxy::{Phase, exchange};
-use crate::wire::http1::{self, Side};
-use crate::wire::{Pipe, Transport, http2};
+use crate::transport::http1::{self, Side};
+use crate::transport::{Pipe, Transport, http2};
 
 const MAX_STREAMS: u32 = 4096;
 const MAX_OUTSIDER_STREAMS: u32 = 256;

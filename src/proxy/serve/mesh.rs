@@ -12,9 +12,9 @@ use crate::proxy::exchange::{Job, local_service, unreachable_ports};
 use crate::proxy::trust::{self, LinkTrust};
 use crate::proxy::worker::Worker;
 use crate::routing::{Status, Table};
-use crate::wire::link::{End, Event, Link, Notice, PeerActivity};
-use crate::wire::tls::{self, Secured};
-use crate::wire::{Socket, Transport};
+use crate::transport::link::{End, Event, Link, Notice, PeerActivity};
+use crate::transport::tls::{self, Secured};
+use crate::transport::{Socket, Transport};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// When descriptors are short, a caller's link that has been idle for this long is sent away.

@@ -19,7 +19,7 @@ use super::listen::Arrival;
 use super::worker::Worker;
 use crate::message::Head;
 use crate::routing::Role;
-use crate::wire::{Socket, Transport, http1};
+use crate::transport::{Socket, Transport, http1};
 
 pub fn spawn(worker: &Rc<Worker>, socket: Socket, arrival: Arrival) {
     let Ok(table) = worker.table() else { return };

@@ -5,15 +5,15 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use super::Outsider;
-use crate::address::Address;
-use crate::identity::{ServiceName, SpiffeId};
 use crate::message::Fault;
+use crate::model::address::Address;
+use crate::model::identity::{ServiceName, SpiffeId};
 use crate::proxy::Phase;
 use crate::proxy::listen::{self, Arrival};
 use crate::proxy::worker::{ConnectionMeter, Counted, Worker};
 use crate::routing::Role;
 use crate::telemetry::{Direction, Occurrence};
-use crate::wire::tls::Secured;
+use crate::transport::tls::Secured;
 
 /// Another proxy's idle connection is closed this long before its certificate ends, so that no request meets the end.
 const BEFORE_EXPIRY: Duration = Duration::from_secs(2);

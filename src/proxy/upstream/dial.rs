@@ -16,10 +16,10 @@ use crate::proxy::loops::{self, ListenerKind};
 use crate::proxy::trust::LinkTrust;
 use crate::proxy::worker::{Count, Worker};
 use crate::routing::{SLOW_CONNECT, Target};
-use crate::wire::http1::{self, Side};
-use crate::wire::link::{End, Link};
-use crate::wire::tls::{self, Secured};
-use crate::wire::{DescriptorPressure, Socket, Transport, http2, is_exhaustion};
+use crate::transport::http1::{self, Side};
+use crate::transport::link::{End, Link};
+use crate::transport::tls::{self, Secured};
+use crate::transport::{DescriptorPressure, Socket, Transport, http2, is_exhaustion};
 
 /// How many HTTP/1 dials to one instance go on after their requests have ended.
 const MAX_ABANDONED_DIALS: usize = 4;

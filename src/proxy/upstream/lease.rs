@@ -11,7 +11,7 @@ use super::{Peer, TargetState};
 use crate::message::{Fault, Head, Reason};
 use crate::proxy::worker::Worker;
 use crate::routing::{Balancing, Endpoint, GaugeHold};
-use crate::wire::Pipe;
+use crate::transport::Pipe;
 
 /// Consul's default, which applies here only once `maxConnections` makes requests wait.
 const MAX_PENDING: u32 = 1024;

@@ -7,8 +7,8 @@ use std::time::Instant;
 use foldhash::HashMap;
 use tokio::sync::Semaphore;
 
-use crate::identity::ServiceName;
 use crate::message::{Fault, Head, Reason};
+use crate::model::identity::ServiceName;
 use crate::routing::{Gauge, GaugeHold, Limits, LocalService, Target, TokenBucket};
 
 /// A service, a subset and a datacenter, and the limits that are set for them.

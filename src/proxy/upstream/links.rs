@@ -7,8 +7,8 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::pool::MAX_SHARED_FOR_BULK;
-use crate::wire::flow::DEFAULT_WINDOW;
-use crate::wire::link::{Link, Opening, Stream};
+use crate::transport::flow::DEFAULT_WINDOW;
+use crate::transport::link::{Link, Opening, Stream};
 
 /// The oldest comes first, and wins a tie. Small requests therefore batch on one link, and spare links go idle.
 #[derive(Default)]

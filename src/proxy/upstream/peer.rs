@@ -12,12 +12,12 @@ use tokio::time::sleep;
 use super::dial::DialState;
 use super::pool::{BRIEFLY_IDLE, Channel, Need, Pool, Pooled};
 use super::vigil::Pulse;
-use crate::live::Live;
 use crate::message::{Fault, Reason};
+use crate::proxy::live::Live;
 use crate::proxy::worker::Worker;
 use crate::routing::{EndpointKey, Health, Reach, Status, Target};
-use crate::wire::http1;
-use crate::wire::link::{Link, Notice, PeerActivity};
+use crate::transport::http1;
+use crate::transport::link::{Link, Notice, PeerActivity};
 
 const FIRST_PROBE: Duration = Duration::from_millis(100);
 const SLOWEST_PROBE: Duration = Duration::from_secs(1);

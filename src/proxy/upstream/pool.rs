@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::links::Links;
-use crate::live::Live;
+use crate::proxy::live::Live;
 use crate::routing::Target;
-use crate::wire::link::{self, Opening};
-use crate::wire::tls::{Credentials, PeerCertificate};
-use crate::wire::{http1, http2};
+use crate::transport::link::{self, Opening};
+use crate::transport::tls::{Credentials, PeerCertificate};
+use crate::transport::{http1, http2};
 
 /// Under the shortest idle timeout that common servers have without saying so.
 const APP_IDLE: Duration = Duration::from_secs(4);

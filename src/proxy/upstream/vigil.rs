@@ -20,7 +20,7 @@ use crate::message::{Fault, Reason};
 use crate::proxy::trust;
 use crate::proxy::worker::Worker;
 use crate::routing::{Reach, Target};
-use crate::wire::liveness::{Silence, TICK};
+use crate::transport::liveness::{Silence, TICK};
 
 /// How long a request may wait for its response, with nothing else from the peer, before a handshake is tried.
 const WAITING_TICKS: u32 = 2;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::read::Format;
+use crate::config::read::Format;
 
 #[derive(Clone, Copy)]
 pub struct Text<'a> {

@@ -11,9 +11,9 @@ mod splice;
 use anyhow::{Context, Result, bail};
 
 use self::layout::Text;
-use crate::identity::ServiceName;
+use crate::config::read::{Format, read};
+use crate::model::identity::ServiceName;
 use crate::model::{Declared, Entry, Kind, Severity, Snapshot};
-use crate::read::{Format, read};
 
 /// A file, or an object of an API as JSON. Its lines end in `\n`.
 #[derive(Clone, Debug, PartialEq)]

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::diff::is_free_form;
-use crate::read::Format;
+use crate::config::read::Format;
 
 #[derive(Clone, Copy)]
 pub struct Writer {

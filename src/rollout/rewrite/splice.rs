@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use super::diff::{Change, Edit, Step, is_free_form};
 use super::layout::{Collection, Member, Place, Style, Text};
 use super::render::{Writer, capital, capitalised, indented};
-use crate::identity::DEFAULT_NAMESPACE;
+use crate::config::read::{Format, same_key};
+use crate::model::identity::DEFAULT_NAMESPACE;
 use crate::model::{Entry, or};
-use crate::read::{Format, same_key};
 
 /// A member, with those around it.
 #[derive(Clone)]

@@ -7,11 +7,11 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Document, Versioned, is_blank};
-use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
+use crate::config::read::Format;
+use crate::discovery::consul::Api;
+use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Entry, Kind, Snapshot};
-use crate::read::Format;
-use crate::source::consul::Api;
-use crate::steps::Arrival;
+use crate::rollout::steps::Arrival;
 
 /// No proxy says when it has an entry. Its blocking query returns well within this.
 const GRACE: Duration = Duration::from_secs(1);

@@ -12,11 +12,11 @@ use anyhow::{Context, Result, bail, ensure};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
 use super::{Document, Versioned, is_blank};
-use crate::compile::{Compiler, Options, Purpose};
-use crate::identity::{DEFAULT_NAMESPACE, ServiceName};
+use crate::config::compile::{Compiler, Options, Purpose};
+use crate::config::read::{FileSet, Format};
+use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Snapshot};
-use crate::read::{FileSet, Format};
-use crate::steps::Arrival;
+use crate::rollout::steps::Arrival;
 
 const STATE_FOLDER: &str = ".rollouts";
 const OURS: &str = "# Made by `pointsman rollout`, which removes it when it has no more use for it.\n";

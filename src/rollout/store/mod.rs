@@ -2,27 +2,36 @@
 
 mod consul;
 mod files;
-#[cfg(feature = "kubernetes")]
-mod kubernetes;
 
+use std::pin::Pin;
 use std::time::Duration;
 
 use anyhow::Result;
 
 pub use self::consul::Consul;
 pub use self::files::Files;
-#[cfg(feature = "kubernetes")]
-pub use self::kubernetes::Kubernetes;
 use super::Document;
-use crate::identity::ServiceName;
+use crate::model::identity::ServiceName;
 use crate::model::{Entry, Kind, Snapshot};
-use crate::steps::Arrival;
+use crate::rollout::steps::Arrival;
 
 pub enum Store {
     Files(Files),
     Consul(Consul),
-    #[cfg(feature = "kubernetes")]
-    Kubernetes(Kubernetes),
+    Kubernetes(Box<dyn ClusterStore>),
+}
+
+pub type StoreFuture<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + 'a>>;
+
+/// The store on Kubernetes, which `kubernetes::rollout_store` implements. [`Store`] describes each method.
+pub trait ClusterStore {
+    fn place(&self, name: &str) -> String;
+    fn load<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Versioned<Vec<u8>>>;
+    fn save<'a>(&'a self, name: &'a str, state: Versioned<String>) -> StoreFuture<'a, bool>;
+    fn document<'a>(&'a self, kind: Kind, name: &'a ServiceName) -> StoreFuture<'a, Versioned<Document>>;
+    fn put<'a>(&'a self, entry: &'a Entry, document: Versioned<Document>) -> StoreFuture<'a, bool>;
+    fn instances<'a>(&'a self, service: &'a ServiceName) -> StoreFuture<'a, Snapshot>;
+    fn arrival<'a>(&'a self, entries: &'a [(Kind, ServiceName)], elapsed: Duration) -> StoreFuture<'a, Arrival>;
 }
 
 /// Something as it was read.
@@ -37,7 +46,6 @@ macro_rules! each {
         match $self {
             Store::Files($store) => $call,
             Store::Consul($store) => $call,
-            #[cfg(feature = "kubernetes")]
             Store::Kubernetes($store) => $call,
         }
     };
@@ -84,6 +92,6 @@ impl Store {
     }
 }
 
-fn is_blank(entry: &Entry) -> bool {
+pub(crate) fn is_blank(entry: &Entry) -> bool {
     entry.meta.is_empty() && entry.kind().deserialize_spec(serde_json::json!({})).is_ok_and(|blank| blank == entry.spec)
 }

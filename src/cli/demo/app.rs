@@ -1,0 +1,70 @@
+//! The applications: one that says which version it is, and one that calls it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use anyhow::Result;
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::Full;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use serde::Deserialize;
+use tokio::net::TcpListener;
+
+use super::tally::Outcome;
+use crate::message::REASON_HEADER;
+use crate::transport::client::Client;
+
+const MAX_REPLY_BYTES: usize = 1 << 20;
+
+/// Answers every request with `greeting`, and with a bug every third of them with a 500.
+pub async fn serve(listener: TcpListener, greeting: Bytes, has_bug: Arc<AtomicBool>) {
+    let requests = Arc::new(AtomicUsize::new(0));
+    while let Ok((stream, _)) = listener.accept().await {
+        let (greeting, has_bug, requests) = (greeting.clone(), has_bug.clone(), requests.clone());
+        let answer = service_fn(move |_| {
+            let fails = has_bug.load(Relaxed) && requests.fetch_add(1, Relaxed).is_multiple_of(3);
+            std::future::ready(
+                Response::builder().status(if fails { 500 } else { 200 }).body(Full::new(greeting.clone())),
+            )
+        });
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), answer));
+    }
+}
+
+/// Plays `web`.
+#[derive(Clone)]
+pub struct Caller {
+    pub client: Client,
+    pub upstream: SocketAddr,
+    pub admin: SocketAddr,
+}
+
+impl Caller {
+    pub async fn call(&self) -> Outcome {
+        let reply = get(&self.client, self.upstream, "/").await.map_err(|_| "no answer")?;
+        let version = String::from_utf8_lossy(reply.body()).split(' ').next().unwrap_or_default().to_owned();
+        match reply.headers().get(REASON_HEADER) {
+            Some(reason) => Err(String::from_utf8_lossy(reason.as_bytes()).into()),
+            None if reply.status().is_success() => Ok(version),
+            None => Ok(format!("{version}, with {}", reply.status().as_u16())),
+        }
+    }
+
+    /// What its sidecar finds wrong with the files.
+    pub async fn problems(&self) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Status {
+            problems: Vec<String>,
+        }
+        Ok(serde_json::from_slice::<Status>(get(&self.client, self.admin, "/status").await?.body())?.problems)
+    }
+}
+
+pub async fn get(client: &Client, address: SocketAddr, path: &str) -> Result<Response<Bytes>> {
+    client.send(Request::get(format!("http://{address}{path}")).body(Bytes::new())?, MAX_REPLY_BYTES).await
+}

@@ -1,0 +1,75 @@
+//! The example's files, which the binary carries.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use regex::{Captures, Regex};
+use serde::Deserialize;
+
+pub const SPLITTER: &str = "splitter.yaml";
+pub const CANARY: Entries = &[
+    ("defaults.yaml", include_str!("../../../config/canary/defaults.yaml")),
+    ("resolver.yaml", include_str!("../../../config/canary/resolver.yaml")),
+    ("router.yaml", include_str!("../../../config/canary/router.yaml")),
+    (SPLITTER, include_str!("../../../config/canary/splitter.yaml")),
+];
+pub const RELEASE: Entries = &[
+    ("mesh.yaml", include_str!("../../../config/release/mesh.yaml")),
+    ("rollout.yaml", include_str!("../../../config/release/rollout.yaml")),
+];
+const SERVICES: &str = include_str!("../../../config/canary/services.yaml");
+
+/// The name and text of each file.
+pub type Entries = &'static [(&'static str, &'static str)];
+
+pub struct Example {
+    pub instances: Vec<Instance>,
+    /// Where `web` reaches `my-app`.
+    pub upstream: SocketAddr,
+    /// Holds each port of the files until its user starts.
+    pub reserved: BTreeMap<u16, TcpListener>,
+}
+
+#[derive(Deserialize)]
+pub struct Instance {
+    pub name: String,
+    pub id: String,
+    pub port: u16,
+    #[serde(default)]
+    pub meta: BTreeMap<String, String>,
+}
+
+impl Example {
+    /// With `usual_ports`, only those that are taken are replaced by free ones.
+    pub fn write(folder: &Path, entries: Entries, usual_ports: bool) -> Result<Self> {
+        let mut reserved = BTreeMap::new();
+        let mut moved = BTreeMap::new();
+        for found in Regex::new(r"port: (\d+)")?.captures_iter(SERVICES) {
+            let listener = reserve(if usual_ports { found[1].parse()? } else { 0 })?;
+            let port = listener.local_addr()?.port();
+            reserved.insert(port, listener);
+            moved.insert(found[1].to_owned(), port.to_string());
+        }
+        let new_port = |found: &Captures| moved.get(&found[0]).map_or(&found[0], String::as_str).to_owned();
+        let services = Regex::new(r"\d+")?.replace_all(SERVICES, new_port);
+
+        fs::create_dir(folder)?;
+        for (name, text) in entries.iter().copied().chain([("services.yaml", &*services)]) {
+            fs::write(folder.join(name), text)?;
+        }
+        let mut parsed: serde_json::Value = serde_yaml::from_str(&services)?;
+        let upstream = parsed.pointer("/services/0/connect/sidecar_service/proxy/upstreams/0/local_bind_port");
+        let upstream = u16::deserialize(upstream.context("the example's first service has no upstream")?)?;
+        let instances = serde_json::from_value(parsed["services"].take())?;
+        Ok(Self { instances, upstream: (Ipv4Addr::LOCALHOST, upstream).into(), reserved })
+    }
+}
+
+/// That port of loopback, or else any.
+pub fn reserve(port: u16) -> Result<TcpListener> {
+    let listener = TcpListener::bind(&[port, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..]);
+    listener.context("cannot listen on loopback")
+}

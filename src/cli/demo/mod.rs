@@ -1,0 +1,125 @@
+//! The examples of `config/canary` and `config/release`, running on loopback.
+
+mod app;
+mod command;
+mod example;
+mod mesh;
+mod release;
+mod tally;
+
+use std::collections::VecDeque;
+use std::io::{IsTerminal, Write, stdout};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+
+pub use self::command::Command;
+use self::mesh::Mesh;
+use self::tally::Tally;
+use crate::rollout::Observer;
+
+const CALLERS: usize = 16;
+const PACE: Duration = Duration::from_millis(10);
+/// The live share is that of this many requests.
+const WINDOW: usize = 400;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Show {
+    /// Runs until it is interrupted.
+    Live,
+    Requests(usize),
+    Rollouts,
+}
+
+/// `narrator` makes what tells of a rollout.
+pub async fn run<O: Observer>(show: Show, narrator: impl Fn() -> O) -> Result<()> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let demo = async {
+        let mut mesh = Mesh::start(if show == Show::Rollouts { example::RELEASE } else { example::CANARY }).await?;
+        match show {
+            Show::Live => watch(&mut mesh).await,
+            Show::Requests(requests) => count(&mesh, requests).await,
+            Show::Rollouts => release::tell(&mesh, narrator).await,
+        }
+    };
+    tokio::select! {
+        outcome = demo => return outcome,
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
+    if show != Show::Live {
+        bail!("interrupted");
+    }
+    Ok(writeln!(stdout(), "\nStopped.")?)
+}
+
+async fn count(mesh: &Mesh, requests: usize) -> Result<()> {
+    let mut callers = JoinSet::new();
+    for first in 0..CALLERS {
+        let caller = mesh.caller.clone();
+        callers.spawn(async move {
+            let mut tally = Tally::default();
+            for _ in (first..requests).step_by(CALLERS) {
+                tally.add(&caller.call().await, 1);
+            }
+            tally
+        });
+    }
+    let tally: Tally = callers.join_all().await.into_iter().sum();
+    write!(stdout(), "{requests} requests from web to my-app, through two sidecars and mutual TLS:\n{tally}")?;
+    ensure!(tally.failures() == 0, "{} requests failed", tally.failures());
+    Ok(())
+}
+
+async fn watch(mesh: &mut Mesh) -> Result<()> {
+    introduce(mesh)?;
+    let terminal = stdout().is_terminal();
+    let refresh = Duration::from_millis(if terminal { 200 } else { 2000 });
+    let (mut window, mut shown, mut problems) = (VecDeque::new(), Instant::now(), Vec::new());
+    // On a terminal the share stays on one line, which is erased before anything is printed.
+    let (erase, end) = if terminal { ("\r\x1b[K", "") } else { ("", "\n") };
+    loop {
+        window.push_front(mesh.caller.call().await);
+        window.truncate(WINDOW);
+        tokio::time::sleep(PACE).await;
+        if shown.elapsed() < refresh {
+            continue;
+        }
+        shown = Instant::now();
+        mesh.check_running()?;
+        let before = std::mem::replace(&mut problems, mesh.caller.problems().await?);
+        for problem in problems.iter().filter(|problem| !before.contains(problem)) {
+            writeln!(stdout(), "{erase}Refused, so the last good version stays: {problem}")?;
+        }
+        let mut tally = Tally::default();
+        window.iter().for_each(|outcome| tally.add(outcome, 1));
+        write!(stdout(), "{erase}{}{end}", tally.line())?;
+        stdout().flush()?;
+    }
+}
+
+fn introduce(mesh: &Mesh) -> Result<()> {
+    let (upstream, admin, splitter) = (mesh.caller.upstream, mesh.caller.admin, mesh.config().join(example::SPLITTER));
+    Ok(writeln!(
+        stdout(),
+        "\
+web calls my-app through its sidecar, over mutual TLS. Three instances run v1, and one runs v2.
+
+Call it as anyone, and as a beta user:
+  curl http://{upstream}/
+  curl -H 'x-user-group: beta' http://{upstream}/
+
+Change the weights and save:
+  {}
+
+Ask why a request goes where it does, or open the dashboard:
+  pointsman explain --admin {admin} -H 'x-user-group: beta' http://my-app/
+  http://{admin}/
+
+The demo keeps calling, and shows who answered its last {WINDOW} requests. Ctrl-C stops it.
+",
+        splitter.display()
+    )?)
+}

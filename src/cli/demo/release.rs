@@ -1,0 +1,103 @@
+//! Two releases of v2 by the example of `config/release`: one with a bug, and one without.
+
+use std::io::{Write, stdout};
+use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::PACE;
+use super::app::{Caller, get};
+use super::mesh::Mesh;
+use super::tally::Tally;
+use crate::model::GoDuration;
+use crate::rollout::steps::{Data, Overrides, Phase, Plan, Query, Step, lower};
+use crate::rollout::store::{Files, Store};
+use crate::rollout::{Gauge, Observer, Outcome, Rollout};
+
+const SPEED: u32 = 10;
+
+pub async fn tell<O: Observer>(mesh: &Mesh, observer: impl Fn() -> O) -> Result<()> {
+    let (admin, config) = (mesh.caller.admin, mesh.config());
+    writeln!(
+        stdout(),
+        "\
+web calls my-app, whose v1 is stable. A Rollout sends 20%, 50% and 100% to v2, while an analysis watches its errors.
+Here it runs {SPEED} times as fast, and reads the error rate from web's sidecar in place of Prometheus.
+
+Follow it on the dashboard, or from another terminal:
+  http://{admin}/
+  pointsman rollout get my-app --watch --config {}",
+        config.display()
+    )?;
+    let rollout = Rollout { name: "my-app".into(), store: Store::Files(Files::new(vec![config])?) };
+    for (has_bug, title) in
+        [(true, "1. v2 has a bug: it answers 500 to a third of its requests."), (false, "2. The bug is fixed.")]
+    {
+        writeln!(stdout(), "\n{title}")?;
+        mesh.v2_has_bug.store(has_bug, Relaxed);
+        let gauge = SidecarGauge { caller: mesh.caller.clone(), before: canary_counts(&mesh.caller).await? };
+        let (mut tally, mut observer) = (Tally::default(), observer());
+        let outcome = tokio::select! {
+            outcome = rollout.start(plan(mesh)?, &gauge, &mut observer) => outcome?,
+            never = keep_calling(&mesh.caller, &mut tally) => match never {},
+        };
+        drop(observer);
+        let Outcome::Ended(state) = outcome else { bail!("v2 was promoted before its time") };
+        let end = if state.release.phase == Phase::Healthy { "Promoted" } else { "Rolled back" };
+        write!(stdout(), "{end}: stable is {}. Who answered meanwhile:\n{tally}", state.revision.selects)?;
+        writeln!(stdout(), "  Requests that the proxies failed: {}", tally.failures())?;
+        ensure!(tally.failures() == 0, "{} requests failed", tally.failures());
+    }
+    Ok(())
+}
+
+fn plan(mesh: &Mesh) -> Result<Plan> {
+    let (plan, _) = lower(&crate::config::read::manifests(&[mesh.config()]), &Overrides::default());
+    let mut plan = plan.context("the example's Rollout is invalid")?;
+    for step in &mut plan.course.steps {
+        if let Step::Pause(Some(GoDuration(length))) = step {
+            *length /= i64::from(SPEED);
+        }
+    }
+    for metric in &mut plan.background {
+        (metric.initial_delay, metric.interval) = (metric.initial_delay / SPEED, metric.interval / SPEED);
+    }
+    Ok(plan)
+}
+
+async fn keep_calling(caller: &Caller, tally: &mut Tally) -> std::convert::Infallible {
+    loop {
+        tally.add(&caller.call().await, 1);
+        tokio::time::sleep(PACE).await;
+    }
+}
+
+/// Gives the canary's error rate since the release began, whatever it is asked.
+struct SidecarGauge {
+    caller: Caller,
+    before: [f64; 2],
+}
+
+impl Gauge for SidecarGauge {
+    fn measure(&self, _: &Query) -> Pin<Box<dyn Future<Output = Result<Data, String>> + Send>> {
+        let (caller, [errors_before, all_before]) = (self.caller.clone(), self.before);
+        Box::pin(async move {
+            let [errors, all] = canary_counts(&caller).await.map_err(|error| error.to_string())?;
+            Ok(Data::List(
+                (all > all_before).then(|| (errors - errors_before) / (all - all_before)).into_iter().collect(),
+            ))
+        })
+    }
+}
+
+/// The canary's errors, and all its answers.
+async fn canary_counts(caller: &Caller) -> Result<[f64; 2]> {
+    let metrics = get(&caller.client, caller.admin, "/metrics").await?;
+    let metrics = String::from_utf8_lossy(metrics.body());
+    Ok([r#"code="5"#, ""].map(|code| {
+        let parts = ["pointsman_requests_total{", r#"subset="canary""#, code];
+        let series = metrics.lines().filter(|line| parts.iter().all(|part| line.contains(part)));
+        series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+    }))
+}

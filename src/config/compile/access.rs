@@ -1,0 +1,191 @@
+//! The rule for intentions that become invalid or disappear: access never widens by mistake.
+//!
+//! - An invalid source is denied, and the valid ones take effect. `lower::intentions` does that.
+//! - While an entry is invalid as a whole, a caller needs the consent of its last good version and of the newest that
+//!   can be read. With no last good version, nobody gets in.
+//! - A deleted entry goes on denying for [`DELETION_DELAY`], so that deleting and creating it again opens nothing.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::{HashMap, HashSet};
+
+use super::check::permissions_without_http;
+use super::entries::Found;
+use super::lower::{ProxySettings, Rules};
+use super::pass::Pass;
+use crate::model::identity::ServiceName;
+use crate::model::{Declared, Entry, Kind, ServiceIntentions, SpecOf, WILDCARD, referenced};
+use crate::routing::{Access, Intention};
+
+pub const DELETION_DELAY: Duration = Duration::from_secs(5);
+
+/// Remembers intentions that have just been deleted. Each source keeps one, and puts them in its snapshots.
+pub struct DeletedIntentions {
+    unit: IntentionUnit,
+    present: HashMap<ServiceName, Arc<Declared<Entry>>>,
+    /// Each with the time at which it stops counting, the earliest first.
+    deleted: Vec<(Instant, Arc<Declared<Entry>>)>,
+}
+
+/// What users of a source create and delete.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum IntentionUnit {
+    Entry,
+    /// As in Consul, where each pair of a source and a destination is an intention of its own.
+    Source,
+}
+
+/// What the compiler keeps of one destination's intentions.
+#[derive(Clone, Default)]
+pub struct IntentionHistory {
+    last_good: Option<Arc<Rules>>,
+    last_readable: Option<Arc<Rules>>,
+}
+
+/// The versions of one destination's intentions that must all allow a caller.
+#[derive(Default)]
+struct Versions {
+    newest: Option<Arc<Rules>>,
+    earlier: Vec<Arc<Rules>>,
+    is_closed: bool,
+}
+
+impl DeletedIntentions {
+    pub fn new(unit: IntentionUnit) -> Self {
+        Self { unit, present: HashMap::default(), deleted: Vec::new() }
+    }
+
+    /// Takes in all the entries that exist now. Returns the destinations whose deleted intentions have expired.
+    pub fn update(&mut self, entries: &[Arc<Declared<Entry>>], now: Instant) -> Vec<ServiceName> {
+        let intentions = entries.iter().filter(|entry| entry.kind() == Kind::ServiceIntentions);
+        let present = intentions.map(|entry| (entry.name.clone(), entry.clone())).collect();
+        for (destination, old) in std::mem::replace(&mut self.present, present) {
+            let is_deleted = match self.present.get(&destination) {
+                None => true,
+                Some(new) => self.unit == IntentionUnit::Source && has_lost_source(&old, new),
+            };
+            if is_deleted {
+                self.deleted.push((now + DELETION_DELAY, old));
+            }
+        }
+        let expired = self.deleted.partition_point(|(until, _)| *until <= now);
+        self.deleted.drain(..expired).map(|(_, entry)| entry.name.clone()).collect()
+    }
+
+    /// Those that still count. An entry that has been created again speaks for itself.
+    pub fn entries(&self) -> impl Iterator<Item = &Arc<Declared<Entry>>> {
+        let counts = |entry: &&Arc<Declared<Entry>>| {
+            self.unit == IntentionUnit::Source || !self.present.contains_key(&entry.name)
+        };
+        self.deleted.iter().map(|(_, entry)| entry).filter(counts)
+    }
+
+    /// When [`DeletedIntentions::update`] is next due, even if nothing changes.
+    pub fn next_expiry(&self) -> Option<Instant> {
+        self.deleted.first().map(|(until, _)| *until)
+    }
+}
+
+fn has_lost_source(old: &Entry, new: &Entry) -> bool {
+    fn sources(entry: &Entry) -> impl Iterator<Item = (&str, &str)> {
+        let sources = ServiceIntentions::of(entry).into_iter().flat_map(|spec| &spec.sources);
+        sources.map(|source| (&*source.namespace, &*source.name))
+    }
+    let remaining: HashSet<_> = sources(new).collect();
+    sources(old).any(|source| !remaining.contains(&source))
+}
+
+impl Pass<'_> {
+    pub fn access(&mut self, service: &ServiceName, settings: &ProxySettings) -> Arc<Access> {
+        let destinations = [service.clone(), referenced(service, "", WILDCARD), ServiceName::new(WILDCARD, WILDCARD)];
+        let all = destinations.each_ref().map(|destination| self.versions(destination, settings));
+
+        let mut access = Access::by_default(self.options.default_intention);
+        access.intentions = concatenated(all.iter().map(|versions| versions.newest.as_ref()));
+        for age in 0..all.iter().map(|versions| versions.earlier.len()).max().unwrap_or(0) {
+            access.also_required.push(concatenated(all.iter().map(|versions| versions.at(age))));
+        }
+        access.closed =
+            settings.missing_guard.as_ref().map(|name| format!("{service} needs {name}, which is not supported"));
+        for (destination, versions) in destinations.iter().zip(&all) {
+            if versions.is_closed {
+                access.closed = Some(format!("the intentions for {destination} are invalid"));
+            } else if versions.newest.iter().chain(&versions.earlier).any(|rules| rules.needs_jwt) {
+                access.closed = Some(format!("the intentions for {destination} need JWTs, which are not supported"));
+            }
+        }
+
+        let kept = self.before.access.get(service).filter(|old| ***old == access).cloned();
+        let access = kept.unwrap_or_else(|| Arc::new(access));
+        self.after.access.entry(service.clone()).or_insert_with(|| access.clone());
+        access
+    }
+
+    fn versions(&mut self, destination: &ServiceName, settings: &ProxySettings) -> Versions {
+        let written = self.entries.get::<ServiceIntentions>(destination);
+        let deleted: Vec<Arc<Rules>> =
+            self.entries.deleted_intentions(destination).map(|found| found.lowered).collect();
+        if written.is_none() && deleted.is_empty() {
+            return Versions::default();
+        }
+        let mut history = self.before.intentions.get(destination).cloned().unwrap_or_default();
+        let mut versions = Versions::default();
+        let mut needs_last_good = deleted.iter().any(|rules| !rules.is_complete);
+        if let Some(written) = written {
+            self.diagnostics.extend_from_slice(written.slot.diagnostics());
+            self.diagnostics.extend(permissions_without_http(&written, settings.protocol.unwrap_or_default()));
+            let rules = readable_rules(&written);
+            needs_last_good |= !rules.is_complete;
+            history.record(rules);
+            versions.newest = history.last_readable.clone();
+        }
+        if needs_last_good {
+            versions.is_closed = history.last_good.is_none();
+            versions.earlier.extend(history.last_good.clone());
+        }
+        let was_unreadable = deleted.iter().any(|rules| rules.is_unreadable());
+        versions.earlier.extend(history.last_readable.clone().filter(|_| was_unreadable));
+        versions.earlier.extend(deleted.into_iter().filter(|rules| !rules.is_unreadable()));
+        self.after.intentions.insert(destination.clone(), history);
+        versions
+    }
+}
+
+impl Rules {
+    fn is_unreadable(&self) -> bool {
+        !self.is_complete && !self.is_plainly_empty && self.intentions.is_empty() && !self.needs_jwt
+    }
+}
+
+impl IntentionHistory {
+    fn record(&mut self, rules: Arc<Rules>) {
+        if rules.is_complete {
+            self.last_good = Some(rules.clone());
+        }
+        if !rules.is_unreadable() {
+            self.last_readable = Some(rules);
+        }
+    }
+}
+
+impl Versions {
+    /// A destination with fewer earlier versions than another stands at its last.
+    fn at(&self, age: usize) -> Option<&Arc<Rules>> {
+        self.earlier.get(age).or(self.earlier.last()).or(self.newest.as_ref())
+    }
+}
+
+fn readable_rules(written: &Found<ServiceIntentions>) -> Arc<Rules> {
+    let copies: Vec<Found<ServiceIntentions>> = written.slot.duplicates().collect();
+    if copies.is_empty() {
+        return written.lowered.clone();
+    }
+    Arc::new(Rules::merged(std::iter::once(written).chain(&copies).map(|found| &*found.lowered)))
+}
+
+fn concatenated<'a>(most_specific_first: impl Iterator<Item = Option<&'a Arc<Rules>>>) -> Vec<Intention> {
+    let all: Vec<Intention> = most_specific_first.flatten().flat_map(|rules| &rules.intentions).cloned().collect();
+    all.iter().flat_map(|intention| &intention.permissions).for_each(|permission| permission.matcher.prepare());
+    all
+}

@@ -1,0 +1,157 @@
+//! The instances of a snapshot, by service.
+
+use std::sync::{Arc, OnceLock};
+
+use foldhash::{HashMap, HashSet};
+
+use super::entries::duplicate;
+use super::lower::{ProxySettings, Report, proxy_registration};
+use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
+use crate::model::{Code, Declared, Diagnostic, Instance, or};
+
+pub type Member = Arc<Declared<Instance>>;
+
+#[derive(Default)]
+pub struct Catalog(HashMap<ServiceName, Group>);
+
+pub struct Group {
+    declared: Vec<Member>,
+    /// Each instance once, with its sidecar, and as it last was if it is now invalid or defined twice.
+    pub members: Vec<Member>,
+    pub diagnostics: Vec<Diagnostic>,
+    digest: OnceLock<u64>,
+}
+
+impl Catalog {
+    pub fn update(&mut self, instances: &[Member]) {
+        let mut grouped: HashMap<(&str, &str), Vec<Member>> = HashMap::default();
+        for instance in instances {
+            let name = (or(&instance.service.namespace, DEFAULT_NAMESPACE), instance.bare_service_name());
+            grouped.entry(name).or_default().push(instance.clone());
+        }
+        let group = |((namespace, name), declared): (_, Vec<Member>)| {
+            let service = ServiceName::new(namespace, name);
+            let group = match self.0.remove(&service) {
+                Some(old) if old.declared.iter().map(Arc::as_ptr).eq(declared.iter().map(Arc::as_ptr)) => old,
+                old => Group::new(declared, old.as_ref().map_or(&[], |old| &old.members)),
+            };
+            (service, group)
+        };
+        self.0 = grouped.into_iter().map(group).collect();
+    }
+
+    pub fn group(&self, service: &ServiceName) -> Option<&Group> {
+        self.0.get(service)
+    }
+
+    pub fn members(&self, service: &ServiceName) -> &[Member] {
+        self.group(service).map_or(&[], |group| &group.members)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&ServiceName, &Group)> {
+        self.0.iter()
+    }
+
+    /// The one instance that `--for ID` means.
+    pub fn find(&self, id: &str, datacenter: &str) -> Result<&Member, Vec<Diagnostic>> {
+        let all = || self.0.values().flat_map(|group| &group.members);
+        let mut found: Vec<_> = all().filter(|member| member.answers_to(id)).collect();
+        if found.len() > 1 {
+            found.retain(|member| member.datacenter(datacenter) == datacenter);
+        }
+        let error = |cause| Diagnostic::error(Code::UnknownInstance, cause);
+        let mut declared = self.0.values().flat_map(|group| &group.declared);
+        Err(match found[..] {
+            [member] if member.sidecar().is_some() => return Ok(member),
+            [member] => {
+                let hint = "add connect { sidecar_service {} } to its definition";
+                vec![member.locate(error("it has no sidecar".into()).hint(hint))]
+            }
+            [one, other, ..] => vec![other.locate(error(format!("the id is also used at {}", one.origin.place())))],
+            [] => match declared.find(|instance| instance.answers_to(id) && instance.has_errors()) {
+                Some(invalid) => invalid.diagnostics.clone(),
+                None => {
+                    let ids = all().map(|member| &*member.service.id);
+                    vec![error(format!("no instance has the id `{id}`")).suggest(id, ids)]
+                }
+            },
+        })
+    }
+}
+
+impl Group {
+    fn new(declared: Vec<Member>, before: &[Member]) -> Self {
+        let mut diagnostics: Vec<_> = declared.iter().flat_map(|instance| &instance.diagnostics).cloned().collect();
+        let firsts = distinct(&declared, &mut diagnostics);
+        let has_errors = diagnostics.iter().any(Diagnostic::is_error);
+        let mut copies: HashMap<_, usize> = HashMap::default();
+        declared
+            .iter()
+            .filter(|_| has_errors)
+            .for_each(|instance| *copies.entry(instance.identity()).or_default() += 1);
+        let before: HashMap<_, _> = before.iter().filter(|_| has_errors).map(|old| (old.identity(), old)).collect();
+        let usable = firsts.into_iter().filter_map(|instance| {
+            let is_in_doubt = instance.has_errors() || copies.get(&instance.identity()) > Some(&1);
+            let last_good = before.get(&instance.identity()).copied().filter(|_| is_in_doubt);
+            last_good.or(Some(instance).filter(|instance| !instance.has_errors()))
+        });
+        Self { members: join_proxies(usable.collect()), declared, diagnostics, digest: OnceLock::new() }
+    }
+
+    /// An instance whose definition is invalid may have meant to.
+    pub fn asks_for_sidecar(&self) -> bool {
+        self.declared.iter().any(|instance| instance.mesh_address().is_some() || instance.has_errors())
+    }
+
+    pub fn digest(&self) -> u64 {
+        *self.digest.get_or_init(|| super::digest(&self.members.iter().map(|member| &member.value).collect::<Vec<_>>()))
+    }
+}
+
+/// The first of each identity. The others are reported.
+pub fn distinct<'a>(instances: &'a [Member], diagnostics: &mut Vec<Diagnostic>) -> Vec<&'a Member> {
+    let mut seen = HashMap::default();
+    let mut is_first = |instance: &&'a Member| {
+        let first: &Member = seen.entry(instance.identity()).or_insert(*instance);
+        let is_first = Arc::ptr_eq(first, instance);
+        diagnostics.extend((!is_first).then(|| duplicate(first, instance).hint("give each an id of its own")));
+        is_first
+    };
+    instances.iter().filter(|instance| is_first(instance)).collect()
+}
+
+/// Makes one instance of an application and a proxy that is registered apart from it.
+fn join_proxies(instances: Vec<&Member>) -> Vec<Member> {
+    fn fronted(proxy: &Instance) -> Option<[&str; 4]> {
+        let ([datacenter, node, namespace, _], settings) = (proxy.identity(), proxy.service.proxy.as_ref()?);
+        let id = or(&settings.destination_service_id, &settings.destination_service_name);
+        proxy.is_proxy().then_some([datacenter, node, namespace, id])
+    }
+    let proxies: HashMap<_, _> = instances.iter().filter_map(|proxy| Some((fronted(proxy)?, *proxy))).collect();
+    let mut joined = HashSet::default();
+    let join = |application: &&Member| match proxies.get(&application.identity()) {
+        Some(proxy) if application.sidecar().is_none() => {
+            joined.insert(Arc::as_ptr(proxy));
+            let mut whole = Declared::clone(application);
+            whole.value.service.connect.sidecar_service = Some(Box::new(proxy.service.clone()));
+            whole.value.checks.extend(proxy.checks.iter().filter(|check| !check.service_id.is_empty()).cloned());
+            Arc::new(whole)
+        }
+        _ => Arc::clone(application),
+    };
+    let mut members: Vec<_> = instances.iter().map(join).collect();
+    members.retain(|member| !joined.contains(&Arc::as_ptr(member)));
+    members
+}
+
+/// What an instance's own registration says of its proxy.
+pub fn registered_settings(instance: &Member) -> (ProxySettings, Vec<Diagnostic>) {
+    let mut report = Report::default();
+    let proxy = instance.sidecar().and_then(|sidecar| sidecar.proxy.as_deref());
+    let settings = proxy.map(|proxy| proxy_registration(proxy, &mut report)).unwrap_or_default();
+    let locate = |problem: Diagnostic| {
+        let code = if problem.is_error() { Code::InvalidInstance } else { problem.code };
+        instance.locate(Diagnostic { code, ..problem })
+    };
+    (settings, report.diagnostics.into_iter().map(locate).collect())
+}

@@ -1,0 +1,166 @@
+//! The entries of a snapshot by kind and name. Each is checked when it is first needed, and only once.
+
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
+
+use foldhash::HashMap;
+
+use super::digest_and_length;
+use super::lower::{Lower, Lowered, lower};
+use crate::model::identity::ServiceName;
+use crate::model::{Code, Declared, Diagnostic, Entry, Kind, ServiceIntentions};
+
+pub type Key = (Kind, ServiceName);
+
+#[derive(Clone, Default)]
+pub struct Entries {
+    slots: HashMap<Key, Arc<Slot>>,
+    deleted_intentions: Vec<Arc<Slot>>,
+}
+
+pub struct Slot {
+    pub entry: Arc<Declared<Entry>>,
+    duplicates: Vec<Arc<Declared<Entry>>>,
+    /// The hash and the length of its JSON.
+    digest: OnceLock<(u64, usize)>,
+    lowered: OnceLock<Lowered>,
+}
+
+/// An entry of a known kind, which derefs to its spec.
+pub struct Found<T: Lower> {
+    pub slot: Arc<Slot>,
+    pub lowered: Arc<T::Output>,
+}
+
+/// The key of the one ProxyDefaults or Mesh.
+pub fn mesh_wide(kind: Kind) -> ServiceName {
+    kind.fixed_name().unwrap_or_default().into()
+}
+
+impl Entries {
+    pub fn update(&mut self, entries: &[Arc<Declared<Entry>>]) {
+        let mut grouped: HashMap<Key, Vec<_>> = HashMap::default();
+        for entry in entries {
+            let name = if entry.kind().fixed_name().is_some() { mesh_wide(entry.kind()) } else { entry.name.clone() };
+            grouped.entry((entry.kind(), name)).or_default().push(entry.clone());
+        }
+        let slot = |(key, mut copies): (Key, Vec<_>)| {
+            let entry = copies.remove(0);
+            let is_same = |old: &Arc<Slot>| Arc::ptr_eq(&old.entry, &entry) && old.duplicates.is_empty();
+            let kept = self.slots.remove(&key).filter(|old| is_same(old) && copies.is_empty());
+            let new = || Slot::new(entry, copies);
+            (key, kept.unwrap_or_else(new))
+        };
+        self.slots = grouped.into_iter().map(slot).collect();
+    }
+
+    pub fn set_deleted_intentions(&mut self, deleted: &[Arc<Declared<Entry>>]) {
+        self.deleted_intentions = deleted.iter().map(|entry| Slot::new(entry.clone(), Vec::new())).collect();
+    }
+
+    pub fn deleted_intentions(&self, destination: &ServiceName) -> impl Iterator<Item = Found<ServiceIntentions>> {
+        self.deleted_intentions.iter().filter(move |slot| slot.entry.name == *destination).filter_map(Found::new)
+    }
+
+    /// Adds an entry, or replaces the one of its kind and name.
+    pub fn insert(&mut self, entry: Arc<Declared<Entry>>) {
+        self.slots.insert((entry.kind(), entry.name.clone()), Slot::new(entry, Vec::new()));
+    }
+
+    pub fn slot(&self, key: &Key) -> Option<&Arc<Slot>> {
+        self.slots.get(key)
+    }
+
+    pub fn get<T: Lower>(&self, name: &ServiceName) -> Option<Found<T>> {
+        Found::new(self.slot(&(T::KIND, name.clone()))?)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Slot>> {
+        self.slots.values()
+    }
+}
+
+impl Slot {
+    fn new(entry: Arc<Declared<Entry>>, duplicates: Vec<Arc<Declared<Entry>>>) -> Arc<Self> {
+        Arc::new(Self { entry, duplicates, digest: OnceLock::new(), lowered: OnceLock::new() })
+    }
+
+    pub fn digest(&self) -> u64 {
+        self.digest.get_or_init(|| digest_and_length(&self.entry.value)).0
+    }
+
+    pub fn json_bytes(&self) -> usize {
+        self.digest.get_or_init(|| digest_and_length(&self.entry.value)).1
+    }
+
+    pub fn pattern_bytes(&self) -> usize {
+        self.lowered().pattern_bytes
+    }
+
+    pub fn diagnostics(&self) -> &[Diagnostic] {
+        &self.lowered().diagnostics
+    }
+
+    /// The other entries of the same kind and name, each as if it were the only one.
+    pub fn duplicates<T: Lower>(&self) -> impl Iterator<Item = Found<T>> {
+        self.duplicates.iter().filter_map(|entry| Found::new(&Self::new(entry.clone(), Vec::new())))
+    }
+
+    pub fn is_valid(&self) -> bool {
+        !self.diagnostics().iter().any(Diagnostic::is_error)
+    }
+
+    fn lowered(&self) -> &Lowered {
+        self.lowered.get_or_init(|| {
+            let lowered = lower(&self.entry);
+            let mut diagnostics = self.entry.diagnostics.clone();
+            let consequences = Consequences::of(&self.entry.diagnostics);
+            let located = lowered.diagnostics.into_iter().map(|problem| self.entry.locate(problem));
+            diagnostics.extend(located.filter(|problem| !consequences.include(problem)));
+            diagnostics.extend(self.duplicates.iter().map(|again| duplicate(&self.entry, again)));
+            Lowered { diagnostics, ..lowered }
+        })
+    }
+}
+
+/// A field that could not be read counts as unset, which sets off complaints about it and about what holds it.
+struct Consequences<'a>(foldhash::HashSet<&'a str>);
+
+impl<'a> Consequences<'a> {
+    fn of(misread: &'a [Diagnostic]) -> Self {
+        let paths =
+            misread.iter().filter(|diagnostic| diagnostic.is_error()).flat_map(|Diagnostic { field, .. }| {
+                field.rmatch_indices(['.', '[']).map(|(end, _)| &field[..end]).take(2).chain([&**field])
+            });
+        Self(paths.collect())
+    }
+
+    fn include(&self, problem: &Diagnostic) -> bool {
+        self.0.contains(&*problem.field)
+    }
+}
+
+pub fn duplicate<T: crate::model::Subject>(first: &Declared<T>, again: &Declared<T>) -> Diagnostic {
+    again.locate(Diagnostic::error(Code::Duplicate, format!("it is already defined at {}", first.origin.place())))
+}
+
+impl<T: Lower> Found<T> {
+    pub fn new(slot: &Arc<Slot>) -> Option<Self> {
+        T::of(&slot.entry)?;
+        Some(Self { lowered: slot.lowered().output.clone().downcast().ok()?, slot: slot.clone() })
+    }
+}
+
+impl<T: Lower> Clone for Found<T> {
+    fn clone(&self) -> Self {
+        Self { slot: self.slot.clone(), lowered: self.lowered.clone() }
+    }
+}
+
+impl<T: Lower> Deref for Found<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        T::of(&self.slot.entry).expect("`new` checked the kind")
+    }
+}

@@ -1,0 +1,140 @@
+//! What the references of a route mean.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::Scene;
+use super::resources::Slot;
+use crate::config::compile::catalog::Catalog;
+use crate::config::compile::entries::Entries;
+use crate::config::compile::plan::{Plan, plan};
+use crate::model::gateway::*;
+use crate::model::identity::ServiceName;
+use crate::model::{Kind, or, referenced};
+
+/// A port of a Service that a route may send to.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct BackendPort {
+    pub service: ServiceName,
+    pub port: u16,
+    pub needs_http2: bool,
+}
+
+/// What routes need to know of the services that they name.
+pub trait MeshFacts: Copy {
+    /// Whether it exists though there is no Service object for it.
+    fn has_service(self, service: &ServiceName) -> bool;
+    fn has_router(self, service: &ServiceName) -> bool;
+    /// Whether its chain has instances, and none of them asks for a sidecar.
+    fn takes_plain_text(self, service: &ServiceName) -> bool;
+    /// The other Services that its chain leads to, if any of them is in another namespace.
+    fn onward_services(self, service: &ServiceName) -> Vec<ServiceName>;
+}
+
+/// The facts as one snapshot has them.
+#[derive(Clone, Copy)]
+pub struct Known<'a> {
+    pub entries: &'a Entries,
+    pub catalog: &'a Catalog,
+    pub datacenter: &'a str,
+}
+
+impl Known<'_> {
+    /// One instance that asks for a sidecar, anywhere in the chain, rules plain text out for all of it.
+    pub fn is_plain(self, plan: &Plan) -> bool {
+        let groups: Vec<_> = plan.places().filter_map(|resolved| self.catalog.group(&resolved.place.service)).collect();
+        !groups.is_empty() && !groups.iter().any(|group| group.asks_for_sidecar())
+    }
+}
+
+impl MeshFacts for Known<'_> {
+    fn has_service(self, service: &ServiceName) -> bool {
+        let kinds = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
+        self.catalog.group(service).is_some()
+            || kinds.iter().any(|kind| self.entries.slot(&(*kind, service.clone())).is_some())
+    }
+
+    fn has_router(self, service: &ServiceName) -> bool {
+        self.entries.slot(&(Kind::ServiceRouter, service.clone())).is_some()
+    }
+
+    fn takes_plain_text(self, service: &ServiceName) -> bool {
+        self.is_plain(&plan(self.entries, service, self.datacenter, false).plan)
+    }
+
+    fn onward_services(self, service: &ServiceName) -> Vec<ServiceName> {
+        let plan = plan(self.entries, service, self.datacenter, false).plan;
+        onward(service, plan.places().map(|resolved| &resolved.place.service))
+    }
+}
+
+/// [`MeshFacts::onward_services`] for a chain that leads to `reached`. Within its namespace a backend's owner decides.
+pub fn onward<'a>(service: &ServiceName, reached: impl Iterator<Item = &'a ServiceName>) -> Vec<ServiceName> {
+    let others: BTreeSet<&ServiceName> = reached.filter(|other| *other != service).collect();
+    let leaves_namespace = others.iter().any(|other| other.namespace != service.namespace);
+    others.into_iter().filter(|_| leaves_namespace).cloned().collect()
+}
+
+impl<M: MeshFacts> Scene<'_, M> {
+    /// `None` if there is no such service. Without a Service object it has one port, 0, which answers to any number.
+    pub fn ports(self, service: &ServiceName) -> Option<Vec<ServicePort>> {
+        if let Some(declared) = self.resources.service(service) {
+            return Some(declared.ports.iter().filter(|port| or(&port.protocol, "TCP") == "TCP").cloned().collect());
+        }
+        self.mesh.has_service(service).then(|| vec![ServicePort::default()])
+    }
+
+    pub fn onward_services(self, backend: &ServiceName) -> Vec<ServiceName> {
+        self.resources.supplied_onward.get(backend).cloned().unwrap_or_else(|| self.mesh.onward_services(backend))
+    }
+
+    /// A gateway needs a grant for wherever a backend's chain leads, or a redirect could publish another namespace.
+    pub fn permit_onward(
+        self,
+        route: &Slot,
+        backend: &ServiceName,
+        onward: &[ServiceName],
+        field: &str,
+    ) -> Result<(), Refusal> {
+        let permitted = onward.iter().try_for_each(|to| self.resources.permit(route, ResourceKind::Service, to, field));
+        permitted
+            .map_err(|refusal| Refusal { message: format!("{}, to which {backend} leads", refusal.message), ..refusal })
+    }
+
+    pub fn resolve(self, route: &Slot, to: &ObjectRef, field: &str, at_edge: bool) -> Result<BackendPort, Refusal> {
+        if !to.group.is_empty() || or(&to.kind, "Service") != "Service" {
+            return Err(Refusal::new("InvalidKind", field, "a backend must be a Service"));
+        }
+        let service = referenced(&route.name, &to.namespace, &to.name);
+        if at_edge {
+            self.resources.permit(route, ResourceKind::Service, &service, field)?;
+            self.permit_onward(route, &service, &self.onward_services(&service), field)?;
+        }
+        let refuse = |reason, why: String| Refusal::new(reason, field, format!("the Service {service} {why}"));
+        // It could point anywhere, such as at the gateway's own admin listener.
+        if self.resources.service(&service).is_some_and(|it| it.r#type == "ExternalName") {
+            return Err(refuse("InvalidKind", "is an ExternalName".into()));
+        }
+        let ports = self.ports(&service).ok_or_else(|| refuse("BackendNotFound", "does not exist".into()))?;
+        let port = ports.iter().find(|port| [0, to.port].contains(&port.port));
+        let port = port.ok_or_else(|| refuse("BackendNotFound", format!("has no TCP port {}", to.port)))?;
+        let needs_http2 = match &*port.app_protocol.to_ascii_lowercase() {
+            "kubernetes.io/h2c" | "h2c" | "http2" | "grpc" => true,
+            "" | "http" | "tcp" | "ws" | "kubernetes.io/ws" => route.kind() == ResourceKind::GrpcRoute,
+            other => return Err(refuse("UnsupportedProtocol", format!("has the appProtocol {other}"))),
+        };
+        Ok(BackendPort { port: to.port, service, needs_http2 })
+    }
+}
+
+impl Slot {
+    /// The backends and mirrors of its valid rules, each with its field.
+    pub fn references(&self) -> impl Iterator<Item = (&ObjectRef, &str)> {
+        self.route().rules.iter().flat_map(|rule| {
+            let mirrors = rule.all_filters().flat_map(|filters| &filters.mirrors);
+            let backends = rule.backends.iter().map(|backend| (&backend.to, &*backend.field));
+            backends.chain(mirrors.map(|mirror| (&mirror.to, &*mirror.field)))
+        })
+    }
+}

@@ -1,0 +1,192 @@
+//! The routes of one listener or Service port, merged into one chain in the order of their precedence.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::listeners::Attached;
+use super::resources::Slot;
+use super::{BackendPort, Known, Scene};
+use crate::config::compile::bind::Dialing;
+use crate::config::compile::digest;
+use crate::config::compile::lower::{LoweredBackend, LoweredRule};
+use crate::config::compile::pass::Pass;
+use crate::model::gateway::{ObjectRef, ResourceKind, ServicePort};
+use crate::model::identity::ServiceName;
+use crate::model::{Severity, UpstreamConfig, referenced};
+use crate::routing::*;
+
+pub struct Binder<'p, 'a> {
+    pub pass: &'p mut Pass<'a>,
+    caller: Option<&'p ServiceName>,
+    /// The Service that the routes stand in front of, or `None` at the edge.
+    parent: Option<&'p ServiceName>,
+    /// How the caller reaches the parent.
+    dialing: Option<&'p Dialing>,
+    /// Each backend's own chain.
+    pub backends: HashMap<BackendPort, Arc<Chain>>,
+    /// What the chain at hand was made from: the digests of routes, and the addresses of chains.
+    inputs: Vec<u64>,
+}
+
+impl<'a> Pass<'a> {
+    pub fn scene(&self) -> Scene<'a, Known<'a>> {
+        let Self { resources, entries, catalog, options, .. } = *self;
+        Scene { resources, mesh: Known { entries, catalog, datacenter: &options.datacenter } }
+    }
+
+    /// A table with only the chain of one backend, for [`crate::config::compile::Compiler::supply`].
+    pub fn lone_backend(&mut self, caller: &ServiceName, to: &BackendPort, plain: bool) -> Table {
+        let config = self.upstream_config(caller, &to.service);
+        let chain = self.backend_chain(to, config, Some(plain));
+        Table { chains: [(to.service.clone(), chain)].into(), ..Table::default() }
+    }
+
+    /// The instances decide on plain text, unless `plain` does.
+    fn backend_chain(&mut self, to: &BackendPort, mut config: UpstreamConfig, plain: Option<bool>) -> Arc<Chain> {
+        let known = self.scene().mesh;
+        let attempt = self.plan(&to.service, known.datacenter, false);
+        config.protocol = if to.needs_http2 && !attempt.plan.protocol.is_http2() { "http2" } else { "" }.into();
+        let plain = plain.unwrap_or_else(|| known.is_plain(&attempt.plan));
+        self.chain(&to.service, known.datacenter, &Dialing { config, plain, at_least_http: true })
+    }
+
+    /// The chain of the routes on a Service port, if it has any. `port` is a name, a number, or empty for the first.
+    pub fn mesh_chain(
+        &mut self,
+        caller: Option<&ServiceName>,
+        service: &ServiceName,
+        port: &str,
+        dialing: &Dialing,
+    ) -> Option<Arc<Chain>> {
+        let scene = self.scene();
+        let namespace = &caller.unwrap_or(service).namespace;
+        let children = scene.resources.children(ResourceKind::Service, service);
+        let bearing = children.iter().filter(|route| [namespace, &service.namespace].contains(&&route.name.namespace));
+        self.diagnostics.extend(bearing.flat_map(|route| scene.route_problems(route, &[], Severity::Warning)));
+        children.first()?;
+        let number = port.parse().ok();
+        let is_meant = |it: &ServicePort| port.is_empty() || it.port == 0 || it.name == port || Some(it.port) == number;
+        let mut port = scene.ports(service)?.into_iter().find(is_meant)?;
+        if port.port == 0 {
+            port.port = number.unwrap_or_default();
+        }
+        let any_host = Hostname::default();
+        let routes = scene.mesh_routes(service, &port, namespace);
+        let routes: Vec<_> = routes.into_iter().map(|route| Attached { route, hostnames: vec![&any_host] }).collect();
+        let front = Front { is_tls: false, port: Some(port.port).filter(|port| *port != 0) };
+        let mut binder = Binder { parent: Some(service), dialing: Some(dialing), ..Binder::new(self, caller) };
+        (!routes.is_empty()).then(|| binder.chain(service, &routes, front))
+    }
+}
+
+impl<'p, 'a> Binder<'p, 'a> {
+    pub fn new(pass: &'p mut Pass<'a>, caller: Option<&'p ServiceName>) -> Self {
+        Self { pass, caller, parent: None, dialing: None, backends: HashMap::default(), inputs: Vec::new() }
+    }
+
+    /// `attached` has the oldest first, which settles ties.
+    pub fn chain(&mut self, name: &ServiceName, attached: &[Attached], front: Front) -> Arc<Chain> {
+        let mut ranked = Vec::new();
+        for Attached { route, hostnames } in attached {
+            self.inputs.push(digest(&(route.digest(), hostnames)));
+            for lowered in &route.route().rules {
+                let rule = Arc::new(self.rule(route, lowered, front));
+                let all = hostnames.iter().flat_map(|hostname| lowered.matches.iter().map(move |it| (*hostname, it)));
+                ranked.extend(all.map(|(hostname, (rank, matcher))| (hostname, *rank, matcher, rule.clone())));
+            }
+        }
+        ranked.sort_by_key(|(hostname, rank, ..)| Reverse((hostname.specificity(), *rank)));
+        let routes = ranked.into_iter().map(|(hostname, _, matcher, rule)| {
+            let mut matcher = matcher.clone();
+            matcher.conditions.splice(..0, hostname_condition(hostname));
+            Route { matcher, rule: Some(rule), ..Route::default() }
+        });
+        let key = digest(&(name, front, self.parent, std::mem::take(&mut self.inputs)));
+        self.pass.remembered(key, || Chain::new(name.clone(), Protocol::Http, routes.collect()))
+    }
+
+    fn rule(&mut self, route: &Slot, rule: &LoweredRule, front: Front) -> Rule {
+        let backend = |backend: &LoweredBackend| {
+            let service = referenced(&route.name, &backend.to.namespace, &backend.to.name);
+            let mirrors = rule.filters.mirrors.iter().chain(&backend.filters.mirrors).filter_map(|mirror| {
+                let chain = self.backend(route, &mirror.to, &mirror.field).ok()?;
+                let leg = chain.routes().last()?.legs.iter().max_by_key(|leg| leg.weight)?.clone();
+                Some(Mirror { share: mirror.share, leg })
+            });
+            let mirrors: Vec<_> = mirrors.collect();
+            let chain = self.backend(route, &backend.to, &backend.field);
+            let replaces_router = self.parent == Some(&service);
+            Backend {
+                name: format!("{service}:{}", backend.to.port),
+                weight: backend.weight,
+                filters: backend.filters.steps.clone(),
+                chain: chain.map(|chain| under_rule(chain, rule, &mirrors, replaces_router)),
+            }
+        };
+        let backends = rule.backends.iter().map(backend).collect();
+        let named = if rule.name.is_empty() { String::new() } else { format!(" ({})", rule.name) };
+        let name = format!("{} {} {}{named}", route.kind(), route.name, rule.field);
+        Rule { name, filters: rule.filters.steps.clone(), backends, front }
+    }
+
+    fn backend(&mut self, route: &Slot, to: &ObjectRef, field: &str) -> Result<Arc<Chain>, String> {
+        let resolved = self.pass.scene().resolve(route, to, field, self.parent.is_none());
+        let chain = resolved.and_then(|destination| {
+            let needs_check = self.parent.is_none() && !self.pass.resources.supplied.contains_key(&destination);
+            let chain = self.backend_chain(destination.clone());
+            if needs_check {
+                // The chain in force may be the last good one, which leads elsewhere than the entries do now.
+                let reached = super::onward(&destination.service, chain.targets().iter().map(|target| &target.service));
+                self.pass.scene().permit_onward(route, &destination.service, &reached, field)?;
+            }
+            Ok(chain)
+        });
+        let chain = chain.map_err(|refusal| refusal.message);
+        self.inputs.push(chain.as_ref().map_or_else(digest, |chain| Arc::as_ptr(chain).addr() as u64));
+        chain
+    }
+
+    fn backend_chain(&mut self, destination: BackendPort) -> Arc<Chain> {
+        let service = &destination.service;
+        let known = self.backends.get(&destination).or(self.pass.resources.supplied.get(&destination)).cloned();
+        let chain = known.unwrap_or_else(|| {
+            let config = match (self.dialing.filter(|_| self.parent == Some(service)), self.caller) {
+                (Some(dialing), _) => dialing.config.clone(),
+                (None, caller) => caller.map(|caller| self.pass.upstream_config(caller, service)).unwrap_or_default(),
+            };
+            self.pass.backend_chain(&destination, config, self.dialing.and_then(|it| it.plain.then_some(true)))
+        });
+        self.backends.entry(destination).or_insert(chain).clone()
+    }
+}
+
+fn hostname_condition(hostname: &Hostname) -> Option<Condition> {
+    let test =
+        hostname.wildcard_suffix().map_or_else(|| Test::Exact(hostname.0.clone()), |end| Test::Suffix(end.into()));
+    (!hostname.0.is_empty()).then(|| Condition::new(Subject::Hostname, test))
+}
+
+/// A backend's chain with what the rule says laid over each of its routes.
+fn under_rule(chain: Arc<Chain>, rule: &LoweredRule, mirrors: &[Mirror], replaces_router: bool) -> Arc<Chain> {
+    let has_settings = rule.timeout.is_some() || rule.retry.is_some() || rule.attempt_timeout.is_some();
+    if !has_settings && mirrors.is_empty() && !replaces_router {
+        return chain;
+    }
+    let mut routes = chain.routes().to_vec();
+    if replaces_router {
+        routes = Vec::from_iter(routes.pop().map(|last| Route { mirrors: Vec::new(), faults: Vec::new(), ..last }));
+    }
+    for route in &mut routes {
+        route.timeouts.request = rule.timeout.unwrap_or(route.timeouts.request);
+        if let Some(retry) = &rule.retry {
+            route.retry.clone_from(retry);
+        }
+        route.retry.attempt_timeout = rule.attempt_timeout;
+        route.mirrors.extend_from_slice(mirrors);
+    }
+    let mut laid = Chain::new(chain.service.clone(), chain.protocol, routes);
+    laid.rollouts.clone_from(&chain.rollouts);
+    Arc::new(laid)
+}

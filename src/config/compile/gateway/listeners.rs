@@ -1,0 +1,255 @@
+//! Which of a Gateway's listeners can be served, and the routes that attach to each.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use rustls::sign::CertifiedKey;
+
+use super::Resources;
+use super::resources::Slot;
+use crate::config::compile::lower::listener_hostname;
+use crate::model::gateway::*;
+use crate::model::{or, referenced};
+use crate::routing::Hostname;
+
+const MAX_LISTENERS: usize = 64;
+const ROUTE_KINDS: [ResourceKind; 2] = [ResourceKind::HttpRoute, ResourceKind::GrpcRoute];
+
+pub struct Served<'a> {
+    pub slot: &'a Slot,
+    /// Why nothing of the Gateway is served.
+    pub refusal: Option<Refusal>,
+    pub listeners: Vec<ServedListener<'a>>,
+    /// By route and position of the parent reference, why it did not attach.
+    unattached: HashMap<(*const Slot, usize), Refusal>,
+}
+
+pub struct ServedListener<'a> {
+    pub spec: &'a GatewayListener,
+    pub hostname: Hostname,
+    pub kinds: Vec<ResourceKind>,
+    pub certificates: Vec<Arc<CertifiedKey>>,
+    pub refusal: Option<Refusal>,
+    pub conflict: Option<Refusal>,
+    pub unresolved: Vec<Refusal>,
+    /// The oldest first.
+    pub routes: Vec<Attached<'a>>,
+}
+
+pub struct Attached<'a> {
+    pub route: &'a Slot,
+    /// Those of the route's own that the listener has a share in.
+    pub hostnames: Vec<&'a Hostname>,
+}
+
+impl<'a> Served<'a> {
+    pub fn new(resources: &'a Resources, slot: &'a Slot, gateway: &'a Gateway) -> Self {
+        let listeners = (0..gateway.listeners.len()).map(|index| ServedListener::new(resources, slot, gateway, index));
+        let refusal = slot.unreadable("Invalid").or_else(|| refusal(gateway));
+        let mut served = Self { slot, refusal, listeners: listeners.collect(), unattached: HashMap::default() };
+        for route in resources.children(ResourceKind::Gateway, &slot.name) {
+            let is_here = |parent: &ParentRef| parent.target(&route.name) == Some((slot.kind(), slot.name.clone()));
+            for (index, parent) in route.parents().iter().enumerate().filter(|(_, parent)| is_here(parent)) {
+                if let Err(refusal) = served.attach(resources, route, parent, &format!("parentRefs[{index}]")) {
+                    served.unattached.insert((Arc::as_ptr(route), index), refusal);
+                }
+            }
+        }
+        served
+    }
+
+    pub fn refusal_of(&self, route: &Slot, parent: usize) -> Option<&Refusal> {
+        self.unattached.get(&(std::ptr::from_ref(route), parent))
+    }
+
+    /// One listener that takes it is enough. Otherwise the refusal is that of the one on which it got furthest.
+    fn attach(
+        &mut self,
+        resources: &Resources,
+        route: &'a Slot,
+        parent: &ParentRef,
+        field: &str,
+    ) -> Result<(), Refusal> {
+        let gateway = &self.slot.name;
+        let mut candidates: Vec<_> = self.listeners.iter_mut().collect();
+        let mut narrow = |reason, why: &str, keep: &dyn Fn(&ServedListener) -> bool| {
+            candidates.retain(|listener| keep(listener));
+            let refusal = || Refusal::new(reason, field, format!("the Gateway {gateway} {why}"));
+            if candidates.is_empty() { Err(refusal()) } else { Ok(()) }
+        };
+        narrow("NoMatchingParent", "has no listener of that sectionName and port", &|listener| {
+            parent.covers(&listener.spec.name, listener.spec.port)
+        })?;
+        let (kind, namespace) = (route.kind(), &route.name.namespace);
+        narrow("NotAllowedByListeners", &format!("allows no {kind} from the namespace {namespace}"), &|listener| {
+            let RouteNamespaces { from, selector } = &listener.spec.allowed_routes.namespaces;
+            listener.kinds.contains(&kind)
+                && match or(from, "Same") {
+                    "All" => true,
+                    "Same" => *namespace == gateway.namespace,
+                    _ => selector.as_ref().is_some_and(|it| it.selects(&resources.namespace_labels(namespace))),
+                }
+        })?;
+        route.route().refusal.clone().map_or(Ok(()), Err)?;
+        narrow("NoMatchingListenerHostname", "has no listener for any of the route's hostnames", &|listener| {
+            !listener.shared_hostnames(route).is_empty()
+        })?;
+        narrow("Conflicted", "has an older route of the other kind for these hostnames", &|listener| {
+            !listener.routes.iter().any(|older| older.route.kind() != kind && listener.overlap(older.route, route))
+        })?;
+        for listener in candidates {
+            if !listener.routes.last().is_some_and(|last| std::ptr::eq(last.route, route)) {
+                listener.routes.push(Attached { route, hostnames: listener.shared_hostnames(route) });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn refusal(gateway: &Gateway) -> Option<Refusal> {
+    Some(if !(1..=MAX_LISTENERS).contains(&gateway.listeners.len()) {
+        Refusal::new("ListenersNotValid", "listeners", format!("a Gateway has from 1 to {MAX_LISTENERS} listeners"))
+    } else if !gateway.addresses.is_empty() {
+        let hint = "not supported; use --bind, or on Kubernetes the load balancer's annotations under infrastructure";
+        Refusal::new("UnsupportedAddress", "addresses", hint)
+    } else if gateway.infrastructure.parameters_ref.is_some() {
+        Refusal::new("InvalidParameters", "infrastructure.parametersRef", "no kind of parameters is supported")
+    } else {
+        return None;
+    })
+}
+
+impl<'a> ServedListener<'a> {
+    fn new(resources: &Resources, slot: &Slot, gateway: &'a Gateway, index: usize) -> Self {
+        let (spec, field) = (&gateway.listeners[index], format!("listeners[{index}]"));
+        let hostname = listener_hostname(&spec.hostname);
+        let refusal = check(gateway, index, hostname.as_ref().err())
+            .map(|(reason, part, why)| Refusal::new(reason, format!("{field}.{part}"), why));
+        let mut listener = Self {
+            spec,
+            hostname: hostname.unwrap_or_default(),
+            kinds: if is_http(spec) { ROUTE_KINDS.into() } else { Vec::new() },
+            certificates: Vec::new(),
+            refusal,
+            conflict: conflict(gateway, index, &field),
+            unresolved: Vec::new(),
+            routes: Vec::new(),
+        };
+        listener.narrow_kinds(&field);
+        let references = spec.tls.iter().flat_map(|tls| &tls.certificate_refs).filter(|_| spec.protocol == "HTTPS");
+        for (position, reference) in references.enumerate() {
+            let field = format!("{field}.tls.certificateRefs[{position}]");
+            let outcome = listener.add_certificate(resources, slot, reference, &field);
+            listener.unresolved.extend(outcome.err());
+        }
+        if listener.is_tls() && listener.certificates.is_empty() && listener.unresolved.is_empty() {
+            let missing = Refusal::new("InvalidCertificateRef", field + ".tls", "HTTPS needs certificateRefs");
+            listener.unresolved.push(missing);
+        }
+        listener
+    }
+
+    pub fn is_tls(&self) -> bool {
+        self.spec.protocol == "HTTPS"
+    }
+
+    pub fn is_valid(&self) -> bool {
+        self.refusal.is_none() && self.conflict.is_none()
+    }
+
+    pub fn is_programmed(&self) -> bool {
+        self.is_valid() && self.is_tls() != self.certificates.is_empty()
+    }
+
+    fn narrow_kinds(&mut self, field: &str) {
+        let written = &self.spec.allowed_routes.kinds;
+        let names = |it: &RouteKind, kind: &ResourceKind| {
+            it.group.as_deref().unwrap_or(GROUP) == GROUP && it.kind == kind.name()
+        };
+        if let Some(odd) = written.iter().find(|it| !self.kinds.iter().any(|kind| names(it, kind))) {
+            let message = format!("this listener cannot take the kind {}", odd.kind);
+            self.unresolved.push(Refusal::new("InvalidRouteKinds", format!("{field}.allowedRoutes.kinds"), message));
+        }
+        self.kinds.retain(|kind| written.is_empty() || written.iter().any(|it| names(it, kind)));
+    }
+
+    fn add_certificate(
+        &mut self,
+        resources: &Resources,
+        gateway: &Slot,
+        to: &ObjectRef,
+        field: &str,
+    ) -> Result<(), Refusal> {
+        let invalid = |message: String| Refusal::new("InvalidCertificateRef", field, message);
+        if !to.group.is_empty() || or(&to.kind, "Secret") != "Secret" {
+            return Err(invalid("only a Secret can hold a certificate".into()));
+        }
+        let name = referenced(&gateway.name, &to.namespace, &to.name);
+        resources.permit(gateway, ResourceKind::Secret, &name, field)?;
+        let secret = resources.get(ResourceKind::Secret, &name);
+        let secret = secret.ok_or_else(|| match resources.unread_secrets.get(&name) {
+            Some(why) => invalid(format!("the Secret {name} is not read: {why}")),
+            None => invalid(format!("there is no Secret {name} of the type kubernetes.io/tls")),
+        })?;
+        self.certificates.extend(secret.certificate_in_force());
+        secret.certificate().as_ref().map(drop).map_err(|why| invalid(format!("the Secret {name}: {why}")))
+    }
+
+    fn shared_hostnames(&self, route: &'a Slot) -> Vec<&'a Hostname> {
+        route.route().hostnames.iter().filter(|name| name.intersect(&self.hostname).is_some()).collect()
+    }
+
+    fn overlap(&self, one: &Slot, other: &Slot) -> bool {
+        let others = &other.route().hostnames;
+        let mut served = one.route().hostnames.iter().filter_map(|name| name.intersect(&self.hostname));
+        served.any(|name| others.iter().any(|other| other.intersect(name).is_some()))
+    }
+}
+
+fn is_http(listener: &GatewayListener) -> bool {
+    matches!(&*listener.protocol, "HTTP" | "HTTPS")
+}
+
+/// The reason, the field and the cause.
+fn check<'a>(
+    gateway: &Gateway,
+    index: usize,
+    bad_hostname: Option<&'a String>,
+) -> Option<(&'static str, &'static str, &'a str)> {
+    let spec = &gateway.listeners[index];
+    let (is_tls, namespaces) = (spec.protocol == "HTTPS", &spec.allowed_routes.namespaces);
+    let unsupported = |field, why| Some(("UnsupportedValue", field, why));
+    match bad_hostname {
+        _ if !is_http(spec) => Some(("UnsupportedProtocol", "protocol", "the protocols are HTTP and HTTPS")),
+        _ if spec.port == 0 => Some(("PortUnavailable", "port", "the port is missing")),
+        Some(why) => unsupported("hostname", why.as_str()),
+        _ if spec.name.is_empty() || gateway.listeners[..index].iter().any(|earlier| earlier.name == spec.name) => {
+            unsupported("name", "each listener needs a name of its own")
+        }
+        _ if !is_tls && spec.tls.is_some() => unsupported("tls", "it needs the protocol HTTPS"),
+        _ if spec.tls.as_ref().is_some_and(|tls| or(&tls.mode, "Terminate") != "Terminate") => {
+            unsupported("tls.mode", "the only mode is Terminate")
+        }
+        _ if is_tls && gateway.tls.frontend.is_some() => {
+            unsupported("tls", "client certificates (tls.frontend) are not supported, so HTTPS is not served")
+        }
+        _ if !matches!((&*namespaces.from, &namespaces.selector), ("" | "Same" | "All", _) | ("Selector", Some(_))) => {
+            unsupported("allowedRoutes.namespaces", "`from` is Same, All, or Selector with a selector")
+        }
+        _ => None,
+    }
+}
+
+/// Neither of two listeners that cannot be told apart is served.
+fn conflict(gateway: &Gateway, index: usize, field: &str) -> Option<Refusal> {
+    let spec = &gateway.listeners[index];
+    let others = gateway.listeners.iter().enumerate().filter(|(position, _)| *position != index);
+    others.filter(|(_, other)| other.port == spec.port && is_http(other) && is_http(spec)).find_map(|(_, other)| {
+        let (reason, what) = match other {
+            _ if other.protocol != spec.protocol => ("ProtocolConflict", "another protocol"),
+            _ if other.hostname.eq_ignore_ascii_case(&spec.hostname) => ("HostnameConflict", "the same hostname"),
+            _ => return None,
+        };
+        Some(Refusal::new(reason, field, format!("the listener {} has the same port and {what}", other.name)))
+    })
+}

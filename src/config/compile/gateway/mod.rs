@@ -1,0 +1,77 @@
+//! Gateway API objects into the same chains that Consul's entries make.
+//!
+//! `listeners` and `parents` decide where each route is attached, and `backends` what its references mean. From those
+//! decisions `status` makes the conditions and `bind` the chains, so the two cannot disagree.
+
+mod backends;
+mod bind;
+mod excerpt;
+mod listeners;
+mod parents;
+mod resources;
+mod status;
+mod table;
+
+use std::sync::Arc;
+
+pub use backends::{BackendPort, Known, MeshFacts, onward};
+pub use excerpt::{Excerpt, RouteSurvey};
+use listeners::Served;
+pub use resources::{Resources, grant_allows};
+pub use table::GatewayPurpose;
+
+use super::Compiler;
+use super::catalog::Catalog;
+use super::entries::Entries;
+use crate::model::Snapshot;
+use crate::model::gateway::{Body, Resource, Statuses};
+use crate::model::identity::ServiceName;
+use crate::routing::Chain;
+
+/// All that a decision may look at.
+#[derive(Clone, Copy)]
+pub struct Scene<'a, M> {
+    pub resources: &'a Resources,
+    pub mesh: M,
+}
+
+/// The backends of routes, compiled apart from them.
+#[derive(Default)]
+pub struct Backends {
+    pub chains: Vec<(BackendPort, Arc<Chain>)>,
+    /// As [`MeshFacts::onward_services`] has it.
+    pub onward: Vec<(ServiceName, Vec<ServiceName>)>,
+}
+
+impl Compiler {
+    /// For a source that compiles each backend's chain apart. They count from the next `compile` on.
+    pub fn supply(&mut self, backends: Backends) {
+        self.resources.supplied = backends.chains.into_iter().collect();
+        self.resources.supplied_onward = backends.onward.into_iter().collect();
+    }
+}
+
+/// The conditions of every Gateway of ours and of every route.
+pub fn statuses(snapshot: &Snapshot, datacenter: &str) -> Statuses {
+    let (mut survey, mut entries, mut catalog) = (RouteSurvey::default(), Entries::default(), Catalog::default());
+    survey.update(&snapshot.resources);
+    entries.update(&snapshot.entries);
+    catalog.update(&snapshot.instances);
+    survey.statuses(Known { entries: &entries, catalog: &catalog, datacenter })
+}
+
+/// The Gateways that are not another controller's.
+pub fn gateways(snapshot: &Snapshot) -> Vec<ServiceName> {
+    let mut resources = Resources::default();
+    resources.update(&snapshot.resources);
+    resources.gateways().map(|(slot, _)| slot.name.clone()).collect()
+}
+
+/// What the regular expressions of a route take when compiled. 0 for any other object.
+pub fn route_pattern_bytes(resource: &Resource) -> usize {
+    match &resource.body {
+        Body::HttpRoute(route) => super::lower::http_route(route).pattern_bytes,
+        Body::GrpcRoute(route) => super::lower::grpc_route(route).pattern_bytes,
+        _ => 0,
+    }
+}

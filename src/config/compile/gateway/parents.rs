@@ -1,0 +1,55 @@
+//! Routes whose parent is a Service.
+
+use super::resources::Slot;
+use super::{MeshFacts, Scene};
+use crate::model::gateway::*;
+use crate::model::identity::ServiceName;
+
+impl<'a, M: MeshFacts> Scene<'a, M> {
+    /// The routes that govern a caller's requests to one port, the oldest first.
+    pub fn mesh_routes(self, service: &ServiceName, port: &ServicePort, caller_namespace: &str) -> Vec<&'a Slot> {
+        let consumers = self.routes_from(caller_namespace, service, port);
+        if consumers.is_empty() { self.routes_from(&service.namespace, service, port) } else { consumers }
+    }
+
+    /// A GRPCRoute displaces the HTTPRoutes.
+    fn routes_from(self, namespace: &str, service: &ServiceName, port: &ServicePort) -> Vec<&'a Slot> {
+        let covers_port = |route: &Slot| {
+            let is_it =
+                |parent: &&ParentRef| parent.target(&route.name) == Some((ResourceKind::Service, service.clone()));
+            route.parents().iter().filter(is_it).any(|parent| covers(parent, port))
+        };
+        let all = self.resources.children(ResourceKind::Service, service).iter().map(|route| &**route);
+        let own = all.filter(|route| *route.name.namespace == *namespace && self.can_be_parent(service));
+        let mut routes: Vec<_> = own.filter(|route| route.route().refusal.is_none() && covers_port(route)).collect();
+        if routes.iter().any(|route| route.kind() == ResourceKind::GrpcRoute) {
+            routes.retain(|route| route.kind() == ResourceKind::GrpcRoute);
+        }
+        routes
+    }
+
+    pub fn mesh_refusal(self, route: &Slot, index: usize, service: &ServiceName) -> Option<Refusal> {
+        let refuse = |reason, why: &str| {
+            Some(Refusal::new(reason, format!("parentRefs[{index}]"), format!("the Service {service} {why}")))
+        };
+        let Some(mut ports) = self.ports(service) else { return refuse("NoMatchingParent", "does not exist") };
+        ports.retain(|port| covers(&route.parents()[index], port));
+        let governs =
+            |port| self.routes_from(&route.name.namespace, service, port).iter().any(|it| std::ptr::eq(*it, route));
+        match &route.route().refusal {
+            _ if ports.is_empty() => refuse("NoMatchingParent", "has no port of that sectionName and number"),
+            _ if !self.can_be_parent(service) => refuse("NoMatchingParent", "has no cluster IP"),
+            Some(refusal) => Some(refusal.clone()),
+            None if !ports.iter().any(governs) => refuse("Conflicted", "has a GRPCRoute on this port, which wins"),
+            None => None,
+        }
+    }
+
+    fn can_be_parent(self, service: &ServiceName) -> bool {
+        self.resources.service(service).is_none_or(|it| it.cluster_ip != "None" && it.r#type != "ExternalName")
+    }
+}
+
+fn covers(parent: &ParentRef, port: &ServicePort) -> bool {
+    port.port == 0 || parent.covers(&port.name, port.port)
+}

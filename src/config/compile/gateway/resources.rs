@@ -1,0 +1,224 @@
+//! The Gateway API objects of a snapshot by kind and name. Each is checked when it is first needed, and only once.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
+
+use foldhash::HashMap;
+use rustls::sign::CertifiedKey;
+
+use super::BackendPort;
+use crate::config::compile::digest;
+use crate::config::compile::entries::duplicate;
+use crate::config::compile::lower::{LoweredRoute, grpc_route, http_route};
+use crate::model::gateway::*;
+use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
+use crate::model::{Declared, Diagnostic, Labels};
+use crate::pki::pem;
+use crate::routing::Chain;
+
+type Key = (ResourceKind, ServiceName);
+type Written = Arc<Declared<Resource>>;
+
+#[derive(Default)]
+pub struct Resources {
+    slots: BTreeMap<Key, Arc<Slot>>,
+    /// The routes that name each parent, the oldest first.
+    children: HashMap<Key, Vec<Arc<Slot>>>,
+    /// Backends' chains that were compiled elsewhere.
+    pub supplied: HashMap<BackendPort, Arc<Chain>>,
+    /// Where those chains lead, as [`super::MeshFacts::onward_services`] has it.
+    pub supplied_onward: HashMap<ServiceName, Vec<ServiceName>>,
+    /// Why a Secret that a Gateway names has not been read.
+    pub unread_secrets: HashMap<ServiceName, String>,
+}
+
+/// Derefs to what is in force: the object as it last was, if it cannot be read now.
+pub struct Slot {
+    pub in_force: Written,
+    copies: Vec<Written>,
+    /// What went wrong in reading it.
+    pub misread: Vec<Diagnostic>,
+    digest: OnceLock<u64>,
+    route: OnceLock<LoweredRoute>,
+    certificate: OnceLock<Result<Arc<CertifiedKey>, String>>,
+    earlier_certificate: Option<Arc<CertifiedKey>>,
+}
+
+impl Resources {
+    pub fn update(&mut self, resources: &[Written]) {
+        let mut grouped: BTreeMap<Key, Vec<Written>> = BTreeMap::new();
+        for resource in resources {
+            grouped.entry((resource.kind(), resource.name.clone())).or_default().push(resource.clone());
+        }
+        let slot = |(key, copies): (Key, Vec<Written>)| match self.slots.remove(&key) {
+            Some(old) if old.copies.iter().map(Arc::as_ptr).eq(copies.iter().map(Arc::as_ptr)) => (key, old),
+            old => (key, Arc::new(Slot::new(copies, old.as_deref()))),
+        };
+        self.slots = grouped.into_iter().map(slot).collect();
+        let mut routes: Vec<_> = self.routes().cloned().collect();
+        routes.sort_by_cached_key(|route| {
+            (route.created.unwrap_or(i64::MAX), format!("{}/{}", route.name.namespace, route.name.name))
+        });
+        self.children.clear();
+        for route in routes {
+            let mut parents: Vec<Key> =
+                route.parents().iter().filter_map(|parent| parent.target(&route.name)).collect();
+            parents.sort();
+            parents.dedup();
+            parents.into_iter().for_each(|parent| self.children.entry(parent).or_default().push(route.clone()));
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Slot>> {
+        self.slots.values()
+    }
+
+    pub fn get(&self, kind: ResourceKind, name: &ServiceName) -> Option<&Slot> {
+        self.slots.get(&(kind, name.clone())).map(|slot| &**slot)
+    }
+
+    pub fn routes(&self) -> impl Iterator<Item = &Arc<Slot>> {
+        self.of_kind(ResourceKind::HttpRoute, "").chain(self.of_kind(ResourceKind::GrpcRoute, ""))
+    }
+
+    /// The oldest first.
+    pub fn children(&self, kind: ResourceKind, name: &ServiceName) -> &[Arc<Slot>] {
+        self.children.get(&(kind, name.clone())).map_or(&[], Vec::as_slice)
+    }
+
+    /// The objects of that kind that some route names as a parent.
+    pub fn parents(&self, kind: ResourceKind) -> impl Iterator<Item = &ServiceName> {
+        self.children.keys().filter(move |(found, _)| *found == kind).map(|(_, name)| name)
+    }
+
+    pub fn grants<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Arc<Slot>> {
+        self.of_kind(ResourceKind::ReferenceGrant, namespace)
+    }
+
+    /// Where a GatewayClass of ours is known, the Gateways of such classes. Otherwise all that no other class claims.
+    pub fn gateways(&self) -> impl Iterator<Item = (&Slot, &Gateway)> {
+        let is_ours =
+            |class: &Slot| matches!(&class.body, Body::GatewayClass(class) if class.controller_name == CONTROLLER_NAME);
+        let has_own_class = self.of_kind(ResourceKind::GatewayClass, "").any(|class| is_ours(class));
+        self.of_kind(ResourceKind::Gateway, "").filter_map(move |slot| {
+            let Body::Gateway(gateway) = &slot.body else { return None };
+            let class = ServiceName::new(DEFAULT_NAMESPACE, &gateway.gateway_class_name);
+            self.get(ResourceKind::GatewayClass, &class)
+                .map_or(!has_own_class, is_ours)
+                .then_some((&**slot, &**gateway))
+        })
+    }
+
+    pub fn service(&self, name: &ServiceName) -> Option<&Service> {
+        if let Body::Service(service) = &self.get(ResourceKind::Service, name)?.body { Some(service) } else { None }
+    }
+
+    /// With the one that Kubernetes gives every namespace.
+    pub fn namespace_labels(&self, namespace: &str) -> Labels {
+        let found = self.get(ResourceKind::Namespace, &ServiceName::new(DEFAULT_NAMESPACE, namespace));
+        let mut labels = match found.map(|slot| &slot.body) {
+            Some(Body::Namespace(namespace)) => namespace.labels.clone(),
+            _ => Labels::new(),
+        };
+        labels.insert("kubernetes.io/metadata.name".into(), namespace.into());
+        labels
+    }
+
+    /// Refuses a reference into another namespace that no ReferenceGrant there allows.
+    pub fn permit(&self, from: &Resource, kind: ResourceKind, to: &ServiceName, field: &str) -> Result<(), Refusal> {
+        let allows = |slot: &Arc<Slot>| grant_allows(slot, from, kind, to);
+        if from.name.namespace == to.namespace || self.grants(&to.namespace).any(allows) {
+            return Ok(());
+        }
+        let message = format!("no ReferenceGrant in the namespace {} allows it to use the {kind} {to}", to.namespace);
+        Err(Refusal::new("RefNotPermitted", field, message))
+    }
+
+    /// In every namespace, if that is empty.
+    fn of_kind<'a>(&'a self, kind: ResourceKind, namespace: &'a str) -> impl Iterator<Item = &'a Arc<Slot>> {
+        let is_inside =
+            move |(found, name): &Key| *found == kind && (namespace.is_empty() || *name.namespace == *namespace);
+        let from = self.slots.range((kind, ServiceName::new(namespace, ""))..);
+        from.take_while(move |(key, _)| is_inside(key)).map(|(_, slot)| slot)
+    }
+}
+
+/// Whether a ReferenceGrant in the namespace of `to` lets `from` refer to it.
+pub fn grant_allows(grant: &Declared<Resource>, from: &Resource, kind: ResourceKind, to: &ServiceName) -> bool {
+    let Body::ReferenceGrant(spec) = &grant.body else { return false };
+    let is_from =
+        |it: &GrantFrom| it.group == GROUP && it.kind == from.kind().name() && *it.namespace == *from.name.namespace;
+    let is_to = |it: &GrantTo| {
+        it.group == kind.group() && it.kind == kind.name() && (it.name.is_empty() || *it.name == *to.name)
+    };
+    !grant.has_errors() && spec.from.iter().any(is_from) && spec.to.iter().any(is_to)
+}
+
+impl Slot {
+    fn new(copies: Vec<Written>, old: Option<&Slot>) -> Self {
+        let mut misread = copies[0].diagnostics.clone();
+        let is_checked_by_us = !copies[0].kind().group().is_empty() || copies[0].kind() == ResourceKind::Secret;
+        misread.extend(copies[1..].iter().filter(|_| is_checked_by_us).map(|again| duplicate(&copies[0], again)));
+        let last_good = old.filter(|old| !old.has_errors()).map(|old| &old.in_force);
+        // A grant is access: one that cannot be read grants nothing, whatever it granted before.
+        let last_good = last_good.filter(|_| copies[0].kind() != ResourceKind::ReferenceGrant);
+        let is_valid = !misread.iter().any(Diagnostic::is_error);
+        Self {
+            in_force: crate::model::in_force(&copies[0], is_valid, last_good).unwrap_or(&copies[0]).clone(),
+            earlier_certificate: old.filter(|old| old.certificate.get().is_some()).and_then(Self::certificate_in_force),
+            copies,
+            misread,
+            digest: OnceLock::new(),
+            route: OnceLock::new(),
+            certificate: OnceLock::new(),
+        }
+    }
+
+    pub fn digest(&self) -> u64 {
+        *self.digest.get_or_init(|| digest(&self.in_force.value))
+    }
+
+    pub fn parents(&self) -> &[ParentRef] {
+        match &self.body {
+            Body::HttpRoute(route) => &route.parent_refs,
+            Body::GrpcRoute(route) => &route.parent_refs,
+            _ => &[],
+        }
+    }
+
+    pub fn route(&self) -> &LoweredRoute {
+        self.route.get_or_init(|| match (&self.body, self.unreadable("UnsupportedValue")) {
+            (Body::HttpRoute(route), None) => http_route(route),
+            (Body::GrpcRoute(route), None) => grpc_route(route),
+            (_, refusal) => LoweredRoute { refusal, ..LoweredRoute::default() },
+        })
+    }
+
+    /// `Some` if it has never been read without an error.
+    pub fn unreadable(&self, reason: &'static str) -> Option<Refusal> {
+        let error = self.diagnostics.iter().find(|problem| problem.is_error())?;
+        Some(Refusal::new(reason, error.field.trim_start_matches("spec."), &error.cause))
+    }
+
+    pub fn certificate(&self) -> &Result<Arc<CertifiedKey>, String> {
+        self.certificate.get_or_init(|| {
+            let Body::Secret(secret) = &self.body else { return Err("it is no Secret".into()) };
+            let chain = pem::certificates(secret.certificate.as_bytes()).map_err(|why| format!("tls.crt: {why}"))?;
+            pem::with_key(chain, secret.key.as_bytes()).map_err(|why| format!("tls.key: {why}"))
+        })
+    }
+
+    /// A renewal that went wrong leaves the one before it.
+    pub fn certificate_in_force(&self) -> Option<Arc<CertifiedKey>> {
+        self.certificate().as_ref().ok().or(self.earlier_certificate.as_ref()).cloned()
+    }
+}
+
+impl Deref for Slot {
+    type Target = Declared<Resource>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.in_force
+    }
+}

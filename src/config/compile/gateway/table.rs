@@ -1,0 +1,94 @@
+//! The table of a gateway: a listener for each port of its Gateway.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+use super::bind::Binder;
+use super::listeners::{Served, ServedListener};
+use crate::config::compile::entries::mesh_wide;
+use crate::config::compile::pass::Pass;
+use crate::model::gateway::ResourceKind;
+use crate::model::identity::ServiceName;
+use crate::model::{Code, Diagnostic, Kind, Mesh, Severity};
+use crate::routing::{Edge, Front, Listener, Role, Site, Table};
+
+#[derive(Clone, Debug)]
+pub struct GatewayPurpose {
+    /// The Gateway, which is also the service that it calls as.
+    pub name: ServiceName,
+    pub bind: IpAddr,
+    /// The ports that are bound in place of the listeners' own.
+    pub ports: BTreeMap<u16, u16>,
+    /// Without one, it can reach only backends that have no sidecars.
+    pub has_identity: bool,
+}
+
+impl GatewayPurpose {
+    pub fn new(name: ServiceName) -> Self {
+        Self { name, bind: Ipv4Addr::UNSPECIFIED.into(), ports: BTreeMap::new(), has_identity: true }
+    }
+}
+
+impl Pass<'_> {
+    /// A Gateway that is gone exposes nothing.
+    pub fn gateway(&mut self, purpose: &GatewayPurpose) -> Table {
+        let (scene, name) = (self.scene(), &purpose.name);
+        let mesh = self.settled::<Mesh>(&mesh_wide(Kind::Mesh)).map(|mesh| mesh.lowered);
+        let (tls, normalization) = mesh.map(|mesh| (mesh.tls, mesh.normalization)).unwrap_or_default();
+        let mut table = Table { caller: Some(name.clone()), tls, ..Table::default() };
+        let Some((slot, gateway)) = scene.resources.gateways().find(|(slot, _)| slot.name == *name) else {
+            self.diagnostics.push(self.unknown_gateway(name));
+            return table;
+        };
+        let served = [Served::new(scene.resources, slot, gateway)];
+        let ports = served[0].ports();
+        self.diagnostics.extend(served[0].problems(if ports.is_empty() { Severity::Error } else { Severity::Warning }));
+        for route in scene.resources.children(ResourceKind::Gateway, name) {
+            self.diagnostics.extend(scene.route_problems(route, &served, Severity::Warning));
+        }
+        let mut binder = Binder::new(self, Some(name));
+        for (port, listeners) in ports {
+            let front = Front { is_tls: listeners[0].is_tls(), port: Some(port) };
+            let site = |listener: &ServedListener| Site {
+                name: listener.spec.name.clone(),
+                hostname: listener.hostname.clone(),
+                certificates: listener.certificates.clone(),
+                chain: binder.chain(name, &listener.routes, front),
+            };
+            let edge = Edge { front, sites: listeners.into_iter().map(site).collect(), normalization };
+            let address = SocketAddr::new(purpose.bind, *purpose.ports.get(&port).unwrap_or(&port));
+            table.listeners.push(Listener { address: address.into(), role: Role::Edge(Arc::new(edge)) });
+        }
+        let mut backends: Vec<_> = binder.backends.into_iter().collect();
+        backends.sort_by_key(|(destination, _)| Reverse((destination.port, destination.needs_http2)));
+        table.chains.extend(backends.into_iter().map(|(destination, chain)| (destination.service, chain)));
+        self.add_callee_access(&mut table);
+        let in_mesh = table.targets().find(|target| target.mesh && !target.endpoints.is_empty());
+        if let Some(target) = in_mesh.filter(|_| !purpose.has_identity) {
+            let cause = format!("{} has sidecars, so the gateway needs a certificate to call it", target.service);
+            let hint =
+                format!("run `pointsman ca issue {} --namespace {}`, and add --certs", name.name, name.namespace);
+            self.diagnostics.push(slot.locate(Diagnostic::error(Code::InvalidEntry, cause).hint(hint)));
+        }
+        table
+    }
+
+    fn unknown_gateway(&self, name: &ServiceName) -> Diagnostic {
+        let known: Vec<_> = self.resources.gateways().map(|(slot, _)| slot.name.to_string()).collect();
+        let error = Diagnostic::error(Code::UnknownInstance, format!("there is no Gateway {name} of our class"));
+        error.suggest(&name.to_string(), known.iter().map(String::as_str))
+    }
+}
+
+impl<'a> Served<'a> {
+    /// The valid listeners on each port, the most specific first. One with no certificate still owns its names.
+    fn ports(&self) -> BTreeMap<u16, Vec<&ServedListener<'a>>> {
+        let mut valid: Vec<_> = self.listeners.iter().filter(|it| it.is_valid() && self.refusal.is_none()).collect();
+        valid.sort_by_key(|listener| Reverse(listener.hostname.specificity()));
+        let mut ports: BTreeMap<u16, Vec<_>> = BTreeMap::new();
+        valid.into_iter().for_each(|listener| ports.entry(listener.spec.port).or_default().push(listener));
+        ports
+    }
+}

@@ -1,0 +1,145 @@
+//! Our additions to Consul's entries. They are annotations or `Meta`, which Argo Rollouts and Consul both preserve.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::{Report, invalid};
+use crate::model::{Entry, GoDuration, Kind, Progress, Reference};
+use crate::routing::{InjectedFault, Route, Share, Subject};
+
+pub const STICKY: &str = "pointsman-sticky";
+pub const REDISTRIBUTE: &str = "pointsman-redistribute";
+pub const MIRROR: &str = "pointsman-mirror";
+pub const FAULT: &str = "pointsman-fault";
+pub const FORWARD_ADDRESS: &str = "pointsman-forward-address";
+
+const KEYS: [(&str, Kind); 6] = [
+    (STICKY, Kind::ServiceSplitter),
+    (REDISTRIBUTE, Kind::ServiceSplitter),
+    (Progress::KEY, Kind::ServiceSplitter),
+    (MIRROR, Kind::ServiceRouter),
+    (FAULT, Kind::ServiceRouter),
+    (FORWARD_ADDRESS, Kind::ServiceDefaults),
+];
+
+pub struct MirrorRule {
+    /// Where it was written.
+    pub field: String,
+    pub to: Reference,
+    pub share: Share,
+    pub routes: Range<usize>,
+}
+
+pub fn refuse_unknown(entry: &Entry, report: &mut Report) {
+    for key in entry.meta.keys().filter(|key| key.to_ascii_lowercase().starts_with("pointsman")) {
+        let problem = match KEYS.iter().find(|(known, _)| is_key(key, known)) {
+            Some((_, kind)) if *kind == entry.kind() => continue,
+            Some((_, kind)) => invalid(format!("`{key}` belongs on a {kind}")),
+            None => invalid(format!("unknown extension `{key}`")).suggest(key, KEYS.map(|(known, _)| known)),
+        };
+        report.add(&format!("meta.{key}"), problem);
+    }
+}
+
+/// A router may have several mirrors and faults, told apart by any suffix.
+fn is_key(written: &str, key: &str) -> bool {
+    let suffix = written.strip_prefix(key);
+    suffix.is_some_and(|suffix| suffix.is_empty() || suffix.starts_with('-') && [MIRROR, FAULT].contains(&key))
+}
+
+pub fn switch(entry: &Entry, key: &str, report: &mut Report) -> bool {
+    let Some(written) = entry.meta.get(key) else { return false };
+    let value = crate::model::filter::flag(written.trim()).ok_or("expected \"true\" or \"false\"");
+    report.accept(&format!("meta.{key}"), value).unwrap_or_default()
+}
+
+pub fn sticky(entry: &Entry, report: &mut Report) -> Option<Subject> {
+    let written = entry.meta.get(STICKY)?.split_once(':').map(|(kind, name)| (kind.trim().to_lowercase(), name.trim()));
+    let subject = match written.filter(|(_, name)| http::HeaderName::try_from(*name).is_ok()) {
+        Some((kind, name)) if kind == "header" => Ok(Subject::Header(name.into())),
+        Some((kind, name)) if kind == "cookie" => Ok(Subject::Cookie(name.into())),
+        _ => Err("expected header:NAME or cookie:NAME"),
+    };
+    report.accept(&format!("meta.{STICKY}"), subject)
+}
+
+/// It is only shown, so one that cannot be read must not hold back the weights beside it.
+pub fn progress(entry: &Entry) -> Option<Progress> {
+    serde_json::from_str(entry.meta.get(Progress::KEY)?).ok()
+}
+
+pub fn mirrors(entry: &Entry, routes: usize, report: &mut Report) -> Vec<MirrorRule> {
+    rules(entry, MIRROR, &["service", "subset", "namespace", "datacenter"], routes, report, |rule, report| {
+        let text = |name| rule.settings.get(name).copied().unwrap_or_default().to_owned();
+        let (service, service_subset) = (text("service"), text("subset"));
+        report.require(!service.is_empty() || !service_subset.is_empty(), "", "a mirror needs service= or subset=");
+        let (namespace, datacenter) = (text("namespace"), text("datacenter"));
+        let to = Reference { service, service_subset, namespace, datacenter, ..Reference::default() };
+        MirrorRule { field: report.path(""), to, share: rule.share, routes: rule.routes }
+    })
+}
+
+pub fn add_faults(entry: &Entry, routes: &mut [Route], report: &mut Report) {
+    rules(entry, FAULT, &["delay", "status"], routes.len(), report, |rule, report| {
+        let delay =
+            rule.read("delay", "a duration such as 200ms", report, |text| text.parse::<GoDuration>().ok()?.positive());
+        let is_final = |status: &u16| (200..600).contains(status);
+        let status = rule.read("status", "from 200 to 599", report, |text| text.parse().ok().filter(is_final));
+        let does_something = ["delay", "status"].iter().any(|name| rule.settings.contains_key(name));
+        report.require(does_something, "", "a fault needs delay= or status=");
+        for route in &mut routes[rule.routes] {
+            route.faults.push(InjectedFault { share: rule.share, delay, status });
+        }
+    });
+}
+
+/// `NAME=VALUE` settings, with the two that every rule has.
+struct Rule<'a> {
+    settings: BTreeMap<&'a str, &'a str>,
+    share: Share,
+    routes: Range<usize>,
+}
+
+fn rules<T>(
+    entry: &Entry,
+    key: &str,
+    names: &[&str],
+    routes: usize,
+    report: &mut Report,
+    mut lower: impl FnMut(Rule, &mut Report) -> T,
+) -> Vec<T> {
+    let names = [names, &["percent", "route"]].concat();
+    let one = |(key, text): (&String, &String)| {
+        report.within(format_args!("meta.{key}"), |report| lower(Rule::parse(text, &names, routes, report), report))
+    };
+    entry.meta.iter().filter(|(written, _)| is_key(written, key)).map(one).collect()
+}
+
+impl<'a> Rule<'a> {
+    fn parse(text: &'a str, names: &[&str], routes: usize, report: &mut Report) -> Self {
+        let mut rule = Self { settings: BTreeMap::new(), share: Share(1.0), routes: 0..routes };
+        for word in text.split([' ', ',', '\t', '\n']).filter(|word| !word.is_empty()) {
+            match word.split_once('=').unwrap_or((word, "")) {
+                (name, value) if names.contains(&name) && !value.is_empty() => {
+                    report.require(rule.settings.insert(name, value).is_none(), "", "a setting is repeated");
+                }
+                (name, _) => {
+                    let cause = format!("expected NAME=VALUE with one of {}, found `{word}`", names.join(", "));
+                    report.add("", invalid(cause).suggest(name, names.iter().copied().filter(|known| *known != name)));
+                }
+            }
+        }
+        let percent = |text: &str| text.trim_end_matches('%').parse().ok().filter(|p: &f64| (0.0..=100.0).contains(p));
+        rule.share = Share(rule.read("percent", "from 0 to 100", report, percent).unwrap_or(100.0) / 100.0);
+        let index = |text: &str| text.parse().ok().filter(|index: &usize| *index < routes);
+        if let Some(index) = rule.read("route", &format!("from 0 to {}, the final route", routes - 1), report, index) {
+            rule.routes = index..index + 1;
+        }
+        rule
+    }
+
+    fn read<T>(&self, name: &str, wanted: &str, report: &mut Report, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+        let text = self.settings.get(name)?;
+        report.accept("", parse(text).ok_or_else(|| format!("{name} must be {wanted}, not `{text}`")))
+    }
+}

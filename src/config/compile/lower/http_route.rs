@@ -1,0 +1,301 @@
+//! HTTPRoute and GRPCRoute, each on its own. Both come out in one form.
+
+use std::time::Duration;
+
+use super::route_filters::{Filters, filters};
+use super::{NO_EFFECT, Report};
+use crate::model::gateway::*;
+use crate::model::pattern::Pattern;
+use crate::model::{Diagnostic, GoDuration, or};
+use crate::routing::{Condition, Hostname, Matcher, PathMatch, RetryOn, RetryPolicy, Subject, Test};
+
+const MAX_RULES: usize = 16;
+const MAX_RULE_MATCHES: usize = 64;
+const MAX_ROUTE_MATCHES: usize = 128;
+const MAX_BACKENDS: usize = 16;
+const MAX_WEIGHT: u32 = 1_000_000;
+const EXACT_OR_REGEX: [(&str, bool); 2] = [("Exact", false), ("RegularExpression", true)];
+
+#[derive(Default)]
+pub struct LoweredRoute {
+    /// What its regular expressions take when compiled.
+    pub pattern_bytes: usize,
+    /// Never empty: a route with none has the one that takes any name.
+    pub hostnames: Vec<Hostname>,
+    /// Those that are valid.
+    pub rules: Vec<LoweredRule>,
+    /// What is wrong with each of the others.
+    pub dropped: Vec<Refusal>,
+    /// Why nothing of the route can be used.
+    pub refusal: Option<Refusal>,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+#[derive(Default)]
+pub struct LoweredRule {
+    /// Such as `rules[2]`.
+    pub field: String,
+    pub name: String,
+    pub matches: Vec<(Rank, Matcher)>,
+    pub filters: Filters,
+    pub backends: Vec<LoweredBackend>,
+    /// `Some(None)` turns it off.
+    pub timeout: Option<Option<Duration>>,
+    pub retry: Option<RetryPolicy>,
+    pub attempt_timeout: Option<Duration>,
+}
+
+impl LoweredRule {
+    /// Its own, and those of its backends.
+    pub fn all_filters(&self) -> impl Iterator<Item = &Filters> {
+        [&self.filters].into_iter().chain(self.backends.iter().map(|backend| &backend.filters))
+    }
+}
+
+pub struct LoweredBackend {
+    pub field: String,
+    pub to: ObjectRef,
+    pub weight: u32,
+    pub filters: Filters,
+}
+
+/// Of two matches with the same hostname, the greater goes first.
+pub type Rank = [usize; 5];
+
+pub fn http_route(route: &HttpRoute) -> LoweredRoute {
+    let default = [HttpRule::default()];
+    let rules = route.rules.as_deref().unwrap_or(&default);
+    lower_route(&route.parent_refs, &route.hostnames, &route.use_default_gateways, rules, http_rule)
+}
+
+pub fn grpc_route(route: &GrpcRoute) -> LoweredRoute {
+    lower_route(&route.parent_refs, &route.hostnames, &route.use_default_gateways, &route.rules, grpc_rule)
+}
+
+fn lower_route<R>(
+    parents: &[ParentRef],
+    hostnames: &[String],
+    default_gateways: &String,
+    rules: &[R],
+    lower_rule: fn(&R, &mut Report) -> LoweredRule,
+) -> LoweredRoute {
+    let (mut report, mut route) = (Report::for_object(), LoweredRoute::default());
+    report.each("parentRefs", parents, |parent, report| report.require(!parent.name.is_empty(), "name", MISSING));
+    report.unsupported("useDefaultGateways", default_gateways, NO_EFFECT);
+    route.hostnames = report.each("hostnames", hostnames, |name, report| hostname(name, true, report));
+    route.hostnames.extend(hostnames.is_empty().then(Hostname::default));
+    report.limit("rules", rules.len(), MAX_RULES);
+    route.refusal = report.refusal_since(0);
+    report.each("rules", rules, |rule, report| {
+        let before = report.diagnostics.len();
+        let rule = LoweredRule { field: report.path(""), ..lower_rule(rule, report) };
+        match report.refusal_since(before) {
+            Some(refusal) => route.dropped.push(refusal),
+            None => route.rules.push(rule),
+        }
+    });
+    let before = report.diagnostics.len();
+    report.limit("rules", route.rules.iter().map(|rule| rule.matches.len()).sum(), MAX_ROUTE_MATCHES);
+    let all_dropped = route.dropped.first().filter(|_| route.rules.is_empty()).cloned();
+    route.refusal = route.refusal.or(report.refusal_since(before)).or(all_dropped);
+    LoweredRoute { pattern_bytes: report.patterns.spent(), diagnostics: report.diagnostics, ..route }
+}
+
+fn http_rule(rule: &HttpRule, report: &mut Report) -> LoweredRule {
+    let matches = matches(&rule.matches, report, http_match);
+    let prefix = match &matches[..] {
+        [(_, Matcher { path: PathMatch::Segments(prefix), .. })] => Some(prefix.clone()),
+        _ => None,
+    };
+    let mut lowered = actions(&rule.filters, &rule.backend_refs, Some(prefix.as_deref()), report);
+    let request = duration("timeouts.request", &rule.timeouts.request, report);
+    let attempt = duration("timeouts.backendRequest", &rule.timeouts.backend_request, report);
+    let is_on = |timeout: &Duration| !timeout.is_zero();
+    let fits = request.filter(is_on).is_none_or(|request| attempt <= Some(request));
+    report.require(fits, "timeouts.backendRequest", "it cannot be longer than timeouts.request");
+    lowered.retry = rule.retry.as_ref().map(|written| report.within("retry", |report| retry(written, report)));
+    report.unsupported("sessionPersistence", &rule.session_persistence, NO_EFFECT);
+    let (timeout, attempt_timeout) = (request.map(|request| Some(request).filter(is_on)), attempt.filter(is_on));
+    LoweredRule { name: rule.name.clone(), matches, timeout, attempt_timeout, ..lowered }
+}
+
+fn grpc_rule(rule: &GrpcRule, report: &mut Report) -> LoweredRule {
+    report.unsupported("sessionPersistence", &rule.session_persistence, NO_EFFECT);
+    let matches = matches(&rule.matches, report, grpc_match);
+    LoweredRule { name: rule.name.clone(), matches, ..actions(&rule.filters, &rule.backend_refs, None, report) }
+}
+
+/// A rule with none has the match that takes everything.
+fn matches<M: Default>(
+    written: &[M],
+    report: &mut Report,
+    lower: fn(&M, &mut Report) -> (Rank, Matcher),
+) -> Vec<(Rank, Matcher)> {
+    report.limit("matches", written.len(), MAX_RULE_MATCHES);
+    let any = [M::default()];
+    report.each("matches", if written.is_empty() { &any } else { written }, lower)
+}
+
+/// `http` is `None` in a GRPCRoute, and otherwise holds the rule's one path prefix, if it has just that.
+fn actions(
+    written: &[RouteFilter],
+    backends: &[BackendRef],
+    http: Option<Option<&str>>,
+    report: &mut Report,
+) -> LoweredRule {
+    let own = filters(written, http, report);
+    let redirects = written.iter().any(|filter| filter.request_redirect.is_some());
+    if redirects && !backends.is_empty() {
+        report.incompatible("backendRefs", "a rule that redirects can have no backends");
+    }
+    report.limit("backendRefs", backends.len(), MAX_BACKENDS);
+    let backends = report.each("backendRefs", backends, |backend, report| {
+        let (to, weight) = (backend.object(), backend.weight.unwrap_or(1));
+        check_backend(&to, report);
+        report.require(weight <= MAX_WEIGHT, "weight", "the most is 1000000");
+        LoweredBackend { field: report.path(""), to, weight, filters: filters(&backend.filters, http, report) }
+    });
+    LoweredRule { filters: own, backends, ..LoweredRule::default() }
+}
+
+pub(super) fn check_backend(to: &ObjectRef, report: &mut Report) {
+    report.require(!to.name.is_empty(), "name", MISSING);
+    let is_service = to.group.is_empty() && or(&to.kind, "Service") == "Service";
+    report.require(to.port != 0 || !is_service, "port", "a Service needs its port");
+}
+
+const MISSING: &str = "the name is missing";
+
+fn http_match(written: &HttpRuleMatch, report: &mut Report) -> (Rank, Matcher) {
+    let (class, path) = report.within("path", |report| path(&written.path, report));
+    let mut conditions = conditions("headers", &written.headers, true, report);
+    let headers = conditions.len();
+    conditions.extend(self::conditions("queryParams", &written.query_params, false, report));
+    report.one_of("method", &written.method, super::matching::METHODS);
+    let methods: Vec<_> = Some(written.method.clone()).filter(|method| !method.is_empty()).into_iter().collect();
+    let rank = [class, path.literal().len(), methods.len(), headers, conditions.len() - headers];
+    (rank, Matcher { path, methods, conditions, ..Matcher::default() })
+}
+
+/// With its class: exact paths go first, then expressions, then prefixes.
+fn path(written: &PathValue, report: &mut Report) -> (usize, PathMatch) {
+    let value = or(&written.value, "/");
+    let class = report.choose("type", &written.r#type, &[("PathPrefix", 0), ("RegularExpression", 1), ("Exact", 2)]);
+    if class == Some(1) {
+        return (1, pattern("value", value, report).map_or(PathMatch::Any, PathMatch::Regex));
+    }
+    report.require(value.starts_with('/'), "value", "a path must begin with `/`");
+    let ended = format!("{value}/").to_ascii_lowercase();
+    let is_tidy = !value.contains("//") && !["/./", "/../", "%2f"].iter().any(|part| ended.contains(part));
+    report.require(is_tidy, "value", "a path cannot hold `//`, `%2F`, or a segment `.` or `..`");
+    report.require(is_path(value), "value", NOT_A_PATH);
+    let value = crate::routing::normal_spelling(value);
+    match class {
+        Some(2) => (2, PathMatch::Exact(value)),
+        _ => (0, PathMatch::Segments(value.trim_end_matches('/').into())),
+    }
+}
+
+pub(super) const NOT_A_PATH: &str = "a path cannot hold a space, `?`, `#` or anything outside ASCII; percent-encode it";
+
+pub(super) fn is_path(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_graphic() && !b"?#\\".contains(&byte))
+}
+
+fn grpc_match(written: &GrpcRuleMatch, report: &mut Report) -> (Rank, Matcher) {
+    let conditions = conditions("headers", &written.headers, true, report);
+    let GrpcMethod { r#type, service, method } = written.method.clone().unwrap_or_default();
+    let is_regex = report.choose("method.type", &r#type, &EXACT_OR_REGEX).unwrap_or_default();
+    let is_named = written.method.is_none() || !service.is_empty() || !method.is_empty();
+    report.require(is_named, "method", "set service, method or both");
+    let half = |text: &str| match text {
+        "" => "[^/]+".into(),
+        _ if is_regex => format!("(?:{})", text.trim_start_matches('^').trim_end_matches('$')),
+        _ => regex::escape(text),
+    };
+    let path = match (&*service, &*method) {
+        ("", "") => PathMatch::Any,
+        (_, "") if !is_regex => PathMatch::Prefix(format!("/{service}/")),
+        (service, _) if !is_regex && !service.is_empty() => PathMatch::Exact(format!("/{service}/{method}")),
+        _ => pattern("method", &format!("/{}/{}", half(&service), half(&method)), report)
+            .map_or(PathMatch::Any, PathMatch::Regex),
+    };
+    ([service.len(), method.len(), conditions.len(), 0, 0], Matcher { path, conditions, ..Matcher::default() })
+}
+
+/// Of several for one name, only the first counts.
+fn conditions(field: &str, written: &[NamedMatch], are_headers: bool, report: &mut Report) -> Vec<Condition> {
+    let mut seen = foldhash::HashSet::default();
+    let conditions = report.each(field, written, |NamedMatch { r#type, name, value }, report| {
+        report.require(http::HeaderName::try_from(name).is_ok(), "name", "it is missing, or is not a token");
+        let test = match report.choose("type", r#type, &EXACT_OR_REGEX) {
+            Some(true) => Test::Regex(pattern("value", value, report)?),
+            _ => Test::Exact(value.clone()),
+        };
+        let subject =
+            if are_headers { Subject::Header(name.to_ascii_lowercase()) } else { Subject::Query(name.clone()) };
+        seen.insert(subject.clone()).then(|| Condition::new(subject, test))
+    });
+    conditions.into_iter().flatten().collect()
+}
+
+fn pattern(field: &str, regex: &str, report: &mut Report) -> Option<Pattern> {
+    report.require(!regex.is_empty(), field, "the expression is missing");
+    super::matching::pattern(field, regex, report)
+}
+
+fn retry(written: &RuleRetry, report: &mut Report) -> RetryPolicy {
+    let codes = report.each("codes", &written.codes, |code, report| {
+        report.require((400..600).contains(code), "", "expected a status from 400 to 599");
+        RetryOn::Status(*code)
+    });
+    RetryPolicy {
+        retries: written.attempts.unwrap_or(1),
+        on: codes.into_iter().chain([RetryOn::Reset]).collect(),
+        least_wait: duration("backoff", &written.backoff, report).unwrap_or_default(),
+        attempt_timeout: None,
+    }
+}
+
+/// Gateway API allows only whole hours, minutes, seconds and milliseconds.
+fn duration(field: &str, text: &str, report: &mut Report) -> Option<Duration> {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_digit() || b"hms".contains(&byte)) && text != "0";
+    let parsed = (!text.is_empty()).then(|| text.parse::<GoDuration>().ok().filter(|_| is_plain))?;
+    let parsed = report.accept(field, parsed.ok_or("expected a duration such as 250ms or 1m30s, with no fraction"))?;
+    Some(parsed.positive().unwrap_or_default())
+}
+
+pub(super) fn hostname(written: &str, may_be_wildcard: bool, report: &mut Report) -> Hostname {
+    let name = written.strip_prefix("*.").filter(|_| may_be_wildcard).unwrap_or(written);
+    let is_label = |label: &str| !label.is_empty() && label.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
+    let wanted = if may_be_wildcard { "a name such as shop.example.com or *.example.com" } else { "a host name" };
+    report.require(name.len() <= 253 && name.split('.').all(is_label), "", &format!("expected {wanted}, with no port"));
+    Hostname(written.to_ascii_lowercase())
+}
+
+/// A listener's hostname, and what is wrong with it.
+pub fn listener_hostname(written: &str) -> Result<Hostname, String> {
+    let mut report = Report::default();
+    let name = if written.is_empty() { Hostname::default() } else { hostname(written, true, &mut report) };
+    report.diagnostics.pop().map_or(Ok(name), |problem| Err(problem.cause))
+}
+
+impl Report {
+    fn limit(&mut self, field: &str, count: usize, limit: usize) {
+        self.require(count <= limit, field, &format!("there are {count} here, and the limit is {limit}"));
+    }
+
+    pub(super) fn incompatible(&mut self, field: &str, cause: &str) {
+        self.add(field, Diagnostic::error(crate::model::Code::IncompatibleFilters, cause));
+    }
+
+    fn refusal_since(&self, start: usize) -> Option<Refusal> {
+        let error = self.diagnostics[start..].iter().find(|problem| problem.is_error())?;
+        let is_clash = error.code == crate::model::Code::IncompatibleFilters;
+        Some(Refusal::new(
+            if is_clash { "IncompatibleFilters" } else { "UnsupportedValue" },
+            &error.field,
+            &error.cause,
+        ))
+    }
+}

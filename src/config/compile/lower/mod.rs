@@ -1,0 +1,163 @@
+//! Checks each entry on its own and, in the same pass, turns it into the pieces that a table is made of.
+
+mod defaults;
+mod extensions;
+mod http_route;
+mod intentions;
+mod matching;
+mod mesh;
+mod resolver;
+mod route_filters;
+mod router;
+mod splitter;
+
+use std::any::Any;
+use std::fmt::Display;
+use std::sync::Arc;
+
+pub use defaults::{ProxySettings, protocol, proxy_registration};
+pub use http_route::{LoweredBackend, LoweredRoute, LoweredRule, grpc_route, http_route, listener_hostname};
+pub use intentions::Rules;
+pub use router::{Routes, header_edits};
+pub use splitter::Drawing;
+
+use crate::model::pattern::Budget;
+use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Spec, SpecOf, WILDCARD, is_unset};
+
+pub trait Lower: SpecOf {
+    type Output: Send + Sync + 'static;
+
+    /// What comes out is only used if no error was reported, except that of intentions.
+    fn lower(&self, entry: &Declared<Entry>, report: &mut Report) -> Self::Output;
+}
+
+/// What the patterns of one Kubernetes object may take. Its namespace's callers compile them, whoever they are.
+const OBJECT_PATTERNS_MIB: usize = 16;
+
+pub struct Lowered {
+    /// The [`Lower::Output`] of the entry's kind.
+    pub output: Arc<dyn Any + Send + Sync>,
+    pub diagnostics: Vec<Diagnostic>,
+    /// What its regular expressions take when compiled.
+    pub pattern_bytes: usize,
+}
+
+/// The fields of the diagnostics are relative to the entry.
+pub fn lower(entry: &Declared<Entry>) -> Lowered {
+    let mut report = if entry.origin.is_cluster_object() { Report::for_object() } else { Report::default() };
+    check_envelope(entry, &mut report);
+    extensions::refuse_unknown(entry, &mut report);
+    let output: Arc<dyn Any + Send + Sync> = match &entry.spec {
+        Spec::ProxyDefaults(spec) => Arc::new(spec.lower(entry, &mut report)),
+        Spec::Mesh(spec) => Arc::new(spec.lower(entry, &mut report)),
+        Spec::ServiceDefaults(spec) => Arc::new(spec.lower(entry, &mut report)),
+        Spec::ServiceResolver(spec) => Arc::new(spec.lower(entry, &mut report)),
+        Spec::ServiceSplitter(spec) => Arc::new(spec.lower(entry, &mut report)),
+        Spec::ServiceRouter(spec) => Arc::new(spec.lower(entry, &mut report)),
+        Spec::ServiceIntentions(spec) => Arc::new(spec.lower(entry, &mut report)),
+    };
+    Lowered { output, pattern_bytes: report.patterns.spent(), diagnostics: report.diagnostics }
+}
+
+fn check_envelope(entry: &Entry, report: &mut Report) {
+    let (kind, name) = (entry.kind(), &*entry.name.name);
+    if let Some(fixed) = kind.fixed_name().filter(|fixed| *fixed != name) {
+        report.refuse("name", format!("a {kind} must be named `{fixed}`"));
+    }
+    let is_wildcard = name == WILDCARD && kind == Kind::ServiceIntentions;
+    report.require(is_wildcard || !name.contains(['*', '/']), "name", "a name cannot hold `*` or `/`");
+    let fits = entry.meta.len() <= 64 && entry.meta.iter().all(|(key, value)| key.len() <= 128 && value.len() <= 512);
+    report.require(fits, "meta", "the limit is 64 pairs, with keys of 128 bytes and values of 512");
+}
+
+/// Collects diagnostics, with field paths below the current scope.
+#[derive(Default)]
+pub struct Report {
+    pub diagnostics: Vec<Diagnostic>,
+    scope: String,
+    patterns: Budget,
+}
+
+impl Report {
+    fn for_object() -> Self {
+        Self { patterns: Budget::of_mib(OBJECT_PATTERNS_MIB), ..Self::default() }
+    }
+
+    fn within<T>(&mut self, field: impl Display, check: impl FnOnce(&mut Self) -> T) -> T {
+        let inner = self.path(&field.to_string());
+        let outer = std::mem::replace(&mut self.scope, inner);
+        let result = check(self);
+        self.scope = outer;
+        result
+    }
+
+    fn each<'a, T, U>(&mut self, field: &str, items: &'a [T], mut check: impl FnMut(&'a T, &mut Self) -> U) -> Vec<U> {
+        let one = |(index, item)| self.within(format_args!("{field}[{index}]"), |report| check(item, report));
+        items.iter().enumerate().map(one).collect()
+    }
+
+    fn path(&self, field: &str) -> String {
+        [self.scope.as_str(), if self.scope.is_empty() || field.is_empty() { "" } else { "." }, field].concat()
+    }
+
+    fn add(&mut self, field: &str, diagnostic: Diagnostic) {
+        self.diagnostics.push(diagnostic.at(self.path(field)));
+    }
+
+    fn refuse(&mut self, field: &str, cause: impl Display) {
+        self.add(field, invalid(cause));
+    }
+
+    fn require(&mut self, holds: bool, field: &str, cause: &str) {
+        if !holds {
+            self.refuse(field, cause);
+        }
+    }
+
+    fn accept<T>(&mut self, field: &str, result: Result<T, impl Display>) -> Option<T> {
+        result.map_err(|error| self.refuse(field, error)).ok()
+    }
+
+    /// `None` if it is unset or not among the choices.
+    fn choose<T: Copy>(&mut self, field: &str, written: &str, choices: &[(&str, T)]) -> Option<T> {
+        let chosen = choices.iter().find(|(name, _)| *name == written).map(|(_, value)| *value);
+        if chosen.is_none() && !written.is_empty() {
+            let names: Vec<&str> = choices.iter().map(|(name, _)| *name).collect();
+            self.add(field, invalid(format!("`{written}` is not one of {}", names.join(", "))).suggest(written, names));
+        }
+        chosen
+    }
+
+    fn one_of<const N: usize>(&mut self, field: &str, written: &str, names: [&str; N]) {
+        self.choose(field, written, &names.map(|name| (name, ())));
+    }
+
+    /// Warns if a field that we do not implement is set.
+    fn unsupported<T: Default + PartialEq>(&mut self, field: &str, value: &T, consequence: &str) {
+        if !is_unset(value) {
+            self.add(field, Diagnostic::warning(Code::Unsupported, format!("not supported: {consequence}")));
+        }
+    }
+
+    fn partition(&mut self, field: &str, partition: &str) {
+        self.unsupported(field, &is_foreign(partition), "nothing in another partition is reached or matched");
+    }
+
+    fn peer(&mut self, field: &str, peer: &str) {
+        self.unsupported(field, &!peer.is_empty(), "nothing in a peer is reached or matched");
+    }
+}
+
+const NO_EFFECT: &str = "it has no effect";
+
+pub fn is_foreign(partition: &str) -> bool {
+    !matches!(partition, "" | "default")
+}
+
+fn invalid(cause: impl Display) -> Diagnostic {
+    Diagnostic::error(Code::InvalidEntry, cause.to_string())
+}
+
+fn count_set(values: &[&String]) -> usize {
+    values.iter().filter(|value| !value.is_empty()).count()
+}

@@ -1,0 +1,426 @@
+//! The discovery chain of one service, worked out from entries alone: router, then splitters, then resolvers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::entries::{Entries, Found, Key, Slot, mesh_wide};
+use super::lower::{Drawing, Lower, Routes, is_foreign};
+use crate::model::identity::ServiceName;
+use crate::model::*;
+use crate::routing::Protocol;
+
+const MAX_DEPTH: usize = 32;
+const MAX_LEGS: usize = 1_000;
+/// For one chain: each split of each route counts once, and once more for each of its failover targets.
+const MAX_DESTINATIONS: usize = 20_000;
+/// A destination counts once more for every so many bytes of its names and headers, since each holds a copy of them.
+const BYTES_PER_DESTINATION: usize = 512;
+const MAX_ERRORS: usize = 64;
+const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Plan {
+    pub service: ServiceName,
+    pub protocol: Protocol,
+    pub lowered: Arc<Routes>,
+    /// Where each of the routes leads, the final one included.
+    pub splits: Vec<Arc<Splits>>,
+    /// One for each mirror rule.
+    pub mirrors: Vec<PlannedLeg>,
+    /// The resolver's, which counts only in a chain with no router or splitter.
+    pub request_timeout: Option<Duration>,
+}
+
+#[derive(Default)]
+pub struct Splits {
+    pub legs: Vec<PlannedLeg>,
+    pub drawing: Drawing,
+}
+
+#[derive(Clone)]
+pub struct PlannedLeg {
+    /// In hundredths of a percent.
+    pub weight: u32,
+    pub primary: Resolved,
+    pub failover: Vec<Resolved>,
+    pub request_headers: HeaderModifiers,
+    pub response_headers: HeaderModifiers,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub service: ServiceName,
+    pub subset: String,
+    /// A peer or a foreign partition stands here as `peer:NAME` or `partition:NAME`, which no instance is in.
+    pub datacenter: String,
+}
+
+/// A place that no redirect changes any more.
+#[derive(Clone)]
+pub struct Resolved {
+    pub place: Place,
+    pub resolver: Option<Found<ServiceResolver>>,
+    pub external_sni: Option<String>,
+}
+
+/// Every entry that was looked for, found or not.
+pub type Inputs = HashMap<Key, Option<Arc<Slot>>>;
+
+/// A plan is only to be used if `is_valid`.
+pub struct Attempt {
+    pub plan: Plan,
+    pub inputs: Inputs,
+    /// What is wrong between the entries. Each has its own errors besides.
+    pub errors: Vec<Diagnostic>,
+    /// A measure of the time that planning took.
+    pub destinations: usize,
+}
+
+impl Attempt {
+    pub fn is_valid(&self) -> bool {
+        self.errors.is_empty() && self.inputs.values().flatten().all(|slot| slot.is_valid())
+    }
+
+    /// Whether planning again would give the same.
+    pub fn is_current(&self, entries: &Entries) -> bool {
+        are_current(&self.inputs, entries)
+    }
+}
+
+pub fn are_current(inputs: &Inputs, entries: &Entries) -> bool {
+    inputs.iter().all(|(key, then)| match (then, entries.slot(key)) {
+        (Some(then), Some(now)) => Arc::ptr_eq(then, now) || (then.digest() == now.digest() && now.is_valid()),
+        (then, now) => then.is_none() && now.is_none(),
+    })
+}
+
+/// `as_tcp` leaves out routers and splitters, as a caller that overrides the protocol with `tcp` asks.
+pub fn plan(entries: &Entries, service: &ServiceName, datacenter: &str, as_tcp: bool) -> Attempt {
+    let (inputs, errors, flattened) = Default::default();
+    let mut planner =
+        Planner { entries, as_tcp, inputs, destinations: 0, errors, flattened, protocol: None, needs_http: None };
+    let plan = planner.plan(&Place { service: service.clone(), subset: String::new(), datacenter: datacenter.into() });
+    if planner.is_over_limit() {
+        let kinds = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
+        let first = kinds.iter().find_map(|kind| planner.inputs.get(&(*kind, service.clone()))?.clone());
+        let cause = format!("the chain has more than the limit of {MAX_DESTINATIONS} destinations");
+        let error = Diagnostic::error(Code::Limit, cause)
+            .hint("each route counts its splits and their failover targets, and long names and headers count more");
+        planner.errors.clear();
+        planner.refuse(&Blame(first, String::new()), error);
+    }
+    // Protocols that could not be read would set off a mismatch with everything.
+    let is_defaults = |slot: &&Arc<Slot>| matches!(slot.entry.kind(), Kind::ServiceDefaults | Kind::ProxyDefaults);
+    if !planner.inputs.values().flatten().filter(is_defaults).all(|slot| slot.is_valid()) {
+        planner.errors.retain(|error| !matches!(error.code, Code::ProtocolMismatch | Code::ProtocolNotL7));
+    }
+    Attempt { plan, inputs: planner.inputs, errors: planner.errors, destinations: planner.destinations }
+}
+
+/// The field that refers to a place, which gets the blame for what is wrong with it.
+#[derive(Clone)]
+struct Blame(Option<Arc<Slot>>, String);
+
+struct Planner<'a> {
+    entries: &'a Entries,
+    as_tcp: bool,
+    inputs: Inputs,
+    /// The destinations that have been worked out or copied so far.
+    destinations: usize,
+    errors: Vec<Diagnostic>,
+    flattened: HashMap<Place, Arc<Splits>>,
+    /// The first service that was met, and its protocol.
+    protocol: Option<(ServiceName, Protocol)>,
+    /// The first router or splitter.
+    needs_http: Option<Arc<Slot>>,
+}
+
+impl Planner<'_> {
+    fn is_over_limit(&self) -> bool {
+        self.destinations > MAX_DESTINATIONS
+    }
+
+    fn plan(&mut self, start: &Place) -> Plan {
+        let router = if self.as_tcp { None } else { self.get::<ServiceRouter>(&start.service) };
+        let lowered = router.as_ref().map(|router| router.lowered.clone()).unwrap_or_default();
+        let blame = |field: String| Blame(router.as_ref().map(|router| router.slot.clone()), field);
+        let mut splits = Vec::new();
+        if let Some(router) = &router {
+            self.needs_http = Some(router.slot.clone());
+            self.note_protocol(&start.service, &blame(String::new()));
+            for (index, Route { destination: to, .. }) in router.routes.iter().enumerate() {
+                let place = start.within(&to.namespace, &to.service, &to.service_subset, &to.partition);
+                splits.push(self.split(&place, &blame(format!("routes[{index}].destination")), &mut Vec::new()));
+            }
+        }
+        splits.push(self.split(start, &blame(String::new()), &mut Vec::new()));
+        let mirrors = lowered.mirrors.iter().map(|rule| self.leg(start.apply(&rule.to), &blame(rule.field.clone())));
+        let mirrors = mirrors.collect();
+        let (first, protocol) = self.protocol.clone().unwrap_or((start.service.clone(), Protocol::Tcp));
+        let has_mismatch = self.errors.iter().any(|error| error.code == Code::ProtocolMismatch);
+        if let Some(slot) = self.needs_http.clone().filter(|_| !protocol.is_http() && !has_mismatch) {
+            let cause = format!("a {} needs http, http2 or grpc, but {first} speaks tcp", slot.entry.kind());
+            let hint = format!("set the protocol in a ServiceDefaults for {first}, or in ProxyDefaults");
+            self.refuse(&Blame(Some(slot), String::new()), Diagnostic::error(Code::ProtocolNotL7, cause).hint(hint));
+        }
+        let plain = splits[0].legs.first().filter(|_| self.needs_http.is_none());
+        let request_timeout = plain.and_then(|leg| leg.primary.resolver.as_ref()?.request_timeout.positive());
+        Plan { service: start.service.clone(), protocol, lowered, splits, mirrors, request_timeout }
+    }
+
+    /// `path` holds the splitters that led here.
+    fn split(&mut self, place: &Place, blame: &Blame, path: &mut Vec<ServiceName>) -> Arc<Splits> {
+        if self.is_over_limit() {
+            return Arc::default();
+        }
+        let may_split =
+            place.subset.is_empty() && !self.as_tcp && !place.is_foreign() && path.last() != Some(&place.service);
+        let Some(splitter) = may_split.then(|| self.get::<ServiceSplitter>(&place.service)).flatten() else {
+            return Arc::new(Splits { legs: vec![self.leg(place.clone(), blame)], ..Splits::default() });
+        };
+        if let Some(known) = self.flattened.get(place) {
+            self.destinations +=
+                known.legs.iter().map(|leg| 1 + leg.failover.len() + leg.size_in_destinations()).sum::<usize>();
+            return known.clone();
+        }
+        if let Some(error) = cycle(path, &place.service, Code::SplitterCycle, "splitters") {
+            self.refuse(blame, error);
+            return Arc::default();
+        }
+        self.needs_http.get_or_insert_with(|| splitter.slot.clone());
+        path.push(place.service.clone());
+        let mut all = Splits { legs: Vec::new(), drawing: (*splitter.lowered).clone() };
+        for (index, split) in splitter.splits.iter().enumerate() {
+            let blame = Blame(Some(splitter.slot.clone()), format!("splits[{index}]"));
+            let to = place.within(&split.namespace, &split.service, &split.service_subset, &split.partition);
+            let inner = self.split(&to, &blame, path);
+            if all.legs.len() + inner.legs.len() > MAX_LEGS {
+                let cause = format!("the splits flatten to more than the limit of {MAX_LEGS}");
+                self.refuse(&blame, Diagnostic::error(Code::Limit, cause));
+                all.legs.clear();
+                break;
+            }
+            for leg in &inner.legs {
+                if self.is_over_limit() {
+                    break;
+                }
+                let leg = leg.under(split);
+                self.destinations += leg.size_in_destinations();
+                all.legs.push(leg);
+            }
+            all.drawing.sticky = all.drawing.sticky.or_else(|| inner.drawing.sticky.clone());
+            all.drawing.rollout = all.drawing.rollout.or_else(|| inner.drawing.rollout.clone());
+            all.drawing.redistribute |= inner.drawing.redistribute;
+        }
+        path.pop();
+        self.flattened.entry(place.clone()).or_insert(Arc::new(all)).clone()
+    }
+
+    fn leg(&mut self, place: Place, blame: &Blame) -> PlannedLeg {
+        let primary = self.resolve(place, blame.clone());
+        let mut failover = Vec::new();
+        if let Some(resolver) = &primary.resolver
+            && let Some((key, rule)) =
+                [&*primary.place.subset, WILDCARD].into_iter().find_map(|key| resolver.failover.get_key_value(key))
+        {
+            let blame = Blame(Some(resolver.slot.clone()), format!("failover.{key}"));
+            for candidate in rule.candidates() {
+                if self.is_over_limit() {
+                    break;
+                }
+                let place = primary.place.apply(&candidate);
+                self.destinations += 1;
+                if place != primary.place {
+                    failover.push(self.resolve(place, blame.clone()));
+                }
+            }
+        }
+        self.destinations += 1;
+        let (request_headers, response_headers) = Default::default();
+        PlannedLeg { weight: Split::WHOLE as u32, primary, failover, request_headers, response_headers }
+    }
+
+    fn resolve(&mut self, mut place: Place, mut blame: Blame) -> Resolved {
+        let mut path = Vec::new();
+        let resolver = loop {
+            self.destinations += place.bytes() / BYTES_PER_DESTINATION;
+            if place.is_foreign() || self.is_over_limit() {
+                return Resolved { place, resolver: None, external_sni: None };
+            }
+            self.note_protocol(&place.service, &blame);
+            let Some(resolver) = self.get::<ServiceResolver>(&place.service) else { break None };
+            if let Some(error) = cycle(&path, &place, Code::RedirectCycle, "redirects") {
+                self.refuse(&blame, error);
+                return Resolved { place, resolver: None, external_sni: None };
+            }
+            path.push(place.clone());
+            match resolver.redirect.as_ref().map(|redirect| place.apply(redirect)) {
+                Some(next) if next != place => (place, blame) = (next, Blame(Some(resolver.slot), "redirect".into())),
+                _ if place.subset.is_empty() && !resolver.default_subset.is_empty() => {
+                    place.subset.clone_from(&resolver.default_subset);
+                }
+                _ => break Some(resolver),
+            }
+        };
+        self.check_subset(&place, resolver.as_ref(), blame);
+        let defaults = self.get::<ServiceDefaults>(&place.service);
+        let external_sni = defaults.map(|defaults| defaults.external_sni.clone()).filter(|sni| !sni.is_empty());
+        self.destinations += external_sni.as_ref().map_or(0, String::len) / BYTES_PER_DESTINATION;
+        if let Some(resolver) = resolver.as_ref().filter(|_| external_sni.is_some())
+            && (!resolver.subsets.is_empty() || resolver.redirect.is_some() || !resolver.failover.is_empty())
+        {
+            let cause = "a service with an externalSNI can have no subsets, redirect or failover";
+            let blame = Blame(Some(resolver.slot.clone()), String::new());
+            self.refuse(&blame, Diagnostic::error(Code::ExternalSniConflict, cause));
+        }
+        Resolved { place, resolver, external_sni }
+    }
+
+    fn check_subset(&mut self, place: &Place, resolver: Option<&Found<ServiceResolver>>, Blame(slot, field): Blame) {
+        let Place { service, subset, .. } = place;
+        // An invalid resolver has been reported, and may well have meant to define it.
+        if subset.is_empty()
+            || self.errors.len() >= MAX_ERRORS
+            || resolver.is_some_and(|found| found.subsets.contains_key(subset) || !found.slot.is_valid())
+        {
+            return;
+        }
+        let known: Vec<&str> = resolver.iter().flat_map(|found| found.subsets.keys()).map(String::as_str).collect();
+        let hint = match known[..] {
+            [] => format!("define it in a ServiceResolver for {service}"),
+            _ => format!("its subsets are {:.200}", known.join(", ")),
+        };
+        let error = Diagnostic::error(Code::UnknownSubset, format!("{service} has no subset `{subset}`")).hint(hint);
+        let field = if field.starts_with("meta.") { field } else { format!("{field}.serviceSubset") };
+        self.refuse(&Blame(slot, field), error.suggest(subset, known.into_iter().filter(|name| name.len() > 2)));
+    }
+
+    fn note_protocol(&mut self, service: &ServiceName, blame: &Blame) {
+        let own = self.get::<ServiceDefaults>(service).and_then(|defaults| defaults.lowered.protocol);
+        let protocol = own.or_else(|| self.get::<ProxyDefaults>(&mesh_wide(Kind::ProxyDefaults))?.lowered.protocol);
+        let protocol = protocol.unwrap_or_default();
+        let (first, expected) = self.protocol.get_or_insert_with(|| (service.clone(), protocol));
+        if protocol != *expected {
+            let cause = format!("{service} speaks {}, but {first} speaks {}", protocol.as_str(), expected.as_str());
+            let hint = "all services of a chain need the same protocol in their ServiceDefaults";
+            self.refuse(blame, Diagnostic::error(Code::ProtocolMismatch, cause).hint(hint));
+        }
+    }
+
+    fn get<T: Lower>(&mut self, name: &ServiceName) -> Option<Found<T>> {
+        let slot = self.inputs.entry((T::KIND, name.clone())).or_insert_with_key(|key| self.entries.slot(key).cloned());
+        Found::new(slot.as_ref()?)
+    }
+
+    fn refuse(&mut self, Blame(slot, field): &Blame, error: Diagnostic) {
+        // An entry that is wrong on its own may not even have meant to lead here.
+        if error.code != Code::UnknownSubset && slot.as_ref().is_some_and(|slot| !slot.is_valid()) {
+            return;
+        }
+        if self.errors.len() >= MAX_ERRORS {
+            return;
+        }
+        let error = error.at(field);
+        self.errors.push(if let Some(slot) = slot { slot.entry.locate(error) } else { error });
+    }
+}
+
+/// The error, if `next` may not follow `path`.
+fn cycle<T: PartialEq + ToString>(path: &[T], next: &T, code: Code, what: &str) -> Option<Diagnostic> {
+    if path.len() >= MAX_DEPTH {
+        return Some(Diagnostic::error(Code::Limit, format!("{what} lead deeper than the limit of {MAX_DEPTH}")));
+    }
+    let start = path.iter().position(|step| step == next)?;
+    let steps: Vec<String> = path[start..].iter().chain([next]).map(T::to_string).collect();
+    Some(Diagnostic::error(code, format!("{what} form a cycle: {}", steps.join(" -> "))))
+}
+
+impl Place {
+    /// What a reference sets replaces, and the rest carries over, except a subset to another service.
+    fn apply(&self, to: &Reference) -> Self {
+        let mut next = self.within(&to.namespace, &to.service, &to.service_subset, &to.partition);
+        if !to.peer.is_empty() {
+            (next.subset, next.datacenter) = (String::new(), format!("peer:{}", to.peer));
+        } else if !to.datacenter.is_empty() {
+            next.datacenter.clone_from(&to.datacenter);
+        }
+        next
+    }
+
+    fn within(&self, namespace: &str, service: &str, subset: &str, partition: &str) -> Self {
+        let service = referenced(&self.service, namespace, service);
+        let subset = or(subset, if service == self.service { &self.subset } else { "" }).into();
+        let datacenter = if is_foreign(partition) { format!("partition:{partition}") } else { self.datacenter.clone() };
+        Self { service, subset, datacenter }
+    }
+
+    fn bytes(&self) -> usize {
+        self.service.namespace.len() + self.service.name.len() + self.subset.len() + self.datacenter.len()
+    }
+
+    fn is_foreign(&self) -> bool {
+        self.datacenter.contains(':')
+    }
+}
+
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}{}{}", self.subset, if self.subset.is_empty() { "" } else { "." }, self.service)
+    }
+}
+
+impl Resolved {
+    pub fn subset(&self) -> Option<&Subset> {
+        self.resolver.as_ref()?.subsets.get(&self.place.subset)
+    }
+
+    pub fn connect_timeout(&self) -> Duration {
+        self.resolver
+            .as_ref()
+            .and_then(|resolver| resolver.connect_timeout.positive())
+            .unwrap_or(DEFAULT_CONNECT_TIMEOUT)
+    }
+}
+
+impl Plan {
+    pub fn places(&self) -> impl Iterator<Item = &Resolved> {
+        let legs = self.splits.iter().flat_map(|splits| &splits.legs).chain(&self.mirrors);
+        legs.flat_map(|leg| std::iter::once(&leg.primary).chain(&leg.failover))
+    }
+}
+
+impl PlannedLeg {
+    /// What a copy counts for its names and headers.
+    fn size_in_destinations(&self) -> usize {
+        let resolved = std::iter::once(&self.primary).chain(&self.failover);
+        let names = resolved.map(|to| to.place.bytes() + to.external_sni.as_ref().map_or(0, String::len));
+        let headers = [&self.request_headers, &self.response_headers].into_iter().flat_map(|headers| {
+            let pairs = headers.add.iter().chain(&headers.set).flat_map(|(name, value)| [name, value]);
+            pairs.chain(&headers.remove).map(|text| size_of::<String>() + text.len())
+        });
+        names.chain(headers).sum::<usize>() / BYTES_PER_DESTINATION
+    }
+
+    /// This leg as part of an outer split. The inner one wins a header on requests, and the outer on responses.
+    fn under(&self, outer: &Split) -> Self {
+        let percent = |hundredths: i64| hundredths as f32 / 100.0;
+        let product = percent(outer.hundredths()) * percent(self.weight.into()) / 100.0;
+        Self {
+            weight: (product * 100.0).round() as u32,
+            request_headers: merge(&outer.request_headers, &self.request_headers),
+            response_headers: merge(&self.response_headers, &outer.response_headers),
+            ..self.clone()
+        }
+    }
+}
+
+fn merge(loser: &HeaderModifiers, winner: &HeaderModifiers) -> HeaderModifiers {
+    let both = |loser: &Labels, winner: &Labels| {
+        let overridden: foldhash::HashSet<String> = winner.keys().map(|name| name.to_ascii_lowercase()).collect();
+        let kept = loser.iter().filter(|(name, _)| !overridden.contains(&name.to_ascii_lowercase()));
+        kept.chain(winner).map(|(name, value)| (name.clone(), value.clone())).collect()
+    };
+    let remove = [&loser.remove[..], &winner.remove].concat();
+    HeaderModifiers { add: both(&loser.add, &winner.add), set: both(&loser.set, &winner.set), remove }
+}

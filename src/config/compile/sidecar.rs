@@ -1,0 +1,253 @@
+//! The table of a sidecar: a listener for each upstream, and those in front of its own application.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::bind::{Dialing, check, unix};
+use super::catalog::{Member, registered_settings};
+use super::check::permissions_without_http;
+use super::digest;
+use super::entries::{Found, mesh_wide};
+use super::lower::{self, ProxySettings, is_foreign};
+use super::pass::Pass;
+use super::plan::plan;
+use crate::model::address::Address;
+use crate::model::identity::ServiceName;
+use crate::model::{
+    AppPort, Code, Diagnostic, ExposedPath, Instance, Kind, LOOPBACK, Mesh, Proxy, Upstream, or, referenced,
+};
+use crate::routing::*;
+
+/// The side of a sidecar that faces its own application.
+pub struct OwnSide {
+    instance: Member,
+    protocol: Protocol,
+    access: Arc<Access>,
+    /// Of all else that the listeners were made from.
+    digest: u64,
+    listeners: Vec<Listener>,
+}
+
+impl Pass<'_> {
+    pub fn sidecar(&mut self, id: &str) -> Option<Table> {
+        let before = self.before.own_side.take();
+        let instance = self.own_instance(id).or_else(|| Some(before.as_ref()?.instance.clone()))?;
+        let service = instance.service_name();
+        let mesh = self.settled::<Mesh>(&mesh_wide(Kind::Mesh));
+        let own_side = self.own_side(&instance, mesh.as_ref(), before);
+        let mut table = Table {
+            listeners: own_side.listeners.clone(),
+            caller: Some(service.clone()),
+            tls: mesh.map(|mesh| mesh.lowered.tls).unwrap_or_default(),
+            ..Table::default()
+        };
+        self.after.own_side = Some(own_side);
+        for upstream in upstreams(&instance) {
+            self.add_upstream(&instance, upstream, &mut table);
+        }
+        self.add_callee_access(&mut table);
+        self.report_clashes(&instance, &mut table);
+        Some(table)
+    }
+
+    pub fn lone_upstream(&mut self, caller: &ServiceName, upstream: &Upstream) -> Table {
+        let (mut instance, mut table) = (Instance::default(), Table::default());
+        (instance.service.namespace, instance.service.name) = (caller.namespace.to_string(), caller.name.to_string());
+        // Any port will do, since the listener is dropped.
+        self.add_upstream(&instance, &Upstream { local_bind_port: 1, ..upstream.clone() }, &mut table);
+        Table { listeners: Vec::new(), ..table }
+    }
+
+    fn own_instance(&mut self, id: &str) -> Option<Member> {
+        let found = self.catalog.find(id, &self.options.datacenter);
+        let instance = found.map_err(|errors| self.diagnostics.extend(errors)).ok()?;
+        let (_, problems) = registered_settings(instance);
+        let is_valid = !problems.iter().any(Diagnostic::is_error);
+        let group = self.catalog.group(&instance.service_name())?;
+        let title = crate::model::Subject::title(&instance.value);
+        self.diagnostics.extend(group.diagnostics.iter().filter(|problem| problem.subject == title).cloned());
+        self.diagnostics.extend(problems);
+        (is_valid && !self.report_loops_of(instance)).then(|| instance.clone())
+    }
+
+    fn add_upstream(&mut self, instance: &Instance, upstream: &Upstream, table: &mut Table) {
+        let Some(address) = upstream_address(upstream) else { return };
+        let (service, chain) = self.upstream_chain(instance, upstream);
+        table.chains.entry(service).or_insert_with(|| chain.clone());
+        table.listeners.push(Listener { address, role: Role::Upstream(chain) });
+    }
+
+    /// The service that one of the instance's upstreams names, and the chain to it.
+    pub fn upstream_chain(&mut self, instance: &Instance, upstream: &Upstream) -> (ServiceName, Arc<Chain>) {
+        let caller = instance.service_name();
+        let service = referenced(&caller, &upstream.destination_namespace, &upstream.destination_name);
+        let datacenter = match (&*upstream.destination_peer, &*upstream.destination_partition) {
+            ("", partition) if is_foreign(partition) => format!("partition:{partition}"),
+            ("", _) => or(&upstream.datacenter, instance.datacenter(&self.options.datacenter)).into(),
+            (peer, _) => format!("peer:{peer}"),
+        };
+        let mut config = self.upstream_config(&caller, &service);
+        config.overlay(&upstream.config);
+        let dialing = Dialing { config, ..Dialing::default() };
+        let is_here = datacenter == self.options.datacenter;
+        let routed = is_here.then(|| self.mesh_chain(Some(&caller), &service, &upstream.destination_port, &dialing));
+        let chain = routed.flatten().unwrap_or_else(|| self.chain(&service, &datacenter, &dialing));
+        (service, chain)
+    }
+
+    fn report_clashes(&mut self, instance: &Member, table: &mut Table) {
+        let mut seen = foldhash::HashSet::default();
+        for clash in table.listeners.extract_if(.., |listener| !seen.insert(listener.address.clone())) {
+            let cause = format!("two of its listeners are at {}", clash.address);
+            self.diagnostics.push(instance.locate(Diagnostic::error(Code::InvalidInstance, cause)));
+        }
+    }
+
+    fn own_side(&mut self, instance: &Member, mesh: Option<&Found<Mesh>>, before: Option<OwnSide>) -> OwnSide {
+        let service = instance.service_name();
+        let (central, layers) = self.central_settings(&service);
+        let mut settings = registered_settings(instance).0.over(central);
+        let protocol = self.own_protocol(&service, settings.protocol.unwrap_or_default(), before.as_ref());
+        settings.protocol = Some(protocol);
+        let access = self.access(&service, &settings);
+        let digest = digest(&(&instance.value, layers, mesh.map(|mesh| mesh.slot.digest()), protocol.as_str()));
+        let kept = before.filter(|old| old.digest == digest && old.access == access).map(|old| old.listeners);
+        let listeners = kept.unwrap_or_else(|| {
+            let datacenter = instance.datacenter(&self.options.datacenter);
+            Application { instance, datacenter, settings: &settings }.listeners(access.clone(), mesh)
+        });
+        OwnSide { instance: instance.clone(), protocol, access, digest, listeners }
+    }
+
+    /// Callers keep their last good chain when a new protocol breaks it, so the callee must keep its protocol too.
+    fn own_protocol(&mut self, service: &ServiceName, written: Protocol, before: Option<&OwnSide>) -> Protocol {
+        let Some(before) = before.filter(|before| before.protocol != written) else { return written };
+        let attempt = plan(self.entries, service, &self.options.datacenter, false);
+        let mut errors = attempt.errors;
+        errors.extend(attempt.inputs.values().flatten().flat_map(|slot| slot.diagnostics()).cloned());
+        errors.extend(self.entries.get(service).and_then(|found| permissions_without_http(&found, written)));
+        errors.retain(Diagnostic::is_error);
+        let protocol = if errors.is_empty() { written } else { before.protocol };
+        self.diagnostics.extend(errors);
+        protocol
+    }
+}
+
+fn proxy_of(instance: &Instance) -> Option<&Proxy> {
+    instance.sidecar()?.proxy.as_deref()
+}
+
+/// Those that the sidecar serves.
+pub fn upstreams(instance: &Instance) -> impl Iterator<Item = &Upstream> {
+    let all = proxy_of(instance).into_iter().flat_map(|proxy| &proxy.upstreams);
+    all.filter(|upstream| upstream.destination_type != "prepared_query")
+}
+
+/// Where the sidecar listens for the upstream, if anywhere.
+pub fn upstream_address(upstream: &Upstream) -> Option<Address> {
+    match (&*upstream.local_bind_socket_path, upstream.local_bind_port) {
+        ("", 0) => None,
+        ("", port) => Some(Address::new(or(&upstream.local_bind_address, LOOPBACK), port)),
+        (path, _) => Some(unix(path)),
+    }
+}
+
+fn inbound_host<'a>(instance: &'a Instance, settings: &'a ProxySettings) -> &'a str {
+    settings.bind_address.as_deref().unwrap_or(instance.mesh_address().unwrap_or_default().0)
+}
+
+/// Where the sidecar listens for mutual TLS.
+pub fn inbound_address(instance: &Instance, settings: &ProxySettings) -> Address {
+    let (_, port) = instance.mesh_address().unwrap_or_default();
+    Address::new(inbound_host(instance, settings), settings.bind_port.unwrap_or(port))
+}
+
+pub fn application_host(instance: &Instance) -> &str {
+    or(proxy_of(instance).map_or("", |proxy| &proxy.local_service_address), LOOPBACK)
+}
+
+/// Where the sidecar dials its application. `None` for an application that only makes calls.
+pub fn application_address(instance: &Instance) -> Option<Address> {
+    let own_port = if instance.is_proxy() { 0 } else { instance.service.port };
+    let (socket, port) = proxy_of(instance).map_or(("", 0), |p| (&*p.local_service_socket_path, p.local_service_port));
+    match (socket, port, &*instance.service.socket_path, own_port) {
+        ("", 0, "", 0) => None,
+        ("", 0, "", port) | ("", port @ 1.., ..) => Some(Address::new(application_host(instance), port)),
+        ("", 0, path, _) | (path, ..) => Some(unix(path)),
+    }
+}
+
+struct Application<'a> {
+    instance: &'a Instance,
+    datacenter: &'a str,
+    settings: &'a ProxySettings,
+}
+
+impl Application<'_> {
+    fn listeners(&self, access: Arc<Access>, mesh: Option<&Found<Mesh>>) -> Vec<Listener> {
+        let (instance, settings) = (self.instance, self.settings);
+        let protocol = settings.protocol.unwrap_or_default();
+        let checks = instance.check_definitions().filter_map(check).collect::<Vec<_>>();
+        let endpoint = |address| Endpoint { checks: checks.clone(), ..Endpoint::new(&instance.service.id, address) };
+        let is_sanitized = mesh.is_some_and(|mesh| mesh.http.sanitize_x_forwarded_client_cert);
+        let service = |address: Option<Address>, protocol| LocalService {
+            name: instance.service_name(),
+            protocol,
+            route: self.route(address.map(endpoint), protocol),
+            access: access.clone(),
+            normalization: mesh.map(|mesh| mesh.lowered.normalization).unwrap_or_default(),
+            rate_limits: settings.rate_limits.clone(),
+            max_connections: settings.max_connections.filter(|limit| *limit > 0),
+            max_head_bytes: settings.max_head_kb.filter(|limit| *limit > 0).map(|limit| limit as usize * 1024),
+            forward_identity: matches!(protocol, Protocol::Http | Protocol::Http2) && !is_sanitized,
+            forward_address: settings.forward_address,
+        };
+        let on_port = |own: &AppPort| {
+            let protocol = lower::protocol(&own.protocol, &mut lower::Report::default()).unwrap_or(protocol);
+            Arc::new(service(Some(Address::new(application_host(self.instance), own.port)), protocol))
+        };
+        let services = match &instance.service.ports[..] {
+            [] => vec![Arc::new(service(application_address(instance), protocol))],
+            ports => ports.iter().map(on_port).collect(),
+        };
+        let host = inbound_host(instance, settings);
+        let address = inbound_address(instance, settings);
+        let mut exposed: BTreeMap<u16, Vec<_>> = BTreeMap::new();
+        for path in settings.exposed.iter().flatten() {
+            exposed.entry(path.listener_port).or_default().push(self.exposed(path));
+        }
+        let exposed = exposed.into_iter().map(|(port, routes)| {
+            let chain = Chain::new(instance.service_name(), routes[0].legs[0].primary.protocol, routes);
+            Listener { address: Address::new(host, port), role: Role::Exposed(Arc::new(chain)) }
+        });
+        [Listener { address, role: Role::Inbound(services) }].into_iter().chain(exposed).collect()
+    }
+
+    fn exposed(&self, path: &ExposedPath) -> Route {
+        let protocol = if path.protocol.eq_ignore_ascii_case("http2") { Protocol::Http2 } else { Protocol::Http };
+        let endpoint = Endpoint::new(
+            &self.instance.service.id,
+            Address::new(application_host(self.instance), path.local_path_port),
+        );
+        let matcher = Matcher { path: PathMatch::Exact(path.path.clone()), ..Matcher::default() };
+        Route { matcher, ..self.route(Some(endpoint), protocol) }
+    }
+
+    fn route(&self, endpoint: Option<Endpoint>, protocol: Protocol) -> Route {
+        let on = |timeout: Option<Duration>| timeout.filter(|timeout| !timeout.is_zero());
+        let plain = TargetSpec::new(self.instance.service_name());
+        let target = TargetSpec {
+            datacenter: self.datacenter.into(),
+            protocol,
+            mesh: false,
+            is_own_application: true,
+            connect_timeout: on(self.settings.connect_timeout).unwrap_or(plain.connect_timeout),
+            ejection: Ejection { enforcing_percent: 0, ..plain.ejection },
+            endpoints: endpoint.into_iter().collect(),
+            ..plain
+        };
+        let timeouts = Timeouts { request: on(self.settings.request_timeout), idle: on(self.settings.idle_timeout) };
+        Route { timeouts, ..Route::to(target.build()) }
+    }
+}

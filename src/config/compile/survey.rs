@@ -1,0 +1,114 @@
+//! Which entries each chain is made of, for a controller that hands a proxy only what it uses.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::check::permissions_without_http;
+use super::entries::Entries;
+use super::plan::{Inputs, are_current, plan};
+use crate::model::identity::ServiceName;
+use crate::model::{Code, Declared, Diagnostic, Entry, Kind};
+use crate::routing::Protocol;
+
+/// What looking up one entry costs a [`Closure`], roughly.
+const INPUT_BYTES: usize = 128;
+/// More errors than this do not fit a status.
+const MAX_ERRORS: usize = 64;
+
+#[derive(Default)]
+pub struct Survey(Entries);
+
+/// What an entry costs those who hold it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct EntryCost {
+    pub json_bytes: usize,
+    /// What its regular expressions take when compiled.
+    pub pattern_bytes: usize,
+}
+
+/// All that one service's chain depends on.
+pub struct Closure {
+    /// In a fixed order.
+    pub entries: Vec<Arc<Declared<Entry>>>,
+    /// Those that it leads to, and its own.
+    pub services: BTreeSet<ServiceName>,
+    pub protocol: Protocol,
+    /// Empty if the chain is valid.
+    pub errors: Vec<Diagnostic>,
+    /// Roughly what it takes to hold and to send.
+    pub bytes: usize,
+    /// A measure of the time that it took to work out.
+    pub destinations: usize,
+    inputs: Inputs,
+}
+
+impl Survey {
+    pub fn of(entries: &[Arc<Declared<Entry>>]) -> Self {
+        let mut survey = Self::default();
+        survey.update(entries);
+        survey
+    }
+
+    pub fn update(&mut self, entries: &[Arc<Declared<Entry>>]) {
+        self.0.update(entries);
+    }
+
+    pub fn entry(&self, kind: Kind, name: &ServiceName) -> Option<&Arc<Declared<Entry>>> {
+        self.0.slot(&(kind, name.clone())).map(|slot| &slot.entry)
+    }
+
+    /// What can be said of an entry on its own.
+    pub fn diagnostics(&self, kind: Kind, name: &ServiceName) -> &[Diagnostic] {
+        self.0.slot(&(kind, name.clone())).map_or(&[], |slot| slot.diagnostics())
+    }
+
+    pub fn cost(&self, kind: Kind, name: &ServiceName) -> EntryCost {
+        let slot = self.0.slot(&(kind, name.clone()));
+        slot.map(|slot| EntryCost { json_bytes: slot.json_bytes(), pattern_bytes: slot.pattern_bytes() })
+            .unwrap_or_default()
+    }
+
+    /// The error, if adding the entry would take its service's chain past a limit.
+    pub fn limit_passed_by(&self, entry: &Arc<Declared<Entry>>, datacenter: &str) -> Option<Diagnostic> {
+        let mut entries = self.0.clone();
+        entries.insert(entry.clone());
+        plan(&entries, &entry.name, datacenter, false).errors.into_iter().find(|error| error.code == Code::Limit)
+    }
+
+    /// The error, if the service's intentions need another protocol than this.
+    pub fn unenforceable(&self, service: &ServiceName, protocol: Protocol) -> Option<Diagnostic> {
+        permissions_without_http(&self.0.get(service)?, protocol)
+    }
+
+    pub fn closure(&self, service: &ServiceName, datacenter: &str) -> Closure {
+        let attempt = plan(&self.0, service, datacenter, false);
+        let mut slots: Vec<_> = attempt.inputs.values().flatten().collect();
+        slots.sort_by_key(|slot| (slot.entry.kind(), &slot.entry.name));
+        let own_errors = slots.iter().flat_map(|slot| slot.diagnostics()).filter(|problem| problem.is_error());
+        Closure {
+            entries: slots.iter().map(|slot| slot.entry.clone()).collect(),
+            services: attempt.plan.places().map(|resolved| &resolved.place.service).chain([service]).cloned().collect(),
+            protocol: attempt.plan.protocol,
+            errors: own_errors.chain(&attempt.errors).take(MAX_ERRORS).cloned().collect(),
+            bytes: slots.iter().map(|slot| slot.json_bytes()).sum::<usize>() + attempt.inputs.len() * INPUT_BYTES,
+            destinations: attempt.destinations,
+            inputs: attempt.inputs.clone(),
+        }
+    }
+
+    /// Whether working it out again would give the same.
+    pub fn is_current(&self, closure: &Closure) -> bool {
+        are_current(&closure.inputs, &self.0)
+    }
+}
+
+impl Closure {
+    /// Stands in for a chain that is too costly to hold. It is current until one of the service's own entries changes.
+    pub fn refused(mut self, service: &ServiceName, error: Diagnostic) -> Self {
+        self.inputs.retain(|(_, name), _| name == service);
+        self.inputs.shrink_to_fit();
+        self.entries = Vec::new();
+        self.services = [service.clone()].into();
+        Self { errors: vec![error], bytes: 0, ..self }
+    }
+}

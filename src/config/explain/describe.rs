@@ -1,0 +1,215 @@
+//! The parts of a table in words.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use crate::message::Head;
+use crate::model::GoDuration;
+use crate::model::identity::ServiceName;
+use crate::routing::*;
+
+const ANY_REQUEST: &str = "any request";
+const SECRET_NAMES: [&str; 9] =
+    ["auth", "credential", "jwt", "key", "passw", "secret", "session", "signature", "token"];
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+pub fn target(service: &ServiceName, subset: &str, datacenter: &str) -> String {
+    match subset {
+        "" => format!("{service} in {datacenter}"),
+        _ => format!("subset {subset} of {service} in {datacenter}"),
+    }
+}
+
+/// The heading of one of a chain's routes.
+pub fn route(routes: &[Route], index: usize) -> String {
+    match (matcher(&routes[index].matcher), routes.len()) {
+        (conditions, _) if let Some(rule) = &routes[index].rule => {
+            format!("route {index}: {conditions} ({})", rule.name)
+        }
+        (conditions, 1) if conditions == ANY_REQUEST => "all traffic".into(),
+        (conditions, count) if conditions == ANY_REQUEST && index + 1 == count => "everything else".into(),
+        (conditions, _) => format!("route {index}: {conditions}"),
+    }
+}
+
+pub fn matcher(matcher: &Matcher) -> String {
+    let path = match &matcher.path {
+        PathMatch::Any => None,
+        PathMatch::Prefix(prefix) if prefix == "/" => None,
+        PathMatch::Segments(prefix) => (!prefix.is_empty()).then(|| format!("path is {prefix} or below it")),
+        PathMatch::Exact(path) => Some(format!("path is {path}")),
+        PathMatch::Prefix(prefix) => Some(format!("path starts with {prefix}")),
+        PathMatch::Regex(pattern) => Some(format!("path matches {}", pattern.as_str())),
+    };
+    let ignores_case = matcher.path_ignores_case && !matcher.path.literal().is_empty();
+    let path = path.map(|path| path + any_case(ignores_case));
+    let methods = (!matcher.methods.is_empty()).then(|| format!("method is {}", matcher.methods.join(" or ")));
+    let parts: Vec<String> = path.into_iter().chain(methods).chain(matcher.conditions.iter().map(condition)).collect();
+    if parts.is_empty() { ANY_REQUEST.into() } else { parts.join(" and ") }
+}
+
+fn condition(Condition { subject: about, test, invert, ignore_case }: &Condition) -> String {
+    let (plain, inverted, operand) = match test {
+        Test::Present => return format!("{} is {}", subject(about), if *invert { "absent" } else { "present" }),
+        Test::Exact(text) => ("is", "is not", text.as_str()),
+        Test::Prefix(text) => ("starts with", "does not start with", text.as_str()),
+        Test::Suffix(text) => ("ends with", "does not end with", text.as_str()),
+        Test::Contains(text) => ("contains", "does not contain", text.as_str()),
+        Test::Regex(pattern) => ("matches", "does not match", pattern.as_str()),
+    };
+    let operand = unless_secret(about.name(), operand);
+    format!("{} {} \"{operand}\"{}", subject(about), if *invert { inverted } else { plain }, any_case(*ignore_case))
+}
+
+/// These words reach the dashboard and pasted output, so a value that looks like a credential is left out.
+fn unless_secret(name: impl Display, value: &str) -> &str {
+    let name = name.to_string().to_ascii_lowercase().replace("authority", "");
+    let has_scheme = value.split_once(' ').is_some_and(|(scheme, _)| ["Basic", "Bearer"].contains(&scheme));
+    if has_scheme || SECRET_NAMES.iter().any(|word| name.contains(word)) { "(hidden)" } else { value }
+}
+
+fn any_case(ignores_case: bool) -> &'static str {
+    if ignores_case { " in any case" } else { "" }
+}
+
+fn subject(subject: &Subject) -> String {
+    match subject {
+        Subject::Header(name) => format!("header {name}"),
+        Subject::Cookie(name) => format!("cookie {name}"),
+        Subject::Query(name) => format!("query parameter {name}"),
+        Subject::Hostname => "host".into(),
+    }
+}
+
+/// What the request has in place of what a matcher wants.
+pub fn miss(matcher: &Matcher, miss: Miss, request: &Head) -> String {
+    let whole = |is_regex| if is_regex { ", and a regular expression must cover all of it" } else { "" };
+    match miss {
+        Miss::Path => {
+            format!("the path is {}{}", text(request.path()), whole(matches!(matcher.path, PathMatch::Regex(_))))
+        }
+        Miss::Method => format!("the method is {}", text(request.method())),
+        Miss::Condition(Condition { subject: about, test, invert, .. }) => match about.read(request) {
+            Some(value) => {
+                format!("{} is {:?}{}", subject(about), text(&value), whole(!invert && matches!(test, Test::Regex(_))))
+            }
+            None if *invert => format!("{} is absent, and even an inverted test needs a value", subject(about)),
+            None => format!("{} is absent", subject(about)),
+        },
+    }
+}
+
+/// What a route does besides choosing a leg.
+pub fn actions(route: &Route) -> Vec<String> {
+    let sticky = route.sticky.as_ref().map(|by| format!("sticky by {}", subject(by)));
+    let hashes = route.hash_policies.iter().map(|policy| match &policy.source {
+        HashSource::Value(by) => subject(by),
+        HashSource::GeneratedCookie(cookie) => format!("cookie {}, set if absent", cookie.name),
+        HashSource::CallerIp => "the caller's address".into(),
+    });
+    let settings = [
+        route.prefix_rewrite.as_ref().map(|to| format!("rewrite {} to {to}", route.matcher.path.literal())),
+        route.timeouts.request.map(|timeout| format!("request timeout {}", duration(timeout))),
+        route.retry.attempt_timeout.map(|timeout| format!("timeout for each attempt {}", duration(timeout))),
+        route.timeouts.idle.map(|timeout| format!("idle timeout {}", duration(timeout))),
+        route.retry.is_active().then(|| {
+            format!("retries: {}, on {}", route.retry.retries, list(route.retry.on.iter().map(retry_condition)))
+        }),
+        sticky,
+        route.redistribute.then(|| "a split with no instance gives its share to the others".into()),
+        (!route.hash_policies.is_empty()).then(|| format!("hash by {}", list(hashes))),
+    ];
+    let mirrors =
+        route.mirrors.iter().map(|Mirror { share, leg }| format!("mirror {} to {}", percent(*share), **leg.primary));
+    let faults = route.faults.iter().map(|InjectedFault { share, delay, status }| {
+        let parts =
+            [delay.map(|delay| format!("a delay of {}", duration(delay))), status.map(|code| format!("status {code}"))];
+        format!("inject {} into {}", list(parts.into_iter().flatten()), percent(*share))
+    });
+    let edits = edits(&route.request_edits, &route.response_edits);
+    let filters = route.rule.iter().flat_map(|rule| filters(&rule.filters));
+    settings.into_iter().flatten().chain(edits).chain(mirrors).chain(faults).chain(filters).collect()
+}
+
+pub fn filters(filters: &[Filter]) -> Vec<String> {
+    let changes = |hostname: &Option<String>, path: &Option<NewPath>| {
+        let path = path.as_ref().map(|path| match path {
+            NewPath::Whole(new) => format!("path {new}"),
+            NewPath::Prefix { old, new } => format!("{new}/ in place of {old}/"),
+        });
+        hostname.iter().map(|hostname| format!("host {hostname}")).chain(path).collect::<Vec<_>>()
+    };
+    let lines = |filter: &Filter| match filter {
+        Filter::RequestHeaders(request) => edits(request, &HeaderEdits::default()),
+        Filter::ResponseHeaders(response) => edits(&HeaderEdits::default(), response),
+        Filter::Rewrite { hostname, path } => vec![format!("rewrite: {}", changes(hostname, path).join(", "))],
+        Filter::Redirect(Redirect { status, to_tls, hostname, port, path }) => {
+            let scheme = to_tls.map(|to_tls| format!("scheme http{}", if to_tls { "s" } else { "" }));
+            let parts = [format!("status {status}")].into_iter().chain(scheme).chain(changes(hostname, path));
+            vec![format!("redirect: {}", list(parts.chain(port.map(|port| format!("port {port}")))))]
+        }
+        Filter::Cors(cors) => vec![format!("CORS for {}", cors.origins.join(", "))],
+        Filter::Unresolved(why) => vec![why.clone()],
+    };
+    filters.iter().flat_map(lines).collect()
+}
+
+/// A backend's share of its rule's requests, in percent.
+pub fn share(rule: &Rule, backend: &Backend) -> f64 {
+    let total: f64 = rule.backends.iter().map(|backend| f64::from(backend.weight)).sum();
+    (f64::from(backend.weight) / total.max(1.0) * 10_000.0).round() / 100.0
+}
+
+/// Such as `listener web (HTTP, port 80, *.shop.test)`.
+pub fn site(edge: &Edge, site: &Site) -> String {
+    let (protocol, port) = (if edge.front.is_tls { "HTTPS" } else { "HTTP" }, edge.front.port.unwrap_or_default());
+    format!("listener {} ({protocol}, port {port}, {})", site.name, crate::model::or(&site.hostname.0, "any host"))
+}
+
+pub fn edits(request: &HeaderEdits, response: &HeaderEdits) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (side, HeaderEdits { remove, set, add }) in [("request", request), ("response", response)] {
+        lines.extend(remove.iter().map(|name| format!("remove {side} header {name}")));
+        for (verb, values) in [("set", set), ("add", add)] {
+            lines.extend(
+                values.iter().map(|(name, value)| {
+                    format!("{verb} {side} header {name}: {}", unless_secret(name, value.as_str()))
+                }),
+            );
+        }
+    }
+    lines
+}
+
+pub fn balancing(balancing: Balancing) -> &'static str {
+    match balancing {
+        Balancing::RoundRobin => "round_robin",
+        Balancing::Random => "random",
+        Balancing::LeastRequest { .. } => "least_request",
+        Balancing::RingHash { .. } => "ring_hash",
+        Balancing::Maglev => "maglev",
+    }
+}
+
+fn retry_condition(on: &RetryOn) -> String {
+    match (on, RetryOn::NAMES.iter().find(|(_, named)| named == on)) {
+        (RetryOn::Status(status), _) => format!("status {status}"),
+        (_, Some((name, _))) => (*name).into(),
+        (_, None) => format!("{on:?}"),
+    }
+}
+
+pub fn duration(duration: Duration) -> GoDuration {
+    duration.into()
+}
+
+fn percent(Share(share): Share) -> String {
+    format!("{}%", (share * 1e6).round() / 1e4)
+}
+
+fn list(items: impl Iterator<Item = impl Display>) -> String {
+    items.map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}

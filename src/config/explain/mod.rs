@@ -1,0 +1,228 @@
+//! Why a request goes where it goes. The answer comes from the code that routes real requests.
+
+pub mod describe;
+mod explanation;
+mod question;
+mod rule;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Instant;
+
+pub use explanation::*;
+pub use question::{Question, Unanswerable};
+
+use crate::message::{Fault, Head};
+use crate::model::identity::ServiceName;
+use crate::routing::{
+    Access, Action, Chain, Edge, EditContext, HealthBoard, Leg, Protocol, Route, Standing, Subject, Table, Target,
+};
+use question::Entrance;
+
+pub fn explain(
+    table: &Table,
+    health: &HealthBoard,
+    now: Instant,
+    question: &Question,
+) -> Result<Explanation, Unanswerable> {
+    if let Some((request, edge)) = question.at_edge(table)? {
+        return Ok(at_edge(table, health, now, request, edge));
+    }
+    let (request, entrance) = question.locate(table)?;
+    let is_inbound = matches!(entrance, Entrance::Inbound(_));
+    let caller = question.caller.as_ref().or(table.caller.as_ref().filter(|_| !is_inbound));
+    Ok(Inquiry { table, health, now, request: &request, caller, entrance }.answer())
+}
+
+/// The caller is taken to have named the same host in its handshake.
+fn at_edge(table: &Table, health: &HealthBoard, now: Instant, mut request: Head, edge: &Edge) -> Explanation {
+    let server_name = describe::text(request.domain());
+    let received = edge.receive(&mut request, Some(&server_name));
+    let refused = |fault: Fault| Some(format!("{} {fault}", fault.status));
+    let nowhere = Chain::new(table.caller.clone().unwrap_or_else(|| "".into()), Protocol::Http, Vec::new());
+    let (site, refusal) = match received {
+        Ok(Some(site)) => {
+            let rule = site.chain.select(&request).and_then(|(_, route)| route.rule.as_ref());
+            let checked = rule.filter(|_| !edge.normalization.keep_path).map(|rule| site.chain.confirm(&request, rule));
+            (Some(site), checked.and_then(Result::err).and_then(refused))
+        }
+        Ok(None) => (None, Some(format!("307 to {}", describe::text(request.target())))),
+        Err(fault) => (None, refused(fault)),
+    };
+    let chain = site.filter(|_| refusal.is_none()).map_or(&nowhere, |site| &site.chain);
+    let (caller, entrance) = (table.caller.as_ref(), Entrance::Chain(chain));
+    let answer = Inquiry { table, health, now, request: &request, caller, entrance }.answer();
+    Explanation { caller: None, listener: site.map(|site| describe::site(edge, site)), refusal, ..answer }
+}
+
+/// A target, and how each instance of its service stands now.
+pub fn survey(target: &Target, health: &HealthBoard, now: Instant) -> TriedTarget {
+    let standings = health.standings(target, now);
+    let selected = target.endpoints.iter().zip(standings).map(|(endpoint, standing)| {
+        let (state, why) = match standing {
+            Standing::In { weight } => (State::In, format!("weight {weight}")),
+            Standing::LastResort { why, .. } => (State::LastResort, why),
+            Standing::Out { why } => (State::Out, why.into()),
+        };
+        SeenInstance { id: endpoint.id.to_string(), address: Some(endpoint.address.to_string()), state, why }
+    });
+    let excluded = target.excluded.iter().map(|instance| SeenInstance {
+        id: instance.id.to_string(),
+        address: None,
+        state: State::Out,
+        why: instance.why.into(),
+    });
+    TriedTarget {
+        service: target.service.clone(),
+        subset: target.subset.clone(),
+        datacenter: target.datacenter.clone(),
+        filter: target.filter.clone(),
+        only_passing: target.only_passing,
+        balancing: describe::balancing(target.balancing).into(),
+        serving: false,
+        instances: selected.chain(excluded).collect(),
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Inquiry<'a> {
+    table: &'a Table,
+    health: &'a HealthBoard,
+    now: Instant,
+    request: &'a Head,
+    caller: Option<&'a ServiceName>,
+    entrance: Entrance<'a>,
+}
+
+impl Inquiry<'_> {
+    fn answer(&self) -> Explanation {
+        let request = self.request;
+        let (service, routes, selected) = match self.entrance {
+            Entrance::Chain(chain) => (&chain.service, chain.routes(), chain.select(request)),
+            Entrance::Inbound(own) => (&own.name, std::slice::from_ref(&own.route), Some((0, &own.route))),
+        };
+        let earlier = &routes[..selected.map_or(routes.len(), |(index, _)| index)];
+        // A gateway may have thousands of routes for other hosts. They are the reason only if this host has none.
+        let is_for_host = |route: &Route| {
+            route.matcher.conditions.iter().all(|it| it.subject != Subject::Hostname || it.holds(request))
+        };
+        let has_own = routes.iter().any(is_for_host);
+        let shown =
+            earlier.iter().enumerate().filter(|(index, route)| is_for_host(route) || !has_own && *index < OTHER_HOSTS);
+        let missed = shown.filter_map(|(index, route)| {
+            let why = describe::miss(&route.matcher, route.matcher.miss(request)?, request);
+            Some(MissedRoute { index, conditions: describe::matcher(&route.matcher), why })
+        });
+        Explanation {
+            version: self.table.version.clone(),
+            request: format!("{} {}", describe::text(request.method()), describe::text(request.target())),
+            caller: self.caller.cloned(),
+            service: service.clone(),
+            protocol: self.protocol().as_str().into(),
+            missed: missed.collect(),
+            route: selected.map(|(index, route)| self.route(index, route)),
+            listener: None,
+            refusal: None,
+        }
+    }
+
+    fn protocol(&self) -> Protocol {
+        match self.entrance {
+            Entrance::Chain(chain) => chain.protocol,
+            Entrance::Inbound(own) => own.protocol,
+        }
+    }
+
+    fn route(&self, index: usize, route: &Route) -> TakenRoute {
+        let mut splits: Vec<TakenSplit> = route.legs.iter().map(|leg| self.split(route, leg)).collect();
+        let has = |state| -> Vec<bool> { splits.iter().map(|split| split.weight > 0.0 && split.has(state)).collect() };
+        let mut usable = [has(State::In), has(State::LastResort)].into_iter().filter(|_| route.redistribute);
+        let eligible = usable.find(|legs| legs.contains(&true)).unwrap_or_else(|| vec![true; splits.len()]);
+        let pinned = route.sticky_hash(self.request).and_then(|_| route.draw_leg(self.request, 0, |leg| eligible[leg]));
+        let counts = |leg: usize| pinned.map_or(eligible[leg], |pinned| pinned == leg);
+        let total: f64 = splits.iter().enumerate().filter(|(leg, _)| counts(*leg)).map(|(_, split)| split.weight).sum();
+        for (_, split) in splits.iter_mut().enumerate().filter(|(leg, _)| counts(*leg) && total > 0.0) {
+            split.chance = (split.weight / total * 10_000.0).round() / 100.0;
+        }
+        TakenRoute {
+            index,
+            conditions: describe::matcher(&route.matcher),
+            rewritten_path: route.rewritten_path(self.request).as_deref().map(describe::text),
+            actions: describe::actions(route),
+            pinned: pinned.is_some(),
+            splits,
+            rule: route.rule.as_ref().map(|rule| self.rule(rule)),
+        }
+    }
+
+    fn split(&self, route: &Route, leg: &Leg) -> TakenSplit {
+        let mut targets: Vec<TriedTarget> = leg.targets().map(|target| survey(target, self.health, self.now)).collect();
+        let first_with = |state| targets.iter().position(|target| target.has(state));
+        let serving = first_with(State::In).or_else(|| first_with(State::LastResort));
+        if let Some(serving) = serving {
+            targets[serving].serving = true;
+        }
+        let callee = &targets[serving.unwrap_or(0)].service;
+        TakenSplit {
+            weight: f64::from(leg.weight) / 100.0,
+            chance: 0.0,
+            actions: describe::edits(&leg.request_edits, &leg.response_edits),
+            intention: self
+                .access(callee)
+                .filter(|_| leg.primary.mesh || matches!(self.entrance, Entrance::Inbound(_)))
+                .and_then(|access| self.intention(access, route, leg)),
+            only_callee_knows: leg.primary.mesh && self.access(callee).is_none(),
+            targets,
+        }
+    }
+
+    fn access(&self, callee: &ServiceName) -> Option<&Access> {
+        match self.entrance {
+            Entrance::Inbound(own) => Some(&own.access),
+            Entrance::Chain(_) => self.table.callee_access.get(callee).map(|access| &**access),
+        }
+    }
+
+    /// The callee judges the request as it arrives: rewritten, edited and normalised.
+    fn intention(&self, access: &Access, route: &Route, leg: &Leg) -> Option<Verdict> {
+        let verdict =
+            |action, intention, why: String| Some(Verdict { allowed: action == Action::Allow, intention, why });
+        let caller = match (self.caller, &access.closed) {
+            (_, Some(why)) => return verdict(Action::Deny, None, why.clone()),
+            (None, _) if access.intentions.is_empty() && access.also_required.is_empty() => {
+                return verdict(access.default, None, DEFAULT_DECIDES.into());
+            }
+            (caller, _) => caller?,
+        };
+        let mut arriving = self.request.clone();
+        if let Some(path) = route.rewritten_path(self.request) {
+            arriving.set_path(&path);
+        }
+        let context = EditContext { caller: SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), request: &self.request.fields };
+        leg.request_edits.apply(&mut arriving.fields, context);
+        route.request_edits.apply(&mut arriving.fields, context);
+        // The one Mesh entry governs the callee as it does us.
+        let normalization = self.table.local_services().next().map(|own| own.normalization).unwrap_or_default();
+        if let Err(fault) = normalization.apply(&mut arriving) {
+            return verdict(Action::Deny, None, fault.to_string());
+        }
+        let decision = access.decide(caller, self.protocol().is_http().then_some(&arriving));
+        let why = match (decision.intention, decision.permission) {
+            _ if decision.ambiguous_path => "the application could read the path as one that is denied".into(),
+            (None, _) => DEFAULT_DECIDES.into(),
+            (Some(intention), Some(at)) => {
+                format!("permissions[{at}] matches: {}", describe::matcher(&intention.permissions[at].matcher))
+            }
+            (Some(intention), None) if intention.action.is_some() => "it is the most specific intention".into(),
+            (Some(_), None) if !self.protocol().is_http() => "permissions cannot admit a TCP connection".into(),
+            (Some(_), None) => "no permission matches, so the default decides".into(),
+        };
+        let why = match decision.intention {
+            Some(intention) => format!("{why}; for the caller {caller}, in {}", intention.entry),
+            None => format!("{why}; the caller is {caller}"),
+        };
+        verdict(decision.action, decision.intention.map(|intention| intention.label.clone()), why)
+    }
+}
+
+const OTHER_HOSTS: usize = 20;
+const DEFAULT_DECIDES: &str = "no intention names the caller, so the default decides";

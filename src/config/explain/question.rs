@@ -1,0 +1,135 @@
+//! The request that is asked about, and where it enters a table.
+
+use http::{HeaderName, HeaderValue, Method, Uri};
+use serde::{Deserialize, Serialize};
+
+use super::describe::text;
+use crate::message::{Fields, Head, MAX_FIELDS};
+use crate::model::address::Address;
+use crate::model::identity::ServiceName;
+use crate::model::{did_you_mean, or};
+use crate::routing::{Chain, Edge, Listener, LocalService, Role, Table};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Question {
+    /// `GET` if it is empty.
+    pub method: String,
+    /// Its host is a service, or the address of one of the proxy's listeners.
+    pub url: String,
+    pub headers: Vec<(String, String)>,
+    /// By default the proxy's own service.
+    pub caller: Option<ServiceName>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unanswerable(String);
+
+#[derive(Clone, Copy)]
+pub enum Entrance<'a> {
+    Chain(&'a Chain),
+    Inbound(&'a LocalService),
+}
+
+impl Question {
+    /// The services that its host may mean, the likeliest first.
+    pub fn candidates(&self) -> Result<Vec<ServiceName>, Unanswerable> {
+        let host = text(self.request()?.0.hostname());
+        let spellings = [host.clone(), host.to_ascii_lowercase()];
+        let readings = spellings.iter().flat_map(|host| {
+            let mut labels = host.split('.');
+            let (name, namespace) = (labels.next().unwrap_or_default(), labels.next());
+            [
+                Some(host.as_str().into()),
+                namespace.map(|namespace| ServiceName::new(namespace, name)),
+                Some(name.into()),
+            ]
+        });
+        Ok(readings.flatten().collect())
+    }
+
+    /// The port that its URL names, if any.
+    pub fn port(&self) -> Option<u16> {
+        self.request().ok()?.1.port_u16()
+    }
+
+    /// In a gateway's table, the port that the URL means: by its own number, or by the one that is bound.
+    pub(super) fn at_edge<'a>(&self, table: &'a Table) -> Result<Option<(Head, &'a Edge)>, Unanswerable> {
+        let (request, url) = self.request()?;
+        let edges = table.listeners.iter().filter_map(|listener| match &listener.role {
+            Role::Edge(edge) => Some((listener.address.port(), &**edge)),
+            _ => None,
+        });
+        let is_tls = url.scheme_str() == Some("https");
+        let port = url.port_u16().or(Some(if is_tls { 443 } else { 80 }));
+        let by_port = edges.clone().find(|(bound, edge)| *bound == port || edge.front.port == port);
+        let by_scheme = || edges.clone().find(|(_, edge)| url.port().is_none() && edge.front.is_tls == is_tls);
+        let ports: Vec<_> = edges.clone().filter_map(|(_, edge)| Some(edge.front.port?.to_string())).collect();
+        match by_port.or_else(by_scheme) {
+            Some((_, edge)) => Ok(Some((request, edge))),
+            None if ports.is_empty() => Ok(None),
+            None => Err(Unanswerable(format!("the gateway has no such port; it has {}", ports.join(", ")))),
+        }
+    }
+
+    pub(super) fn locate<'a>(&self, table: &'a Table) -> Result<(Head, Entrance<'a>), Unanswerable> {
+        let (request, url) = self.request()?;
+        let host = text(request.hostname());
+        let by_listener = table.listeners.iter().find(|listener| is_at(listener, &url)).and_then(entrance);
+        let by_chain = || table.chain_for_host(&host).map(|chain| Entrance::Chain(chain));
+        let candidates = self.candidates()?;
+        let own =
+            || table.local_services().find(|own| candidates.contains(&own.name)).map(|own| Entrance::Inbound(own));
+        let only = || if let [listener] = &table.listeners[..] { entrance(listener) } else { None };
+        match by_listener.or_else(by_chain).or_else(own).or_else(|| only().filter(|_| table.caller.is_none())) {
+            Some(entrance) => Ok((request, entrance)),
+            None => {
+                let names: Vec<String> = table.chains.keys().map(ServiceName::to_string).collect();
+                let listed = || format!("it has chains for: {:.200}", or(&names.join(", "), "nothing"));
+                let hint = did_you_mean(&host, names.iter().map(String::as_str)).unwrap_or_else(listed);
+                Err(Unanswerable(format!("this proxy has no upstream or listener `{host}`; {hint}")))
+            }
+        }
+    }
+
+    fn request(&self) -> Result<(Head, Uri), Unanswerable> {
+        let refuse = |what: &str, written: &str| Unanswerable(format!("{written:?} is not {what}"));
+        let has_scheme = self.url.split('/').next().is_some_and(|start| start.ends_with(':'));
+        let url = if has_scheme { self.url.parse() } else { format!("http://{}", self.url).parse::<Uri>() };
+        let url = url.map_err(|_| refuse("a URL such as http://my-app/path", &self.url))?;
+        let method: Method = or(&self.method, "GET").parse().map_err(|_| refuse("a method", &self.method))?;
+        if self.headers.len() >= MAX_FIELDS {
+            return Err(Unanswerable(format!("a request has fewer than {MAX_FIELDS} headers")));
+        }
+        let mut fields = Fields::default();
+        for (name, value) in &self.headers {
+            HeaderName::try_from(name).map_err(|_| refuse("a header name", name))?;
+            HeaderValue::from_bytes(value.as_bytes()).map_err(|_| refuse("a header value", value))?;
+            fields.append(name, value);
+        }
+        if fields.values("host").next().is_none() {
+            fields.append("Host", url.authority().map_or("", |authority| authority.as_str()));
+        }
+        let query = url.query().map(|query| format!("?{query}")).unwrap_or_default();
+        let target = format!("{}{query}", url.path());
+        Ok((Head::request(method.as_str().as_bytes(), target.as_bytes(), fields), url))
+    }
+}
+
+fn is_at(listener: &Listener, url: &Uri) -> bool {
+    let (Some(host), Some(port)) = (url.host(), url.port_u16()) else { return false };
+    match (Address::new(if host == "localhost" { "127.0.0.1" } else { host }, port), &listener.address) {
+        (Address::Ip(_), Address::Ip(bound)) if bound.ip().is_unspecified() => bound.port() == port,
+        (address, bound) => address == *bound,
+    }
+}
+
+/// `None` for a listener that leaves it to `Host`.
+fn entrance(listener: &Listener) -> Option<Entrance<'_>> {
+    match &listener.role {
+        Role::Upstream(chain) | Role::Exposed(chain) => Some(Entrance::Chain(chain)),
+        Role::Inbound(services) => services.first().map(|own| Entrance::Inbound(own)),
+        Role::ByHost | Role::Captured { .. } | Role::Edge(_) => None,
+    }
+}

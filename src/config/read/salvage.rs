@@ -1,0 +1,74 @@
+//! The intentions of a file that is broken. Its other contents stay as they last were, but a new deny must not wait.
+
+use std::sync::Arc;
+
+use super::{Format, read};
+use crate::model::identity::ServiceName;
+use crate::model::{Code, Declared, Entry, Kind, Severity, Snapshot, Spec};
+
+type Entries = Vec<Arc<Declared<Entry>>>;
+
+/// All intentions that can be read of a file. `whole` is the reading of all of it, and `before` what it last held.
+pub fn readable_intentions(name: &str, format: Format, bytes: &[u8], whole: &Snapshot, before: &Entries) -> Entries {
+    let has_syntax_error = whole.diagnostics.iter().any(|problem| problem.code == Code::Syntax);
+    let documents = match format {
+        Format::Yaml if has_syntax_error && whole.entries.is_empty() => each_document(name, bytes),
+        _ => Vec::new(),
+    };
+    let readings = || documents.iter().chain([whole]);
+    let named = readings().flat_map(|found| &found.entries).filter(|entry| entry.kind() == Kind::ServiceIntentions);
+    let unnamed = readings().flat_map(|found| &found.without_destination);
+    let mut readable: Entries =
+        named.cloned().chain(unnamed.filter_map(|entry| with_destination(entry, before))).collect();
+    let is_all_read =
+        !whole.diagnostics.iter().any(|problem| matches!(problem.code, Code::Syntax | Code::EmptyFile | Code::Limit));
+    if is_all_read && whole.without_destination.is_empty() {
+        let is_missing = |old: &&Arc<Declared<Entry>>| readable.iter().all(|new| new.name != old.name);
+        let missing: Entries = before.iter().filter(is_missing).filter_map(|old| without_sources(old)).collect();
+        readable.extend(missing);
+    }
+    readable
+}
+
+/// Stands in for intentions that were deleted or garbled. It is invalid, so their denies stay, but their allows go.
+fn without_sources(old: &Declared<Entry>) -> Option<Arc<Declared<Entry>>> {
+    let mut entry = Declared { diagnostics: Vec::new(), ..old.clone() };
+    let Spec::ServiceIntentions(spec) = &mut entry.value.spec else { return None };
+    spec.sources.clear();
+    Some(Arc::new(entry))
+}
+
+/// Replaces the intentions in `entries` that have the same destinations as `new` ones, and adds the others.
+pub fn overlay(entries: &mut Entries, new: Entries) {
+    let destinations: foldhash::HashSet<&ServiceName> = new.iter().map(|entry| &entry.name).collect();
+    entries.retain(|old| old.kind() != Kind::ServiceIntentions || !destinations.contains(&old.name));
+    entries.extend(new);
+}
+
+/// Reads the documents of a YAML file one by one, so that a syntax error costs only its own.
+fn each_document(name: &str, bytes: &[u8]) -> Vec<Snapshot> {
+    let text = String::from_utf8_lossy(bytes);
+    let read_alone = |document: &str| {
+        let mut found = read(name, Format::Yaml, document.as_bytes(), Severity::Error);
+        // Lines would count from the document's start. The file's syntax error is what needs mending first.
+        for entry in found.entries.iter_mut().map(Arc::make_mut).chain(&mut found.without_destination) {
+            entry.origin.fields = Default::default();
+            entry.origin.line = None;
+            entry.diagnostics.iter_mut().for_each(|problem| problem.line = None);
+        }
+        found
+    };
+    text.split("\n---").filter(|document| document.to_ascii_lowercase().contains("intention")).map(read_alone).collect()
+}
+
+/// The entry for the destination that its object last had, or else for the service of the object's own name.
+fn with_destination(entry: &Declared<Entry>, before: &Entries) -> Option<Arc<Declared<Entry>>> {
+    let object_name = entry.origin.object_name.as_ref()?;
+    let earlier = before.iter().find(|old| old.origin.object_name.as_ref() == Some(object_name));
+    let mut entry = entry.clone();
+    entry.value.name = match earlier {
+        Some(earlier) => earlier.name.clone(),
+        None => ServiceName::new(&entry.name.namespace, object_name),
+    };
+    Some(Arc::new(entry))
+}

@@ -1,0 +1,89 @@
+//! Credentials from the folder that `--certs` names.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, anyhow};
+
+use super::watch::Watch;
+use crate::model::identity::ServiceName;
+use crate::proxy::live::Live;
+use crate::transport::tls::{Credentials, InvalidCredentials};
+
+/// Publishes `ca.pem`, `SERVICE.pem` and `SERVICE.key`, or fails. From then on it follows them on its own thread.
+pub fn start(folder: &Path, service: &ServiceName, live: Arc<Live>) -> anyhow::Result<()> {
+    let name = &service.name;
+    let paths = ["ca.pem".into(), format!("{name}.pem"), format!("{name}.key")].map(|file| folder.join(file));
+    let watch = Watch::new(paths.to_vec(), |_| false)?;
+    let mut files = Files { paths, service: service.clone(), last_good: None, live: live.clone() };
+    let hint = || format!("no usable certificate for {service}; `pointsman ca issue {service}` makes one");
+    files.publish().with_context(hint)?;
+    watch.spawn("certs", &live, move || {
+        if let Err(error) = files.publish() {
+            tracing::error!("refused, and the last good certificates stay in force: {error:#}");
+        }
+        None
+    })
+}
+
+/// Does nothing if they are in force already. `roots` says where the roots came from.
+pub fn publish(live: &Live, new: Credentials, roots: impl std::fmt::Display) {
+    if live.credentials.get().is_some_and(|old| old.has_same_roots(&new) && old.own().is_same(new.own())) {
+        return;
+    }
+    if let Err(why) = new.self_check(SystemTime::now()) {
+        tracing::warn!("peers that trust only {roots} will refuse the certificate of {}: {why}", new.own().id);
+    }
+    let expiry = humantime::format_rfc3339_seconds(new.own().not_after);
+    tracing::info!("the certificate of {} is in force until {expiry}", new.own().id);
+    live.credentials.publish(new);
+}
+
+struct Files {
+    /// The roots, the chain and the key.
+    paths: [PathBuf; 3],
+    service: ServiceName,
+    last_good: Option<LeafFiles>,
+    live: Arc<Live>,
+}
+
+struct LeafFiles {
+    service: ServiceName,
+    chain: Vec<u8>,
+    key: Vec<u8>,
+}
+
+impl Files {
+    fn publish(&mut self) -> anyhow::Result<()> {
+        let read = |path: &PathBuf| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+        let [roots, chain, key] = self.paths.each_ref().map(read);
+        let (roots, chain, key) = (roots?, chain?, key?);
+        let mut new = self.parse(&roots, &chain, &key)?;
+        let service = new.own().id.service.clone();
+        match &self.last_good {
+            // The roots are taken all the same, or a retired one would stay trusted.
+            Some(last) if service != last.service && service != self.service => {
+                let (path, id, own) = (self.paths[1].display(), &new.own().id, &self.service);
+                tracing::error!("refused, and the last good certificate stays in force: {path} names {id}, not {own}");
+                new = self.parse(&roots, &last.chain, &last.key)?;
+            }
+            _ => self.last_good = Some(LeafFiles { service, chain, key }),
+        }
+        publish(&self.live, new, self.paths[0].display());
+        Ok(())
+    }
+
+    fn parse(&self, roots: &[u8], chain: &[u8], key: &[u8]) -> anyhow::Result<Credentials> {
+        Credentials::from_pem(roots, chain, key).map_err(|error| {
+            let [roots, chain, key] = &self.paths;
+            let path = match error {
+                InvalidCredentials::Roots(_) => roots,
+                InvalidCredentials::Certificate(_) => chain,
+                InvalidCredentials::Key(_) => key,
+            };
+            anyhow!("{}: {error}", path.display())
+        })
+    }
+}

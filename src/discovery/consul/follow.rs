@@ -1,0 +1,221 @@
+//! Watches what one proxy wants, and publishes a table whenever enough of it is known.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::bail;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::api::{Api, Error};
+use super::replies;
+use super::resource::{Data, Resource};
+use super::wants::{Importance, Known, Wants, snapshot};
+use super::watch::{Bells, Watch};
+use crate::config::compile::{Compiler, DeletedIntentions, IntentionUnit, Options, Purpose};
+use crate::discovery::certs;
+use crate::discovery::publisher::Publisher;
+use crate::model::identity::ServiceName;
+use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Labels, Snapshot};
+use crate::proxy::live::Live;
+use crate::routing::{Action, Table};
+use crate::transport::tls::Credentials;
+
+/// One write in Consul wakes several watches.
+const GATHERING: Duration = Duration::from_millis(10);
+/// How long other changes wait for a resource that has just been asked for.
+const PATIENCE: Duration = Duration::from_millis(500);
+/// An expiry is handled only when a table can be published, and is tried again after this long.
+const EXPIRY_RETRY: Duration = Duration::from_millis(100);
+const FIRST_PATIENCE: Duration = Duration::from_secs(5);
+
+const RIGHTS: &str = "set CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE to a token with a service identity for this \
+    service: write on it, and read on every service and node";
+
+/// Follows Consul for as long as the runtime lasts, and fails if Consul refuses what the first table needs.
+///
+/// If Consul is away, it returns with nothing published, and the first table follows once Consul is back.
+pub async fn start(api: Api, purpose: Purpose, live: Arc<Live>) -> anyhow::Result<()> {
+    let mut follower = Follower::new(api, purpose, live);
+    while let Some(deadline) = follower.step() {
+        follower.wait(Some(deadline)).await;
+    }
+    let mut refusals = follower.failures(|resource, error| error.is_refusal && !resource.is_remote());
+    if follower.publisher.table().is_none() && !refusals.is_empty() {
+        let denials = follower.failures(|_, error| error.lacks_rights);
+        refusals.extend((!denials.is_empty()).then(|| RIGHTS.into()));
+        bail!("{}", refusals.join("\n  "));
+    }
+    tokio::spawn(async move {
+        loop {
+            let deadline = follower.step();
+            follower.report();
+            let expiry = follower.deleted_intentions.next_expiry().map(Instant::from_std);
+            follower.wait(deadline.or(expiry.map(|expiry| expiry.max(Instant::now() + EXPIRY_RETRY)))).await;
+        }
+    });
+    Ok(())
+}
+
+struct Follower {
+    api: Api,
+    purpose: Purpose,
+    live: Arc<Live>,
+    compiler: Compiler,
+    deleted_intentions: DeletedIntentions,
+    watches: BTreeMap<Resource, Watch>,
+    bells: Arc<Bells>,
+    publisher: Publisher,
+    unusable_credentials: Option<String>,
+    /// The roots and the leaf in force.
+    certificates: Vec<Arc<Data>>,
+}
+
+impl Follower {
+    fn new(api: Api, purpose: Purpose, live: Arc<Live>) -> Self {
+        let compiler = Compiler::new(Options::new(replies::purpose(&purpose)));
+        let publisher = Publisher::new(live.clone());
+        let (watches, bells, unusable_credentials, certificates) = Default::default();
+        let deleted_intentions = DeletedIntentions::new(IntentionUnit::Source);
+        Self {
+            api,
+            purpose,
+            live,
+            compiler,
+            deleted_intentions,
+            watches,
+            bells,
+            publisher,
+            unusable_credentials,
+            certificates,
+        }
+    }
+
+    async fn wait(&self, deadline: Option<Instant>) {
+        let changed = self.bells.changed.notified();
+        match deadline {
+            Some(deadline) => drop(timeout_at(deadline, changed).await),
+            None => changed.await,
+        }
+        sleep(GATHERING).await;
+    }
+
+    /// Gives a time if it has put publishing off until then.
+    fn step(&mut self) -> Option<Instant> {
+        let states: Vec<_> = self.watches.iter().map(|(resource, watch)| (resource.clone(), watch.state())).collect();
+        let mut known: Known =
+            states.iter().filter_map(|(it, state)| Some((it.clone(), state.data.clone()?))).collect();
+        let wants = Wants::of(&self.purpose, &known, &mut self.compiler);
+        self.adjust_watches(&wants, &known);
+        known.retain(|resource, _| self.watches.contains_key(resource));
+        let patience = if self.publisher.table().is_some() { PATIENCE } else { FIRST_PATIENCE };
+        let awaited =
+            self.watches.iter().filter(|(it, watch)| !known.contains_key(it) && watch.state().failure.is_none());
+        let deadline = awaited.map(|(_, watch)| watch.started + patience).max().filter(|end| *end > Instant::now());
+        if deadline.is_none() {
+            self.publish(&wants, &known);
+            self.adjust_watches(&wants, &known);
+        }
+        deadline
+    }
+
+    /// The instances in the table in force. A chain that is kept as it last was still needs the news of its own.
+    fn in_use(&self, wants: &Wants) -> BTreeSet<Resource> {
+        let targets =
+            self.publisher.table().into_iter().flat_map(|table| table.targets()).filter(|it| it.mesh != wants.plain);
+        targets.filter_map(|target| wants.instances_of(&target.service, &target.datacenter)).collect()
+    }
+
+    fn adjust_watches(&mut self, wants: &Wants, known: &Known) {
+        let mut before = std::mem::take(&mut self.watches);
+        for resource in wants.to_read(known).cloned().chain(self.in_use(wants)) {
+            let start = |it: &Resource| before.remove(it).unwrap_or_else(|| Watch::start(&self.api, it, &self.bells));
+            self.watches.entry(resource).or_insert_with_key(start);
+        }
+    }
+
+    fn publish(&mut self, wants: &Wants, known: &Known) {
+        let (mut snapshot, in_use) = (snapshot(known), self.in_use(wants));
+        for (resource, importance) in wants.resources.iter().filter(|(resource, _)| !known.contains_key(resource)) {
+            match importance {
+                Importance::Everything => return,
+                _ if self.publisher.table().is_none() && !resource.is_remote() => return,
+                // There is no better chain to stay on.
+                _ if self.publisher.table().is_none() || in_use.contains(resource) => {}
+                Importance::Chains(kind, name) => hold_back(&mut snapshot, *kind, name, resource),
+                Importance::Nothing => {}
+            }
+        }
+        self.publish_credentials(known);
+        self.deleted_intentions.update(&snapshot.entries, std::time::Instant::now());
+        snapshot.deleted_intentions = self.deleted_intentions.entries().cloned().collect();
+        self.compiler.options().default_intention = wants.default_intention.unwrap_or(Action::Deny);
+        // The intentions of callees are not watched, so nothing can be said of them.
+        let without_callees = |table| Arc::new(Table { callee_access: BTreeMap::new(), ..Arc::unwrap_or_clone(table) });
+        self.publisher.put_in_force(self.compiler.compile(&snapshot), without_callees);
+    }
+
+    fn publish_credentials(&mut self, known: &Known) {
+        let parts = known.iter().filter(|(resource, _)| matches!(resource, Resource::Leaf(_) | Resource::Roots));
+        let parts: Vec<_> = parts.map(|(_, data)| data.clone()).collect();
+        if parts.iter().map(Arc::as_ptr).eq(self.certificates.iter().map(Arc::as_ptr)) {
+            return;
+        }
+        self.certificates = parts;
+        let [leaf, roots] = &self.certificates[..] else { return };
+        let (Data::Leaf { chain, key, .. }, Data::Roots(roots)) = (&**leaf, &**roots) else { return };
+        let new = Credentials::from_pem(roots.as_bytes(), chain.as_bytes(), key.as_bytes());
+        self.unusable_credentials = new.as_ref().err().map(|error| format!("from Consul's CA: {error}"));
+        if let Ok(new) = new {
+            certs::publish(&self.live, new, "Consul's roots");
+        }
+    }
+
+    fn report(&self) {
+        let mut problems = self.failures(|_, _| true);
+        problems.extend(self.unusable_credentials.clone());
+        problems.extend(self.publisher.errors().map(Diagnostic::to_string));
+        if self.publisher.table().is_none() && problems.is_empty() {
+            problems.push("Consul has not answered yet".into());
+        }
+        let before = self.live.problems.get().unwrap_or_default();
+        // As watches fail and recover one by one, only the list of resources before the cause changes.
+        let cause = |line: &String| line.split_once(" from Consul: ").map_or(&**line, |(_, cause)| cause).to_owned();
+        let outcome = if self.publisher.table().is_some() { "what was last good stays in force" } else { "not ready" };
+        for problem in problems.iter().filter(|problem| !before.iter().any(|old| cause(old) == cause(problem))) {
+            tracing::error!("{outcome}: {problem}");
+        }
+        if problems.is_empty() && !before.is_empty() {
+            tracing::info!("in step with Consul");
+        }
+        if *before != problems {
+            self.live.problems.publish(problems);
+        }
+    }
+
+    /// One line for each cause.
+    fn failures(&self, counts: impl Fn(&Resource, &Error) -> bool) -> Vec<String> {
+        let mut by_cause: BTreeMap<String, Vec<&Resource>> = BTreeMap::new();
+        for (resource, watch) in &self.watches {
+            if let Some(error) = watch.state().failure.filter(|error| counts(resource, error)) {
+                by_cause.entry(error.cause).or_default().push(resource);
+            }
+        }
+        let line = |(cause, resources): (String, Vec<&Resource>)| match resources.len() - 1 {
+            0 => format!("cannot read {} from Consul: {cause}", resources[0]),
+            more => format!("cannot read {} and {more} more from Consul: {cause}", resources[0]),
+        };
+        by_cause.into_iter().map(line).collect()
+    }
+}
+
+/// Marks an entry as invalid, so that the chains which use it stay as they last were and the others go on.
+fn hold_back(snapshot: &mut Snapshot, kind: Kind, name: &ServiceName, missing: &Resource) {
+    let written = snapshot.entries.extract_if(.., |entry| entry.kind() == kind && entry.name == *name).next();
+    let Ok(spec) = kind.deserialize_spec(serde_json::json!({})) else { return };
+    let blank = || Declared::new(Entry { name: name.clone(), meta: Labels::new(), spec });
+    let mut entry = Declared { origin: replies::origin(), ..written.map_or_else(blank, Arc::unwrap_or_clone) };
+    let error = entry.claim(Diagnostic::error(Code::Unreadable, format!("chains through it wait for {missing}")));
+    entry.diagnostics.push(error);
+    snapshot.entries.push(Arc::new(entry));
+}

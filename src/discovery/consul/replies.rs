@@ -1,0 +1,222 @@
+//! The bodies of Consul's replies, as entries, instances and certificates.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use xxhash_rust::xxh64::xxh64;
+
+use super::api::{Error, Reply};
+use super::resource::{Data, Instances};
+use crate::config::compile::Purpose;
+use crate::config::read::{Format, read};
+use crate::model::identity::DEFAULT_NAMESPACE;
+use crate::model::*;
+use crate::transport::tls::Leaf;
+
+/// The id under which the compiler finds our own registration. Real ids repeat from node to node.
+const OWN_ID: &str = "(this sidecar)";
+
+/// What stands for the file in diagnostics.
+const PLACE: &str = "Consul";
+
+type Object = serde_json::Map<String, Value>;
+
+/// One entry, or a list of them.
+pub fn entries(reply: &Reply) -> Result<Snapshot, Error> {
+    let body: Value = reply.json()?;
+    let expected = body.as_array().map_or(1, Vec::len);
+    let found = decode(&body, Severity::Warning);
+    if found.entries.len() != expected { Err(unexpected("config entry")) } else { Ok(found) }
+}
+
+/// The intentions that apply to one destination.
+pub fn matches(reply: &Reply, service: &str) -> Result<Snapshot, Error> {
+    let mut list = reply.json::<Object>()?.remove(service).ok_or_else(|| unexpected("match for the service"))?;
+    // Consul matches destinations in any letter case, and gives each as it was written.
+    let destinations =
+        list.as_array_mut().into_iter().flatten().filter_map(|intention| intention.get_mut("DestinationName"));
+    for destination in destinations.filter(|name| name.as_str().is_some_and(|name| name.eq_ignore_ascii_case(service)))
+    {
+        *destination = service.into();
+    }
+    intentions(&list)
+}
+
+/// Intentions of any age come in one shape, which is regrouped here into an entry for each destination.
+pub fn intentions(list: &Value) -> Result<Snapshot, Error> {
+    let mut entries = BTreeMap::new();
+    for intention in items(list).ok_or_else(|| unexpected("list of intentions"))? {
+        let name = intention["DestinationName"].as_str().ok_or_else(|| unexpected("intention"))?;
+        let namespace = intention["DestinationNS"].as_str().unwrap_or(DEFAULT_NAMESPACE);
+        let (jwt, sources) = entries.entry((namespace, name)).or_insert((&intention["JWT"], Vec::new()));
+        if jwt.is_null() {
+            *jwt = &intention["JWT"];
+        }
+        sources.push(json!({
+            "Name": intention["SourceName"],
+            "Namespace": intention["SourceNS"],
+            "Partition": intention["SourcePartition"].as_str().filter(|partition| *partition != "default"),
+            "Peer": intention["SourcePeer"],
+            "SamenessGroup": intention["SourceSamenessGroup"],
+            "Action": intention["Action"],
+            "Permissions": intention["Permissions"],
+        }));
+    }
+    let entry = |((namespace, name), (jwt, sources))| json!({"Kind": "service-intentions", "Namespace": namespace, "Name": name, "JWT": jwt, "Sources": sources});
+    let expected = entries.len();
+    // A condition that we do not know would make an allow wider than it was written.
+    let found = decode(&entries.into_iter().map(entry).collect::<Value>(), Severity::Error);
+    if found.entries.len() != expected { Err(unexpected("intention")) } else { Ok(found) }
+}
+
+/// The id of the sidecar that `--for` means: its own, that of the instance it fronts, or else that one's name.
+pub fn sidecar_id(reply: &Reply, wanted: &str) -> Result<String, Error> {
+    let services: Object = reply.json()?;
+    let sidecars = || services.values().filter(|service| service["Kind"] == PROXY_KIND);
+    let text = |service: &Value, field| service.pointer(field).and_then(Value::as_str).unwrap_or_default().to_owned();
+    for field in ["/Proxy/DestinationServiceID", "/ID", "/Proxy/DestinationServiceName"] {
+        let found = sidecars().filter(|sidecar| text(sidecar, field).eq_ignore_ascii_case(wanted));
+        match &found.map(|sidecar| text(sidecar, "/ID")).collect::<Vec<_>>()[..] {
+            [] => {}
+            [id] => return Ok(id.clone()),
+            ids => return Err(Error::refusal(format!("it could be any of {}; give one to --for", ids.join(", ")))),
+        }
+    }
+    let fronted: Vec<_> = sidecars().map(|sidecar| text(sidecar, "/Proxy/DestinationServiceID")).collect();
+    let hint = did_you_mean(wanted, fronted.iter().map(String::as_str));
+    let hint = hint.as_deref().unwrap_or("is it registered there, with connect { sidecar_service {} }?");
+    Err(Error::refusal(format!("the agent shows no sidecar for it ({hint})")))
+}
+
+/// Our own registration, as an instance that takes no traffic: the catalog has the one that does, with its health.
+pub fn registration(reply: &Reply) -> Result<Snapshot, Error> {
+    let mut service: Object = reply.json()?;
+    service.remove("Datacenter");
+    let no_traffic = json!({"CheckID": "own-registration", "Status": "critical"});
+    // Envoy too listens everywhere for a registration with no address.
+    let document = json!({"Node": {"Address": "0.0.0.0"}, "Service": service, "Checks": [no_traffic]});
+    let mut found = decode(&document, Severity::Warning);
+    let own = found.instances.first_mut().filter(|own| own.is_proxy()).ok_or_else(|| unexpected("sidecar"))?;
+    let Registration { id, proxy, .. } = &mut Arc::make_mut(own).value.service;
+    let proxy = proxy.get_or_insert_default();
+    *id = or(&std::mem::replace(&mut proxy.destination_service_id, OWN_ID.into()), id).into();
+    Ok(found)
+}
+
+/// The purpose under which the compiler finds what [`registration`] gives.
+pub fn purpose(asked: &Purpose) -> Purpose {
+    match asked {
+        Purpose::Sidecar { .. } => Purpose::Sidecar { id: OWN_ID.into() },
+        other => other.clone(),
+    }
+}
+
+/// The instances of the last reply by the hash of their text, since a change seldom touches more than one.
+#[derive(Default)]
+pub struct InstanceCache(foldhash::HashMap<u64, Arc<Declared<Instance>>>);
+
+impl InstanceCache {
+    pub fn read(&mut self, reply: &Reply, asked: &Instances) -> Result<Vec<Arc<Declared<Instance>>>, Error> {
+        let before = std::mem::take(&mut self.0);
+        let find = |item: &RawValue| {
+            let key = xxh64(item.get().as_bytes(), 0);
+            let found = before.get(&key).cloned().map_or_else(|| instance(item, asked), Ok)?;
+            self.0.insert(key, found.clone());
+            Ok(found)
+        };
+        reply.json::<Option<Vec<&RawValue>>>()?.into_iter().flatten().map(find).collect()
+    }
+}
+
+fn instance(item: &RawValue, asked: &Instances) -> Result<Arc<Declared<Instance>>, Error> {
+    let mut found = decode(item, Severity::Warning).instances.pop().ok_or_else(|| unexpected("instance"))?;
+    let instance = Arc::make_mut(&mut found);
+    // Consul has accepted it, and what we cannot read of it, such as a check's output, must not freeze its health.
+    instance.diagnostics.clear();
+    adapt(&mut instance.value, asked);
+    Ok(found)
+}
+
+fn adapt(Instance { node, service, .. }: &mut Instance, asked: &Instances) {
+    // A terminating gateway shows the certificate of the service that it stands in for, and is dialled like a sidecar.
+    if !asked.plain && !service.kind.is_empty() {
+        service.kind = PROXY_KIND.into();
+        service.proxy.get_or_insert_default().destination_service_name = asked.service.to_string();
+    }
+    let Some(datacenter) = &asked.remote else { return };
+    Arc::make_mut(node).datacenter.clone_from(datacenter);
+    if let Some(wan) = service.tagged_addresses.get("wan").filter(|wan| !wan.address.is_empty()) {
+        service.address.clone_from(&wan.address);
+        service.port = if wan.port == 0 { service.port } else { wan.port };
+    } else if let Some(wan) = node.tagged_addresses.get("wan").filter(|_| service.address.is_empty()) {
+        service.address.clone_from(wan);
+    }
+}
+
+/// Only what tells a check's type.
+pub fn checks(reply: &Reply) -> Result<Vec<CheckState>, Error> {
+    let check = |item: &Value| {
+        let [node, name, r#type] = ["Node", "Name", "Type"].map(|key| item[key].as_str().unwrap_or_default().into());
+        CheckState { node, name, r#type, ..CheckState::default() }
+    };
+    Ok(items(&reply.json()?).ok_or_else(|| unexpected("list of checks"))?.iter().map(check).collect())
+}
+
+pub fn leaf(reply: &Reply) -> Result<Data, Error> {
+    #[derive(Deserialize)]
+    struct Issued {
+        #[serde(rename = "CertPEM")]
+        chain: String,
+        #[serde(rename = "PrivateKeyPEM")]
+        key: String,
+    }
+    let Issued { chain, key } = reply.json()?;
+    let leaf = Leaf::from_pem(chain.as_bytes(), key.as_bytes()).map_err(Error::new)?;
+    Ok(Data::Leaf { chain, key, datacenter: leaf.id.datacenter.to_string() })
+}
+
+/// All of them: during a rotation, peers still show certificates from the one that is no longer active.
+pub fn roots(reply: &Reply) -> Result<Data, Error> {
+    let body: Value = reply.json()?;
+    let roots: Vec<_> =
+        items(&body["Roots"]).into_iter().flatten().filter_map(|root| root["RootCert"].as_str()).collect();
+    if roots.is_empty() { Err(Error::new("the CA has no root yet")) } else { Ok(Data::Roots(roots.join("\n"))) }
+}
+
+pub fn datacenter(reply: &Reply) -> Result<Data, Error> {
+    let name = reply.json::<Value>()?["Chain"]["Datacenter"].as_str().map(Into::into);
+    name.map(Data::Datacenter).ok_or_else(|| unexpected("discovery chain"))
+}
+
+pub fn names(reply: &Reply) -> Result<Data, Error> {
+    Ok(Data::Names(reply.json::<Object>()?.keys().map(|name| name.as_str().into()).collect()))
+}
+
+pub fn origin() -> Origin {
+    Origin { file: Some(PLACE.into()), ..Origin::default() }
+}
+
+/// Go writes an empty list as `null`.
+pub fn items(list: &Value) -> Option<&[Value]> {
+    if list.is_null() { Some(&[]) } else { list.as_array().map(Vec::as_slice) }
+}
+
+/// Lines of a reply mean nothing to anyone, so they are left out.
+fn decode(document: &(impl ToString + ?Sized), unknown_fields: Severity) -> Snapshot {
+    fn unplace<T: Clone>(declared: &mut Arc<Declared<T>>) {
+        let declared = Arc::make_mut(declared);
+        declared.origin = origin();
+        declared.diagnostics.iter_mut().for_each(|diagnostic| diagnostic.line = None);
+    }
+    let mut found = read(PLACE, Format::Json, document.to_string().as_bytes(), unknown_fields);
+    found.entries.iter_mut().for_each(unplace);
+    found.instances.iter_mut().for_each(unplace);
+    found
+}
+
+fn unexpected(what: &str) -> Error {
+    Error::new(format_args!("the reply is no {what}"))
+}

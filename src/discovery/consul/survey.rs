@@ -1,0 +1,154 @@
+//! One reading of Consul, for the commands that inspect a configuration.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+
+use super::api::{Api, Call, Error};
+use super::reader::Reader;
+use super::replies;
+use super::resource::{Data, Instances, Resource, merge};
+use super::wants::{CONSUL, Known, Wants, snapshot};
+use crate::config::compile::{self, Compiler, Options, Purpose};
+use crate::model::{Code, Diagnostic, Kind, ServiceIntentions, Snapshot, SpecOf, WILDCARD};
+
+/// Kinds of entry that Pointsman does not act on, and what follows from that.
+const OTHER_KINDS: [(&str, &str); 6] = [
+    ("ingress-gateway", "that gateway must stay on Envoy"),
+    ("terminating-gateway", "that gateway must stay on Envoy"),
+    ("api-gateway", "that gateway must stay on Envoy"),
+    ("exported-services", "callers in peers and other partitions are refused"),
+    ("sameness-group", "nothing in a peer or another partition is reached"),
+    ("jwt-provider", "a service whose intentions use it refuses all traffic"),
+];
+
+pub struct Survey {
+    pub snapshot: Snapshot,
+    /// What to compile the snapshot with.
+    pub options: Options,
+}
+
+impl Survey {
+    /// What a proxy or a question with this purpose would use, but for intentions.
+    pub async fn of(api: &Api, purpose: &Purpose) -> Result<Self> {
+        let options = Options::new(replies::purpose(purpose));
+        let (mut known, mut compiler) = (Known::new(), Compiler::new(options.clone()));
+        let mut wants = Wants::of(purpose, &known, &mut compiler);
+        while let Some(resource) = first_unknown(&wants, &known) {
+            let data = match &resource {
+                // The reader of a sidecar's chains need not be allowed to get its certificate.
+                Resource::Leaf(service) => {
+                    let datacenter = datacenter(api, service).await?;
+                    Data::Leaf { chain: String::new(), key: String::new(), datacenter }
+                }
+                Resource::Intentions(_) => Data::Config(Snapshot::default()),
+                _ => read(api, &resource).await?,
+            };
+            known.insert(resource, Arc::new(data));
+            wants = Wants::of(purpose, &known, &mut compiler);
+        }
+        known.retain(|resource, _| wants.resources.contains_key(resource));
+        let datacenter = wants.datacenter.unwrap_or_default();
+        Ok(Self { snapshot: snapshot(&known), options: Options { datacenter, ..options } })
+    }
+
+    /// Adds the intentions of each service that it holds, and the default policy.
+    pub async fn with_intentions(mut self, api: &Api) -> Result<Self> {
+        let (services, mut destinations) = (compile::services(&self.snapshot), BTreeMap::new());
+        for service in &services {
+            let reply = async { api.send(Resource::Intentions(service.name.clone()).call()).await?.success()?.whole() };
+            let found = reply.await.and_then(|reply| replies::matches(&reply, &service.name));
+            let found = found.with_context(|| format!("cannot read the intentions for {service} from Consul"))?;
+            destinations.extend(found.entries.into_iter().map(|entry| (entry.name.clone(), entry)));
+        }
+        let to_all = destinations.get(&WILDCARD.into()).and_then(|entry| ServiceIntentions::of(entry));
+        let is_masked = to_all.is_some_and(|to_all| to_all.sources.iter().any(|source| source.name == WILDCARD));
+        let policy = api.guess_default_policy(services.first().map_or(CONSUL, |service| &service.name), is_masked);
+        self.options.default_intention = policy.await.context("cannot read the default policy from Consul")?;
+        self.snapshot.entries.extend(destinations.into_values());
+        Ok(self)
+    }
+
+    /// Every entry and every sidecar of the agent's datacenter, with a warning for each other thing in use.
+    pub async fn whole(api: &Api) -> Result<Self> {
+        api.must_read(&[("service", ""), ("node", ""), ("intention", "")], None)
+            .await
+            .context("cannot read the catalog from Consul")?;
+        let mut parts = vec![read(api, &Resource::AllIntentions).await?];
+        for kind in Kind::ALL.iter().filter(|kind| **kind != Kind::ServiceIntentions) {
+            parts.push(read(api, &Resource::Entries(*kind)).await?);
+        }
+        let Data::Names(names) = read(api, &Resource::ServiceNames).await? else { bail!("Consul lists no services") };
+        for service in names {
+            parts.push(read(api, &Resource::Instances(Instances { service, remote: None, plain: true })).await?);
+        }
+        let mut snapshot = merge(&parts);
+        let gateways = snapshot.instances.extract_if(.., |it| !it.service.kind.is_empty() && !it.is_proxy());
+        let gateways: BTreeSet<_> = gateways.map(|it| format!("{} {}", it.service.kind, it.service.name)).collect();
+        snapshot.diagnostics.extend(gateways.into_iter().map(|it| unsupported(it, "it must stay on Envoy")));
+        snapshot.instances.retain(|instance| instance.mesh_address().is_some());
+        for (kind, consequence) in OTHER_KINDS {
+            snapshot.diagnostics.extend(in_use(api, &["config", kind], kind, consequence).await);
+        }
+        snapshot
+            .diagnostics
+            .extend(in_use(api, &["peerings"], "peering", "nothing in a peer is reached or admitted").await);
+        let purpose = Purpose::Inspect { services: Vec::new(), caller: None, plain: false };
+        Ok(Self { snapshot, options: Options { datacenter: datacenter(api, CONSUL).await?, ..Options::new(purpose) } })
+    }
+}
+
+impl Api {
+    /// The instances of a service in the agent's datacenter, as a sidecar sees them.
+    pub async fn instances(&self, service: &str) -> Result<Snapshot> {
+        let asked = Instances { service: service.into(), remote: None, plain: false };
+        Ok(merge([&read(self, &Resource::Instances(asked)).await?]))
+    }
+}
+
+fn first_unknown(wants: &Wants, known: &Known) -> Option<Resource> {
+    wants.to_read(known).find(|resource| !known.contains_key(resource)).cloned()
+}
+
+/// Another datacenter that does not answer is worth a warning, and no more.
+async fn read(api: &Api, resource: &Resource) -> Result<Data> {
+    let cause = format!("cannot read {resource} from Consul");
+    match Reader::new(api.clone(), resource.clone()).next().await {
+        Err(error) if resource.is_remote() => {
+            let warning = Diagnostic::warning(Code::Unreadable, format!("{cause}: {error}"));
+            Ok(Data::Config(Snapshot { diagnostics: vec![warning], ..Snapshot::default() }))
+        }
+        outcome => outcome.context(cause.clone())?.context(cause),
+    }
+}
+
+async fn datacenter(api: &Api, service: &str) -> Result<String> {
+    match read(api, &Resource::Datacenter(service.into())).await? {
+        Data::Datacenter(name) => Ok(name),
+        _ => bail!("Consul names no datacenter"),
+    }
+}
+
+async fn in_use(api: &Api, path: &[&str], kind: &str, consequence: &str) -> Vec<Diagnostic> {
+    let list = async {
+        let reply = api.send(Call::get(path)).await?;
+        if reply.status == 404 || reply.is_unknown_kind() {
+            return Ok::<_, Error>(Value::Null);
+        }
+        reply.success()?.whole()?.json()
+    };
+    let warn = |item: &Value| unsupported(format!("{kind} {}", item["Name"].as_str().unwrap_or_default()), consequence);
+    match list.await {
+        Ok(list) => replies::items(&list).into_iter().flatten().map(warn).collect(),
+        Err(error) => {
+            vec![Diagnostic::warning(Code::Unreadable, format!("cannot tell if any {kind} is in use: {error}"))]
+        }
+    }
+}
+
+fn unsupported(subject: String, consequence: &str) -> Diagnostic {
+    let warning = Diagnostic::warning(Code::Unsupported, format!("not supported: {consequence}"));
+    Diagnostic { file: replies::origin().file, subject, ..warning }
+}

@@ -1,0 +1,171 @@
+//! Which resources a proxy needs, given those that are known so far.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::resource::{Data, Instances, Resource, merge};
+use crate::config::compile::{Compiler, Need, Purpose, Start};
+use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
+use crate::model::{Kind, Snapshot, Upstream, or, referenced};
+use crate::routing::Action;
+
+pub type Known = BTreeMap<Resource, Arc<Data>>;
+
+/// The one service that every catalog has.
+pub const CONSUL: &str = "consul";
+/// Each query holds a connection, and an agent allows a host only 200. Past this many entries of one kind, the whole
+/// kind is read with one query.
+const MAX_SINGLE_ENTRIES: usize = 8;
+
+#[derive(Default)]
+pub struct Wants {
+    pub resources: BTreeMap<Resource, Importance>,
+    /// `None` until it is known.
+    pub datacenter: Option<String>,
+    pub default_intention: Option<Action>,
+    pub plain: bool,
+}
+
+/// What must wait for as long as a resource has never been read.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Importance {
+    Nothing,
+    /// The chains that use this entry.
+    Chains(Kind, ServiceName),
+    Everything,
+}
+
+/// The entries and instances of all that is known, each once.
+pub fn snapshot(known: &Known) -> Snapshot {
+    merge(known.iter().filter(|(resource, _)| !is_covered(resource, known)).map(|(_, data)| &**data))
+}
+
+fn is_covered<T>(resource: &Resource, among: &BTreeMap<Resource, T>) -> bool {
+    matches!(resource, Resource::Entry(kind, _) if among.contains_key(&Resource::Entries(*kind)))
+}
+
+impl Wants {
+    pub fn of(purpose: &Purpose, known: &Known, compiler: &mut Compiler) -> Self {
+        let mut wants = Self::default();
+        let starts = match purpose {
+            Purpose::Sidecar { id } => wants.sidecar(id, known),
+            Purpose::Local { service, .. } => wants.named(service.as_ref().map(std::slice::from_ref), true, known),
+            Purpose::Backend { .. } | Purpose::Gateway(_) | Purpose::Upstream { .. } => None,
+            Purpose::Inspect { services, caller, plain } => {
+                caller.iter().for_each(|caller| wants.entry(Kind::ServiceDefaults, caller, Importance::Everything));
+                let starts = wants.named(Some(services), *plain, known);
+                // Even those of a service whose chain leads elsewhere can be asked about.
+                for start in starts.iter().flatten() {
+                    let own = wants.instances_of(&start.service, &start.datacenter);
+                    own.into_iter().for_each(|own| wants.add(own, Importance::Nothing));
+                }
+                starts
+            }
+        };
+        compiler.options().datacenter = wants.datacenter.clone().unwrap_or_default();
+        for need in compiler.needs(&snapshot(known), &starts.unwrap_or_default()) {
+            match need {
+                Need::Entry(kind, name) => wants.entry(kind, &name, Importance::Chains(kind, name.clone())),
+                Need::Instances { service, datacenter, is_vital } => {
+                    let Some(resource) = wants.instances_of(&service, &datacenter) else { continue };
+                    let chains = Importance::Chains(Kind::ServiceResolver, service);
+                    wants.add(resource, if is_vital { chains } else { Importance::Nothing });
+                }
+            }
+        }
+        Kind::ALL.iter().for_each(|kind| wants.gather(*kind, known));
+        wants
+    }
+
+    /// Not an entry that is about to come with its whole kind.
+    pub fn to_read<'a>(&'a self, known: &'a Known) -> impl Iterator<Item = &'a Resource> {
+        self.resources.keys().filter(|resource| known.contains_key(resource) || !is_covered(resource, &self.resources))
+    }
+
+    fn gather(&mut self, kind: Kind, known: &Known) {
+        let is_single = |resource: &Resource| matches!(resource, Resource::Entry(of, _) if *of == kind);
+        let is_known = known.contains_key(&Resource::Entries(kind));
+        if is_known || self.resources.keys().filter(|resource| is_single(resource)).count() > MAX_SINGLE_ENTRIES {
+            self.add(Resource::Entries(kind), Importance::Nothing);
+            self.resources.retain(|resource, _| !is_known || !is_single(resource));
+        }
+    }
+
+    /// `None` for peers, partitions and namespaces, which are out of reach.
+    pub fn instances_of(&self, service: &ServiceName, datacenter: &str) -> Option<Resource> {
+        let remote = (self.datacenter.as_deref()? != datacenter).then(|| datacenter.into());
+        let instances = Instances { service: service.name.clone(), remote, plain: self.plain };
+        (!datacenter.contains(':') && &*service.namespace == DEFAULT_NAMESPACE)
+            .then_some(Resource::Instances(instances))
+    }
+
+    fn sidecar(&mut self, id: &str, known: &Known) -> Option<Vec<Start>> {
+        let own = self.essential(Resource::Registration(id.into()), known)?.snapshot()?.instances.first()?;
+        let service = own.service_name();
+        self.essential(Resource::Roots, known);
+        if let Some(Data::Intentions { default, .. }) =
+            self.essential(Resource::Intentions(service.name.clone()), known)
+        {
+            self.default_intention = Some(*default);
+        }
+        for kind in [Kind::ProxyDefaults, Kind::Mesh] {
+            self.entry(kind, &kind.fixed_name()?.into(), Importance::Everything);
+        }
+        self.entry(Kind::ServiceDefaults, &service, Importance::Everything);
+        let Data::Leaf { datacenter, .. } = self.essential(Resource::Leaf(service.name.clone()), known)? else {
+            return None;
+        };
+        self.datacenter = Some(datacenter.clone());
+        let upstreams = own.service.proxy.iter().flat_map(|proxy| &proxy.upstreams).filter(|upstream| {
+            let is_bound = upstream.local_bind_port != 0 || !upstream.local_bind_socket_path.is_empty();
+            is_bound && upstream.destination_type != "prepared_query" && upstream.destination_peer.is_empty()
+        });
+        let start = |upstream: &Upstream| Start {
+            service: referenced(&service, &upstream.destination_namespace, &upstream.destination_name),
+            datacenter: or(&upstream.datacenter, datacenter).into(),
+            caller: Some((service.clone(), (*upstream.config).clone())),
+        };
+        Some(upstreams.map(start).collect())
+    }
+
+    /// `None` is every service.
+    fn named(&mut self, services: Option<&[ServiceName]>, plain: bool, known: &Known) -> Option<Vec<Start>> {
+        self.plain = plain;
+        let any = services.and_then(<[_]>::first).map_or(CONSUL.into(), |service| service.name.clone());
+        let Data::Datacenter(datacenter) = self.essential(Resource::Datacenter(any), known)? else { return None };
+        self.datacenter = Some(datacenter.clone());
+        let services = match services {
+            Some(services) => services.to_vec(),
+            None => self.every_service(known)?,
+        };
+        let start = |service| Start { service, datacenter: datacenter.clone(), caller: None };
+        Some(services.into_iter().map(start).collect())
+    }
+
+    fn every_service(&mut self, known: &Known) -> Option<Vec<ServiceName>> {
+        let kinds = Kind::ALL.iter().filter(|kind| !matches!(kind, Kind::Mesh | Kind::ServiceIntentions));
+        let lists = kinds.filter_map(|kind| self.essential(Resource::Entries(*kind), known));
+        let mut services = crate::config::compile::services(&merge(lists));
+        let Data::Names(names) = self.essential(Resource::ServiceNames, known)? else { return None };
+        let applications = names.iter().filter(|name| &***name != CONSUL && !name.ends_with("-sidecar-proxy"));
+        services.extend(applications.map(|name| ServiceName::new(DEFAULT_NAMESPACE, name)));
+        Some(services.into_iter().collect())
+    }
+
+    fn essential<'a>(&mut self, resource: Resource, known: &'a Known) -> Option<&'a Data> {
+        let data = known.get(&resource).map(|data| &**data);
+        self.add(resource, Importance::Everything);
+        data
+    }
+
+    fn entry(&mut self, kind: Kind, name: &ServiceName, importance: Importance) {
+        if &*name.namespace == DEFAULT_NAMESPACE {
+            self.add(Resource::Entry(kind, name.name.clone()), importance);
+        }
+    }
+
+    fn add(&mut self, resource: Resource, importance: Importance) {
+        let slot = self.resources.entry(resource).or_insert(Importance::Nothing);
+        *slot = importance.max(slot.clone());
+    }
+}

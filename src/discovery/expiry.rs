@@ -1,0 +1,32 @@
+//! Warns of a certificate that nothing has renewed.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use humantime::format_rfc3339_seconds;
+
+use crate::proxy::live::Live;
+
+/// Every issuer that we know renews before the last tenth of a lifetime.
+const LAST_PART: u32 = 10;
+const REPEAT: Duration = Duration::from_secs(3600);
+
+pub async fn warn_of_expiry(live: Arc<Live>) {
+    let mut changes = live.credentials.subscribe();
+    loop {
+        let (now, mut pause) = (SystemTime::now(), REPEAT);
+        for leaf in live.credentials.get().iter().flat_map(|credentials| credentials.leaves()) {
+            let last_part = leaf.not_after.duration_since(leaf.not_before).unwrap_or_default() / LAST_PART;
+            let (id, end) = (&leaf.id, format_rfc3339_seconds(leaf.not_after));
+            match leaf.not_after.duration_since(now) {
+                Ok(left) if left > last_part => pause = pause.min(left - last_part),
+                Ok(left) => {
+                    tracing::warn!("the certificate of {id} expires at {end} and has not been renewed");
+                    pause = pause.min(left);
+                }
+                Err(_) => tracing::error!("the certificate of {id} expired at {end}, so peers refuse it"),
+            }
+        }
+        drop(tokio::time::timeout(pause, changes.changed()).await);
+    }
+}

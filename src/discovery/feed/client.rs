@@ -1,0 +1,210 @@
+//! The proxy's end of the feed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONNECTION, UPGRADE};
+use http::{HeaderValue, StatusCode};
+use http_body_util::{BodyExt, Limited};
+use rcgen::KeyPair;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::*;
+use crate::model::Diagnostic;
+use crate::model::identity::ServiceName;
+use crate::proxy::live::Live;
+use crate::transport::client::{Client, Roots, Tls};
+use crate::transport::tls::{Credentials, Leaf};
+
+const MAX_UPDATE_BYTES: usize = 256 << 20;
+/// Short, since the next attempt may well reach another replica.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+
+pub struct Controller {
+    url: String,
+    client: Client,
+    token_file: PathBuf,
+}
+
+/// All that the controller has sent.
+#[derive(Default)]
+pub struct View(BTreeMap<Topic, Document>);
+
+/// What makes tables of the documents.
+pub trait Subscriber {
+    fn wanted(&self) -> Vec<Topic>;
+    /// Completes when `wanted` has changed. It may be cancelled.
+    fn wants_more(&mut self) -> impl Future<Output = ()> + Send;
+    fn apply(&mut self, view: &View);
+    /// The errors that keep part of the newest documents out of force.
+    fn errors(&self) -> impl Iterator<Item = &Diagnostic>;
+}
+
+impl Controller {
+    pub fn new(url: &str, roots: &str, token_file: PathBuf) -> Result<Self> {
+        anyhow::ensure!(url.starts_with("https://"), "{url:?} is not an https URL");
+        let client = Client::new(Tls { roots: Roots::Pem(roots.into()), ..Tls::default() })?;
+        Ok(Self { url: format!("{}{PATH}", url.trim_end_matches('/')), client, token_file })
+    }
+
+    /// Publishes certificates and feeds the subscriber for ever. While the controller is away, both keep what they have.
+    pub async fn follow(self, live: Arc<Live>, mut subscriber: impl Subscriber) {
+        let (mut pause, mut view) = (FIRST_PAUSE, View::default());
+        loop {
+            let began = Instant::now();
+            let Err(error) = self.attend(&live, &mut subscriber, &mut view).await;
+            if began.elapsed() > PATIENCE {
+                pause = FIRST_PAUSE;
+            }
+            let problems = vec![format!("no feed from the controller, so what is in force stays: {error:#}")];
+            if live.problems.get().is_none_or(|known| *known != problems) {
+                tracing::warn!("{}", problems[0]);
+                live.problems.publish(problems);
+            }
+            sleep(pause.mul_f64(0.25 + fastrand::f64() * 0.75)).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    async fn attend(&self, live: &Live, subscriber: &mut impl Subscriber, view: &mut View) -> Result<Infallible> {
+        let mut lines = timeout(CONNECT_TIMEOUT, self.connect()).await.context("it does not answer")??;
+        let (key, mut sent) = (crate::pki::new_key()?, BTreeSet::new());
+        let mut request = Request::Hello { public_key: key.public_key_pem(), wanted: subscriber.wanted() };
+        let mut deadline = Instant::now() + PATIENCE;
+        let mut reported = Vec::new();
+        loop {
+            let step = async {
+                lines.send(&request).await?;
+                tokio::select! {
+                    update = lines.receive::<Update>() => update.map(Some),
+                    () = subscriber.wants_more() => Ok(None),
+                }
+            };
+            let Some(update) = timeout_at(deadline, step).await.context("it has gone silent")?? else {
+                request = Request::Want(subscriber.wanted());
+                continue;
+            };
+            if let Some(certificates) = &update.certificates {
+                publish(live, certificates, &key)?;
+            }
+            if !update.changed.is_empty() || !update.dropped.is_empty() {
+                update.dropped.iter().for_each(|topic| _ = sent.remove(topic));
+                sent.extend(update.changed.iter().map(|(topic, _)| topic.clone()));
+                view.0.extend(update.changed);
+                view.keep_only(sent.iter().cloned().chain(subscriber.wanted()).collect());
+                subscriber.apply(view);
+            }
+            let refused = refusals(subscriber);
+            if update.takes_refusals && refused != reported {
+                timeout(PATIENCE, lines.send(&Request::Refused(refused.clone())))
+                    .await
+                    .context("it has gone silent")??;
+                reported = refused;
+            }
+            (request, deadline) = (Request::Applied, Instant::now() + PATIENCE);
+        }
+    }
+
+    async fn connect(&self) -> Result<Lines> {
+        // The kubelet replaces the token before it expires.
+        let token = std::fs::read_to_string(&self.token_file);
+        let token = token.with_context(|| format!("cannot read {}", self.token_file.display()))?;
+        let request = http::Request::get(&self.url)
+            .header(AUTHORIZATION, HeaderValue::try_from(format!("Bearer {}", token.trim()))?)
+            .header(CONNECTION, "upgrade")
+            .header(UPGRADE, PROTOCOL);
+        let response = self.client.open(request.body(Bytes::new())?).await?;
+        let status = response.status();
+        if status != StatusCode::SWITCHING_PROTOCOLS {
+            let body = Limited::new(response.into_body(), 4096).collect().await.unwrap_or_default().to_bytes();
+            bail!("it answers {status}: {}", String::from_utf8_lossy(&body).trim());
+        }
+        Ok(Lines::new(hyper::upgrade::on(response).await?, MAX_UPDATE_BYTES))
+    }
+}
+
+fn refusals(subscriber: &impl Subscriber) -> Vec<Refused> {
+    let refused =
+        |error: &Diagnostic| Refused { entry: error.subject.clone(), message: format!("{:.500}", error.cause) };
+    let mut all: Vec<Refused> = subscriber.errors().filter(|error| !error.subject.is_empty()).map(refused).collect();
+    all.dedup_by(|later, first| later.entry == first.entry);
+    all.truncate(MAX_REFUSALS);
+    all
+}
+
+fn publish(live: &Live, Certificates { roots, leaves }: &Certificates, key: &KeyPair) -> Result<()> {
+    let (key, (first, others)) = (key.serialize_pem(), leaves.split_first().context("it sent no certificate")?);
+    let mut credentials = Credentials::from_pem(roots.as_bytes(), first.as_bytes(), key.as_bytes())?;
+    for leaf in others {
+        credentials = credentials.with_leaf(Leaf::from_pem(leaf.as_bytes(), key.as_bytes())?);
+    }
+    for Leaf { id, not_after, .. } in credentials.leaves() {
+        tracing::info!("the certificate of {id} is in force until {}", humantime::format_rfc3339_seconds(*not_after));
+    }
+    live.credentials.publish(credentials);
+    Ok(())
+}
+
+impl View {
+    /// And all that they imply.
+    fn keep_only(&mut self, mut topics: Vec<Topic>) {
+        let mut before = std::mem::take(&mut self.0);
+        while let Some(topic) = topics.pop() {
+            if let Some(document) = before.remove(&topic) {
+                topics.extend(document.implies());
+                self.0.insert(topic, document);
+            }
+        }
+    }
+
+    pub fn get(&self, topic: &Topic) -> Option<&Document> {
+        self.0.get(topic)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Topic, &Document)> {
+        self.0.iter()
+    }
+
+    pub fn own(&self) -> Option<&Own> {
+        if let Document::Own(own) = self.get(&Topic::Own)? { Some(own) } else { None }
+    }
+
+    pub fn chain(&self, service: &ServiceName) -> Option<&Chain> {
+        if let Document::Chain(chain) = self.get(&Topic::Chain(service.clone()))? { Some(chain) } else { None }
+    }
+
+    pub fn routes(&self, topic: &Topic) -> Option<&Routes> {
+        if let Document::Routes(routes) = self.get(topic)? { routes.as_ref() } else { None }
+    }
+
+    pub fn members(&self, service: &ServiceName) -> Option<&Members> {
+        if let Document::Members(members) = self.get(&Topic::Members(service.clone()))? { Some(members) } else { None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_topic_is_kept_with_all_that_it_implies_and_no_more() {
+        let (address, name) = (Topic::Address([10, 0, 0, 1].into()), ServiceName::new("default", "db"));
+        let chain = Chain { entries: Vec::new(), services: [name.clone()].into(), routed: None };
+        let documents = [
+            (address.clone(), Document::Address(Occupant::Routed(name.clone()))),
+            (Topic::Chain(name.clone()), Document::Chain(chain)),
+            (Topic::Members(name.clone()), Document::Members(Members::default())),
+            (Topic::Address([10, 0, 0, 2].into()), Document::Address(Occupant::Outside)),
+        ];
+        let mut view = View(documents.into());
+        view.keep_only(vec![address.clone()]);
+        assert_eq!(Vec::from_iter(view.0.into_keys()), [address, Topic::Chain(name.clone()), Topic::Members(name)]);
+    }
+}

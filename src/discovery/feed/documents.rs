@@ -1,0 +1,195 @@
+//! What a proxy can ask for, and what it gets.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::config::compile::BackendPort;
+use crate::model::gateway::Resource;
+use crate::model::identity::ServiceName;
+use crate::model::{AppPort, Code, Declared, Diagnostic, Entry, Instance, Upstream};
+
+pub type Entries = Vec<Arc<Declared<Entry>>>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Topic {
+    /// The pod that the token names. Every proxy gets it.
+    Own,
+    Ranges,
+    Address(IpAddr),
+    Chain(ServiceName),
+    Members(ServiceName),
+    /// The Gateway that the pod runs.
+    Gateway,
+    /// The Gateway API routes for the pod's own calls to a service.
+    Routes(ServiceName),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Document {
+    Own(Own),
+    /// Where the cluster's addresses are known to lie.
+    Ranges(Vec<IpNet>),
+    Address(Occupant),
+    Chain(Chain),
+    Members(Members),
+    Routes(Option<Routes>),
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Own {
+    /// Never empty. The pod calls out as the first.
+    pub services: Vec<Served>,
+    pub upstreams: Vec<Upstream>,
+    pub datacenter: String,
+    pub denies_by_default: bool,
+    /// Whether addresses outside the mesh are refused.
+    pub mesh_only: bool,
+    /// Whether the cluster declares the ranges of both pods and Services.
+    pub ranges_are_complete: bool,
+    /// Its ports that no Service exposes. A caller needs the consent of all its services.
+    pub unexposed_ports: Vec<u16>,
+    /// What is wrong with its annotations.
+    pub problems: Vec<String>,
+}
+
+/// One service that a pod belongs to.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Served {
+    pub instance: Instance,
+    pub ports: Vec<AppPort>,
+    /// Its defaults and its intentions, and the mesh's.
+    pub entries: Entries,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub deleted_intentions: Entries,
+    /// Whether plain text is let in to these ports.
+    pub permissive: bool,
+}
+
+/// What is at an address.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Occupant {
+    /// Nothing yet, though the address is the cluster's; or a Service whose pods may have yet to be seen.
+    Unknown,
+    Outside,
+    Service(ServiceName),
+    /// A Service outside the mesh, except where a route governs the call.
+    Routed(ServiceName),
+    Pod {
+        name: String,
+        /// Where its sidecar listens, which is another address if the pod has two.
+        sidecar: IpAddr,
+        /// Each port that takes mutual TLS, and the service that answers there.
+        ports: Vec<(u16, ServiceName)>,
+        /// The ports that bypass its sidecar.
+        open_ports: Vec<u16>,
+    },
+}
+
+/// The entries that a service's chain is made of: the newest, or the last good ones.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Chain {
+    pub entries: Entries,
+    /// The services that it leads to, and its own.
+    pub services: BTreeSet<ServiceName>,
+    /// Its service, if that is the parent of some Gateway API route.
+    #[serde(default)]
+    pub routed: Option<ServiceName>,
+}
+
+/// A Gateway or a Service with its routes, and all that those refer to. The names are those of Kubernetes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Routes {
+    pub parent: ServiceName,
+    /// The pod that they were chosen for.
+    pub caller: ServiceName,
+    pub resources: Vec<Arc<Declared<Resource>>>,
+    /// Each with its name in the mesh.
+    pub backends: Vec<(BackendPort, ServiceName)>,
+    /// The backends whose chains leave their namespaces, each with the Services that it leads to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub onward: Vec<(ServiceName, Vec<ServiceName>)>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Members {
+    /// Never empty: a Service without ports has one with the number 0.
+    pub ports: Vec<Port>,
+    pub pods: Vec<Member>,
+    /// Whether any pod does, even one that is not listed since it has no address yet.
+    #[serde(default)]
+    pub asks_for_sidecar: bool,
+}
+
+/// A port of a Service.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    pub number: u16,
+    /// Empty leaves it to the entries.
+    pub protocol: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Member {
+    pub instance: Instance,
+    /// Where the pod serves each of the Service's ports, if it does.
+    pub targets: Vec<Option<u16>>,
+}
+
+impl Document {
+    /// The topics that must come with it.
+    pub fn implies(&self) -> Vec<Topic> {
+        match self {
+            Self::Own(own) => own.upstreams.iter().map(|upstream| Topic::Chain(destination(upstream))).collect(),
+            Self::Address(Occupant::Service(service) | Occupant::Routed(service)) => {
+                vec![Topic::Chain(service.clone())]
+            }
+            Self::Chain(chain) => chain
+                .services
+                .iter()
+                .cloned()
+                .map(Topic::Members)
+                .chain(chain.routed.clone().map(Topic::Routes))
+                .collect(),
+            Self::Routes(routes) => {
+                routes.iter().flat_map(|it| &it.backends).map(|(_, service)| Topic::Chain(service.clone())).collect()
+            }
+            Self::Ranges(_) | Self::Address(_) | Self::Members(_) => Vec::new(),
+        }
+    }
+}
+
+pub fn destination(upstream: &Upstream) -> ServiceName {
+    ServiceName::new(&upstream.destination_namespace, &upstream.destination_name)
+}
+
+impl Diagnostic {
+    /// Whether it warns that a setting for captured traffic has no effect, which is so only outside Kubernetes.
+    pub fn is_moot_in_pods(&self) -> bool {
+        let field = self.field.trim_start_matches("spec.");
+        self.code == Code::Unsupported && ["mode", "mutualTLSMode", "transparentProxy"].contains(&field)
+    }
+}
+
+impl Members {
+    /// The instances as a caller of `port` sees them. That may be another Service's, whose chain led here: then the
+    /// port of the same name is meant, else of the same number, else the first.
+    pub fn instances(&self, port: &Port) -> impl Iterator<Item = Arc<Declared<Instance>>> {
+        let by_name = self.ports.iter().position(|own| !own.name.is_empty() && own.name == port.name);
+        let index = by_name.or_else(|| self.ports.iter().position(|own| own.number == port.number)).unwrap_or(0);
+        self.pods.iter().filter_map(move |member| {
+            let (mut instance, port) = (member.instance.clone(), (*member.targets.get(index)?)?);
+            instance.service.port = port;
+            instance.service.ports = vec![AppPort { port, protocol: String::new() }];
+            Some(Arc::new(Declared::new(instance)))
+        })
+    }
+}

@@ -1,0 +1,93 @@
+//! Tables from the files that `--config` names.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, bail};
+
+use super::publisher::Publisher;
+use super::watch::Watch;
+use crate::config::compile::{self, Compiler, DeletedIntentions, GatewayPurpose, IntentionUnit, Options, Purpose};
+use crate::config::read::{FileSet, Format};
+use crate::model::identity::ServiceName;
+use crate::model::{Diagnostic, Snapshot};
+use crate::proxy::live::Live;
+
+/// Publishes the first table, or fails with all that is wrong. From then on it follows the files on its own thread.
+pub fn start(paths: Vec<PathBuf>, options: Options, live: Arc<Live>) -> anyhow::Result<()> {
+    follow(paths, live, |_| Ok(options))
+}
+
+/// Starts the certificates too, since the files say which one to read, and it says which datacenter this is.
+pub fn start_sidecar(paths: Vec<PathBuf>, certs: &Path, mut options: Options, live: Arc<Live>) -> anyhow::Result<()> {
+    follow(paths, live.clone(), |snapshot| {
+        // Without an instance, the compiler says why.
+        let Some(instance) = compile::own_instance(snapshot, &options) else { return Ok(options) };
+        let service = instance.service_name();
+        super::certs::start(certs, &service, live.clone())?;
+        let id = live.credentials.get().context("there is no certificate")?.own().id.clone();
+        let datacenter = instance.datacenter(&id.datacenter);
+        if id.service != service || *id.datacenter != *datacenter {
+            tracing::warn!("the certificate is that of {id}, but callers expect {service} in {datacenter}");
+        }
+        options.datacenter = id.datacenter.to_string();
+        Ok(options)
+    })
+}
+
+/// `name` may be left out where the files hold one Gateway. Its certificate says which datacenter this is.
+pub fn start_gateway(
+    paths: Vec<PathBuf>,
+    certs: Option<&Path>,
+    name: Option<ServiceName>,
+    purpose: impl FnOnce(ServiceName) -> GatewayPurpose,
+    live: Arc<Live>,
+) -> anyhow::Result<()> {
+    follow(paths, live.clone(), |snapshot| {
+        let known = compile::gateways(snapshot);
+        let name = match (name, &known[..]) {
+            (Some(name), _) => name,
+            (None, [only]) => only.clone(),
+            (None, []) => {
+                let errors = snapshot.diagnostics.iter().filter(|problem| problem.is_error());
+                bail!("the files hold no Gateway{}", errors.map(|error| format!("\n  {error}")).collect::<String>())
+            }
+            (None, [one, other, ..]) => bail!("there are several Gateways, such as {one} and {other}; add --gateway"),
+        };
+        let mut options = Options::new(Purpose::Gateway(purpose(name.clone())));
+        if let Some(certs) = certs.filter(|_| known.contains(&name)) {
+            super::certs::start(certs, &name, live.clone())?;
+            options.datacenter =
+                live.credentials.get().context("there is no certificate")?.own().id.datacenter.to_string();
+        }
+        Ok(options)
+    })
+}
+
+fn follow(
+    paths: Vec<PathBuf>,
+    live: Arc<Live>,
+    options: impl FnOnce(&Snapshot) -> anyhow::Result<Options>,
+) -> anyhow::Result<()> {
+    let watch = Watch::new(paths.clone(), |path| Format::of(path).is_some())?;
+    let mut files = FileSet::new(paths);
+    let snapshot = files.load();
+    let mut compiler = Compiler::new(options(&snapshot)?);
+    let first = compiler.compile(&snapshot);
+    let errors: Vec<String> = first.errors().map(Diagnostic::to_string).collect();
+    if !errors.is_empty() {
+        bail!("the configuration is invalid:\n  {}", errors.join("\n  "));
+    }
+    let mut publisher = Publisher::new(live.clone());
+    publisher.publish(first);
+    let mut deleted = DeletedIntentions::new(IntentionUnit::Entry);
+    deleted.update(&snapshot.entries, Instant::now());
+    watch.spawn("config", &live, move || {
+        let mut snapshot = files.load();
+        deleted.update(&snapshot.entries, Instant::now());
+        snapshot.deleted_intentions = deleted.entries().cloned().collect();
+        publisher.publish(compiler.compile(&snapshot));
+        deleted.next_expiry()
+    })
+}

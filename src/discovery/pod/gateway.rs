@@ -1,0 +1,51 @@
+//! Tables from the controller's feed, for a gateway in a pod.
+
+use std::sync::Arc;
+
+use super::Compilers;
+use crate::config::compile::GatewayPurpose;
+use crate::discovery::feed::{self, Subscriber, Topic, View};
+use crate::discovery::publisher::Publisher;
+use crate::model::Diagnostic;
+use crate::proxy::live::Live;
+use crate::routing::Table;
+
+/// The controller says which Gateway the pod runs, whatever `purpose` names.
+pub fn start_gateway(controller: feed::Controller, purpose: GatewayPurpose, live: Arc<Live>) {
+    let gateway = Gateway {
+        purpose,
+        compilers: Compilers::default(),
+        publisher: Publisher::new(live.clone()),
+        has_served: false,
+    };
+    tokio::spawn(controller.follow(live, gateway));
+}
+
+struct Gateway {
+    purpose: GatewayPurpose,
+    compilers: Compilers,
+    publisher: Publisher,
+    has_served: bool,
+}
+
+impl Subscriber for Gateway {
+    fn wanted(&self) -> Vec<Topic> {
+        vec![Topic::Gateway]
+    }
+
+    async fn wants_more(&mut self) {
+        std::future::pending().await
+    }
+
+    fn errors(&self) -> impl Iterator<Item = &Diagnostic> {
+        self.publisher.errors()
+    }
+
+    fn apply(&mut self, view: &View) {
+        let table = self.compilers.gateway(view, &self.purpose);
+        // A pod is not ready before its Gateway is known, and exposes nothing once that is gone.
+        self.has_served |= table.is_some();
+        let table = table.or_else(|| self.has_served.then(Table::default));
+        self.publisher.publish(self.compilers.finish(table));
+    }
+}

@@ -1,0 +1,59 @@
+//! Puts a compiled table in force, and reports what was refused.
+
+use std::sync::Arc;
+
+use crate::config::compile::Compiled;
+use crate::model::Diagnostic;
+use crate::proxy::live::Live;
+use crate::routing::Table;
+
+pub struct Publisher {
+    live: Arc<Live>,
+    /// Those of the newest compilation. Sorted, as the compiler gives them.
+    diagnostics: Vec<Diagnostic>,
+    /// The table in force, as the compiler gave it.
+    table: Option<Arc<Table>>,
+}
+
+impl Publisher {
+    pub fn new(live: Arc<Live>) -> Self {
+        Self { live, diagnostics: Vec::new(), table: None }
+    }
+
+    pub fn table(&self) -> Option<&Arc<Table>> {
+        self.table.as_ref()
+    }
+
+    pub fn errors(&self) -> impl Iterator<Item = &Diagnostic> {
+        self.diagnostics.iter().filter(|problem| problem.is_error())
+    }
+
+    /// Logs new warnings, and publishes what `adapt` makes of a new table. Errors are left to the caller.
+    pub fn put_in_force(&mut self, compiled: Compiled, adapt: impl FnOnce(Arc<Table>) -> Arc<Table>) {
+        let is_new = |warning: &&Diagnostic| !warning.is_error() && self.diagnostics.binary_search(warning).is_err();
+        compiled.diagnostics.iter().filter(is_new).for_each(|warning| tracing::warn!("{warning}"));
+        self.diagnostics = compiled.diagnostics;
+        if let Some(table) = compiled.table.filter(|table| self.table().is_none_or(|old| !Arc::ptr_eq(old, table))) {
+            tracing::info!("configuration {} is in force", table.version);
+            self.live.table.publish(adapt(table.clone()));
+            self.table = Some(table);
+        }
+    }
+
+    /// For a source whose only problems are the compiler's errors.
+    pub fn publish(&mut self, compiled: Compiled) {
+        self.put_in_force(compiled, |table| table);
+        let problems: Vec<String> = self.errors().map(Diagnostic::to_string).collect();
+        let is_closed = self.table().is_some_and(|table| table.listeners.is_empty());
+        let outcome = if is_closed { "nothing is served" } else { "refused, and what was last good stays in force" };
+        for problem in &problems {
+            tracing::error!("{outcome}: {problem}");
+        }
+        match self.live.problems.get() {
+            Some(old) if *old == problems => return,
+            Some(_) if problems.is_empty() => tracing::info!("the configuration is valid again"),
+            _ => {}
+        }
+        self.live.problems.publish(problems);
+    }
+}

@@ -1,0 +1,75 @@
+//! The application's probes and HTTP hooks. The kubelet has no certificate, so it asks the sidecar to run them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use http::header::{ACCEPT, HOST, USER_AGENT};
+use http::{HeaderMap, HeaderName, HeaderValue, Request};
+use serde::{Deserialize, Serialize};
+
+use crate::model::LOOPBACK;
+use crate::proxy::checks::probe;
+use crate::routing::Probe;
+use crate::transport::client::{Client, Roots, Tls};
+
+/// By the path that the kubelet asks for. Nothing else of the application can be reached this way.
+pub type Hooks = BTreeMap<String, Hook>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hook {
+    pub port: u16,
+    pub seconds: u64,
+    #[serde(flatten)]
+    pub action: Action,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum Action {
+    Http { tls: bool, path: String, headers: Vec<(String, String)> },
+    Tcp,
+    Grpc { service: String },
+}
+
+impl Hook {
+    /// `asked` are the headers of the kubelet's request.
+    pub async fn run(&self, asked: &HeaderMap) -> Result<()> {
+        let address = format!("{LOOPBACK}:{}", self.port);
+        let attempt = async {
+            let probe = match &self.action {
+                Action::Http { tls, path, headers } => return self.get(*tls, path, headers, asked).await,
+                Action::Tcp => Probe::Tcp { address },
+                Action::Grpc { service } => {
+                    let address = format!("{address}/{service}");
+                    Probe::Grpc { address, tls: false, tls_skip_verify: false, tls_server_name: None }
+                }
+            };
+            probe::run(&probe).await.map(drop)
+        };
+        tokio::time::timeout(Duration::from_secs(self.seconds), attempt).await.context("no answer in time")?
+    }
+
+    async fn get(&self, tls: bool, path: &str, headers: &[(String, String)], asked: &HeaderMap) -> Result<()> {
+        let (scheme, path) = (if tls { "https" } else { "http" }, path.strip_prefix('/').unwrap_or(path));
+        let url = format!("{scheme}://{LOOPBACK}:{}/{}", self.port, path.replace(' ', "%20"));
+        let mut request = Request::get(url).body(Bytes::new())?;
+        let fields = request.headers_mut();
+        for (name, value) in headers {
+            fields.append(HeaderName::try_from(name)?, value.parse()?);
+        }
+        // Applications know a probe by these, and may accept no other host than their pod's address.
+        if let Some((pod, _)) = asked.get(HOST).and_then(|host| host.to_str().ok()?.rsplit_once(':')) {
+            fields.entry(HOST).or_insert(format!("{pod}:{}", self.port).parse()?);
+        }
+        if let Some(agent) = asked.get(USER_AGENT) {
+            fields.entry(USER_AGENT).or_insert(agent.clone());
+        }
+        fields.entry(ACCEPT).or_insert(HeaderValue::from_static("*/*"));
+        let client = Client::new(Tls { roots: Roots::SkipVerify, ..Tls::default() })?;
+        let status = client.open(request).await?.status();
+        ensure!(status.is_success() || status.is_redirection(), "the answer is {status}");
+        Ok(())
+    }
+}

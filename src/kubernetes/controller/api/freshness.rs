@@ -1,0 +1,82 @@
+//! Makes sure that this replica has seen all pods and Services, before it says that nothing is at an address.
+//!
+//! A watch delivers the changes to one kind in order. So the replica marks its own pod and its own Service, and once
+//! both marks have come back it has all that was written before them. Unlike a search by address, that costs the API
+//! server the same for any number of addresses and pods.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use kube::ResourceExt;
+use kube::api::{DynamicObject, Patch, PatchParams};
+use serde_json::json;
+use tokio::sync::{Notify, watch};
+
+use super::watch::Watched;
+use super::{CALL_TIMEOUT, api, promptly};
+use crate::kubernetes::controller::{Controller, Name, OWN_NAME};
+
+const MARK: &str = "pointsman.dev/watch-mark";
+/// Between two checks. All who ask meanwhile share the next.
+const REST: Duration = Duration::from_millis(200);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Freshness {
+    /// The state holds every pod and Service that the API server had by this time. It is sent after each check.
+    pub as_of: watch::Sender<Option<Instant>>,
+    /// Raised by those who need a later time.
+    pub wanted: Notify,
+    /// The marks that have yet to come back.
+    awaited: watch::Sender<Vec<(Watched, Name, String)>>,
+}
+
+impl Freshness {
+    /// For a change that a watch has brought, once it is in the state. A list has no order, so its objects do not count.
+    pub fn notice(&self, watched: Watched, name: &Name, object: &DynamicObject) {
+        let Some(mark) = object.annotations().get(MARK) else { return };
+        self.awaited.send_modify(|awaited| awaited.retain(|it| (it.0, &it.1, &it.2) != (watched, name, mark)));
+    }
+}
+
+pub async fn keep(controller: Arc<Controller>) {
+    let freshness = &controller.freshness;
+    loop {
+        if !controller.state().awaits_check() {
+            freshness.wanted.notified().await;
+        }
+        let began = Instant::now();
+        match catch_up(&controller).await {
+            Ok(()) => {
+                controller.state().cluster.set_checked(began);
+                controller.state().publish(Instant::now());
+                freshness.as_of.send_replace(Some(began));
+                tokio::time::sleep(REST).await;
+            }
+            Err(error) => {
+                tracing::warn!("cannot tell whether an address is outside the mesh: {error:#}");
+                tokio::time::sleep(RETRY_AFTER).await;
+                // Those who still wait ask again.
+                freshness.as_of.send_modify(|_| ());
+            }
+        }
+    }
+}
+
+async fn catch_up(controller: &Controller) -> Result<()> {
+    let (pod, awaited) = (&controller.settings.pod, &controller.freshness.awaited);
+    let mark = format!("{:016x}", fastrand::u64(..));
+    let own = [(Watched::Pod, pod.clone()), (Watched::Service, Name::new(&pod.namespace, OWN_NAME))];
+    awaited.send_replace(own.iter().map(|(watched, name)| (*watched, name.clone(), mark.clone())).collect());
+    let patch = Patch::Merge(json!({"metadata": {"annotations": {MARK: mark}}}));
+    for (watched, name) in own {
+        // By way of the status, which takes no right to change a spec.
+        let objects = api(&controller.client, &watched.resource(), Some(&name.namespace));
+        let marked = promptly(objects.patch_status(&name.name, &PatchParams::default(), &patch)).await;
+        marked.with_context(|| format!("cannot mark the {watched:?} {name}"))?;
+    }
+    let mut awaited = awaited.subscribe();
+    tokio::time::timeout(CALL_TIMEOUT, awaited.wait_for(Vec::is_empty)).await.context("the watches lag behind")??;
+    Ok(())
+}

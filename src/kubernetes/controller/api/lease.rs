@@ -1,0 +1,66 @@
+//! Elects the replica that writes. Every replica serves, and two that both write for a moment write the same.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+use kube::api::{Api, DynamicObject, PostParams};
+use serde_json::{Value, json};
+
+use super::{api, object, promptly, resource};
+use crate::kubernetes::controller::inject::text;
+use crate::kubernetes::controller::{Controller, OWN_NAME};
+
+const TERM: Duration = Duration::from_secs(10);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+pub async fn contend(controller: &Controller) {
+    // Clocks differ, so a term is measured from when we saw the Lease change.
+    let mut seen = (Value::Null, Instant::now());
+    loop {
+        let outcome = claim(controller, &mut seen).await;
+        let leads = outcome.inspect_err(|error| tracing::debug!("the Lease was not taken: {error:#}")).unwrap_or(false);
+        if controller.is_leader.swap(leads, SeqCst) != leads {
+            tracing::info!("this replica {}", if leads { "leads" } else { "no longer leads" });
+            controller.status_due.notify_one();
+        }
+        tokio::time::sleep(if leads { TERM / 4 } else { LOOK_EVERY }).await;
+    }
+}
+
+/// Lets another replica take over at once.
+pub async fn resign(controller: &Controller) {
+    controller.is_leader.store(false, SeqCst);
+    let leases = leases(controller);
+    if let Ok(mut lease) = promptly(leases.get(OWN_NAME)).await
+        && lease.data["spec"]["holderIdentity"] == *controller.settings.pod.name
+    {
+        lease.data["spec"]["holderIdentity"] = "".into();
+        // Failing that, the term runs out.
+        drop(promptly(leases.replace(OWN_NAME, &PostParams::default(), &lease)).await);
+    }
+}
+
+async fn claim(controller: &Controller, seen: &mut (Value, Instant)) -> Result<bool> {
+    let (leases, me) = (leases(controller), &*controller.settings.pod.name);
+    let now = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
+    let data = json!({"spec": {"holderIdentity": me, "leaseDurationSeconds": TERM.as_secs(), "renewTime": now}});
+    let Some(lease) = promptly(leases.get_opt(OWN_NAME)).await? else {
+        return promptly(leases.create(&PostParams::default(), &object(&kind(), OWN_NAME, data))).await.map(|_| true);
+    };
+    if seen.0 != lease.data {
+        *seen = (lease.data.clone(), Instant::now());
+    }
+    if !["", me].contains(&text(&lease.data["spec"]["holderIdentity"])) && seen.1.elapsed() < TERM {
+        return Ok(false);
+    }
+    promptly(leases.replace(OWN_NAME, &PostParams::default(), &lease.data(data))).await.map(|_| true)
+}
+
+fn kind() -> kube::api::ApiResource {
+    resource("coordination.k8s.io/v1", "Lease", "leases")
+}
+
+fn leases(controller: &Controller) -> Api<DynamicObject> {
+    api(&controller.client, &kind(), Some(&controller.settings.pod.namespace))
+}

@@ -1,0 +1,329 @@
+//! The chain that is in force for each service: the newest if that is valid, else the last good one.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::limits::{MAX_NAMESPACE_CHAINS_MIB, MAX_NAMESPACE_DESTINATIONS};
+use crate::config::compile::{Closure, Survey};
+use crate::discovery::feed::Entries;
+use crate::model::identity::ServiceName;
+use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Subject, WILDCARD, in_force};
+
+/// How many destinations are worked out for one namespace at a time. The rest waits, so that other changes get through.
+const DESTINATIONS_PER_TURN: usize = 20_000;
+
+#[derive(Default)]
+pub struct Chains {
+    pub survey: Survey,
+    datacenter: String,
+    /// The services that have entries, or had when they were last valid. [`any_service`] stands for all others.
+    tracked: HashMap<ServiceName, Tracked>,
+    /// The last good entries as the API server has them.
+    stored: HashMap<ServiceName, Entries>,
+    /// The services whose chains are out of date.
+    backlog: HashSet<ServiceName>,
+}
+
+struct Tracked {
+    newest: Arc<Closure>,
+    in_force: Arc<Closure>,
+    /// False if `in_force` is only what could be made of a chain that never was valid.
+    was_good: bool,
+    /// Whether `newest` was already there at the last call of `defer_to_stored`.
+    is_old: bool,
+    /// Whether `in_force` is known to be what the API server has.
+    is_stored: bool,
+    /// Set if `newest` was refused for the sake of a limit on its namespace.
+    refusal: Option<QuotaRefusal>,
+}
+
+#[derive(Clone, Copy)]
+enum QuotaRefusal {
+    /// With the bytes that the chain would take.
+    TooLarge(usize),
+    /// The namespace's other chains have too many destinations, so this one was not even worked out.
+    NotPlanned,
+}
+
+/// What the chains of a namespace take.
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    bytes: usize,
+    destinations: usize,
+}
+
+pub fn any_service() -> ServiceName {
+    WILDCARD.into()
+}
+
+impl Chains {
+    pub fn new(datacenter: &str) -> Self {
+        Self { datacenter: datacenter.into(), ..Self::default() }
+    }
+
+    /// Returns the services whose chain has changed, for better or worse, and those that got or lost the blame.
+    pub fn update(&mut self, entries: &[Arc<Declared<Entry>>]) -> HashSet<ServiceName> {
+        self.survey.update(entries);
+        let owners = entries.iter().filter(|entry| entry.kind() != Kind::ServiceIntentions);
+        let wanted: HashSet<_> = owners.filter_map(|entry| entry.owner()).chain([any_service()]).collect();
+        let former = self.tracked.keys().filter(|service| !wanted.contains(*service));
+        let mut services: Vec<ServiceName> = wanted.iter().chain(former).cloned().collect();
+        // In a fixed order, so that replicas agree on which chains are past a limit.
+        services.sort();
+        let mut changed = HashSet::default();
+        self.backlog.clear();
+        for namespace in services.chunk_by(|one, next| one.namespace == next.namespace) {
+            let mut total = namespace.iter().fold(Usage::default(), |total, service| total.plus(self.usage(service)));
+            let mut work = 0;
+            for service in namespace {
+                let others = total.minus(self.usage(service));
+                let is_wanted = wanted.contains(service);
+                if self.is_current(service, is_wanted, others) {
+                    continue;
+                } else if work >= DESTINATIONS_PER_TURN {
+                    self.backlog.insert(service.clone());
+                    continue;
+                }
+                work += self.recompute(service, is_wanted, others, &mut changed);
+                total = others.plus(self.usage(service));
+            }
+        }
+        changed
+    }
+
+    fn usage(&self, service: &ServiceName) -> Usage {
+        let Some(Tracked { in_force, newest, .. }) = self.tracked.get(service) else { return Usage::default() };
+        Usage { bytes: in_force.bytes.max(newest.bytes), destinations: newest.destinations }
+    }
+
+    /// Whether [`Chains::update`] has work left.
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    pub fn is_pending(&self, service: &ServiceName) -> bool {
+        self.backlog.contains(service)
+    }
+
+    fn is_current(&self, service: &ServiceName, is_wanted: bool, others: Usage) -> bool {
+        let Some(tracked) = self.tracked.get(service) else { return false };
+        match tracked.refusal {
+            None => self.survey.is_current(&tracked.newest),
+            Some(QuotaRefusal::TooLarge(bytes)) => {
+                self.survey.is_current(&tracked.newest) && !others.has_room_for(bytes)
+            }
+            Some(QuotaRefusal::NotPlanned) => is_wanted && !others.may_plan_more(),
+        }
+    }
+
+    /// The newest chain, or a stand-in for it if `others` leave it no room.
+    fn within_quota(&self, service: &ServiceName, is_wanted: bool, others: Usage) -> (Closure, Option<QuotaRefusal>) {
+        let is_exempt = !is_wanted || *service == any_service();
+        let over = |limit: String| {
+            Diagnostic::error(Code::Limit, format!("the chains of its namespace pass the limit of {limit}"))
+        };
+        if !is_exempt && !others.may_plan_more() {
+            let empty = Survey::default().closure(service, &self.datacenter);
+            let error = over(format!("{MAX_NAMESPACE_DESTINATIONS} destinations"));
+            return (empty.refused(service, error), Some(QuotaRefusal::NotPlanned));
+        }
+        let newest = self.survey.closure(service, &self.datacenter);
+        if is_exempt || others.has_room_for(newest.bytes) {
+            return (newest, None);
+        }
+        let refusal = QuotaRefusal::TooLarge(newest.bytes);
+        (newest.refused(service, over(format!("{MAX_NAMESPACE_CHAINS_MIB} MiB of entries"))), Some(refusal))
+    }
+
+    /// Returns the work that it took. `others` is what the other chains of its namespace take.
+    fn recompute(
+        &mut self,
+        service: &ServiceName,
+        is_wanted: bool,
+        others: Usage,
+        changed: &mut HashSet<ServiceName>,
+    ) -> usize {
+        let old = self.tracked.remove(service);
+        let (newest, refusal) = self.within_quota(service, is_wanted, others);
+        let work = newest.destinations + newest.entries.len();
+        let newest = Arc::new(newest);
+        let errors = old.iter().flat_map(|old| &old.newest.errors).chain(&newest.errors);
+        changed.extend(errors.filter_map(|error| error.service.clone()).chain([service.clone()]));
+        let is_valid = newest.errors.is_empty();
+        if is_valid && !is_wanted {
+            return work;
+        }
+        let last_good = match old.filter(|old| old.was_good) {
+            Some(old) => Some(old.in_force),
+            None if is_valid => None,
+            None => self.restored(service),
+        };
+        let good = in_force(newest.clone(), is_valid, last_good);
+        let was_good = good.is_some();
+        let in_force = good.unwrap_or_else(|| self.salvaged(service, &newest));
+        let tracked = Tracked { newest, in_force, was_good, is_old: false, is_stored: false, refusal };
+        self.tracked.insert(service.clone(), tracked);
+        work
+    }
+
+    /// The chain, and the name under which its changes are reported.
+    pub fn in_force(&self, service: &ServiceName) -> Option<(&ServiceName, &Closure)> {
+        let found = self.tracked.get_key_value(service).or_else(|| self.tracked.get_key_value(&any_service()));
+        found.map(|(name, tracked)| (name, &*tracked.in_force))
+    }
+
+    /// Why the service is not on its newest chain. Empty if it is.
+    pub fn errors_of(&self, service: &ServiceName) -> &[Diagnostic] {
+        self.tracked.get(service).map_or(&[], |tracked| &tracked.newest.errors)
+    }
+
+    /// A chain can blame only entries of its own namespace, or anyone could spoil another's status by leading to it.
+    pub fn errors(&self) -> impl Iterator<Item = &Diagnostic> {
+        self.tracked.iter().flat_map(|(service, tracked)| {
+            let errors = tracked.newest.errors.iter();
+            errors.filter(move |error| error.service.as_ref().is_none_or(|it| it.namespace == service.namespace))
+        })
+    }
+
+    pub fn set_stored(&mut self, service: ServiceName, entries: Option<Entries>) {
+        self.tracked.entry(service.clone()).and_modify(|tracked| tracked.is_stored = false);
+        match entries {
+            Some(entries) => drop(self.stored.insert(service, entries)),
+            None => drop(self.stored.remove(&service)),
+        }
+    }
+
+    /// What the API server should hold and does not. `None` is a record to delete.
+    pub fn unstored(&mut self) -> impl Iterator<Item = (ServiceName, Option<Entries>)> {
+        for (service, tracked) in self.tracked.iter_mut().filter(|(_, tracked)| !tracked.is_stored) {
+            tracked.is_stored =
+                self.stored.get(service).is_some_and(|stored| are_same(stored, &tracked.in_force.entries));
+        }
+        let stale = self.tracked.iter().filter(|(_, tracked)| tracked.was_good && !tracked.is_stored);
+        let stale = stale.map(|(service, tracked)| (service.clone(), Some(tracked.in_force.entries.clone())));
+        let is_gone = |service: &&ServiceName| !self.tracked.contains_key(*service) && !self.backlog.contains(*service);
+        stale.chain(self.stored.keys().filter(is_gone).map(|service| (service.clone(), None)))
+    }
+
+    /// Replicas may differ on which state was the last good one. Once the leader has had time to write, its view holds.
+    pub fn defer_to_stored(&mut self) -> Vec<ServiceName> {
+        let broken = self.tracked.iter_mut().filter(|(_, tracked)| !tracked.newest.errors.is_empty());
+        let old = broken.filter_map(|(service, it)| std::mem::replace(&mut it.is_old, true).then(|| service.clone()));
+        let mut services: Vec<_> = old.collect();
+        services.retain(|service| {
+            let differs = !self.is_stored(service, &self.tracked[service].in_force);
+            let found = differs.then(|| self.restored(service)).flatten().zip(self.tracked.get_mut(service));
+            found.map(|(stored, tracked)| (tracked.in_force, tracked.was_good) = (stored, true)).is_some()
+        });
+        services
+    }
+
+    fn is_stored(&self, service: &ServiceName, closure: &Closure) -> bool {
+        self.stored.get(service).is_some_and(|stored| are_same(stored, &closure.entries))
+    }
+
+    fn restored(&self, service: &ServiceName) -> Option<Arc<Closure>> {
+        let closure = Survey::of(self.stored.get(service)?).closure(service, &self.datacenter);
+        closure.errors.is_empty().then(|| Arc::new(closure))
+    }
+
+    /// The chain without the entries that are to blame, which is what Consul has after refusing them.
+    fn salvaged(&self, service: &ServiceName, broken: &Closure) -> Arc<Closure> {
+        let is_blamed = |entry: &Arc<Declared<Entry>>| broken.errors.iter().any(|error| error.subject == entry.title());
+        let mut rest: Entries = broken.entries.iter().filter(|entry| !is_blamed(entry)).cloned().collect();
+        if rest.len() == broken.entries.len() {
+            rest.clear();
+        }
+        let closure = Survey::of(&rest).closure(service, &self.datacenter);
+        if closure.errors.is_empty() { Arc::new(closure) } else { self.salvaged(service, &closure) }
+    }
+}
+
+impl Usage {
+    fn plus(self, other: Self) -> Self {
+        Self { bytes: self.bytes + other.bytes, destinations: self.destinations + other.destinations }
+    }
+
+    fn minus(self, other: Self) -> Self {
+        Self { bytes: self.bytes - other.bytes, destinations: self.destinations - other.destinations }
+    }
+
+    fn has_room_for(self, bytes: usize) -> bool {
+        self.bytes + bytes <= MAX_NAMESPACE_CHAINS_MIB << 20
+    }
+
+    fn may_plan_more(self) -> bool {
+        self.destinations < MAX_NAMESPACE_DESTINATIONS
+    }
+}
+
+fn are_same(some: &Entries, others: &Entries) -> bool {
+    some.len() == others.len()
+        && some.iter().zip(others).all(|(one, other)| Arc::ptr_eq(one, other) || one.value == other.value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::read::{Format, read};
+    use crate::model::Severity;
+
+    fn entries(yaml: &str) -> Entries {
+        read("", Format::Yaml, yaml.as_bytes(), Severity::Error).entries
+    }
+
+    #[test]
+    fn long_names_count_against_the_limit_of_a_chain() {
+        let routes = vec!["{Destination: {Service: far}}"; 200].join(", ");
+        let errors = |datacenter: &str| {
+            let mut chains = Chains::new("dc1");
+            chains.update(&entries(&format!(
+                "[{{Kind: proxy-defaults, Name: global, Config: {{protocol: http}}}},
+                  {{Kind: service-resolver, Name: far, Redirect: {{Datacenter: {datacenter}}}}},
+                  {{Kind: service-router, Name: web, Routes: [{routes}]}}]"
+            )));
+            chains.errors_of(&"web".into()).iter().map(|error| error.code).collect::<Vec<_>>()
+        };
+        assert_eq!((errors("dc2"), errors(&"x".repeat(100_000))), (vec![], vec![Code::Limit]));
+    }
+
+    #[test]
+    fn chains_past_a_namespaces_destinations_wait_for_room() {
+        // Each leads to a name that counts as 500 destinations.
+        let far = format!(
+            "{{Kind: service-resolver, Name: far, Failover: {{'*': {{Service: {}, Datacenters: [{}]}}}}}}",
+            "x".repeat(256_000),
+            ["dc2"; 39].join(", ")
+        );
+        let redirect = |number| format!("{{Kind: service-resolver, Name: s{number:02}, Redirect: {{Service: far}}}}");
+        let all = entries(&format!("[{far}, {}]", (0..60).map(redirect).collect::<Vec<_>>().join(", ")));
+        let mut chains = Chains::new("dc1");
+        let mut is_last_refused = |entries: &[Arc<Declared<Entry>>]| {
+            chains.update(entries);
+            while chains.has_backlog() {
+                chains.update(entries);
+            }
+            chains.errors_of(&"s59".into()).iter().any(|error| error.cause.contains("1000000 destinations"))
+        };
+        assert!(is_last_refused(&all));
+        assert!(!is_last_refused(&[all[0].clone(), all[60].clone()]));
+    }
+
+    #[test]
+    fn a_chain_blames_no_entry_of_another_namespace() {
+        let blames = |namespace: &str| {
+            let entries = format!(
+                "[{{Kind: service-resolver, Namespace: shop, Name: db, Failover: {{'*': {{Service: spare}}}}}},
+                  {{Kind: service-defaults, Namespace: {namespace}, Name: web, Protocol: http}},
+                  {{Kind: service-resolver, Namespace: {namespace}, Name: web,
+                    Redirect: {{Namespace: shop, Service: db}}}}]"
+            );
+            let mut chains = Chains::new("dc1");
+            chains.update(&read("", Format::Yaml, entries.as_bytes(), Severity::Error).entries);
+            assert!(!chains.errors_of(&ServiceName::new(namespace, "web")).is_empty());
+            chains.errors().any(|error| error.service == Some("shop/db".into()))
+        };
+        assert!(blames("shop") && !blames("other"));
+    }
+}

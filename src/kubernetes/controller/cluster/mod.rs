@@ -1,0 +1,278 @@
+//! Pods and Services, and which pod belongs to which service of the mesh.
+//!
+//! A pod belongs only to Services of its own namespace. That is what makes the namespace the boundary of trust.
+
+mod names;
+mod objects;
+mod ranges;
+mod records;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::{HashMap, HashSet};
+use ipnet::IpNet;
+
+use names::MeshNames;
+pub use objects::{Pod, Service, Slice, created, parsed};
+pub use ranges::RangeOwner;
+use ranges::Ranges;
+pub use records::NamespaceRecord;
+use records::Records;
+
+use super::state::{Fact, Facts};
+use super::{Name, Settings};
+use crate::config::compile::DELETION_DELAY;
+use crate::model::identity::ServiceName;
+
+pub struct Cluster {
+    settings: Arc<Settings>,
+    pub pods: BTreeMap<Name, Pod>,
+    pub services: BTreeMap<Name, Service>,
+    slices: BTreeMap<Name, Slice>,
+    pub ranges: Ranges,
+    pub holders: HashMap<IpAddr, Holder>,
+    /// For each pod, the Services that select it, in the order of [`Cluster::preference`].
+    selected_by: HashMap<Name, Vec<Name>>,
+    /// For each Service, the pods that it selects.
+    selected: HashMap<Name, BTreeSet<Name>>,
+    /// What each Service is called in the mesh, and the reverse.
+    mesh_names: HashMap<Name, MeshNames>,
+    namesakes: HashMap<ServiceName, BTreeSet<Name>>,
+    /// For each pod with a sidecar, the Service that it calls out as.
+    identities: HashMap<Name, names::Identity>,
+    /// The Services that have had a ready pod with a sidecar. They stay in the mesh whatever becomes of their pods.
+    joined: HashSet<Name>,
+    records: Records,
+    /// Until when each deleted Service still counts, so that replacing one changes nothing.
+    deleted: HashMap<Name, Instant>,
+    /// When each Service came or changed, until the watch of pods is known to have come as far.
+    pub unchecked: HashMap<Name, Instant>,
+    /// What has changed since it was last taken.
+    pub changed: Facts,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Holder {
+    Pod(Name),
+    Service(Name),
+}
+
+impl Cluster {
+    pub fn new(settings: Arc<Settings>) -> Self {
+        let (pods, services, slices, holders, unchecked, changed) = Default::default();
+        let mut ranges = Ranges::default();
+        ranges.declare(RangeOwner::Settings, settings.service_cidrs.clone());
+        let (selected_by, selected, mesh_names, namesakes) = Default::default();
+        Self {
+            settings,
+            pods,
+            services,
+            slices,
+            ranges,
+            holders,
+            selected_by,
+            selected,
+            mesh_names,
+            namesakes,
+            identities: HashMap::default(),
+            joined: HashSet::default(),
+            records: Records::default(),
+            deleted: HashMap::default(),
+            unchecked,
+            changed,
+        }
+    }
+
+    pub fn set_pod(&mut self, name: &Name, pod: Option<Pod>) {
+        let new = pod.as_ref().map(|pod| pod.addresses.clone());
+        let Some(old) = replace(&mut self.pods, name, pod) else { return };
+        // A StatefulSet gives a new pod the name of the last.
+        if old.as_ref().map(|old| &old.uid) != self.pods.get(name).map(|new| &new.uid) {
+            self.identities.remove(name);
+        }
+        self.move_in(Holder::Pod(name.clone()), old.map(|pod| pod.addresses), new);
+        self.link(name);
+    }
+
+    /// A deletion takes effect with a later [`Cluster::expire`].
+    pub fn set_service(&mut self, name: &Name, service: Option<Service>, now: Instant) {
+        if service.is_none() {
+            self.deleted.entry(name.clone()).or_insert(now + DELETION_DELAY);
+        } else {
+            self.deleted.remove(name);
+            self.replace_service(name, service);
+        }
+    }
+
+    /// Forgets the deleted Services and the released addresses whose time is up.
+    pub fn expire(&mut self, now: Instant) {
+        for (name, _) in self.deleted.extract_if(|_, until| *until <= now).collect::<Vec<_>>() {
+            self.replace_service(&name, None);
+        }
+        self.changed.extend(self.ranges.lapse(now).into_iter().map(Fact::Address));
+    }
+
+    pub fn next_expiry(&self) -> Option<Instant> {
+        self.deleted.values().copied().chain(self.ranges.next_lapse()).min()
+    }
+
+    /// Whether any Service of that name has had a ready pod with a sidecar.
+    pub fn has_joined(&self, name: &ServiceName) -> bool {
+        self.named(name).any(|(service, _)| self.joined.contains(service))
+    }
+
+    fn replace_service(&mut self, name: &Name, service: Option<Service>) {
+        let new = service.as_ref().map(|service| service.addresses.clone());
+        let Some(old) = replace(&mut self.services, name, service) else { return };
+        self.unchecked.remove(name);
+        self.unchecked.extend(new.is_some().then(|| (name.clone(), Instant::now())));
+        self.move_in(Holder::Service(name.clone()), old.map(|service| service.addresses), new);
+        self.select_anew(name);
+    }
+
+    /// All pods that the API server had by that time have been seen.
+    pub fn set_checked(&mut self, as_of: Instant) {
+        self.changed.extend(self.unchecked.extract_if(|_, came| *came <= as_of).map(|(name, _)| Fact::Service(name)));
+    }
+
+    /// Whether a Service would join the mesh by the pods that it selects, and has none.
+    pub fn lacks_pods(&self, name: &Name) -> bool {
+        let selects = self.services.get(name).is_some_and(|service| !service.selector.is_empty());
+        selects && self.mesh_name(name).is_some() && self.pods_of(name).next().is_none()
+    }
+
+    pub fn set_slice(&mut self, name: &Name, slice: Option<Slice>) {
+        let new = slice.as_ref().map(|slice| slice.service.clone());
+        let Some(old) = replace(&mut self.slices, name, slice) else { return };
+        for service in old.map(|slice| slice.service).into_iter().chain(new) {
+            self.select_anew(&Name::new(&name.namespace, &service));
+        }
+    }
+
+    pub fn set_ranges(&mut self, owner: RangeOwner, ranges: Vec<IpNet>) {
+        if self.ranges.declare(owner, ranges) {
+            self.changed.insert(Fact::Ranges);
+        }
+    }
+
+    pub fn services_of(&self, pod: &Name) -> &[Name] {
+        self.selected_by.get(pod).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn pods_of(&self, service: &Name) -> impl Iterator<Item = (&Name, &Pod)> + use<'_> {
+        self.selected.get(service).into_iter().flatten().filter_map(|pod| self.pods.get_key_value(pod))
+    }
+
+    /// The Services behind a name of the mesh.
+    pub fn named(&self, name: &ServiceName) -> impl Iterator<Item = (&Name, &Service)> + use<'_> {
+        self.namesakes.get(name).into_iter().flatten().filter_map(|service| self.services.get_key_value(service))
+    }
+
+    /// Whether there is no such service, but one of that name in another namespace.
+    pub fn is_only_elsewhere(&self, name: &ServiceName) -> bool {
+        !self.namesakes.contains_key(name) && self.namesakes.keys().any(|other| other.name == name.name)
+    }
+
+    /// The slice that makes a pod an endpoint of a Service without a selector.
+    pub fn slice_with(&self, service: &Name, pod: &Pod) -> Option<&Slice> {
+        let lists = |slice: &&Slice| pod.addresses.iter().any(|address| slice.addresses.contains(address));
+        self.slices_of(service).find(lists)
+    }
+
+    pub fn slices_of(&self, service: &Name) -> impl Iterator<Item = &Slice> + use<'_> {
+        let name = service.name.clone();
+        beside(&self.slices, service).map(|(_, slice)| slice).filter(move |slice| *slice.service == *name)
+    }
+
+    fn selects(&self, (name, service): (&Name, &Service), pod: &Pod) -> bool {
+        let by_labels = service.selector.iter().all(|(key, value)| pod.labels.get(key) == Some(value));
+        by_labels
+            && !service.is_ignored
+            && !pod.has_finished
+            && pod.registered.only_service.as_ref().is_none_or(|only| **only == *name.name)
+            && (!service.selector.is_empty() || self.slice_with(name, pod).is_some())
+    }
+
+    /// An address may be handed on before its last holder is seen to go, so only a new claim displaces another.
+    fn move_in(&mut self, holder: Holder, old: Option<Vec<IpAddr>>, new: Option<Vec<IpAddr>>) {
+        let (old, new) = (old.unwrap_or_default(), new.unwrap_or_default());
+        for address in old.iter().filter(|address| !new.contains(address)) {
+            if self.holders.get(address) == Some(&holder) {
+                self.holders.remove(address);
+                self.ranges.vacate(*address, Instant::now());
+            }
+        }
+        let is_leaving = |holder: &Holder| matches!(holder, Holder::Pod(pod) if self.pods.get(pod).is_some_and(|pod| pod.is_leaving));
+        for address in &new {
+            if !self.holders.contains_key(address) || !old.contains(address) && !is_leaving(&holder) {
+                self.holders.insert(*address, holder.clone());
+            }
+            if self.ranges.notice(*address, &holder) {
+                self.changed.insert(Fact::Ranges);
+            }
+        }
+        self.changed.extend(old.into_iter().chain(new).map(Fact::Address));
+    }
+
+    fn select_anew(&mut self, name: &Name) {
+        let mut pods = self.selected.get(name).cloned().unwrap_or_default();
+        let is_named_after_it =
+            |identity: &names::Identity| identity.first == *name || identity.current.as_ref() == Some(name);
+        let all = beside(&self.pods, name).map(|(pod, _)| pod);
+        let named_after_it = all.filter(|pod| self.identities.get(*pod).is_some_and(is_named_after_it));
+        pods.extend(named_after_it.cloned());
+        if let Some(service) = self.services.get_key_value(name) {
+            let selected = beside(&self.pods, name).filter(|(_, pod)| self.selects(service, pod));
+            pods.extend(selected.map(|(pod, _)| pod.clone()));
+        }
+        let touched: BTreeSet<_> = pods.iter().flat_map(|pod| self.relink(pod)).chain([name.clone()]).collect();
+        touched.iter().for_each(|service| self.rename(service));
+        self.changed.insert(Fact::Service(name.clone()));
+    }
+
+    fn link(&mut self, pod: &Name) {
+        self.relink(pod).iter().for_each(|service| self.rename(service));
+    }
+
+    /// Returns the Services that selected the pod before, or do now.
+    fn relink(&mut self, name: &Name) -> BTreeSet<Name> {
+        let pod = self.pods.get(name);
+        let mut selecting: Vec<_> =
+            beside(&self.services, name).filter(|service| pod.is_some_and(|pod| self.selects(*service, pod))).collect();
+        selecting.sort_by_key(|(service, _)| pod.map(|pod| self.preference(service, pod)));
+        let new: Vec<_> = selecting.into_iter().map(|(service, _)| service.clone()).collect();
+        let old = self.selected_by.remove(name).unwrap_or_default();
+        old.iter().for_each(|service| leave(&mut self.selected, service, name));
+        for service in &new {
+            self.selected.entry(service.clone()).or_default().insert(name.clone());
+        }
+        if !new.is_empty() {
+            self.selected_by.insert(name.clone(), new.clone());
+        }
+        self.choose_identity(name);
+        self.changed.insert(Fact::Pod(name.clone()));
+        old.into_iter().chain(new).collect()
+    }
+}
+
+/// The old value, or `None` if nothing changes.
+fn replace<T: PartialEq>(all: &mut BTreeMap<Name, T>, name: &Name, new: Option<T>) -> Option<Option<T>> {
+    (all.get(name) != new.as_ref()).then(|| match new {
+        Some(new) => all.insert(name.clone(), new),
+        None => all.remove(name),
+    })
+}
+
+/// The objects in the same namespace as `name`.
+fn beside<'a, T>(all: &'a BTreeMap<Name, T>, name: &Name) -> impl Iterator<Item = (&'a Name, &'a T)> + use<'a, T> {
+    all.range(Name::new(&name.namespace, "")..Name::new(&format!("{}\0", name.namespace), ""))
+}
+
+fn leave(sets: &mut HashMap<Name, BTreeSet<Name>>, key: &Name, member: &Name) {
+    if sets.get_mut(key).is_some_and(|set| set.remove(member) && set.is_empty()) {
+        sets.remove(key);
+    }
+}

@@ -1,0 +1,143 @@
+//! The names that pods and Services have in the mesh. None depends on the age of a Service.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::{Cluster, Pod, leave};
+use crate::kubernetes::controller::Name;
+use crate::kubernetes::controller::state::Fact;
+use crate::model::identity::ServiceName;
+
+/// The names of one Service.
+#[derive(PartialEq)]
+pub(super) struct MeshNames {
+    /// The name that its address leads to.
+    main: ServiceName,
+    /// Those that its pods have, and the main one.
+    all: BTreeSet<ServiceName>,
+}
+
+/// The Services that a pod calls out as.
+pub(super) struct Identity {
+    /// The one that it began with, and returns to if that is deleted and created again.
+    pub first: Name,
+    /// `None` while no Service lends it a name.
+    pub current: Option<Name>,
+}
+
+impl Cluster {
+    /// The name that a Service's address leads to. `None` for a Service that is kept out of the mesh.
+    pub fn mesh_name(&self, service: &Name) -> Option<&ServiceName> {
+        self.mesh_names.get(service).map(|names| &names.main)
+    }
+
+    /// The name that a pod has as a member of a Service. Its own annotation decides, and no other pod's.
+    pub fn member_name(&self, service: &Name, name: &Name, pod: &Pod) -> Option<ServiceName> {
+        let main = self.mesh_name(service)?;
+        Some(if pod.has_sidecar { self.own_name(service, name, pod) } else { main.clone() })
+    }
+
+    /// The pods behind a name of the mesh. One that several of its Services select comes once for each.
+    pub fn members_of<'a>(&'a self, name: &'a ServiceName) -> impl Iterator<Item = (&'a Name, &'a Pod)> {
+        self.named(name).flat_map(move |(service, _)| {
+            self.pods_of(service)
+                .filter(move |(pod_name, pod)| self.member_name(service, pod_name, pod).as_ref() == Some(name))
+        })
+    }
+
+    /// The Service that a pod calls out as. It may no longer select the pod.
+    pub fn identity_of(&self, pod: &Name) -> Option<&Name> {
+        self.identities.get(pod)?.current.as_ref()
+    }
+
+    /// The name that a pod has under a Service, whether or not that still selects it.
+    ///
+    /// As in Consul, a `connect-service` that is not the name of one of the pod's Services replaces their names.
+    pub fn own_name(&self, service: &Name, name: &Name, pod: &Pod) -> ServiceName {
+        let alias = match &pod.registered.services[..] {
+            [alias] if self.services_of(name).iter().all(|service| *service.name != **alias) => alias,
+            _ => &*service.name,
+        };
+        ServiceName::new(self.settings.home(&service.namespace), alias)
+    }
+
+    /// Whether several Services select the pod and nothing says which it calls out as.
+    pub fn is_ambiguous(&self, name: &Name, pod: &Pod) -> bool {
+        pod.has_sidecar && pod.registered.services.is_empty() && self.services_of(name).len() > 1
+    }
+
+    /// The order of a pod's Services: that of its ServiceAccount, those with an address, then the shortest name.
+    pub(super) fn preference(&self, service: &Name, pod: &Pod) -> (bool, bool, usize, Arc<str>) {
+        let is_headless = self.services.get(service).is_none_or(|service| service.addresses.is_empty());
+        (*service.name != *pod.account, is_headless, service.name.len(), service.name.clone())
+    }
+
+    /// A pod keeps the Service that it has begun to call out as, whenever that exists. Only its own annotation or
+    /// ServiceAccount can name another.
+    pub(super) fn choose_identity(&mut self, name: &Name) {
+        let before = self.identities.remove(name);
+        let Some(pod) = self.pods.get(name).filter(|pod| pod.has_sidecar && !pod.has_finished) else { return };
+        // Until a pod runs, its Services may still be arriving in any order.
+        let before = before.filter(|_| pod.has_served);
+        let selecting = self.services_of(name);
+        let stated_names = pod.registered.services.first().map(String::as_str).into_iter().chain([&*pod.account]);
+        let stated = stated_names.filter_map(|stated| selecting.iter().find(|service| *service.name == *stated)).next();
+        let recorded = self.records.identity(&name.namespace, &pod.uid);
+        let first = stated.cloned().or(recorded).or_else(|| Some(before.as_ref()?.first.clone()));
+        let Some(first) = first.or_else(|| selecting.first().cloned()) else { return };
+        let is_in_mesh = |service: &Name| self.services.get(service).is_some_and(|service| !service.is_ignored);
+        let kept =
+            [Some(first.clone()), before.and_then(|before| before.current)].into_iter().flatten().find(is_in_mesh);
+        let current = kept.or_else(|| selecting.first().cloned());
+        self.identities.insert(name.clone(), Identity { first, current });
+    }
+
+    pub(super) fn rename(&mut self, service: &Name) {
+        let new = self.services.get(service).filter(|service| !service.is_ignored).map(|_| self.names_of(service));
+        let old = self.mesh_names.remove(service);
+        if old != new {
+            self.changed.insert(Fact::Service(service.clone()));
+        }
+        for name in old.into_iter().flat_map(|names| names.all) {
+            leave(&mut self.namesakes, &name, service);
+            self.changed.insert(Fact::Members(name));
+        }
+        for name in new.iter().flat_map(|names| &names.all) {
+            self.namesakes.entry(name.clone()).or_default().insert(service.clone());
+            self.changed.insert(Fact::Members(name.clone()));
+        }
+        self.mesh_names.extend(new.map(|names| (service.clone(), names)));
+        // A Job comes and goes, and must not leave behind a Service that has no pod with a sidecar to call.
+        let has_joined = self.pods_of(service).any(|(_, pod)| pod.has_sidecar && pod.has_served && !pod.is_job);
+        if !self.mesh_names.contains_key(service) {
+            self.joined.remove(service);
+        } else if has_joined || self.records.has_joined(service) {
+            self.joined.insert(service.clone());
+        }
+    }
+
+    /// Where its pods disagree, a Service goes by the name of most of those that serve it.
+    fn names_of(&self, service: &Name) -> MeshNames {
+        let own = ServiceName::new(self.settings.home(&service.namespace), &service.name);
+        let mut votes: BTreeMap<ServiceName, Votes> = BTreeMap::new();
+        for (name, pod) in self.pods_of(service).filter(|(_, pod)| pod.has_sidecar) {
+            let votes = votes.entry(self.own_name(service, name, pod)).or_default();
+            votes.has_long_running |= !pod.is_job;
+            votes.ready += usize::from(pod.is_ready && !pod.is_leaving);
+            votes.pods += 1;
+        }
+        let winner = votes.iter().max_by_key(|(name, votes)| (*votes, **name == own, Reverse(*name)));
+        // A Job alone never takes a Service from the pods that it is waiting for.
+        let main = winner.filter(|(_, votes)| votes.has_long_running).map_or(own, |(name, _)| name.clone());
+        MeshNames { all: votes.into_keys().chain([main.clone()]).collect(), main }
+    }
+}
+
+/// Compared field by field.
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Votes {
+    has_long_running: bool,
+    ready: usize,
+    pods: usize,
+}

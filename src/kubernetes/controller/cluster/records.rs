@@ -1,0 +1,68 @@
+//! What the cluster's objects cannot tell a replica that starts: which Services have joined the mesh, and which name a
+//! pod has kept. The leader stores one record for each namespace.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Cluster, beside};
+use crate::kubernetes::controller::Name;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NamespaceRecord {
+    /// The Services that have had a ready pod with a sidecar.
+    pub joined: BTreeSet<Arc<str>>,
+    /// By a pod's uid, the Service that it began to call out as, if that is not the only one which selects it.
+    pub identities: BTreeMap<String, Arc<str>>,
+}
+
+/// As the API server has them.
+#[derive(Default)]
+pub struct Records(BTreeMap<Arc<str>, NamespaceRecord>);
+
+impl Records {
+    pub fn has_joined(&self, service: &Name) -> bool {
+        self.0.get(&service.namespace).is_some_and(|record| record.joined.contains(&service.name))
+    }
+
+    pub fn identity(&self, namespace: &str, pod_uid: &str) -> Option<Name> {
+        Some(Name::new(namespace, self.0.get(namespace)?.identities.get(pod_uid)?))
+    }
+}
+
+impl Cluster {
+    /// Takes in a stored record. An empty one stands for none.
+    pub fn set_record(&mut self, namespace: &str, record: NamespaceRecord) {
+        let old = self.records.0.remove(namespace).unwrap_or_default();
+        let anchor = Name::new(namespace, "");
+        let services: Vec<_> = record.joined.difference(&old.joined).map(|name| Name::new(namespace, name)).collect();
+        let differs = |uid: &String| record.identities.get(uid) != old.identities.get(uid);
+        let pods = beside(&self.pods, &anchor).filter(|(_, pod)| differs(&pod.uid));
+        let pods: Vec<_> = pods.map(|(name, _)| name.clone()).collect();
+        if record != NamespaceRecord::default() {
+            self.records.0.insert(namespace.into(), record);
+        }
+        services.iter().for_each(|service| self.rename(service));
+        pods.iter().for_each(|pod| self.link(pod));
+    }
+
+    /// The records that the API server should hold and does not. An empty one is to be deleted.
+    pub fn unstored_records(&self) -> Vec<(Arc<str>, NamespaceRecord)> {
+        let mut wanted: BTreeMap<Arc<str>, NamespaceRecord> = BTreeMap::new();
+        for service in &self.joined {
+            wanted.entry(service.namespace.clone()).or_default().joined.insert(service.name.clone());
+        }
+        let is_obvious = |pod: &Name, service: &Name| self.services_of(pod) == std::slice::from_ref(service);
+        let identities = self.identities.iter().map(|(pod, identity)| (pod, &identity.first));
+        for (name, service) in identities.filter(|(pod, service)| !is_obvious(pod, service)) {
+            let Some(pod) = self.pods.get(name).filter(|pod| pod.has_served) else { continue };
+            wanted.entry(name.namespace.clone()).or_default().identities.insert(pod.uid.clone(), service.name.clone());
+        }
+        for namespace in self.records.0.keys() {
+            wanted.entry(namespace.clone()).or_default();
+        }
+        wanted.into_iter().filter(|(namespace, record)| self.records.0.get(namespace) != Some(record)).collect()
+    }
+}

@@ -1,0 +1,224 @@
+//! The leader's writes: the GatewayClass, each Gateway's Deployment and Service, and every status.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use foldhash::HashMap;
+use futures_util::StreamExt;
+use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams};
+use serde_json::{Value, json};
+
+use super::workload::{Running, deployments, manifests};
+use super::{Gateways, Object, api_resource};
+use crate::kubernetes::controller::api::{api, promptly};
+use crate::kubernetes::controller::{Controller, Name, OWN_NAME};
+use crate::model::gateway::*;
+
+const REST: Duration = Duration::from_millis(200);
+/// After a write that failed, and for a kind whose CRD is not there yet.
+const RETRY_AFTER: Duration = Duration::from_secs(5);
+/// Undoes changes by hand to the fields that we own.
+const APPLY_EVERY: Duration = Duration::from_secs(60);
+const WRITES_AT_ONCE: usize = 8;
+
+/// The last attempt to run a Gateway.
+struct Applied {
+    manifests: [Value; 2],
+    at: Instant,
+    failure: Option<String>,
+}
+
+#[derive(Default)]
+struct Work {
+    /// With the uid of the Gateway.
+    apply: Vec<(Name, String, [Value; 2])>,
+    /// Gateways that have gone over to another class.
+    stop: Vec<(Name, String)>,
+    /// Merge patches.
+    statuses: Vec<(ResourceKind, Name, Value)>,
+    lacks_class: bool,
+}
+
+pub async fn keep(controller: Arc<Controller>) {
+    let (mut applied, mut reviewed, mut class_tried) = (HashMap::default(), Instant::now(), None::<Instant>);
+    let mut cost = Duration::ZERO;
+    loop {
+        tokio::time::sleep(REST.max(std::mem::take(&mut cost) * 10)).await;
+        let is_due = std::mem::take(&mut controller.state().gateways.review_due) || reviewed.elapsed() >= RETRY_AFTER;
+        if !is_due || !controller.is_leader.load(SeqCst) {
+            continue;
+        }
+        reviewed = Instant::now();
+        let work = review(&controller, &mut applied);
+        cost = reviewed.elapsed();
+        if work.lacks_class && class_tried.is_none_or(|tried| tried.elapsed() >= RETRY_AFTER) {
+            class_tried = Some(Instant::now());
+            report("make the GatewayClass", create_class(&controller).await);
+        }
+        for (name, uid, manifests) in work.apply {
+            let outcome = apply(&controller, &name, &uid, &manifests).await;
+            let failure = outcome.err().map(|error| format!("{:.2000}", format!("{error:#}")));
+            let is_news = |why: &&String| applied.get(&name).is_none_or(|last| last.failure.as_ref() != Some(why));
+            failure.iter().filter(is_news).for_each(|why| tracing::warn!("cannot run the Gateway {name}: {why}"));
+            applied.insert(name, Applied { manifests, at: Instant::now(), failure });
+            controller.state().gateways.review_due = true;
+        }
+        for (name, uid) in work.stop {
+            report(&format!("stop the Gateway {name}"), stop(&controller, &name, &uid).await);
+        }
+        let writes = futures_util::stream::iter(work.statuses).map(|status| write_status(&controller, status));
+        writes.buffer_unordered(WRITES_AT_ONCE).collect::<()>().await;
+    }
+}
+
+fn review(controller: &Controller, applied: &mut HashMap<Name, Applied>) -> Work {
+    let state = controller.state();
+    let (gateways, class) = (&state.gateways, &controller.settings.gateways.gateway_class);
+    let mut work = Work { lacks_class: !class.is_empty() && gateways.class(class).is_none(), ..Work::default() };
+    // A status must not name a generation that the survey has yet to see.
+    if gateways.is_stale {
+        return Work::default();
+    }
+    let statuses = gateways.survey.statuses(&state.world());
+    applied.retain(|name, _| statuses.gateways.iter().any(|gateway| gateway.name == *name));
+    for (name, object) in gateways.of_kind(ResourceKind::GatewayClass).filter(|(_, it)| gateways.is_ours(it)) {
+        let Body::GatewayClass(class) = &object.resource.body else { continue };
+        work.set_status(name, object, object.class_status(class));
+    }
+    for status in statuses.gateways {
+        work.review_gateway(controller, gateways, applied.get(&status.name), status);
+    }
+    for RouteStatus { kind, name, parents } in &statuses.routes {
+        let Some(object) = gateways.objects.get(&(*kind, name.clone())) else { continue };
+        work.set_status(name, object, object.route_status(parents));
+    }
+    let others = gateways.of_kind(ResourceKind::Gateway).filter(|(_, object)| !gateways.is_ours(object));
+    let running = others.filter(|(name, object)| gateways.running(name, object).iter().any(Option::is_some));
+    work.stop.extend(running.map(|(name, object)| (name.clone(), object.uid.clone())));
+    work
+}
+
+impl Gateways {
+    /// Its Service and its Deployment.
+    fn running(&self, name: &Name, gateway: &Object) -> [Option<&Running>; 2] {
+        [&self.services, &self.deployments].map(|all| all.get(name).filter(|running| running.owner == gateway.uid))
+    }
+}
+
+impl Work {
+    fn review_gateway(
+        &mut self,
+        controller: &Controller,
+        gateways: &Gateways,
+        applied: Option<&Applied>,
+        mut status: GatewayStatus,
+    ) {
+        let name = status.name.clone();
+        let Some(object) = gateways.objects.get(&(ResourceKind::Gateway, name.clone())) else { return };
+        let Body::Gateway(gateway) = &object.resource.body else { return };
+        let [service, deployment] = gateways.running(&name, object);
+        let is_accepted =
+            |conditions: &[StatusCondition]| conditions.iter().any(|it| it.r#type == "Accepted" && it.holds());
+        let listeners = gateway.listeners.iter().zip(&status.listeners).filter(|(_, it)| is_accepted(&it.conditions));
+        let ports: BTreeSet<u16> = listeners.map(|(listener, _)| listener.port).collect();
+        if is_accepted(&status.conditions) {
+            let manifests = manifests(controller, object, gateway, &ports);
+            let is_whole = service.and(deployment).is_some();
+            let is_current = |last: &Applied| {
+                let patience = if is_whole && last.failure.is_none() { APPLY_EVERY } else { RETRY_AFTER };
+                last.manifests == manifests && last.at.elapsed() < patience
+            };
+            if !applied.is_some_and(is_current) {
+                self.apply.push((name.clone(), object.uid.clone(), manifests));
+            }
+        }
+        let waiting = match applied.and_then(|last| last.failure.as_ref()) {
+            Some(failure) => Some(("NoResources", failure.as_str())),
+            None if service.is_none() => Some(("AddressNotAssigned", "its Service is not there yet")),
+            None => {
+                deployment.is_none_or(|it| !it.is_available).then_some(("NoResources", "none of its pods is ready"))
+            }
+        };
+        let programmed = status.conditions.iter_mut().find(|it| it.r#type == "Programmed" && it.holds());
+        if let Some((programmed, (reason, message))) = programmed.zip(waiting) {
+            *programmed = StatusCondition::new("Programmed", false, reason, message);
+        }
+        self.set_status(&name, object, object.gateway_status(&status, service.map_or(&[], |it| &it.addresses)));
+    }
+
+    /// It holds only for the version that it was made from, so it cannot undo another controller's write.
+    fn set_status(&mut self, name: &Name, object: &Object, status: Value) {
+        if !object.has_status(&status) {
+            let patch = json!({"metadata": {"resourceVersion": object.version}, "status": status});
+            self.statuses.push((object.resource.kind(), name.clone(), patch));
+        }
+    }
+}
+
+async fn write_status(controller: &Controller, (kind, name, patch): (ResourceKind, Name, Value)) {
+    let objects = api(&controller.client, &api_resource(kind), kind.is_namespaced().then_some(&*name.namespace));
+    let outcome = promptly(objects.patch_status(&name.name, &PatchParams::default(), &Patch::Merge(patch))).await;
+    report(&format!("write the status of {kind} {name}"), unless_overtaken(outcome));
+}
+
+async fn create_class(controller: &Controller) -> Result<()> {
+    let resource = api_resource(ResourceKind::GatewayClass);
+    let class = DynamicObject::new(&controller.settings.gateways.gateway_class, &resource);
+    let class = class.data(json!({"spec": {"controllerName": CONTROLLER_NAME}}));
+    unless_overtaken(promptly(api(&controller.client, &resource, None).create(&PostParams::default(), &class)).await)
+}
+
+fn workload_apis(controller: &Controller, name: &Name) -> [kube::Api<DynamicObject>; 2] {
+    [api_resource(ResourceKind::Service), deployments()].map(|it| api(&controller.client, &it, Some(&name.namespace)))
+}
+
+/// Touches neither object if one of them is somebody else's.
+async fn apply(controller: &Controller, name: &Name, uid: &str, manifests: &[Value; 2]) -> Result<()> {
+    let (apis, mut is_new) = (workload_apis(controller, name), false);
+    for (objects, manifest) in apis.iter().zip(manifests) {
+        let found = promptly(objects.get_opt(&name.name)).await?;
+        let kind = manifest["kind"].as_str().unwrap_or_default();
+        ensure!(found.iter().all(|it| is_owned(it, uid)), "another {kind} has the Gateway's name: rename one of them");
+        is_new = found.is_none();
+    }
+    for (objects, manifest) in apis.iter().zip(manifests) {
+        let applied =
+            promptly(objects.patch(&name.name, &PatchParams::apply(OWN_NAME).force(), &Patch::Apply(manifest))).await;
+        applied.with_context(|| format!("its {} is refused", manifest["kind"].as_str().unwrap_or_default()))?;
+    }
+    if is_new {
+        let scale = Patch::Merge(json!({"spec": {"replicas": controller.settings.gateways.gateway_replicas}}));
+        promptly(apis[1].patch(&name.name, &PatchParams::default(), &scale)).await?;
+    }
+    Ok(())
+}
+
+async fn stop(controller: &Controller, name: &Name, uid: &str) -> Result<()> {
+    for objects in workload_apis(controller, name) {
+        if promptly(objects.get_opt(&name.name)).await?.is_some_and(|found| is_owned(&found, uid)) {
+            unless_overtaken(promptly(objects.delete(&name.name, &DeleteParams::background())).await)?;
+        }
+    }
+    Ok(())
+}
+
+fn is_owned(object: &DynamicObject, uid: &str) -> bool {
+    Running::of(object).is_some_and(|running| running.owner == uid)
+}
+
+/// An object that has changed or gone, or a CRD that is not there, is news that the watch will bring.
+fn unless_overtaken<T>(outcome: Result<T>) -> Result<()> {
+    match outcome {
+        Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if [404, 409].contains(&it.code)) => {
+            Ok(())
+        }
+        other => other.map(drop),
+    }
+}
+
+fn report(what: &str, outcome: Result<()>) {
+    outcome.unwrap_or_else(|error| tracing::warn!("cannot {what}: {error:#}"));
+}

@@ -1,0 +1,89 @@
+//! The routes that a gateway or a sidecar is told of.
+
+use super::workload::GATEWAY_LABEL;
+use crate::config::compile::{Excerpt, MeshFacts};
+use crate::discovery::feed::Routes;
+use crate::kubernetes::controller::Name;
+use crate::kubernetes::controller::render::World;
+use crate::kubernetes::controller::state::Fact;
+use crate::model::Kind;
+use crate::model::identity::ServiceName;
+
+impl World<'_> {
+    /// A pod gets only a Gateway of its own namespace, whose certificates it could mount or has been granted anyway.
+    pub fn gateway(&self, pod: &Name, facts: &mut Vec<Fact>) -> Option<Routes> {
+        facts.extend([Fact::Routes, Fact::Pod(pod.clone())]);
+        let name = self.gateway_of(pod)?;
+        let excerpt = self.gateways.survey.for_gateway(&name, self)?;
+        Some(self.routes_of(name, pod, &excerpt, facts))
+    }
+
+    /// Whether the pod's Gateway would go out without a certificate that may well exist.
+    pub fn lacks_secret(&self, pod: &Name) -> bool {
+        self.gateway_of(pod).is_some_and(|name| self.gateways.lacking_secrets.contains(&name))
+    }
+
+    fn gateway_of(&self, pod: &Name) -> Option<Name> {
+        Some(Name::new(&pod.namespace, self.cluster.pods.get(pod)?.labels.get(GATEWAY_LABEL)?))
+    }
+
+    /// Those that govern a pod's calls to a service of the mesh.
+    pub fn mesh_routes(&self, service: &ServiceName, pod: &Name, facts: &mut Vec<Fact>) -> Option<Routes> {
+        facts.extend([Fact::Routes, Fact::Members(service.clone())]);
+        let excerpt =
+            |(name, _): (&Name, _)| Some((name.clone(), self.gateways.survey.for_caller(name, &pod.namespace, self)?));
+        let (parent, excerpt) = self.cluster.named(service).find_map(excerpt)?;
+        Some(self.routes_of(parent, pod, &excerpt, facts))
+    }
+
+    /// Whether a route from any namespace has one of the service's Services as its parent.
+    pub fn has_routes(&self, service: &ServiceName, facts: &mut Vec<Fact>) -> bool {
+        facts.push(Fact::Members(service.clone()));
+        facts.extend(self.cluster.named(service).map(|(name, _)| Fact::Routed(name.clone())));
+        self.cluster.named(service).any(|(name, _)| self.gateways.routed.contains(name))
+    }
+
+    fn routes_of(&self, parent: Name, pod: &Name, excerpt: &Excerpt, facts: &mut Vec<Fact>) -> Routes {
+        facts.extend(excerpt.backends.iter().map(|backend| Fact::Service(backend.service.clone())));
+        let backends = excerpt.backends.iter().map(|backend| (backend.clone(), self.in_mesh(&backend.service)));
+        for service in excerpt.onward.keys() {
+            facts.push(Fact::Service(service.clone()));
+            let chain = self.chain(&self.in_mesh(service), facts);
+            facts.extend(chain.services.into_iter().map(Fact::Members).filter(|_| !excerpt.onward[service].is_empty()));
+        }
+        let onward = excerpt.onward.clone().into_iter().filter(|(_, onward)| !onward.is_empty()).collect();
+        Routes { parent, caller: pod.clone(), resources: excerpt.resources(), backends: backends.collect(), onward }
+    }
+
+    fn in_mesh(&self, service: &Name) -> ServiceName {
+        let unmeshed = || ServiceName::new(self.settings.home(&service.namespace), &service.name);
+        self.cluster.mesh_name(service).cloned().unwrap_or_else(unmeshed)
+    }
+}
+
+impl MeshFacts for &World<'_> {
+    fn has_service(self, _: &Name) -> bool {
+        false
+    }
+
+    fn has_router(self, service: &Name) -> bool {
+        self.chains.survey.entry(Kind::ServiceRouter, &self.in_mesh(service)).is_some()
+    }
+
+    /// Grants name Kubernetes Services, whose names in the mesh may differ.
+    fn onward_services(self, service: &Name) -> Vec<Name> {
+        let backend = self.in_mesh(service);
+        let reached = crate::config::compile::onward(&backend, self.chain(&backend, &mut Vec::new()).services.iter());
+        let in_kubernetes = |name: ServiceName| {
+            let services: Vec<Name> = self.cluster.named(&name).map(|(service, _)| service.clone()).collect();
+            if services.is_empty() { vec![name] } else { services }
+        };
+        reached.into_iter().flat_map(in_kubernetes).collect()
+    }
+
+    fn takes_plain_text(self, service: &Name) -> bool {
+        let chain = self.chain(&self.in_mesh(service), &mut Vec::new());
+        !chain.services.iter().any(|service| self.asks_for_sidecar(service))
+            && chain.services.iter().any(|service| !self.members(service, &mut Vec::new()).pods.is_empty())
+    }
+}

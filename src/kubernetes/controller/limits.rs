@@ -1,0 +1,58 @@
+//! What the objects of one namespace may cost the controller and other namespaces' proxies.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use crate::config::compile::EntryCost;
+
+const MAX_OBJECT_KIB: usize = 512;
+const MAX_NAMESPACE_MIB: usize = 8;
+const MAX_NAMESPACE_PATTERNS_MIB: usize = 64;
+/// A small object costs more to hold than its JSON, so each counts as this much at least.
+const MIN_OBJECT_BYTES: usize = 512;
+/// For the entries that a namespace's chains are made of. An entry counts once for each chain that uses it.
+pub const MAX_NAMESPACE_CHAINS_MIB: usize = 64;
+/// For all the chains of a namespace, valid or not. It bounds the time that they take a replica which starts.
+pub const MAX_NAMESPACE_DESTINATIONS: usize = 1_000_000;
+
+/// The cause, if an object of that many bytes of JSON is too large to be read.
+pub fn check_size(json_bytes: usize) -> Result<(), String> {
+    match json_bytes > MAX_OBJECT_KIB << 10 {
+        true => Err(format!("it is {} KiB as JSON, over the limit of {MAX_OBJECT_KIB} KiB", json_bytes >> 10)),
+        false => Ok(()),
+    }
+}
+
+/// What each namespace's objects of some kinds cost in all.
+#[derive(Default)]
+pub struct Quota(HashMap<Arc<str>, EntryCost>);
+
+impl Quota {
+    /// The cause, if replacing an object of cost `old` by one of cost `new` would take the namespace past a limit.
+    pub fn check(&self, namespace: &str, old: Option<EntryCost>, new: EntryCost) -> Result<(), String> {
+        let total = replaced(self.0.get(namespace).copied().unwrap_or_default(), old, Some(new));
+        let over = |what: String| Err(format!("with it, the namespace {namespace} would pass the limit of {what}"));
+        if total.json_bytes > MAX_NAMESPACE_MIB << 20 {
+            return over(format!("{MAX_NAMESPACE_MIB} MiB of such objects, as JSON"));
+        }
+        if total.pattern_bytes > MAX_NAMESPACE_PATTERNS_MIB << 20 {
+            return over(format!("{MAX_NAMESPACE_PATTERNS_MIB} MiB of regular expressions, compiled"));
+        }
+        Ok(())
+    }
+
+    pub fn replace(&mut self, namespace: &Arc<str>, old: Option<EntryCost>, new: Option<EntryCost>) {
+        let total = replaced(self.0.remove(namespace).unwrap_or_default(), old, new);
+        self.0.extend((total != EntryCost::default()).then(|| (namespace.clone(), total)));
+    }
+}
+
+fn replaced(total: EntryCost, old: Option<EntryCost>, new: Option<EntryCost>) -> EntryCost {
+    let json = |cost: Option<EntryCost>| cost.map_or(0, |cost| cost.json_bytes.max(MIN_OBJECT_BYTES));
+    let patterns = |cost: Option<EntryCost>| cost.map_or(0, |cost| cost.pattern_bytes);
+    EntryCost {
+        json_bytes: total.json_bytes + json(new) - json(old),
+        pattern_bytes: total.pattern_bytes + patterns(new) - patterns(old),
+    }
+}

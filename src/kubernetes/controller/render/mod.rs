@@ -1,0 +1,140 @@
+//! The feed's documents, each with the facts that it was made from.
+
+mod members;
+mod own;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde_json::value::{RawValue, to_raw_value};
+
+use super::chains::Chains;
+use super::cluster::{Cluster, Holder};
+use super::entries::Entries;
+use super::gateways::Gateways;
+use super::state::Fact;
+use super::{Name, Settings};
+use crate::discovery::feed::{Chain, Document, Occupant, Topic};
+use crate::model::Kind;
+use crate::model::identity::ServiceName;
+
+pub struct World<'a> {
+    pub settings: &'a Settings,
+    pub cluster: &'a Cluster,
+    pub chains: &'a Chains,
+    pub entries: &'a Entries,
+    pub gateways: &'a Gateways,
+}
+
+pub struct Rendered {
+    pub json: Arc<RawValue>,
+    pub implies: Vec<Topic>,
+    /// It is rendered again when one of these changes.
+    pub facts: Vec<Fact>,
+}
+
+impl World<'_> {
+    /// Whether each pod gets a document of its own for this topic.
+    pub fn is_personal(topic: &Topic) -> bool {
+        matches!(topic, Topic::Own | Topic::Gateway | Topic::Routes(_))
+    }
+
+    pub fn render(&self, topic: &Topic, pod: Option<&Name>) -> Rendered {
+        let mut facts = Vec::new();
+        let document = match topic {
+            Topic::Own => Document::Own(pod.and_then(|pod| self.own(pod, &mut facts)).unwrap_or_default()),
+            Topic::Ranges => {
+                facts.push(Fact::Ranges);
+                Document::Ranges(self.cluster.ranges.all())
+            }
+            Topic::Address(address) => Document::Address(self.occupant(*address, &mut facts)),
+            Topic::Chain(service) => Document::Chain(self.chain(service, &mut facts)),
+            Topic::Gateway => Document::Routes(pod.and_then(|pod| self.gateway(pod, &mut facts))),
+            Topic::Routes(service) => Document::Routes(pod.and_then(|pod| self.mesh_routes(service, pod, &mut facts))),
+            Topic::Members(service) => Document::Members(self.members(service, &mut facts)),
+        };
+        let json = to_raw_value(&document).expect("documents have only text for keys").into();
+        Rendered { json, implies: document.implies(), facts }
+    }
+
+    pub fn chain(&self, service: &ServiceName, facts: &mut Vec<Fact>) -> Chain {
+        let routed = self.has_routes(service, facts).then(|| service.clone());
+        let mut chain = Chain { entries: Vec::new(), services: [service.clone()].into(), routed };
+        facts.push(Fact::Chain(service.clone()));
+        if let Some((tracked_as, closure)) = self.chains.in_force(service) {
+            facts.push(Fact::Chain(tracked_as.clone()));
+            facts.extend(closure.entries.iter().map(|entry| Fact::Entry(entry.kind(), entry.name.clone())));
+            chain.entries.clone_from(&closure.entries);
+            chain.services.extend(closure.services.iter().filter(|_| tracked_as == service).cloned());
+        }
+        chain
+    }
+
+    /// Whether the address counts as outside the mesh only for want of a pod or a Service, which may be on its way here.
+    pub fn is_outside_for_now(&self, address: IpAddr) -> bool {
+        let is_vacant = match self.cluster.holders.get(&address) {
+            Some(Holder::Service(name)) => self.cluster.lacks_pods(name),
+            Some(Holder::Pod(_)) => false,
+            None => true,
+        };
+        is_vacant && matches!(self.occupant(address, &mut Vec::new()), Occupant::Outside | Occupant::Routed(_))
+    }
+
+    /// Whether a Service is at the address whose pods may be on their way here, so that only a check can settle it.
+    pub fn awaits_check(&self, address: IpAddr) -> bool {
+        matches!(self.cluster.holders.get(&address), Some(Holder::Service(_)))
+            && self.occupant(address, &mut Vec::new()) == Occupant::Unknown
+    }
+
+    fn occupant(&self, address: IpAddr, facts: &mut Vec<Fact>) -> Occupant {
+        facts.extend([Fact::Address(address), Fact::Ranges]);
+        match self.cluster.holders.get(&address) {
+            Some(Holder::Service(service)) => match self.meshed_service(service, facts) {
+                Some(meshed @ Occupant::Service(_)) => meshed,
+                _ if self.cluster.unchecked.contains_key(service) && self.cluster.lacks_pods(service) => {
+                    Occupant::Unknown
+                }
+                other => other.unwrap_or(Occupant::Outside),
+            },
+            Some(Holder::Pod(pod)) => self.meshed_pod(pod, facts).unwrap_or(Occupant::Outside),
+            None if self.cluster.ranges.is_reserved(address) => Occupant::Unknown,
+            None => Occupant::Outside,
+        }
+    }
+
+    /// A Service joins the mesh when its first pod with a sidecar is ready, so that none of its callers is left with
+    /// no instance on the way, and then it stays. One without pods is in the mesh if entries say where its traffic goes.
+    fn meshed_service(&self, service: &Name, facts: &mut Vec<Fact>) -> Option<Occupant> {
+        facts.push(Fact::Service(service.clone()));
+        let name = self.cluster.mesh_name(service)?;
+        facts.extend([Fact::Members(name.clone()), Fact::Chain(name.clone())]);
+        let pods = || self.cluster.members_of(name);
+        let is_routed = |(_, chain): (_, &crate::config::compile::Closure)| {
+            let routing = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
+            chain.entries.iter().any(|entry| routing.contains(&entry.kind()))
+        };
+        let is_meshed = match pods().next() {
+            _ if self.cluster.has_joined(name) => true,
+            // A ready pod that asks for a sidecar and has none must not be called in plain text.
+            Some(_) => {
+                pods().any(|(_, it)| it.asks_for_sidecar && it.has_served) || pods().all(|(_, it)| it.asks_for_sidecar)
+            }
+            None => self.chains.in_force(name).is_some_and(is_routed),
+        };
+        let routed = || self.has_routes(name, facts).then(|| Occupant::Routed(name.clone()));
+        is_meshed.then(|| Occupant::Service(name.clone())).or_else(routed)
+    }
+
+    fn meshed_pod(&self, name: &Name, facts: &mut Vec<Fact>) -> Option<Occupant> {
+        let services = self.memberships(name, facts).services;
+        let pod = self.cluster.pods.get(name).filter(|pod| pod.asks_for_sidecar)?;
+        let served = services.iter().filter(|_| pod.has_sidecar);
+        let ports = served.flat_map(|(service, ports)| ports.iter().map(|port| (port.port, service.clone())));
+        Some(Occupant::Pod {
+            name: name.name.to_string(),
+            sidecar: *pod.addresses.first()?,
+            ports: ports.collect(),
+            open_ports: if pod.has_sidecar { pod.open_ports.clone() } else { Vec::new() },
+        })
+    }
+}

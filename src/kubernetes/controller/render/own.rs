@@ -1,0 +1,119 @@
+//! What a proxy is told about its own pod.
+
+use std::sync::Arc;
+
+use super::World;
+use crate::discovery::feed::{Entries, Own, Served};
+use crate::kubernetes::capture::MESH_PORT;
+use crate::kubernetes::controller::Name;
+use crate::kubernetes::controller::cluster::Pod;
+use crate::kubernetes::controller::state::Fact;
+use crate::model::identity::ServiceName;
+use crate::model::*;
+
+const PERMISSIVE: &str = "permissive";
+
+impl World<'_> {
+    pub(super) fn own(&self, name: &Name, facts: &mut Vec<Fact>) -> Option<Own> {
+        let memberships = self.memberships(name, facts);
+        let pod = self.cluster.pods.get(name)?;
+        let served = |(service, ports)| self.served(&service, ports, name, pod, facts);
+        let mut services: Vec<_> = memberships.services.into_iter().map(served).collect();
+        if let Some((service, served)) = memberships.unselected.as_ref().zip(services.last_mut()) {
+            self.close_unless_named(service, served, facts);
+        }
+        facts.push(Fact::Ranges);
+        let placed = |upstream: &Upstream| Upstream {
+            destination_namespace: self.settings.home(or(&upstream.destination_namespace, &name.namespace)).into(),
+            ..upstream.clone()
+        };
+        let mesh = spec::<Mesh>(&services.first()?.entries);
+        Some(Own {
+            mesh_only: mesh.is_some_and(|mesh| mesh.transparent_proxy.mesh_destinations_only),
+            services,
+            upstreams: pod.registered.upstreams.iter().map(placed).collect(),
+            datacenter: self.settings.datacenter.clone(),
+            denies_by_default: self.settings.denies_by_default,
+            ranges_are_complete: self.cluster.ranges.are_complete(),
+            unexposed_ports: memberships.unexposed_ports,
+            problems: pod.problems.clone(),
+        })
+    }
+
+    /// Whether the entry asks for plain text to be let in, and the Mesh does not allow that.
+    pub fn is_permissive_in_vain(&self, entry: &Entry) -> bool {
+        let mesh = self.chains.survey.entry(Kind::Mesh, &"mesh".into()).and_then(|mesh| Mesh::of(mesh));
+        tls_mode(entry) == Some(PERMISSIVE) && !mesh.is_some_and(|mesh| mesh.allow_enabling_permissive_mutual_tls)
+    }
+
+    /// In a namespace that has intentions, leaving a Service must not take a pod out from under them.
+    fn close_unless_named(&self, service: &ServiceName, served: &mut Served, facts: &mut Vec<Fact>) {
+        facts.push(Fact::Intentions(service.namespace.clone()));
+        let is_named = self.chains.survey.entry(Kind::ServiceIntentions, service).is_some();
+        if is_named || !self.entries.has_intentions(&service.namespace) {
+            return;
+        }
+        let anyone = IntentionSource { name: WILDCARD.into(), action: "deny".into(), ..IntentionSource::default() };
+        let spec = Spec::ServiceIntentions(Box::new(ServiceIntentions { sources: vec![anyone], ..Default::default() }));
+        let meta = [(OBJECT_META.into(), "implied for a pod that no Service selects".into())].into();
+        served.entries.push(Arc::new(Declared::new(Entry { name: service.clone(), meta, spec })));
+    }
+
+    fn served(
+        &self,
+        service: &ServiceName,
+        ports: Vec<AppPort>,
+        name: &Name,
+        pod: &Pod,
+        facts: &mut Vec<Fact>,
+    ) -> Served {
+        let governing = [
+            (Kind::ServiceDefaults, service.clone()),
+            (Kind::ProxyDefaults, "global".into()),
+            (Kind::Mesh, "mesh".into()),
+            (Kind::ServiceIntentions, service.clone()),
+            (Kind::ServiceIntentions, referenced(service, "", WILDCARD)),
+            (Kind::ServiceIntentions, ServiceName::new(WILDCARD, WILDCARD)),
+        ];
+        let chain = self.chains.in_force(service);
+        facts.extend(governing.iter().map(|(kind, name)| Fact::Entry(*kind, name.clone())));
+        facts.extend([service].into_iter().chain(chain.map(|(tracked_as, _)| tracked_as)).cloned().map(Fact::Chain));
+        let settled = |(kind, name): &(Kind, ServiceName)| {
+            let is_it = |entry: &&Arc<Declared<Entry>>| entry.kind() == *kind && entry.name == *name;
+            let newest = self.chains.survey.entry(*kind, name)?;
+            let is_valid = !self.chains.survey.diagnostics(*kind, name).iter().any(Diagnostic::is_error);
+            // Intentions are part of no chain, so the sidecar gets the newest and judges each source.
+            let last_good = chain.and_then(|(_, chain)| chain.entries.iter().find(is_it));
+            Some(in_force(newest, is_valid, last_good).unwrap_or(newest).clone())
+        };
+        let entries: Entries = governing.iter().filter_map(settled).collect();
+        let is_governing = |entry: &&Arc<Declared<Entry>>| governing.contains(&(entry.kind(), entry.name.clone()));
+        let deleted_intentions = self.entries.deleted_intentions.entries().filter(is_governing).cloned().collect();
+        let deciding = entries.iter().find(|entry| tls_mode(entry).is_some());
+        let permissive = deciding.is_some_and(|it| tls_mode(it) == Some(PERMISSIVE) && !self.is_permissive_in_vain(it));
+        // The callee must speak what its callers do, even while they are on a last good chain.
+        let mut config = pod.registered.proxy_config.clone();
+        config.entry("protocol").or_insert(chain.map_or("", |(_, chain)| chain.protocol.as_str()).into());
+        config.insert("bind_port".into(), MESH_PORT.into());
+        let proxy = Some(Box::new(Proxy { config, ..Proxy::default() }));
+        // Only what the sidecar's own listeners are made from, so that little else disturbs them.
+        let Registration { id, name, namespace, .. } = self.instance(service, name, pod).service;
+        let sidecar_service = Some(Box::new(Registration { port: MESH_PORT, proxy, ..Registration::default() }));
+        let connect = Connect { sidecar_service, native: false };
+        let service = Registration { id, name, namespace, connect, ..Registration::default() };
+        Served { instance: Instance { service, ..Instance::default() }, ports, entries, deleted_intentions, permissive }
+    }
+}
+
+fn spec<T: SpecOf>(entries: &Entries) -> Option<&T> {
+    entries.iter().find_map(|entry| T::of(entry))
+}
+
+fn tls_mode(entry: &Entry) -> Option<&str> {
+    let mode = match &entry.spec {
+        Spec::ServiceDefaults(spec) => &spec.mutual_tls_mode,
+        Spec::ProxyDefaults(spec) => &spec.mutual_tls_mode,
+        _ => return None,
+    };
+    (!mode.is_empty()).then_some(mode)
+}

@@ -1,0 +1,171 @@
+//! The controller's one HTTPS listener: for proxies, for the API server, and for the other replicas.
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, UPGRADE};
+use http::{HeaderValue, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::{Body, Incoming};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::api::{status, tokens};
+use super::{Controller, session, webhook};
+use crate::discovery::feed;
+use crate::routing::Gauge;
+
+/// Twice what the API server stores, since a review holds the old object and the new.
+const MAX_BODY_BYTES: usize = 4 << 20;
+/// Connections that are not feeds, and so have proved nothing.
+const MAX_STRANGERS: usize = 4096;
+/// So that no one pod can take all those places.
+const MAX_STRANGERS_AT_AN_ADDRESS: u32 = 512;
+/// For all bodies that are being read from one address. Further ones wait.
+const MAX_BODY_BYTES_AT_AN_ADDRESS: usize = 2 * MAX_BODY_BYTES;
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than the API server keeps an idle connection, so that no review meets our close.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+type Reply = Response<Full<Bytes>>;
+type Refused = (StatusCode, String);
+
+pub async fn serve(listener: TcpListener, controller: Arc<Controller>) {
+    let places = Arc::new(Semaphore::new(MAX_STRANGERS));
+    let mut by_address: HashMap<IpAddr, (Arc<Gauge>, Arc<Semaphore>)> = HashMap::default();
+    while let Ok(place) = places.clone().acquire_owned().await {
+        match listener.accept().await {
+            Ok((socket, caller)) => {
+                if by_address.len() == by_address.capacity() {
+                    by_address.retain(|_, (open, _)| open.get() > 0);
+                }
+                let new = || (Arc::default(), Arc::new(Semaphore::new(MAX_BODY_BYTES_AT_AN_ADDRESS)));
+                let (open, room) = by_address.entry(caller.ip()).or_insert_with(new);
+                let Some(held) = open.hold(MAX_STRANGERS_AT_AN_ADDRESS) else {
+                    continue;
+                };
+                let (controller, room) = (controller.clone(), room.clone());
+                // A connection that breaks concerns only its caller.
+                tokio::spawn(async move { drop((converse(socket, controller, room).await, place, held)) });
+            }
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
+async fn converse(socket: TcpStream, controller: Arc<Controller>, room: Arc<Semaphore>) -> anyhow::Result<()> {
+    socket.set_nodelay(true)?;
+    let stream = timeout(READ_TIMEOUT, controller.serving.acceptor.accept(socket)).await??;
+    let service = hyper::service::service_fn(|request| {
+        let (controller, room) = (controller.clone(), room.clone());
+        async move {
+            let routed = route(request, controller, &room).await;
+            Ok::<_, Infallible>(routed.unwrap_or_else(|(code, why)| reply(code, why)))
+        }
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(64 << 10);
+    Ok(builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
+}
+
+async fn route(request: Request<Incoming>, controller: Arc<Controller>, room: &Semaphore) -> Result<Reply, Refused> {
+    match request.uri().path() {
+        "/ready" => Ok(reply(StatusCode::OK, "ready".into())),
+        "/inject" => answer(request, room, |review| webhook::inject(&controller, review)).await,
+        "/validate" => answer(request, room, |review: Box<RawValue>| webhook::validate(&controller, &review)).await,
+        status::PATH if controller.serving.is_replica(bearer(&request)) => {
+            answer(request, room, |asked: Vec<_>| controller.state().has_applied(&asked)).await
+        }
+        status::REFUSED_PATH if controller.serving.is_replica(bearer(&request)) => {
+            answer(request, room, |(): ()| controller.state().own_refusals()).await
+        }
+        feed::PATH => open_feed(request, controller).await,
+        _ => Err((StatusCode::NOT_FOUND, "there is nothing here".into())),
+    }
+}
+
+async fn open_feed(request: Request<Incoming>, controller: Arc<Controller>) -> Result<Reply, Refused> {
+    if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != feed::PROTOCOL) {
+        return Err((StatusCode::UPGRADE_REQUIRED, format!("this controller speaks {}", feed::PROTOCOL)));
+    }
+    let proved = tokens::review(&controller, bearer(&request)).await;
+    let pod = proved.map_err(|error| (StatusCode::UNAUTHORIZED, format!("{error:#}")))?;
+    tokio::spawn(async move {
+        if let Ok(stream) = hyper::upgrade::on(request).await {
+            session::serve(&controller, &pod, stream).await;
+        }
+    });
+    let mut switch = Reply::default();
+    *switch.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
+    switch.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
+    switch.headers_mut().insert(UPGRADE, HeaderValue::from_static(feed::PROTOCOL));
+    Ok(switch)
+}
+
+async fn answer<Q: DeserializeOwned, A: Serialize>(
+    request: Request<Incoming>,
+    room: &Semaphore,
+    think: impl FnOnce(Q) -> A,
+) -> Result<Reply, Refused> {
+    let answered = async {
+        let question = serde_json::from_slice(&timeout(READ_TIMEOUT, read(request.into_body(), room)).await??)?;
+        anyhow::Ok(serde_json::to_string(&think(question))?)
+    };
+    let mut reply =
+        reply(StatusCode::OK, answered.await.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?);
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    Ok(reply)
+}
+
+/// Anyone may send a body, so it takes its room before it is read.
+async fn read<B>(body: B, room: &Semaphore) -> anyhow::Result<Vec<u8>>
+where
+    B: Body<Data = Bytes, Error: std::error::Error + Send + Sync + 'static> + Unpin,
+{
+    let size = body.size_hint().upper().unwrap_or(u64::MAX).min(MAX_BODY_BYTES as u64);
+    let _taken = room.acquire_many(size as u32).await?;
+    let (mut body, mut bytes) = (Limited::new(body, MAX_BODY_BYTES), Vec::new());
+    // Copied, since a list of tiny chunks takes many times their size.
+    while let Some(frame) = body.frame().await {
+        bytes.extend_from_slice(&frame.map_err(anyhow::Error::from_boxed)?.into_data().unwrap_or_default());
+    }
+    Ok(bytes)
+}
+
+fn bearer(request: &Request<Incoming>) -> &str {
+    let header = request.headers().get(AUTHORIZATION).and_then(|header| header.to_str().ok());
+    header.and_then(|header| header.strip_prefix("Bearer ")).unwrap_or_default()
+}
+
+fn reply(status: StatusCode, body: String) -> Reply {
+    let mut reply = Response::new(Full::from(body + "\n"));
+    *reply.status_mut() = status;
+    reply
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_body_is_read_only_when_its_address_has_room_for_it() {
+        let room = Semaphore::new(4);
+        let read = |text: &'static str| read(Full::from(text), &room).now_or_never().map(Result::unwrap);
+        let other = room.try_acquire_many(2).unwrap();
+        assert_eq!((read("ab"), read("abc")), (Some(b"ab".to_vec()), None));
+        drop(other);
+        assert_eq!(read("abc"), Some(b"abc".to_vec()));
+    }
+}

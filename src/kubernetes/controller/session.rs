@@ -1,0 +1,165 @@
+//! The controller's end of one proxy's feed.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use foldhash::{HashMap, HashSet};
+use hyper::upgrade::Upgraded;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::Controller;
+use super::api::secrets::MeshAuthority;
+use super::api::tokens::Proved;
+use super::hub::ReaderId;
+use super::state::State;
+use crate::discovery::feed::{Certificates, HEARTBEAT, Lines, MAX_REFUSALS, MAX_WANTED, PATIENCE, Request, Topic};
+use crate::model::identity::ServiceName;
+
+const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// A proxy needs one, but those that it has lost linger until they time out.
+const MAX_FEEDS_OF_A_POD: usize = 8;
+/// The least between two updates, and costly ones earn more, so that no proxy can keep the controller busy.
+const REST: Duration = Duration::from_millis(5);
+
+struct Session<'a> {
+    controller: &'a Controller,
+    pod: &'a Proved,
+    id: ReaderId,
+    lines: Lines,
+    wanted: Vec<Topic>,
+    /// Those of them that are still kept from the proxy, and since when it wants each.
+    unsure: HashMap<Topic, std::time::Instant>,
+    wake: Arc<Notify>,
+    issued: Option<Issued>,
+}
+
+/// The certificates that the proxy has.
+struct Issued {
+    services: Vec<ServiceName>,
+    by: Arc<MeshAuthority>,
+    renew_at: Instant,
+}
+
+pub async fn serve(controller: &Controller, pod: &Proved, stream: Upgraded) {
+    if controller.state().hub.readers_in(&pod.name) >= MAX_FEEDS_OF_A_POD {
+        return tracing::warn!("{} already has the limit of {MAX_FEEDS_OF_A_POD} feeds", pod.name);
+    }
+    let wake = Arc::new(Notify::new());
+    let id = controller.state().hub.join(pod.name.clone(), wake.clone());
+    let lines = Lines::new(stream, MAX_REQUEST_BYTES);
+    let (wanted, unsure) = Default::default();
+    let Err(error) = Session { controller, pod, id, lines, wanted, unsure, wake, issued: None }.run().await;
+    tracing::debug!("the feed of {} ends: {error:#}", pod.name);
+}
+
+impl Session<'_> {
+    async fn run(&mut self) -> Result<Infallible> {
+        let hello = timeout(PATIENCE, self.lines.receive()).await??;
+        let Request::Hello { public_key, wanted } = hello else { bail!("it did not begin with a hello") };
+        let public_key = pem::parse(public_key).context("the public key is not PEM")?.into_contents();
+        self.want(wanted)?;
+        let (mut heartbeat, mut authority) = (Instant::now(), self.controller.authority.subscribe());
+        let (controller, mut fresh) = (self.controller, self.controller.freshness.as_of.subscribe());
+        loop {
+            tokio::select! {
+                () = self.wake.notified() => {}
+                _ = authority.changed() => {}
+                _ = fresh.changed(), if !self.unsure.is_empty() => {}
+                () = sleep_until(heartbeat) => {}
+                request = self.lines.receive() => ensure!(!self.is_applied(request?)?, "there was nothing to apply"),
+            }
+            let began = Instant::now();
+            let (mut update, services) = {
+                let mut state = controller.state();
+                ensure!(self.pod.is_in(&state.cluster), "the pod is gone");
+                let answerable = self.answerable(&state, *fresh.borrow_and_update());
+                let (world, hub) = state.parts();
+                (hub.collect(self.id, &answerable, &world), world.memberships(&self.pod.name, &mut Vec::new()).services)
+            };
+            let rest = REST.max(began.elapsed() * 10);
+            update.certificates = self.renew(&public_key, services.into_iter().map(|(name, _)| name).collect())?;
+            if !update.is_empty() || Instant::now() >= heartbeat {
+                let deliver = async {
+                    self.lines.send(&update).await?;
+                    loop {
+                        let request = self.lines.receive().await?;
+                        if self.is_applied(request)? {
+                            return anyhow::Ok(());
+                        }
+                        sleep(REST).await;
+                    }
+                };
+                timeout(PATIENCE, deliver).await.context("it has gone silent")??;
+                heartbeat = Instant::now() + HEARTBEAT;
+            }
+            self.controller.state().hub.acknowledge(self.id);
+            sleep(rest.min(HEARTBEAT)).await;
+        }
+    }
+
+    fn is_applied(&mut self, request: Request) -> Result<bool> {
+        match request {
+            Request::Applied => Ok(true),
+            Request::Refused(mut refused) => {
+                refused.truncate(MAX_REFUSALS);
+                self.controller.state().hub.set_refused(self.id, refused);
+                self.controller.status_due.notify_one();
+                Ok(false)
+            }
+            Request::Want(wanted) => self.want(wanted).map(|()| false),
+            Request::Hello { .. } => bail!("it said hello twice"),
+        }
+    }
+
+    fn want(&mut self, wanted: Vec<Topic>) -> Result<()> {
+        ensure!(wanted.len() <= MAX_WANTED, "it wants more than the limit of {MAX_WANTED} topics");
+        let is_implied = |topic: &Topic| !matches!(topic, Topic::Address(_) | Topic::Ranges | Topic::Gateway);
+        ensure!(!wanted.iter().any(is_implied), "it wants a topic that only comes with another");
+        let (before, now) = (HashSet::from_iter(&self.wanted), std::time::Instant::now());
+        let since = |topic: &Topic| self.unsure.get(topic).copied().or((!before.contains(topic)).then_some(now));
+        self.unsure = wanted.iter().filter_map(|topic| Some((topic.clone(), since(topic)?))).collect();
+        self.wanted = wanted;
+        self.wake.notify_one();
+        Ok(())
+    }
+
+    /// The application may have heard of a pod or a Service before we have. So it is told that nothing of the mesh is
+    /// at an address only by a state that is newer than its question, or if another proxy has had that answer.
+    fn answerable(&mut self, state: &State, as_of: Option<std::time::Instant>) -> Vec<Topic> {
+        self.unsure.retain(|topic, asked| {
+            let (Topic::Address(address), world) = (topic, state.world()) else { return false };
+            world.awaits_check(*address)
+                || world.is_outside_for_now(*address) && as_of < Some(*asked) && !state.hub.is_held(topic)
+        });
+        if !self.unsure.is_empty() {
+            self.controller.freshness.wanted.notify_one();
+        }
+        let is_held_back = |topic: &Topic| *topic == Topic::Gateway && state.world().lacks_secret(&self.pod.name);
+        self.wanted.iter().filter(|topic| !self.unsure.contains_key(topic) && !is_held_back(topic)).cloned().collect()
+    }
+
+    /// Of all that the proxy says, only its public key goes into a certificate.
+    fn renew(&mut self, public_key: &[u8], services: Vec<ServiceName>) -> Result<Option<Certificates>> {
+        let (settings, by) = (&self.controller.settings, self.controller.authority.borrow().clone());
+        let serves = |it: &Issued| it.services == services && Arc::ptr_eq(&it.by, &by) && Instant::now() < it.renew_at;
+        if self.issued.as_ref().is_some_and(serves) {
+            return Ok(None);
+        }
+        let sign = |service| by.signer.sign(public_key, &settings.id_of(service), settings.leaf_lifetime);
+        let leaves = services.iter().map(sign).collect::<Result<_>>();
+        let leaves = leaves.inspect_err(|error| tracing::error!("no certificate for {}: {error:#}", self.pod.name))?;
+        let (roots, renew_at) =
+            (by.roots.clone(), Instant::now() + settings.leaf_lifetime.mul_f64(0.3 + fastrand::f64() * 0.2));
+        self.issued = Some(Issued { services, by, renew_at });
+        Ok(Some(Certificates { roots, leaves }))
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.controller.state().hub.leave(self.id);
+    }
+}

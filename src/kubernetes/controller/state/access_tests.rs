@@ -1,0 +1,134 @@
+//! Ordinary edits of pods and Services that must open no door.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::discovery::feed::Document;
+
+const SERVICE_ADDRESS: [u8; 4] = [10, 96, 0, 7];
+
+fn state() -> State {
+    State::new(Arc::new(crate::kubernetes::controller::outside::settings()))
+}
+
+fn see(state: &mut State, watched: Watched, name: &str, mut object: Value) {
+    object["metadata"]["name"] = name.into();
+    object["metadata"]["namespace"] = "default".into();
+    object["metadata"]["uid"] = name.into();
+    state.observe(watched, Name::new("default", name), Some(&serde_json::from_value(object).unwrap()));
+    state.publish_everything();
+}
+
+fn delete(state: &mut State, watched: Watched, name: &str) {
+    state.observe(watched, Name::new("default", name), None);
+    state.publish_everything();
+}
+
+fn service(app: &str) -> Value {
+    let address = IpAddr::from(SERVICE_ADDRESS);
+    json!({"spec": {"clusterIPs": [address], "selector": {"app": app}, "ports": [{"port": 80, "targetPort": 8080}]}})
+}
+
+fn pod(app: &str) -> Value {
+    json!({
+        "metadata": {"labels": {"app": app}},
+        "spec": {
+            "initContainers": [{"name": "pointsman", "restartPolicy": "Always"}],
+            "containers": [{"name": "app", "ports": [{"containerPort": 8080}]}],
+        },
+        "status": {"podIPs": [{"ip": "10.244.0.5"}], "conditions": [{"type": "Ready", "status": "True"}]},
+    })
+}
+
+/// The pod's names in the mesh. It calls out as the first.
+fn names(state: &State, pod: &str) -> Vec<String> {
+    let memberships = state.world().memberships(&Name::new("default", pod), &mut Vec::new());
+    memberships.services.iter().map(|(name, _)| name.name.to_string()).collect()
+}
+
+fn is_in_mesh(state: &State) -> bool {
+    let rendered = state.world().render(&Topic::Address(SERVICE_ADDRESS.into()), None);
+    let document = serde_json::from_str(rendered.json.get()).unwrap();
+    matches!(document, Document::Address(crate::discovery::feed::Occupant::Service(_)))
+}
+
+#[test]
+fn an_annotation_renames_its_own_pod_alone() {
+    let mut state = state();
+    see(&mut state, Watched::Service, "orders", service("orders"));
+    see(&mut state, Watched::Pod, "orders-1", pod("orders"));
+    let mut job = pod("orders");
+    job["metadata"]["annotations"] = json!({"consul.hashicorp.com/connect-service": "orders-migrate"});
+    job["spec"]["restartPolicy"] = "Never".into();
+    see(&mut state, Watched::Pod, "job", job);
+    assert_eq!([names(&state, "orders-1"), names(&state, "job")], [["orders"], ["orders-migrate"]]);
+    assert_eq!(state.cluster.mesh_name(&Name::new("default", "orders")), Some(&"orders".into()));
+}
+
+#[test]
+fn a_pods_identity_does_not_depend_on_which_service_is_older() {
+    for services in [["cache", "cache-metrics"], ["cache-metrics", "cache"]] {
+        let mut state = state();
+        services.iter().for_each(|name| see(&mut state, Watched::Service, name, service("cache")));
+        see(&mut state, Watched::Pod, "cache-1", pod("cache"));
+        assert_eq!(names(&state, "cache-1"), ["cache", "cache-metrics"]);
+        delete(&mut state, Watched::Service, "cache");
+        assert_eq!(names(&state, "cache-1")[0], "cache");
+        state.publish(Instant::now() + Duration::from_secs(60));
+        assert_eq!(names(&state, "cache-1"), ["cache-metrics"]);
+        see(&mut state, Watched::Service, "cache", service("cache"));
+        assert_eq!(names(&state, "cache-1"), ["cache", "cache-metrics"]);
+    }
+}
+
+#[test]
+fn a_running_pod_takes_a_new_services_name_only_if_its_account_has_it() {
+    for (account, expected) in [("default", "api-preview"), ("api", "api")] {
+        let (mut state, mut green) = (state(), pod("green"));
+        green["spec"]["serviceAccountName"] = account.into();
+        see(&mut state, Watched::Service, "api-preview", service("green"));
+        see(&mut state, Watched::Pod, "green-1", green);
+        see(&mut state, Watched::Service, "api", service("green"));
+        assert_eq!(names(&state, "green-1")[0], expected);
+    }
+}
+
+#[test]
+fn a_job_does_not_make_a_service_join_the_mesh() {
+    let (mut state, mut plain, mut job) = (state(), pod("api"), pod("api"));
+    plain["spec"]["initContainers"] = json!([]);
+    job["spec"]["restartPolicy"] = "Never".into();
+    see(&mut state, Watched::Service, "api", service("api"));
+    see(&mut state, Watched::Pod, "plain", plain);
+    see(&mut state, Watched::Pod, "job", job);
+    delete(&mut state, Watched::Pod, "job");
+    assert!(!is_in_mesh(&state));
+}
+
+#[test]
+fn a_service_stays_in_the_mesh_until_its_owner_takes_it_out() {
+    let mut plain = pod("api");
+    plain["spec"]["initContainers"] = json!([]);
+    let mut leader = state();
+    see(&mut leader, Watched::Service, "api", service("api"));
+    see(&mut leader, Watched::Pod, "plain", plain.clone());
+    assert!(!is_in_mesh(&leader));
+    see(&mut leader, Watched::Pod, "meshed", pod("api"));
+    delete(&mut leader, Watched::Pod, "meshed");
+    assert!(is_in_mesh(&leader));
+
+    let mut restarted = state();
+    see(&mut restarted, Watched::Service, "api", service("api"));
+    see(&mut restarted, Watched::Pod, "plain", plain);
+    for (namespace, record) in leader.cluster.unstored_records() {
+        restarted.cluster.set_record(&namespace, record);
+    }
+    assert!(is_in_mesh(&restarted));
+
+    let mut ignored = service("api");
+    ignored["metadata"]["labels"] = json!({"consul.hashicorp.com/service-ignore": "true"});
+    see(&mut restarted, Watched::Service, "api", ignored);
+    assert!(!is_in_mesh(&restarted));
+}

@@ -1,0 +1,176 @@
+//! What the status of an entry should say.
+
+use serde::{Deserialize, Serialize};
+
+use super::entries::{Key, Refusal};
+use super::state::State;
+use crate::model::identity::ServiceName;
+use crate::model::{Diagnostic, Entry, Kind, Spec, Subject, WILDCARD, referenced};
+
+const MAX_MESSAGE_CHARACTERS: usize = 4000;
+/// The condition of intentions whose message is their destination. Consul's CRDs would drop a field of our own.
+pub const GOVERNS: &str = "Governs";
+
+/// The fields that Consul's own CRDs keep too, without the time.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Condition {
+    pub r#type: String,
+    pub status: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reason: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+}
+
+pub struct Verdict {
+    pub standing: Standing,
+    /// Of intentions, for a replica that starts after they have lost it.
+    destination: Option<ServiceName>,
+}
+
+pub enum Standing {
+    Refused(Refusal),
+    /// Valid, but its service stays on its last good chain.
+    HeldBack {
+        notes: String,
+        why: String,
+    },
+    /// Valid as far as the controller can tell, but not in some pod.
+    RefusedByProxy {
+        why: String,
+    },
+    InForce {
+        notes: String,
+    },
+}
+
+impl Verdict {
+    /// `Synced` is about the object alone, since Argo's plugin cannot even abort while it is false.
+    pub fn conditions(&self, generation: i64, is_everywhere: bool) -> Vec<Condition> {
+        let condition = |kind: &str, holds: bool, reason: &str, message: &str| Condition {
+            r#type: kind.into(),
+            status: if holds { "True" } else { "False" }.into(),
+            reason: reason.into(),
+            message: message.chars().take(MAX_MESSAGE_CHARACTERS).collect(),
+        };
+        let applied =
+            |holds, reason, what: &str| condition("Applied", holds, reason, &format!("generation {generation} {what}"));
+        let mut conditions = match &self.standing {
+            Standing::Refused(Refusal { reason, message }) => {
+                vec![condition("Synced", false, reason, message), applied(false, reason, "is not in force")]
+            }
+            Standing::HeldBack { notes, why } => vec![
+                condition("Synced", true, "", notes),
+                applied(false, "HeldBack", &format!("waits, and the last good chain stays in force: {why}")),
+            ],
+            Standing::RefusedByProxy { why } => vec![
+                condition("Synced", true, "", ""),
+                applied(false, "RefusedByProxy", &format!("is not wholly in force: {why}")),
+            ],
+            Standing::InForce { notes } if is_everywhere => {
+                vec![
+                    condition("Synced", true, "", notes),
+                    applied(true, "InForce", "is in force in every proxy that uses it"),
+                ]
+            }
+            Standing::InForce { notes } => {
+                vec![condition("Synced", true, "", notes), applied(false, "Pending", "has not reached every proxy yet")]
+            }
+        };
+        conditions.extend(self.destination.iter().map(|it| condition(GOVERNS, true, "Destination", &it.to_string())));
+        conditions
+    }
+}
+
+impl State {
+    /// `blamed` are the errors of all chains. `None` if the object is gone.
+    pub fn verdict(&self, key: &Key, blamed: &[&Diagnostic]) -> Option<Verdict> {
+        Some(Verdict { standing: self.standing(key, blamed)?, destination: self.entries.destination(key).cloned() })
+    }
+
+    fn standing(&self, key: &Key, blamed: &[&Diagnostic]) -> Option<Standing> {
+        let object = self.entries.objects.get(key)?;
+        let entry = match (&object.entry, &object.unreadable) {
+            (Ok(entry), None) => entry,
+            (Err(refusal), _) | (_, Some(refusal)) => return Some(Standing::Refused(refusal.clone())),
+        };
+        if let Some(refusal) = self.entries.rival(key, entry) {
+            return Some(Standing::Refused(refusal));
+        }
+        let (survey, is_intentions) = (&self.chains.survey, key.0 == Kind::ServiceIntentions);
+        let (title, own) = (entry.title(), survey.diagnostics(key.0, &entry.name));
+        let blamed = blamed.iter().copied().filter(|error| error.subject == title);
+        let (mut errors, warnings): (Vec<_>, Vec<_>) =
+            own.iter().chain(blamed).cloned().partition(Diagnostic::is_error);
+        let chain = self.chains.in_force(&entry.name).filter(|_| is_intentions);
+        errors.extend(chain.and_then(|(_, chain)| survey.unenforceable(&entry.name, chain.protocol)));
+        if !errors.is_empty() {
+            let effect = if is_intentions { "; invalid sources are denied, and the others count" } else { "" };
+            return Some(Standing::Refused(Refusal { reason: "Invalid", message: sentences(&errors) + effect }));
+        }
+        if let Some(why) = self.proxy_refusals.get(&(entry.name.namespace.clone(), title)) {
+            return Some(Standing::RefusedByProxy { why: why.clone() });
+        }
+        let mut notes = self.narrowings(entry);
+        notes.extend(warnings.iter().filter(|warning| !warning.is_moot_in_pods()).map(sentence));
+        let notes = notes.join("; ");
+        Some(match self.chains.errors_of(&entry.name) {
+            [first, ..] if !is_intentions => Standing::HeldBack { notes, why: first.to_string() },
+            _ => Standing::InForce { notes },
+        })
+    }
+
+    /// Where the entry means less here than it would in Consul.
+    fn narrowings(&self, entry: &Entry) -> Vec<String> {
+        let (world, mut notes) = (self.world(), Vec::new());
+        let mut named: Vec<ServiceName> = entry.owner().into_iter().collect();
+        match &entry.spec {
+            Spec::ServiceIntentions(spec) => {
+                let is_mesh_wide = &*entry.name.namespace == WILDCARD;
+                if &*entry.name.name == WILDCARD && !is_mesh_wide {
+                    let whole = &world.settings.mesh_namespace;
+                    notes.push(format!("`*` covers only this namespace: for the whole mesh, move it to {whole}"));
+                }
+                let bare =
+                    spec.sources.iter().filter(|it| (is_mesh_wide || it.namespace.is_empty()) && it.action != "deny");
+                named.extend(bare.map(|source| referenced(&entry.name, &source.namespace, &source.name)));
+                if let Some(some) = named.iter().find(|it| &*it.name == WILDCARD && &*it.namespace != WILDCARD) {
+                    notes.push(format!(
+                        "the source `*` covers only {}: for all, set its namespace to `*`",
+                        some.namespace
+                    ));
+                }
+            }
+            Spec::ServiceRouter(_) | Spec::ServiceSplitter(_) | Spec::ServiceResolver(_) => {
+                let reached = self.chains.in_force(&entry.name).into_iter().flat_map(|(_, chain)| &chain.services);
+                named.extend(reached.filter(|it| it.namespace == entry.name.namespace && **it != entry.name).cloned());
+            }
+            _ => {}
+        }
+        for ServiceName { namespace, name } in named.iter().filter(|it| self.cluster.is_only_elsewhere(it)) {
+            notes.push(format!(
+                "`{name}` means the service in {namespace}, which has none of that name: for the one elsewhere, \
+                 move the entry, set `namespace`, or list both in the chart's sharedNamespaces"
+            ));
+        }
+        if entry.kind() == Kind::ServiceRouter && world.has_routes(&entry.name, &mut Vec::new()) {
+            notes
+                .push("an HTTPRoute or GRPCRoute on its Service takes its place for the callers that it covers".into());
+        }
+        if world.is_permissive_in_vain(entry) {
+            notes.push("mutual TLS stays strict until a Mesh sets allowEnablingPermissiveMutualTLS".into());
+        }
+        notes
+    }
+}
+
+/// Without the subject, which the reader is looking at.
+pub fn sentence(problem: &Diagnostic) -> String {
+    Diagnostic { subject: String::new(), ..problem.clone() }.to_string()
+}
+
+pub fn sentences(problems: &[Diagnostic]) -> String {
+    let distinct: std::collections::BTreeSet<_> = problems.iter().map(sentence).collect();
+    Vec::from_iter(distinct).join("; ")
+}

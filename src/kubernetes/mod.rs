@@ -1,0 +1,7 @@
+//! Running on Kubernetes: the controller and its injector, traffic capture in a pod, and the store for rollouts.
+
+pub mod capture;
+#[cfg(feature = "kubernetes")]
+pub mod controller;
+#[cfg(feature = "kubernetes")]
+pub mod rollout_store;

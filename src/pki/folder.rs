@@ -1,0 +1,227 @@
+//! A CA on disk: the folder that sidecars read, and the private one beside it.
+
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+use super::authority::to_pem;
+use super::durable::{NewFile, PUBLIC, SECRET, replace, replace_all};
+use super::state::State;
+use super::{Authority, Credentials, Leaf};
+use crate::model::identity::{ServiceName, SpiffeId, is_spiffe_segment};
+
+pub struct Folder {
+    certs: PathBuf,
+    private: PathBuf,
+}
+
+/// The parts of a SPIFFE ID that a CA supplies.
+pub struct MeshName {
+    pub trust_domain: String,
+    pub datacenter: String,
+}
+
+impl Folder {
+    /// The CA's key is in `private`, by default `CERTS.ca`.
+    pub fn new(certs: &Path, private: Option<&Path>) -> Result<Self> {
+        let private = match (private, certs.file_name()) {
+            (Some(private), _) => private.to_owned(),
+            (None, Some(_)) => certs.with_added_extension("ca"),
+            (None, None) => certs.canonicalize().with_context(|| cannot("find", certs))?.with_added_extension("ca"),
+        };
+        let inside = std::path::absolute(&private)?.starts_with(std::path::absolute(certs)?);
+        ensure!(!inside, "the CA's key may not be kept inside {}, which sidecars read", certs.display());
+        Ok(Self { certs: certs.to_owned(), private })
+    }
+
+    pub fn roots_path(&self) -> PathBuf {
+        self.certs.join("ca.pem")
+    }
+
+    pub fn state_path(&self) -> PathBuf {
+        self.private.join("authority.json")
+    }
+
+    /// Makes `authority` this folder's CA. An existing `ca.pem` must already hold its root.
+    pub fn init(&self, authority: &Authority, mesh: MeshName) -> Result<()> {
+        authority.prove_usable(&mesh.id_of("probe".into())?)?;
+        let roots = self.roots()?;
+        let state_path = self.state_path();
+        let exists = || format!("{} already holds a CA; `pointsman ca rotate` replaces its root", state_path.display());
+        ensure!(!state_path.exists(), exists());
+        ensure!(
+            roots.is_empty() || roots.contains(authority.root()),
+            "{} already holds another CA's root; to issue with that CA, give --root-cert and --root-key",
+            self.roots_path().display()
+        );
+        fs::create_dir_all(&self.certs).with_context(|| cannot("create", &self.certs))?;
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(&self.private);
+        created.with_context(|| cannot("create", &self.private))?;
+        let _lock = self.lock()?;
+        ensure!(!state_path.exists(), exists());
+        self.save(&State::new(mesh, authority.credentials()))?;
+        self.trust(authority)
+    }
+
+    /// Writes `NAME.pem` and `NAME.key` for each, and returns the former. If any name is refused, it writes nothing.
+    pub fn issue(
+        &self,
+        services: impl IntoIterator<Item = ServiceName>,
+        datacenter: Option<&str>,
+        lifetime: Duration,
+    ) -> Result<Vec<(PathBuf, Leaf)>> {
+        let (_lock, state) = self.open()?;
+        let mut mesh = state.mesh();
+        mesh.datacenter = datacenter.map_or(mesh.datacenter, str::to_owned);
+        let (authority, mut files, mut leaves) = (state.signing.authority()?, Vec::new(), Vec::new());
+        self.ensure_own_roots(&state)?;
+        for service in services {
+            let name = service.name.clone();
+            ensure!(!name.eq_ignore_ascii_case("ca"), "the name {name:?} is reserved: ca.pem holds the roots");
+            let (id, path) = (mesh.id_of(service)?, self.certs.join(format!("{name}.pem")));
+            ensure_same_identity(&path, &id)?;
+            let issued = authority.issue(&id, lifetime)?;
+            leaves.push((path.clone(), Leaf::from_pem(issued.certificate.as_bytes())?));
+            files.push(NewFile { path: path.with_extension("key"), content: issued.key, mode: SECRET });
+            files.push(NewFile { path, content: issued.certificate, mode: PUBLIC });
+        }
+        fs::create_dir_all(&self.certs).with_context(|| cannot("create", &self.certs))?;
+        self.trust(&authority)?;
+        replace_all(&files).map(|()| leaves)
+    }
+
+    /// Other processes wait until the returned file is dropped.
+    pub(super) fn open(&self) -> Result<(File, State)> {
+        let path = self.state_path();
+        if !path.exists() && self.roots_path().exists() {
+            bail!(
+                "the CA's key is not in {}: name its folder with --ca, or adopt a CA made elsewhere with \
+                 `pointsman ca init --root-cert FILE --root-key FILE`",
+                self.private.display()
+            );
+        }
+        ensure!(path.exists(), "there is no CA in {}: run `pointsman ca init` first", self.private.display());
+        let lock = self.lock()?;
+        let state = fs::read(&path).map_err(Into::into).and_then(|json| State::from_json(&json));
+        Ok((lock, state.with_context(|| cannot("read", &path))?))
+    }
+
+    fn lock(&self) -> Result<File> {
+        let locked = File::open(&self.private).and_then(|folder| folder.lock().map(|()| folder));
+        locked.with_context(|| cannot("lock", &self.private))
+    }
+
+    pub(super) fn save(&self, state: &State) -> Result<()> {
+        replace(self.state_path(), serde_json::to_string_pretty(state)? + "\n", SECRET)
+    }
+
+    pub(super) fn roots(&self) -> Result<Vec<CertificateDer<'static>>> {
+        let path = self.roots_path();
+        if !path.exists() {
+            return Ok(Vec::new());
+        }
+        let bytes = fs::read(&path).with_context(|| cannot("read", &path))?;
+        let text = encoding_rs::UTF_8.decode(&bytes).0;
+        let roots: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
+        let roots = roots.with_context(|| cannot("read", &path))?;
+        ensure!(!roots.is_empty() || text.trim().is_empty(), "{} holds no PEM certificate", path.display());
+        Ok(roots)
+    }
+
+    /// A `ca.pem` that holds roots, but not the signing one, has retired it or is another mesh's.
+    pub(super) fn ensure_own_roots(&self, state: &State) -> Result<()> {
+        if self.roots()?.is_empty() || self.trusts(Some(&state.signing))? {
+            return Ok(());
+        }
+        let remedy = if self.trusts(state.outgoing.as_ref())? {
+            "It is from before this rotation: run `pointsman ca rotate --stage add` to put the new root back"
+        } else if self.trusts(state.incoming.as_ref())? {
+            "It has only the next one: run `pointsman ca rotate` to finish the rotation"
+        } else {
+            "If that CA is a backup from before a rotation, or another mesh's, restore the newest backup or correct \
+             --ca. If ca.pem is out of date, copy the mesh's current one over it"
+        };
+        bail!(
+            "{} lacks the root that {} signs with. {remedy}",
+            self.roots_path().display(),
+            self.state_path().display()
+        )
+    }
+
+    pub(super) fn trusts(&self, root: Option<&Credentials>) -> Result<bool> {
+        let Some(root) = root else { return Ok(false) };
+        Ok(self.roots()?.contains(root.authority()?.root()))
+    }
+
+    /// Adds a root to `ca.pem`. Roots that the user put there stay.
+    pub(super) fn trust(&self, authority: &Authority) -> Result<()> {
+        let roots = self.roots()?;
+        if roots.contains(authority.root()) {
+            return Ok(());
+        }
+        replace(self.roots_path(), roots.iter().chain([authority.root()]).map(to_pem).collect(), PUBLIC)
+    }
+
+    pub(super) fn distrust(&self, authority: &Authority) -> Result<()> {
+        let others: String = self.roots()?.iter().filter(|root| *root != authority.root()).map(to_pem).collect();
+        replace(self.roots_path(), others, PUBLIC)
+    }
+
+    /// Every `.pem` file that holds a service's certificate, by name.
+    pub(super) fn leaves(&self) -> Result<Vec<(PathBuf, Leaf)>> {
+        let mut leaves = Vec::new();
+        for entry in fs::read_dir(&self.certs).with_context(|| cannot("read", &self.certs))? {
+            let path = entry?.path();
+            if path.extension().is_some_and(|extension| extension == "pem") {
+                let pem = fs::read(&path).with_context(|| cannot("read", &path))?;
+                leaves.extend(Leaf::from_pem(&pem).ok().map(|leaf| (path, leaf)));
+            }
+        }
+        leaves.sort_by(|(a, _), (b, _)| a.cmp(b));
+        Ok(leaves)
+    }
+}
+
+impl MeshName {
+    fn id_of(&self, service: ServiceName) -> Result<SpiffeId> {
+        let parts = [
+            ("trust domain", &*self.trust_domain),
+            ("datacenter", &self.datacenter),
+            ("namespace", &service.namespace),
+            ("service name", &service.name),
+        ];
+        for (what, text) in parts {
+            ensure!(
+                is_spiffe_segment(text) && !text.starts_with('.'),
+                "{text:?} is not a valid {what}: use letters, digits, '-', '_' and '.', and do not start with '.'"
+            );
+        }
+        let (trust_domain, datacenter) = (self.trust_domain.as_str().into(), self.datacenter.as_str().into());
+        Ok(SpiffeId { trust_domain, partition: None, datacenter, service })
+    }
+}
+
+/// A file is named after the service alone, so another namespace or datacenter would land on the same one.
+fn ensure_same_identity(path: &Path, id: &SpiffeId) -> Result<()> {
+    if path.exists()
+        && let Ok(old) = Leaf::from_pem(&fs::read(path).with_context(|| cannot("read", path))?)
+    {
+        ensure!(
+            old.id == *id,
+            "{} is the certificate of {}, not of {id}. To renew it, give its --namespace and --datacenter; \
+             to keep both, give another --certs with this --ca; to replace it, delete the file first",
+            path.display(),
+            old.id
+        );
+    }
+    Ok(())
+}
+
+pub(super) fn cannot(verb: &str, path: &Path) -> String {
+    format!("cannot {verb} {}", path.display())
+}

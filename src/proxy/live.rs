@@ -1,0 +1,112 @@
+//! The meeting point of a running process: sources publish here, and the proxy and the admin listener read.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
+
+use arc_swap::ArcSwapOption;
+use tokio::sync::{Notify, watch};
+
+use crate::routing::{HealthBoard, Table};
+use crate::transport::tls::Credentials;
+
+#[derive(Default)]
+pub struct Live {
+    pub table: Published<Table>,
+    pub credentials: Published<Credentials>,
+    /// Why the newest configuration is not wholly in force, as lines for people. Empty when it is.
+    pub problems: Published<Vec<String>>,
+    pub health: HealthBoard,
+    /// Raised when a check that this process runs has changed its result.
+    pub checks_changed: Signal,
+    /// Raised on SIGHUP: read everything again.
+    pub reload: Signal,
+    pub dialled: Dialled,
+}
+
+/// Addresses that the application has dialled and the table does not know, on their way to the source.
+#[derive(Default)]
+pub struct Dialled {
+    waiting: Mutex<BTreeSet<IpAddr>>,
+    arrived: Notify,
+    /// Those that a connection has waited for in vain, so that the next need not.
+    unanswered: Mutex<BTreeSet<IpAddr>>,
+}
+
+/// A value that is replaced whole and read without a lock.
+pub struct Published<T> {
+    current: ArcSwapOption<T>,
+    published_at: watch::Sender<SystemTime>,
+}
+
+/// Wakes those who subscribed, on any thread or runtime.
+#[derive(Default)]
+pub struct Signal(watch::Sender<()>);
+
+impl<T> Published<T> {
+    pub fn get(&self) -> Option<Arc<T>> {
+        self.current.load_full()
+    }
+
+    pub fn publish(&self, value: impl Into<Arc<T>>) {
+        self.current.store(Some(value.into()));
+        self.published_at.send_replace(SystemTime::now());
+    }
+
+    pub fn published_at(&self) -> SystemTime {
+        *self.published_at.borrow()
+    }
+
+    /// Its `changed()` completes after each later `publish`.
+    pub fn subscribe(&self) -> watch::Receiver<SystemTime> {
+        self.published_at.subscribe()
+    }
+}
+
+impl<T> Default for Published<T> {
+    fn default() -> Self {
+        Self { current: ArcSwapOption::empty(), published_at: watch::Sender::new(SystemTime::UNIX_EPOCH) }
+    }
+}
+
+impl Dialled {
+    /// Past this many, the source is away, and a connection that still waits will ask again.
+    const MAX_WAITING: usize = 1024;
+
+    pub fn ask(&self, address: IpAddr) {
+        let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+        if waiting.len() < Self::MAX_WAITING && waiting.insert(address) {
+            self.arrived.notify_one();
+        }
+    }
+
+    pub fn give_up_on(&self, address: IpAddr) {
+        let mut unanswered = self.unanswered.lock().unwrap_or_else(PoisonError::into_inner);
+        if unanswered.len() >= Self::MAX_WAITING {
+            unanswered.clear();
+        }
+        unanswered.insert(address);
+    }
+
+    pub fn was_given_up(&self, address: IpAddr) -> bool {
+        self.unanswered.lock().unwrap_or_else(PoisonError::into_inner).contains(&address)
+    }
+
+    /// Loses nothing if it is cancelled.
+    pub async fn next(&self) -> BTreeSet<IpAddr> {
+        self.arrived.notified().await;
+        std::mem::take(&mut self.waiting.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl Signal {
+    pub fn raise(&self) {
+        self.0.send_replace(());
+    }
+
+    /// Its `changed()` completes after each later `raise`.
+    pub fn subscribe(&self) -> watch::Receiver<()> {
+        self.0.subscribe()
+    }
+}

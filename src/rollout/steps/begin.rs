@@ -1,0 +1,171 @@
+//! From a plan, the entries as they are and what was stored before, to the state that a runner starts in.
+
+use super::{Action, Moment, Phase, Plan, Release, Revision, Sides, State};
+use crate::model::identity::ServiceName;
+use crate::model::{Entry, Progress, ServiceResolver, ServiceSplitter, SpecOf, did_you_mean};
+
+/// The [governed](Sides::governed) entries, blank where there is none.
+pub struct Found(pub Vec<Entry>);
+
+pub enum Beginning {
+    Fresh(Box<State>),
+    /// The stored state is of this very release.
+    Resumed(Box<State>),
+    /// What the plan would release is stable already.
+    Released(String),
+}
+
+pub fn begin(plan: &Plan, stored: Option<&State>, found: &Found, now: Moment) -> Result<Beginning, String> {
+    let Plan { name, service, sides, .. } = plan;
+    let is_unfinished = |state: &&State| !state.is_over();
+    let is_same_pair = |state: &State| state.service == *service && state.sides == *sides;
+    if let Some(state) = stored.filter(|state| state.release.phase == Phase::Stepping && !is_same_pair(state)) {
+        let Sides { stable, canary, .. } = &state.sides;
+        return Err(format!("it is still moving {} from {stable} to {canary}; abort that first", state.service));
+    }
+    let [stable, canary] = found
+        .selections(plan, stored.filter(|state| state.service == *service && state.sides.canary == sides.canary))?;
+    let is_this =
+        |state: &&State| is_same_pair(state) && state.release.digest == plan.digest() && state.release.canary == canary;
+    if let Some(state) = stored.filter(is_unfinished).filter(is_this) {
+        return Ok(Beginning::Resumed(state.clone().into()));
+    }
+    if spelling(&stable) == spelling(&canary) {
+        return Ok(Beginning::Released(format!(
+            "stable is {stable} already; give the subset {} a new filter",
+            sides.canary
+        )));
+    }
+    let was_promoted =
+        stored.is_some_and(|state| state.release.phase == Phase::Healthy && state.revision.selects == canary);
+    if !sides.are_subsets && was_promoted && found.weight_of(service, sides, &sides.canary) == 100.0 {
+        let fix = "for the next release, name it as the stable service and another as the canary";
+        return Ok(Beginning::Released(format!("{canary} has all the traffic already; {fix}")));
+    }
+    found.check_splitter(plan)?;
+    check_routes(plan)?;
+    let first = Revision { number: 1, selects: stable.clone(), since: now, cause: Revision::FOUND.into() };
+    let earlier = stored.filter(|state| state.service == *service && state.sides.are_subsets == sides.are_subsets);
+    let mut state = State {
+        name: name.clone(),
+        service: service.clone(),
+        sides: sides.clone(),
+        revision: earlier.map_or(first, |state| state.revision.clone()),
+        history: earlier.map(|state| state.history.clone()).unwrap_or_default(),
+        release: release(plan, canary, now),
+        canary_is_parked: false,
+        runner: None,
+        heartbeat: now,
+    };
+    state.find_stable(stable, now);
+    Ok(Beginning::Fresh(state.into()))
+}
+
+/// A filter without what tells one that was written by hand from the same one made of a pod's annotation.
+fn spelling(filter: &str) -> Vec<&str> {
+    filter.split("==").map(|side| side.trim().trim_matches(['"', '`'])).collect()
+}
+
+fn release(plan: &Plan, canary: String, now: Moment) -> Release {
+    Release {
+        canary,
+        digest: plan.digest(),
+        course: plan.course.clone(),
+        phase: Phase::Starting,
+        step: 0,
+        entered: now,
+        arrived: None,
+        waiting: None,
+        held: plan.starts_paused.then(|| Release::STARTS_PAUSED.into()),
+        overwritten: None,
+        skips_steps: false,
+        reason: String::new(),
+        analysis: Vec::new(),
+        background: Vec::new(),
+    }
+}
+
+fn is_parked(state: &State, filters @ [_, canary]: &[String; 2]) -> bool {
+    if state.release.phase != Phase::Starting {
+        return state.canary_is_parked && state.is_parking(filters);
+    }
+    // Until the first write of a release is done, an abort's parking may still stand, on what was stable then.
+    let replaced_by_hand = state.history.last().filter(|_| state.revision.cause == Revision::FOUND);
+    state.is_parking(filters) || replaced_by_hand.is_some_and(|revision| revision.selects == *canary)
+}
+
+/// A route to a service with no subset meets that service's splitter, so it cannot pick out the service itself.
+fn check_routes(Plan { service, sides, course, .. }: &Plan) -> Result<(), String> {
+    let has_routes = !course.routes.is_empty() || course.steps.iter().any(|step| matches!(step, super::Step::Route(_)));
+    let routes_to_stable = course.routes.iter().any(|route| route.action == Action::Stable);
+    let is_split = |side: &str| !sides.are_subsets && *side == *service.name;
+    if has_routes && is_split(&sides.canary) || routes_to_stable && is_split(&sides.stable) {
+        let fix = "name a third service with --service";
+        return Err(format!("a header route cannot lead to {service} alone, as its own traffic is being split; {fix}"));
+    }
+    Ok(())
+}
+
+impl Found {
+    fn spec<T: SpecOf>(&self) -> Option<&T> {
+        self.0.iter().find_map(T::of)
+    }
+
+    pub fn progress(&self) -> Option<Progress> {
+        serde_json::from_str(self.0.iter().find_map(|entry| entry.meta.get(Progress::KEY))?).ok()
+    }
+
+    pub fn filter(&self, subset: &str) -> Option<&str> {
+        Some(&self.spec::<ServiceResolver>()?.subsets.get(subset)?.filter)
+    }
+
+    /// What stable selects, and what is to be released.
+    fn selections(&self, plan: &Plan, stored: Option<&State>) -> Result<[String; 2], String> {
+        let Plan { service, sides: Sides { stable, canary, are_subsets }, .. } = plan;
+        let resolver = self.spec::<ServiceResolver>().cloned().unwrap_or_default();
+        if !are_subsets {
+            let parked_on = stored.map_or(stable, |state| &state.sides.stable);
+            let leads_elsewhere = resolver.redirect.is_some_and(|redirect| redirect.service != *parked_on);
+            if leads_elsewhere || !resolver.failover.is_empty() {
+                return Err(format!("an abort redirects {canary}, so its resolver can have no redirect or failover"));
+            }
+            return Ok([stable.clone(), canary.clone()]);
+        }
+        let filter = |subset: &str| {
+            self.filter(subset).map(str::to_owned).ok_or_else(|| {
+                let others = resolver.subsets.keys().filter(|name| *name != stable && *name != canary);
+                let hint = did_you_mean(subset, others.map(String::as_str));
+                format!(
+                    "{service} has no subset `{subset}`; {}",
+                    hint.unwrap_or("define it in its ServiceResolver".into())
+                )
+            })
+        };
+        let (stable_filter, written) = (filter(stable)?, filter(canary)?);
+        let parked = stored.filter(|state| is_parked(state, &[stable_filter.clone(), written.clone()]));
+        let canary_filter = plan.canary_filter.clone().or(parked.map(|state| state.release.canary.clone()));
+        let filters = [stable_filter, canary_filter.unwrap_or(written)];
+        match [stable, canary].into_iter().zip(&filters).find(|(_, filter)| filter.trim().is_empty()) {
+            Some((subset, _)) => Err(format!(
+                "the subset {subset} of {service} selects every instance; give it a filter such as `Service.Meta.version == v2`"
+            )),
+            None => Ok(filters),
+        }
+    }
+
+    pub fn weight_of(&self, service: &ServiceName, sides: &Sides, side: &str) -> f64 {
+        let splits = self.spec::<ServiceSplitter>().into_iter().flat_map(|splitter| &splitter.splits);
+        splits.filter(|split| sides.is_split_to(side, service, split)).map(|split| split.weight).sum()
+    }
+
+    fn check_splitter(&self, Plan { service, sides, .. }: &Plan) -> Result<(), String> {
+        let splits = self.spec::<ServiceSplitter>().map_or(&[][..], |splitter| &splitter.splits);
+        let ours = self.weight_of(service, sides, &sides.stable) + self.weight_of(service, sides, &sides.canary);
+        let count = |side| splits.iter().filter(|split| sides.is_split_to(side, service, split)).count();
+        if !splits.is_empty() && ours < 99.995 || count(&sides.stable).max(count(&sides.canary)) > 1 {
+            let Sides { stable, canary, .. } = sides;
+            return Err(format!("the splitter of {service} may give weight only to {stable} and {canary}, once each"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! A Rollout and its templates into a [`Plan`], or into all that is wrong with them.
+
+mod arguments;
+mod metric;
+mod routes;
+mod strategy;
+mod templates;
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use super::{Course, Plan, Sides};
+use crate::model::argo::{AnalysisTemplate, Manifests, Object, Rollout};
+use crate::model::identity::ServiceName;
+use crate::model::{Code, Declared, Diagnostic, Labels};
+
+const DEFAULT_DEADLINE_SECONDS: u32 = 600;
+const DEFAULT_HISTORY_LIMIT: u32 = 10;
+const MAX_HISTORY_LIMIT: u32 = 100;
+const MAX_STEPS: usize = 200;
+
+/// What the command line adds to the files.
+#[derive(Default)]
+pub struct Overrides {
+    pub service: Option<ServiceName>,
+    pub arguments: Labels,
+    /// The header, and its value, that takes a request to the preview of a blue-green release.
+    pub preview_header: Option<(String, String)>,
+}
+
+struct Lowering<'a> {
+    rollout: &'a Declared<Object<Rollout>>,
+    templates: &'a [Declared<Object<AnalysisTemplate>>],
+    overrides: &'a Overrides,
+    plan: Plan,
+    /// The arguments that some template declares.
+    declared: Vec<&'a str>,
+    diagnostics: Vec<Diagnostic>,
+}
+
+/// There is a plan if no diagnostic is an error.
+pub fn lower(manifests: &Manifests, overrides: &Overrides) -> (Option<Plan>, Vec<Diagnostic>) {
+    let mut diagnostics = manifests.diagnostics.clone();
+    let has_errors = |diagnostics: &[Diagnostic]| diagnostics.iter().any(Diagnostic::is_error);
+    let plan = match &manifests.rollouts[..] {
+        _ if has_errors(&diagnostics) => None,
+        [] => {
+            diagnostics.push(invalid("there is no Rollout here").hint("it has `kind: Rollout`"));
+            None
+        }
+        [first, second, ..] => {
+            let error = invalid(format_args!("there is another Rollout at {}", first.origin.place()));
+            diagnostics.push(second.locate(error.hint("start each from a file of its own")));
+            None
+        }
+        [rollout] if rollout.has_errors() => {
+            diagnostics.extend_from_slice(&rollout.diagnostics);
+            None
+        }
+        [rollout] => {
+            let mut lowering = Lowering::new(rollout, &manifests.templates, overrides);
+            lowering.run();
+            diagnostics.append(&mut lowering.diagnostics);
+            Some(lowering.plan)
+        }
+    };
+    diagnostics.sort();
+    diagnostics.dedup();
+    (plan.filter(|_| !has_errors(&diagnostics)), diagnostics)
+}
+
+/// Whether it can name a rollout, and so a file, a key and a ConfigMap.
+pub fn is_name(text: &str) -> bool {
+    let is_label = |label: &str| {
+        let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+        !label.is_empty() && label.bytes().all(is_allowed) && label.trim_matches('-') == label
+    };
+    text.len() <= 200 && text.split('.').all(is_label)
+}
+
+impl<'a> Lowering<'a> {
+    fn new(
+        rollout: &'a Declared<Object<Rollout>>,
+        templates: &'a [Declared<Object<AnalysisTemplate>>],
+        overrides: &'a Overrides,
+    ) -> Self {
+        let spec = &rollout.spec;
+        let deadline = Some(spec.progress_deadline_seconds).filter(|seconds| *seconds > 0);
+        let plan = Plan {
+            name: rollout.name.clone(),
+            service: "".into(),
+            service_is_implied: false,
+            sides: Sides { stable: String::new(), canary: String::new(), are_subsets: false },
+            canary_filter: None,
+            course: Course {
+                steps: Vec::new(),
+                routes: Vec::new(),
+                deadline: Duration::from_secs(deadline.unwrap_or(DEFAULT_DEADLINE_SECONDS).into()).into(),
+                history_limit: spec.revision_history_limit.unwrap_or(DEFAULT_HISTORY_LIMIT).min(MAX_HISTORY_LIMIT) as _,
+            },
+            analyses: Default::default(),
+            background: Vec::new(),
+            background_from: 0,
+            starts_paused: spec.paused,
+        };
+        Self { rollout, templates, overrides, plan, declared: Vec::new(), diagnostics: rollout.diagnostics.clone() }
+    }
+
+    fn run(&mut self) {
+        if !is_name(&self.plan.name) {
+            self.refuse("name", invalid("a name is up to 200 lower-case letters, digits, `-` and `.`"));
+        }
+        let strategy = &self.rollout.spec.strategy;
+        match (&strategy.canary, &strategy.blue_green) {
+            (Some(canary), None) if canary.steps.len() > MAX_STEPS => {
+                let error = Diagnostic::error(Code::Limit, format!("more than the limit of {MAX_STEPS} steps"));
+                self.refuse("strategy.canary.steps", error);
+            }
+            (Some(canary), None) => self.canary(canary),
+            (None, Some(blue_green)) => self.blue_green(blue_green),
+            _ => self.refuse("strategy", invalid("set exactly one of canary and blueGreen")),
+        }
+        if !self.diagnostics.iter().any(Diagnostic::is_error) {
+            for name in self.overrides.arguments.keys().filter(|name| !self.declared.contains(&name.as_str())) {
+                let error = invalid(format_args!("--arg {name}: no template in use has that argument"));
+                self.diagnostics.push(error.suggest(name, self.declared.iter().copied()));
+            }
+        }
+    }
+
+    /// `field` is below the Rollout's `spec`.
+    fn refuse(&mut self, field: &str, diagnostic: Diagnostic) {
+        self.diagnostics.push(self.rollout.locate(diagnostic.at(field)));
+    }
+}
+
+fn invalid(cause: impl Display) -> Diagnostic {
+    Diagnostic::error(Code::InvalidRollout, cause.to_string())
+}
+
+fn unsupported(cause: impl Display, fix: &str) -> Diagnostic {
+    Diagnostic::error(Code::Unsupported, cause.to_string()).hint(fix)
+}

@@ -1,0 +1,93 @@
+//! Argo's and nginx's ways to pick out requests, as header matchers.
+
+use crate::model::argo::{HeaderRoute, MirrorRoute, MirrorRule, Nginx, TextMatch};
+use crate::model::pattern::Pattern;
+use crate::model::{HeaderMatch, or};
+use crate::rollout::steps::{Action, ManagedRoute};
+
+const PREVIEW_HEADER: (&str, &str) = ("x-preview", "true");
+const NGINX_PREFIX: &str = "nginx.ingress.kubernetes.io";
+
+type Lowered<T> = Result<T, String>;
+
+pub fn header(route: &HeaderRoute) -> Lowered<ManagedRoute> {
+    let headers = route.r#match.iter().map(|rule| header_match(&rule.header_name, &rule.header_value));
+    let headers = headers.collect::<Lowered<Vec<_>>>()?;
+    named(&route.name, if headers.is_empty() { Vec::new() } else { vec![headers] }, Action::Canary)
+}
+
+pub fn mirror(route: &MirrorRoute) -> Lowered<ManagedRoute> {
+    let percent = route.percentage.unwrap_or(100.0);
+    if !(0.0..=100.0).contains(&percent) {
+        return Err("a percentage is from 0 to 100".into());
+    }
+    named(&route.name, route.r#match.iter().map(mirror_rule).collect::<Lowered<_>>()?, Action::Mirror(percent))
+}
+
+/// Method and path are tested as pseudo-headers, so that they add to whatever a user's route tests.
+fn mirror_rule(MirrorRule { method, path, headers }: &MirrorRule) -> Lowered<Vec<HeaderMatch>> {
+    let method = method.iter().map(|method| text_match(":method", method));
+    let path = path.iter().map(|path| {
+        let HeaderMatch { name, exact, prefix, regex, .. } = text_match(":path", path)?;
+        let whole = if exact.is_empty() { regex } else { regex::escape(&exact) };
+        let regex = if whole.is_empty() { whole } else { format!(r"(?:{whole})(?:\?.*)?") };
+        Ok(HeaderMatch { name, prefix, regex, ..HeaderMatch::default() })
+    });
+    method.chain(path).chain(headers.iter().map(|(name, value)| header_match(name, value))).collect()
+}
+
+pub fn preview(header: Option<(String, String)>) -> ManagedRoute {
+    let (name, exact) = header.unwrap_or((PREVIEW_HEADER.0.into(), PREVIEW_HEADER.1.into()));
+    let title = format!("preview with `{name}: {exact}`");
+    let matches = vec![vec![HeaderMatch { name, exact, ..HeaderMatch::default() }]];
+    ManagedRoute { name: title, matches, action: Action::Canary }
+}
+
+/// In the order in which ingress-nginx decides.
+pub fn nginx(nginx: &Nginx) -> Lowered<Vec<ManagedRoute>> {
+    let setting = |key: &str| {
+        let whole = format!("{}/{key}", or(&nginx.annotation_prefix, NGINX_PREFIX));
+        let additional = &nginx.additional_ingress_annotations;
+        let value = nginx.canary_ingress_annotations.get(&whole).or(additional.get(key)).or(additional.get(&whole));
+        value.cloned().unwrap_or_default()
+    };
+    let exactly = |text: &str| TextMatch { exact: text.into(), ..TextMatch::default() };
+    let always_and_never = || vec![(exactly("always"), Action::Canary), (exactly("never"), Action::Stable)];
+    let by_header = match (setting("canary-by-header-value"), setting("canary-by-header-pattern")) {
+        (value, _) if !value.is_empty() => vec![(exactly(&value), Action::Canary)],
+        (_, pattern) if pattern.is_empty() => always_and_never(),
+        (_, pattern) => vec![(TextMatch { regex: format!(".*(?:{pattern}).*"), ..exactly("") }, Action::Canary)],
+    };
+    let mut routes = Vec::new();
+    for (key, kind, rules) in [("canary-by-header", "", by_header), ("canary-by-cookie", "cookie:", always_and_never())]
+    {
+        let name = setting(key);
+        for (value, action) in rules.into_iter().filter(|_| !name.is_empty()) {
+            let header = HeaderMatch { name: format!("{kind}{name}"), ..header_match(&name, &value)? };
+            routes.push(named(key, vec![vec![header]], action)?);
+        }
+    }
+    Ok(routes)
+}
+
+fn named(name: &str, matches: Vec<Vec<HeaderMatch>>, action: Action) -> Lowered<ManagedRoute> {
+    if name.is_empty() {
+        return Err("a route needs a name".into());
+    }
+    Ok(ManagedRoute { name: name.into(), matches, action })
+}
+
+fn header_match(name: &str, value: &TextMatch) -> Lowered<HeaderMatch> {
+    let bare = name.strip_prefix("cookie:").unwrap_or(name);
+    http::HeaderName::try_from(bare).map_err(|_| format!("no request can have a header named {name:?}"))?;
+    text_match(name, value)
+}
+
+fn text_match(name: &str, value: &TextMatch) -> Lowered<HeaderMatch> {
+    let TextMatch { exact, prefix, regex } = value.clone();
+    if [&exact, &prefix, &regex].iter().filter(|text| !text.is_empty()).count() != 1 {
+        return Err(format!("set exactly one of exact, prefix and regex for {}", name.trim_start_matches(':')));
+    }
+    Pattern::whole(&regex).map_err(|error| format!("`{regex}` is not a usable regular expression: {error}"))?;
+    Ok(HeaderMatch { name: name.into(), exact, prefix, regex, ..HeaderMatch::default() })
+}

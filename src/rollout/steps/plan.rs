@@ -1,0 +1,101 @@
+//! A release as its Rollout describes it, checked and with its arguments filled in.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Action, ManagedRoute, Metric, State};
+use crate::model::GoDuration;
+use crate::model::identity::ServiceName;
+
+/// Only its runner has it: metrics may hold secrets, so no more than the [`Course`] is stored.
+#[derive(Clone, Debug, Serialize)]
+pub struct Plan {
+    pub name: String,
+    pub service: ServiceName,
+    /// Whether nothing named the service, so that it is the stable one.
+    #[serde(skip)]
+    pub service_is_implied: bool,
+    pub sides: Sides,
+    /// From the pod template, if that names a version. Otherwise the canary is what its subset selects.
+    pub canary_filter: Option<String>,
+    pub course: Course,
+    /// The metrics of each analysis, by the index of its step.
+    pub analyses: BTreeMap<usize, Vec<Metric>>,
+    pub background: Vec<Metric>,
+    /// The index of the step with which the background analysis starts.
+    pub background_from: usize,
+    #[serde(skip)]
+    pub starts_paused: bool,
+}
+
+/// The two between which traffic moves.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sides {
+    pub stable: String,
+    pub canary: String,
+    /// Otherwise they are services.
+    pub are_subsets: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Course {
+    pub steps: Vec<Step>,
+    /// Routes that hold through all steps.
+    pub routes: Vec<ManagedRoute>,
+    /// How long the proxies may take to apply a change.
+    pub deadline: GoDuration,
+    /// How many revisions are kept beside the current one.
+    pub history_limit: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Step {
+    /// The canary's percent.
+    Weight(f64),
+    /// Without a duration, until it is promoted.
+    Pause(Option<GoDuration>),
+    /// Replaces the route of that name. One without matches only removes it.
+    Route(ManagedRoute),
+    /// The names of its metrics.
+    Analysis(Vec<String>),
+}
+
+impl Plan {
+    /// Tells a run of the same plan from that of an edited one.
+    pub fn digest(&self) -> String {
+        let json = serde_json::to_vec(self).expect("its maps have numbers for keys");
+        format!("{:016x}", xxhash_rust::xxh64::xxh64(&json, 0))
+    }
+
+    /// Callers go on calling the service that the last release split, whichever is stable now.
+    pub fn follow(&mut self, last: &State) {
+        if self.service_is_implied && [&last.sides.stable, &last.revision.selects].contains(&&self.sides.stable) {
+            self.service = last.service.clone();
+        }
+    }
+
+    pub fn metrics(&self) -> impl Iterator<Item = &Metric> {
+        self.background.iter().chain(self.analyses.values().flatten())
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Weight(percent) => write!(f, "send {percent}% to the canary"),
+            Self::Pause(Some(duration)) => write!(f, "pause {duration}"),
+            Self::Pause(None) => write!(f, "pause until promoted"),
+            Self::Analysis(metrics) => write!(f, "analyse {}", metrics.join(", ")),
+            Self::Route(ManagedRoute { name, matches, .. }) if matches.is_empty() => write!(f, "remove route {name}"),
+            Self::Route(ManagedRoute { name, action: Action::Mirror(percent), .. }) => {
+                write!(f, "mirror {percent}% to the canary: {name}")
+            }
+            Self::Route(ManagedRoute { name, .. }) => write!(f, "route by header to the canary: {name}"),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Header and mirror routes, among the user's own.
+//!
+//! They apply to the requests that would reach the splitter. So each of the user's routes that leads there gets a
+//! narrower copy in front of it, which keeps its rewrites, timeouts and retries, and the final route gets one too.
+
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+use serde::{Deserialize, Serialize};
+
+use super::Sides;
+use crate::model::identity::ServiceName;
+use crate::model::{HeaderMatch, Labels, Route, ServiceRouter, or, referenced};
+
+/// Our routes ask that this header be absent. That tells them from the user's in any store, with nothing to remember.
+const MARK: &str = "pointsman-rollout-route";
+const MIRROR: &str = "pointsman-mirror-by-rollout-";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ManagedRoute {
+    pub name: String,
+    /// A request must meet all of any one of these.
+    pub matches: Vec<Vec<HeaderMatch>>,
+    pub action: Action,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Action {
+    Canary,
+    Stable,
+    /// Copies this percent to the canary.
+    Mirror(f64),
+}
+
+/// Puts `managed` in place of whichever of our routes the router has.
+pub fn replace(
+    service: &ServiceName,
+    router: &mut ServiceRouter,
+    meta: &mut Labels,
+    sides: &Sides,
+    managed: &[ManagedRoute],
+) {
+    meta.retain(|key, _| !key.starts_with(MIRROR));
+    let mut managed: Vec<_> = managed.iter().collect();
+    managed.sort_by_key(|route| matches!(route.action, Action::Mirror(_)));
+    let (before, mut mirrors) = (std::mem::take(&mut router.routes), Labels::new());
+    let mut moved = vec![0; before.len() + 1];
+    let own = before.into_iter().map(Some).chain([None]).enumerate();
+    for (position, own) in own.filter(|(_, route)| !route.as_ref().is_some_and(is_ours)) {
+        let base = own.clone().unwrap_or_default();
+        let to = &base.destination;
+        let is_split = to.service_subset.is_empty() && referenced(service, &to.namespace, &to.service) == *service;
+        for route in managed.iter().filter(|_| is_split) {
+            for headers in &route.matches {
+                if let Action::Mirror(percent) = route.action {
+                    let (index, kind) = (router.routes.len(), if sides.are_subsets { "subset" } else { "service" });
+                    let rule = format!("{kind}={} percent={percent} route={index}", sides.canary);
+                    mirrors.insert(format!("{MIRROR}{index}"), rule);
+                }
+                router.routes.push(narrowed(&base, headers, route.action, sides));
+            }
+        }
+        moved[position] = router.routes.len();
+        router.routes.extend(own);
+    }
+    let rules = meta.iter_mut().filter(|(key, _)| key.starts_with("pointsman-"));
+    rules.for_each(|(_, rule)| *rule = renumbered(rule, &moved));
+    meta.append(&mut mirrors);
+}
+
+fn is_ours(route: &Route) -> bool {
+    route.r#match.http.header.iter().any(|header| header.name == MARK)
+}
+
+fn narrowed(base: &Route, headers: &[HeaderMatch], action: Action, sides: &Sides) -> Route {
+    let mut route = base.clone();
+    let mark = HeaderMatch { name: MARK.into(), present: true, invert: true, ..HeaderMatch::default() };
+    route.r#match.http.header.extend(headers.iter().cloned().chain([mark]));
+    let (service, subset) = match action {
+        Action::Canary => sides.destination(&sides.canary),
+        Action::Stable => sides.destination(&sides.stable),
+        Action::Mirror(_) => ("", ""),
+    };
+    let to = &mut route.destination;
+    (to.service, to.service_subset) = (or(service, &to.service).into(), subset.into());
+    route
+}
+
+/// The user's mirrors and faults name routes by position, and must follow them.
+fn renumbered(rule: &str, moved: &[usize]) -> String {
+    static POSITION: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\broute=(\d+)").unwrap());
+    let follow = |found: &Captures| match found[1].parse().ok().and_then(|index: usize| moved.get(index)) {
+        Some(index) => format!("route={index}"),
+        None => found[0].into(),
+    };
+    POSITION.replace_all(rule, follow).into()
+}

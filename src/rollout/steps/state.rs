@@ -1,0 +1,206 @@
+//! All that is stored of a rollout. Every later release of Pointsman must still read it.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Course, Moment, Record, Sides, Step};
+use crate::model::Progress;
+use crate::model::identity::ServiceName;
+
+const FORMAT: u32 = 1;
+/// What Consul allows a value of `Meta`.
+const MAX_PROGRESS_BYTES: usize = 512;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct State {
+    pub name: String,
+    pub service: ServiceName,
+    pub sides: Sides,
+    /// The one that stable is now.
+    pub revision: Revision,
+    /// The ones before it, oldest first.
+    pub history: Vec<Revision>,
+    /// The latest.
+    pub release: Release,
+    /// Whether the canary's name leads to stable, so that no rule which names it reaches the canary.
+    pub canary_is_parked: bool,
+    pub runner: Option<Lease>,
+    /// When a runner last showed that it was alive.
+    pub heartbeat: Moment,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Revision {
+    pub number: u32,
+    /// A subset's filter, or the name of a service.
+    pub selects: String,
+    pub since: Moment,
+    pub cause: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Release {
+    /// What is being released, as in [`Revision::selects`].
+    pub canary: String,
+    /// That of its plan.
+    pub digest: String,
+    pub course: Course,
+    pub phase: Phase,
+    /// An index into the steps. It is their number once all are done.
+    pub step: usize,
+    /// When this step or phase began.
+    pub entered: Moment,
+    /// When the proxies had this step's traffic, which starts its clock.
+    pub arrived: Option<Moment>,
+    /// What they lack until then.
+    pub waiting: Option<String>,
+    /// Why it waits for a person.
+    pub held: Option<String>,
+    /// The canary's weight in entries that someone else has rewritten. They are left so until a person decides.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overwritten: Option<f64>,
+    pub skips_steps: bool,
+    /// Why it was aborted.
+    pub reason: String,
+    /// Of the current step.
+    pub analysis: Vec<Record>,
+    pub background: Vec<Record>,
+}
+
+/// Each phase is left once the proxies have its traffic, and is safe to stay in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Phase {
+    /// The canary selects the new version, and has no weight.
+    Starting,
+    Stepping,
+    /// The canary has all the weight.
+    Switching,
+    /// Stable selects the new version too.
+    Adopting,
+    /// Stable has all the weight again.
+    Resetting,
+    Undoing,
+    Healthy,
+    Aborting,
+    Degraded,
+}
+
+/// The one process that keeps a release's clocks and takes its measurements.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Lease {
+    pub host: String,
+    pub pid: u32,
+    /// The same for processes that can see each other's ids. Empty if unknown.
+    pub pid_space: String,
+    pub nonce: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    contents: T,
+}
+
+impl State {
+    pub fn parse(json: &[u8]) -> Result<Self, String> {
+        let damaged = |error: serde_json::Error| format!("it is damaged: {error}");
+        let text = encoding_rs::UTF_8.decode(json).0;
+        match serde_json::from_str::<Versioned<serde::de::IgnoredAny>>(&text).map_err(damaged)?.format {
+            FORMAT => serde_json::from_str(&text).map_err(damaged),
+            format => Err(format!("it has format {format}, and this Pointsman reads format {FORMAT}: upgrade it")),
+        }
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(&Versioned { format: FORMAT, contents: self }).expect("its keys are text") + "\n"
+    }
+
+    pub fn is_over(&self) -> bool {
+        matches!(self.release.phase, Phase::Healthy | Phase::Degraded)
+    }
+
+    /// Whether it needs its plan, and so a runner, to go on.
+    pub fn needs_runner(&self) -> bool {
+        matches!(self.release.phase, Phase::Starting | Phase::Stepping) && !self.release.skips_steps
+    }
+
+    /// The last phases of a promotion, abort or undo already read as its end, so that the end needs no further write.
+    pub fn progress(&self) -> Progress {
+        let Release { phase, step, entered, held, reason, course, .. } = &self.release;
+        let (phase, message) = match (phase, held, self.release.current()) {
+            (Phase::Starting, ..) => ("Progressing", "starting".into()),
+            (Phase::Stepping, Some(cause), _) => ("Paused", cause.clone()),
+            (Phase::Stepping, _, Some(step @ Step::Pause(_))) => ("Paused", step.to_string()),
+            (Phase::Stepping, _, Some(step)) => ("Progressing", step.to_string()),
+            (Phase::Stepping, _, None) => ("Progressing", "wait for the background analysis to have data".into()),
+            (Phase::Switching | Phase::Adopting, ..) => ("Progressing", "promoting".into()),
+            (Phase::Resetting | Phase::Undoing | Phase::Healthy, ..) => ("Healthy", self.revision.cause.clone()),
+            (Phase::Aborting | Phase::Degraded, ..) => ("Degraded", reason.clone()),
+        };
+        Progress {
+            name: self.name.clone(),
+            phase: phase.into(),
+            step: (step + 1).min(course.steps.len()),
+            steps: course.steps.len(),
+            weight: self.traffic().weight,
+            revision: self.revision.number,
+            message,
+            since: entered.to_string(),
+        }
+    }
+
+    pub(super) fn progress_json(&self) -> String {
+        let mut progress = self.progress();
+        loop {
+            let json = serde_json::to_string(&progress).expect("it has no map");
+            if json.len() <= MAX_PROGRESS_BYTES || progress.message.pop().is_none() {
+                return json;
+            }
+        }
+    }
+
+    /// What the user has made stable by hand is a revision too.
+    pub fn find_stable(&mut self, selects: String, now: Moment) {
+        if selects != self.revision.selects {
+            self.revise(selects, Revision::FOUND.into(), now);
+        }
+    }
+
+    /// Whether parking explains that filter of the canary. Stable may have been changed by hand since.
+    pub fn is_parking(&self, [stable, canary]: &[String; 2]) -> bool {
+        canary == stable || *canary == self.revision.selects
+    }
+
+    /// Makes stable a new revision.
+    pub(super) fn revise(&mut self, selects: String, cause: String, now: Moment) {
+        let next = Revision { number: self.revision.number + 1, selects, since: now, cause };
+        self.history.push(std::mem::replace(&mut self.revision, next));
+        self.history.drain(..self.history.len().saturating_sub(self.release.course.history_limit));
+    }
+}
+
+impl Revision {
+    pub(super) const FOUND: &str = "found in the configuration";
+}
+
+impl Release {
+    /// Stored states have these very words.
+    pub(super) const STARTS_PAUSED: &str = "the Rollout says `paused: true`";
+
+    /// Whether it is held without the traffic of its step, which then has yet to begin.
+    pub fn lacks_its_traffic(&self) -> bool {
+        self.overwritten.is_some() || self.held.as_deref() == Some(Self::STARTS_PAUSED)
+    }
+
+    pub fn current(&self) -> Option<&Step> {
+        self.course.steps.get(self.step)
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.analysis.iter().chain(&self.background)
+    }
+}

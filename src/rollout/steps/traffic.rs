@@ -1,0 +1,190 @@
+//! What the config entries must hold in each state.
+
+use super::{Found, ManagedRoute, Phase, Sides, State, Step, routes};
+use crate::model::identity::ServiceName;
+use crate::model::{Entry, Kind, Progress, Reference, ServiceResolver, ServiceSplitter, Spec, Split, referenced};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Traffic {
+    /// The canary's, in percent.
+    pub weight: f64,
+    pub routes: Vec<ManagedRoute>,
+    /// What stable must select. `None` leaves it as the user wrote it.
+    stable: Option<String>,
+    canary: Canary,
+    /// The entries stay as someone else wrote them.
+    is_overwritten: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Canary {
+    AsWritten,
+    Selects(String),
+    /// It selects what stable does.
+    Parked,
+}
+
+impl State {
+    pub fn traffic(&self) -> Traffic {
+        let release = &self.release;
+        let is_settled = matches!(release.phase, Phase::Resetting | Phase::Undoing | Phase::Healthy);
+        // A service cannot take over another's instances, so one that was promoted keeps the weight.
+        let keeps_weight = is_settled && !self.sides.are_subsets && self.revision.selects == self.sides.canary;
+        let mut traffic = Traffic {
+            weight: if keeps_weight || matches!(release.phase, Phase::Switching | Phase::Adopting) { 100. } else { 0. },
+            routes: Vec::new(),
+            stable: (is_settled || release.phase == Phase::Adopting).then(|| self.revision.selects.clone()),
+            canary: match release.phase {
+                _ if self.canary_is_parked => Canary::Parked,
+                Phase::Starting => Canary::Selects(release.canary.clone()),
+                _ => Canary::AsWritten,
+            },
+            is_overwritten: release.overwritten.is_some(),
+        };
+        if let Some(weight) = release.overwritten {
+            traffic.weight = weight;
+        } else if release.phase == Phase::Stepping && !release.lacks_its_traffic() {
+            traffic.routes.clone_from(&release.course.routes);
+            release.course.steps.iter().take(release.step + 1).for_each(|step| traffic.take(step));
+        }
+        traffic
+    }
+
+    /// All that its entries say of it.
+    pub fn orders(&self) -> (Traffic, Progress) {
+        (self.traffic(), self.progress())
+    }
+
+    /// States that between them need every kind of edit which this release may make.
+    pub fn stages(&self) -> Vec<Self> {
+        let routes = self.release.course.steps.iter().enumerate().filter(|(_, step)| matches!(step, Step::Route(_)));
+        let steps = [0].into_iter().chain(routes.map(|(index, _)| index)).map(|index| (Phase::Stepping, index));
+        let ends = [Phase::Aborting, Phase::Starting, Phase::Adopting, Phase::Resetting].map(|phase| (phase, 0));
+        let stage = |(phase, step)| {
+            let mut stage = Self { canary_is_parked: phase == Phase::Aborting, ..self.clone() };
+            (stage.release.phase, stage.release.step, stage.release.held) = (phase, step, None);
+            stage.revision.selects.clone_from(&self.release.canary);
+            stage
+        };
+        [(Phase::Starting, 0)].into_iter().chain(steps).chain(ends).map(stage).collect()
+    }
+
+    /// The entries that it writes. In this order, no state between two writes sends a request astray.
+    pub fn governed(&self) -> [(Kind, ServiceName); 3] {
+        self.sides.governed(&self.service)
+    }
+
+    /// One of the [governed](Self::governed) entries as it must be.
+    pub fn wanted(&self, entry: &Entry) -> Entry {
+        self.with(self.traffic(), entry)
+    }
+
+    /// Whether these entries still send the traffic where it was put.
+    pub fn is_kept_by(&self, found: &Found) -> bool {
+        let effect = |mut entry: Entry| {
+            entry.meta.remove(Progress::KEY);
+            if let Spec::ServiceSplitter(splitter) = &mut entry.spec {
+                splitter.splits.retain(|split| split.weight > 0.0);
+            }
+            entry
+        };
+        (!self.sides.are_subsets || found.filter(&self.sides.canary) == Some(&self.release.canary))
+            && found.0.iter().all(|entry| effect(self.wanted(entry)) == effect(entry.clone()))
+    }
+
+    /// The resolver without the parking of an abort, if that still stands.
+    pub fn unparked(&self, resolver: &Entry) -> Entry {
+        let with = |canary| self.with(Traffic { stable: None, canary, ..self.traffic() }, resolver);
+        let parkings = [Canary::Parked, Canary::Selects(self.revision.selects.clone())];
+        let mut parkings = parkings.into_iter().take(if self.sides.are_subsets { 2 } else { 1 });
+        with(if parkings.any(|parking| with(parking) == *resolver) {
+            Canary::Selects(self.release.canary.clone())
+        } else {
+            Canary::AsWritten
+        })
+    }
+
+    fn with(&self, traffic: Traffic, entry: &Entry) -> Entry {
+        let Entry { name, mut meta, mut spec } = entry.clone();
+        match &mut spec {
+            Spec::ServiceSplitter(splitter) if traffic.is_overwritten && !splitter.splits.is_empty() => {
+                meta.insert(Progress::KEY.into(), self.progress_json());
+            }
+            _ if traffic.is_overwritten => {}
+            Spec::ServiceSplitter(splitter) => {
+                self.sides.split(&name, splitter, traffic.weight);
+                meta.insert(Progress::KEY.into(), self.progress_json());
+            }
+            Spec::ServiceRouter(router) => routes::replace(&name, router, &mut meta, &self.sides, &traffic.routes),
+            Spec::ServiceResolver(resolver) if self.sides.are_subsets => traffic.select(&self.sides, resolver),
+            Spec::ServiceResolver(resolver) => {
+                let to_stable = Reference { service: self.sides.stable.clone(), ..Reference::default() };
+                resolver.redirect.take_if(|redirect| redirect.service == to_stable.service);
+                if traffic.canary == Canary::Parked {
+                    resolver.redirect = Some(to_stable);
+                }
+            }
+            _ => {}
+        }
+        Entry { name, meta, spec }
+    }
+}
+
+impl Traffic {
+    fn take(&mut self, step: &Step) {
+        match step {
+            Step::Weight(percent) => self.weight = *percent,
+            Step::Route(route) => {
+                self.routes.retain(|earlier| earlier.name != route.name);
+                self.routes.extend((!route.matches.is_empty()).then(|| route.clone()));
+            }
+            Step::Pause(_) | Step::Analysis(_) => {}
+        }
+    }
+
+    fn select(self, sides: &Sides, resolver: &mut ServiceResolver) {
+        let Some(stable) = resolver.subsets.get_mut(&sides.stable) else { return };
+        stable.filter = self.stable.unwrap_or_else(|| stable.filter.clone());
+        let filter = match self.canary {
+            Canary::AsWritten => return,
+            Canary::Selects(filter) => filter,
+            Canary::Parked => stable.filter.clone(),
+        };
+        resolver.subsets.entry(sides.canary.clone()).or_default().filter = filter;
+    }
+}
+
+impl Sides {
+    pub fn governed(&self, service: &ServiceName) -> [(Kind, ServiceName); 3] {
+        let resolved = referenced(service, "", self.destination(&self.canary).0);
+        [
+            (Kind::ServiceSplitter, service.clone()),
+            (Kind::ServiceRouter, service.clone()),
+            (Kind::ServiceResolver, resolved),
+        ]
+    }
+
+    /// The service and the subset by which an entry names one side. Either may be empty.
+    pub(super) fn destination<'a>(&self, side: &'a str) -> (&'a str, &'a str) {
+        if self.are_subsets { ("", side) } else { (side, "") }
+    }
+
+    pub(super) fn is_split_to(&self, side: &str, service: &ServiceName, split: &Split) -> bool {
+        let (name, subset) = self.destination(side);
+        referenced(service, &split.namespace, &split.service) == referenced(service, "", name)
+            && split.service_subset == subset
+    }
+
+    fn split(&self, service: &ServiceName, ServiceSplitter { splits }: &mut ServiceSplitter, canary: f64) {
+        splits.iter_mut().for_each(|split| split.weight = 0.0);
+        for (side, weight) in [(&self.stable, 100.0 - canary), (&self.canary, canary)] {
+            let position = splits.iter().position(|split| self.is_split_to(side, service, split));
+            let position = position.unwrap_or_else(|| {
+                let (service, subset) = self.destination(side);
+                splits.push(Split { service: service.into(), service_subset: subset.into(), ..Split::default() });
+                splits.len() - 1
+            });
+            splits[position].weight = (weight * 100.0).round() / 100.0;
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! TLS as the web has it: a host name under a set of roots. The mesh's own is in `wire::tls`.
+
+use std::sync::{Arc, LazyLock};
+
+use anyhow::{Context, Result, ensure};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+
+use crate::transport::tls::provider;
+
+/// Applies to `https` URLs.
+#[derive(Clone, Default)]
+pub struct Tls {
+    pub roots: Roots,
+    /// A certificate chain and its key, in PEM.
+    pub identity: Option<(Vec<u8>, Vec<u8>)>,
+    /// Replaces the URL's host.
+    pub server_name: Option<String>,
+}
+
+#[derive(Clone, Default)]
+pub enum Roots {
+    #[default]
+    System,
+    Pem(Vec<u8>),
+    SkipVerify,
+}
+
+impl Tls {
+    pub(super) fn config(&self, alpn: &[u8]) -> Result<ClientConfig> {
+        static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> =
+            LazyLock::new(|| store(rustls_native_certs::load_native_certs().certs));
+        let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+        let builder = match &self.roots {
+            Roots::System => builder.with_root_certificates(SYSTEM_ROOTS.clone()),
+            Roots::Pem(pem) => builder.with_root_certificates(store(certificates(pem).context("unusable roots")?)),
+            Roots::SkipVerify => {
+                let any = AnyCertificate(provider().signature_verification_algorithms);
+                builder.dangerous().with_custom_certificate_verifier(Arc::new(any))
+            }
+        };
+        let mut config = match &self.identity {
+            Some((chain, key)) => builder.with_client_auth_cert(
+                certificates(chain).context("unusable client certificate")?,
+                PrivateKeyDer::from_pem_slice(key).context("unusable client key")?,
+            )?,
+            None => builder.with_no_client_auth(),
+        };
+        config.alpn_protocols = vec![alpn.to_vec()];
+        Ok(config)
+    }
+}
+
+fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+    let text = encoding_rs::UTF_8.decode(pem).0;
+    let certificates: Vec<_> = CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<_, _>>()?;
+    ensure!(!certificates.is_empty(), "no PEM certificate found");
+    Ok(certificates)
+}
+
+fn store(roots: Vec<CertificateDer<'static>>) -> Arc<RootCertStore> {
+    let mut store = RootCertStore::empty();
+    store.add_parsable_certificates(roots);
+    Arc::new(store)
+}
+
+/// Checks only that the server holds the key of whatever it shows.
+#[derive(Debug)]
+struct AnyCertificate(WebPkiSupportedAlgorithms);
+
+impl ServerCertVerifier for AnyCertificate {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls12_signature(message, certificate, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}

@@ -1,0 +1,327 @@
+//! An HTTP/1 or raw TCP connection as a [`Pipe`].
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use tokio::time::{Sleep, sleep};
+
+use super::{CallerClose, Codec, Departure, Side};
+use crate::message::{Delivery, Fault, Fields, Head, Part, Reason};
+use crate::transport::flow::{MIN_WINDOW, Reservation, ReservedFor};
+use crate::transport::{InputEvent, Pipe, Receipt, Transport, tls};
+
+/// A field of [`Head::tcp`] whose value is sent to the application as a first line.
+pub const PROXY_LINE: &str = "proxy-line";
+
+/// How long a caller may go on sending a request that has been answered.
+const LINGER: Duration = Duration::from_secs(10);
+/// After the end of input no read reports a reset or a failed keepalive, so we ask this often.
+const LOOK_FOR_RESET: Duration = Duration::from_secs(1);
+/// The size of the alert with which TLS closes, at most.
+const TLS_CLOSE_BYTES: u32 = 32;
+
+pub struct Connection {
+    transport: Transport,
+    codec: Codec,
+    /// Raw TCP: heads are neither written nor read.
+    is_raw: bool,
+    owes_grant: bool,
+    input_ended: bool,
+    /// Covers input that has been read and cannot be passed on yet.
+    input_reserved: Reservation,
+    departure: Departure,
+    next_look: Option<Pin<Box<Sleep>>>,
+    shutdown: Shutdown,
+    /// Reads go on after a failed write, since an early answer may be waiting.
+    write_fault: Option<Box<Fault>>,
+    /// How much had been written when this exchange began.
+    written_before: u64,
+    answered: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shutdown {
+    No,
+    Wanted,
+    Done,
+}
+
+impl Connection {
+    pub fn new(transport: Transport, side: Side) -> Self {
+        Self {
+            transport,
+            codec: Codec::new(side),
+            is_raw: false,
+            owes_grant: false,
+            input_ended: false,
+            input_reserved: Reservation::new(ReservedFor::Flow),
+            departure: Departure::default(),
+            next_look: None,
+            shutdown: Shutdown::No,
+            write_fault: None,
+            written_before: 0,
+            answered: false,
+        }
+    }
+
+    /// The server's side of a TCP connection, whose request is [`Head::tcp`].
+    pub fn raw(transport: Transport) -> Self {
+        let mut connection = Self::new(transport, Side::Server);
+        connection.is_raw = true;
+        connection
+    }
+
+    /// What has arrived and is not decoded yet.
+    pub fn input(&self) -> &[u8] {
+        self.codec.input()
+    }
+
+    /// For a caller that turns out to speak HTTP/2.
+    pub fn into_transport(mut self) -> (Transport, BytesMut) {
+        (self.transport, self.codec.take_input())
+    }
+
+    pub fn keep_alive_hint(&self) -> Option<Duration> {
+        self.codec.keep_alive_hint()
+    }
+
+    /// Whether the connection has carried an earlier exchange.
+    pub fn is_reused(&self) -> bool {
+        self.written_before > 0
+    }
+
+    /// Readies the connection for another exchange, if it can carry one.
+    pub fn restart(&mut self) -> bool {
+        (self.written_before, self.answered) = (self.codec.output.written(), false);
+        self.write_fault.is_none() && self.shutdown == Shutdown::No && self.codec.restart()
+    }
+
+    /// Whether an idle connection has neither closed nor spoken. `ask_kernel` costs a system call and is exact.
+    pub fn is_still_idle(&mut self, ask_kernel: bool) -> bool {
+        let heard = self.transport.poll_read_with(&mut Context::from_waker(Waker::noop()), |_| ()).is_ready();
+        !heard && (!ask_kernel || self.transport.socket().is_quiet())
+    }
+
+    /// Ends a server's exchange that [`Connection::restart`] could not, and says whether the connection lives on.
+    pub async fn wind_up(&mut self) -> bool {
+        if self.write_fault.is_some() || !self.codec.has_written_all() {
+            return false;
+        }
+        if !self.codec.will_close() && !self.codec.has_read_all() {
+            let skip_body = async { while poll_fn(|cx| self.poll_recv(cx)).await.is_ok_and(|part| !part.is_last()) {} };
+            return tokio::time::timeout(LINGER, skip_body).await.is_ok() && self.restart();
+        }
+        if !self.input_ended && (!self.codec.has_read_all() || !self.input().is_empty()) {
+            self.transport.close(LINGER).await;
+        } else {
+            self.close().await;
+        }
+        false
+    }
+
+    /// Says goodbye in TLS, whose peers take a bare close for an attack.
+    pub async fn close(&mut self) {
+        if self.transport.is_tls() {
+            self.transport.close(Duration::ZERO).await;
+        }
+    }
+
+    /// Until a message that ends with the connection is complete, a close must not look like its end.
+    fn guard_open_end(&self) {
+        if self.codec.writes_until_close() {
+            self.transport.socket().set_close_is_reset(true);
+        }
+    }
+
+    /// Whether a FIN may mean that a caller has left. In a tunnel it is only the end of one direction.
+    fn is_http_caller(&self) -> bool {
+        self.codec.side() == Side::Server && !self.is_raw && !self.codec.is_tunnel()
+    }
+
+    /// Notices a caller's close without reading, since the rest of its request may have to wait.
+    fn watch_caller(&mut self, cx: &mut Context) {
+        let socket = self.transport.socket();
+        let event = socket.watch_input(cx);
+        if event == InputEvent::None && !self.departure.needs_unread_count() {
+            return;
+        }
+        let now = Instant::now();
+        let may_be_tls_close = event == InputEvent::Closed && self.transport.is_tls();
+        self.departure.record_unread(socket.unread_bytes(), if may_be_tls_close { TLS_CLOSE_BYTES } else { 0 }, now);
+        match event {
+            InputEvent::Closed if socket.options().take_error().is_ok_and(|error| error.is_none()) => {
+                self.departure.record_fin(now);
+            }
+            InputEvent::Closed => self.departure.record_reset(),
+            InputEvent::None | InputEvent::Data => {}
+        }
+    }
+
+    /// Whether the end of input, which has just been read, means that a caller has given up on its response.
+    fn has_caller_left(&mut self) -> bool {
+        self.is_http_caller()
+            && !self.codec.has_written_all()
+            && self.departure.record_fin(Instant::now()) == CallerClose::Left
+    }
+
+    fn note(&mut self, encoded: Result<(), &'static str>) {
+        let Err(why) = encoded else { return };
+        // What we are given to write came from the other side of the proxy.
+        let reason = if self.codec.side() == Side::Server { Reason::BadResponse } else { Reason::BadRequest };
+        self.write_fault.get_or_insert(Box::new(reason.because(why)));
+    }
+
+    fn lost(&self, error: Option<io::Error>) -> Fault {
+        if self.codec.side() == Side::Server {
+            return Reason::CallerGone.into();
+        }
+        let cause = error.as_ref().map_or("the upstream closed the connection".into(), io::Error::to_string);
+        let is_reused = self.is_reused();
+        if self.answered {
+            Reason::UpstreamReset.because(cause)
+        } else if !is_reused && error.as_ref().is_some_and(tls::is_certificate_refusal) {
+            Reason::TlsFailed.because(cause)
+        } else if self.codec.output.written() == self.written_before && !self.transport.is_tls() {
+            Reason::StaleConnection.because(cause).with_delivery(Delivery::Unseen)
+        } else if is_reused {
+            Reason::StaleConnection.because(cause)
+        } else {
+            Reason::UpstreamReset.because(cause)
+        }
+    }
+}
+
+impl Pipe for Connection {
+    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>> {
+        if std::mem::take(&mut self.owes_grant) {
+            return Poll::Ready(Ok(Part::Head(Head::response(101, b"", Fields::default()))));
+        }
+        self.input_reserved.resize(0);
+        loop {
+            if let Some(part) = self.codec.decode()? {
+                self.guard_open_end();
+                return Poll::Ready(Ok(part));
+            }
+            // The next request waits its turn, and early bytes of a tunnel wait for the grant.
+            let is_between_messages = self.codec.has_read_all() && (!self.input().is_empty() || self.input_ended);
+            if is_between_messages || self.is_raw && !self.answered {
+                self.hold(cx);
+                return self.poll_cancelled(cx).map(Err);
+            }
+            let error = match ready!(self.transport.poll_chunk(cx)) {
+                Ok(chunk) if !chunk.is_empty() => {
+                    if self.is_http_caller() {
+                        self.departure.record_read(Instant::now());
+                    }
+                    self.answered = true;
+                    self.codec.receive(chunk);
+                    continue;
+                }
+                Ok(_) => None,
+                Err(error) => Some(error),
+            };
+            self.input_ended = true;
+            // The kernel reports a reset only once. If a write got that report, this end of input is not a clean one.
+            let is_clean = error.is_none() && (self.write_fault.is_none() || self.codec.has_read_all());
+            let end = (is_clean && !self.has_caller_left()).then(|| self.codec.decode_end()).flatten();
+            return Poll::Ready(end.ok_or_else(|| self.lost(error)));
+        }
+    }
+
+    fn hold(&mut self, _: &mut Context) {
+        self.input_reserved.resize(self.codec.input().len().saturating_sub(MIN_WINDOW));
+    }
+
+    fn send_head(&mut self, head: &Head) {
+        if head.is_tcp() {
+            for line in head.fields.values(PROXY_LINE) {
+                self.codec.output.tail().extend([line, b"\r\n"].concat());
+            }
+            (self.is_raw, self.owes_grant) = (true, true);
+        }
+        if self.is_raw {
+            self.answered = true;
+            self.codec.open_tunnel();
+        } else {
+            let encoded = self.codec.encode_head(head);
+            self.note(encoded);
+        }
+        self.guard_open_end();
+    }
+
+    fn send(&mut self, part: Part) {
+        // Proxies, unlike applications, take a half-close for a caller that has left.
+        let passes_hangup = matches!(part, Part::Hangup) && !self.transport.is_tls();
+        if (passes_hangup || part.is_last() && self.codec.writes_until_close()) && self.shutdown == Shutdown::No {
+            self.shutdown = Shutdown::Wanted;
+        }
+        let encoded = self.codec.encode(part);
+        self.note(encoded);
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>> {
+        if let Some(fault) = &self.write_fault {
+            return Poll::Ready(Err(Fault::clone(fault)));
+        }
+        let is_last_write = self.codec.will_close() && self.codec.has_read_all() && self.codec.has_written_all();
+        if is_last_write && self.codec.side() == Side::Server {
+            self.transport.socket().expect_close();
+        }
+        let mut flushed = ready!(self.transport.poll_write(&mut self.codec.output, cx));
+        if flushed.is_ok() && self.shutdown == Shutdown::Wanted {
+            flushed = ready!(self.transport.poll_shutdown(cx));
+            self.shutdown = Shutdown::Done;
+            self.transport.socket().set_close_is_reset(false);
+        }
+        Poll::Ready(flushed.map_err(|error| {
+            let fault = self.lost(Some(error));
+            self.write_fault = Some(Box::new(fault.clone()));
+            fault
+        }))
+    }
+
+    fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<Fault> {
+        if self.is_http_caller() && !self.input_ended && self.departure.close().is_none() {
+            self.watch_caller(cx);
+        }
+        if self.departure.close() == Some(CallerClose::Left) {
+            return Poll::Ready(Reason::CallerGone.into());
+        }
+        while self.input_ended || self.departure.close().is_some() {
+            ready!(self.next_look.get_or_insert_with(|| Box::pin(sleep(LOOK_FOR_RESET))).as_mut().poll(cx));
+            self.next_look = None;
+            if let Ok(Some(error)) = self.transport.socket().options().take_error() {
+                return Poll::Ready(self.lost(Some(error)));
+            }
+        }
+        Poll::Pending
+    }
+
+    fn abort(&mut self, fault: &Fault) {
+        if self.is_raw {
+            self.transport.socket().set_close_is_reset(true);
+        }
+        self.write_fault = Some(Box::new(fault.clone()));
+    }
+
+    fn carries_faults(&self) -> bool {
+        self.is_raw
+    }
+
+    fn receipt(&self) -> Receipt {
+        match self.codec.output.written() > self.written_before {
+            false => Receipt::Awaited,
+            // A proxy's refusal of our certificate comes only with the first read.
+            true if self.transport.is_tls() && !self.is_reused() => Receipt::Unknown,
+            true => Receipt::Confirmed,
+        }
+    }
+
+    fn close_after_response(&mut self) {
+        self.codec.close_after_exchange();
+    }
+}

@@ -1,0 +1,121 @@
+//! h2 flushes after every DATA frame. This gathers all that it writes in one turn into one system call.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::BytesMut;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
+use crate::transport::socket::hand_out;
+use crate::transport::{Outbox, READ_PER_TURN, Transport};
+
+/// h2 holds one clone, and whoever polls h2 holds another.
+#[derive(Clone)]
+pub struct Batch(Rc<RefCell<Inner>>);
+
+struct Inner {
+    /// Gone once it is being closed.
+    transport: Option<Transport>,
+    input: BytesMut,
+    read_this_turn: usize,
+    output: Outbox,
+    /// Covers the output while the connection does not take it.
+    output_reserved: Reservation,
+}
+
+impl Batch {
+    pub fn new(transport: Transport, input: BytesMut) -> Self {
+        Self(Rc::new(RefCell::new(Inner {
+            transport: Some(transport),
+            input,
+            read_this_turn: 0,
+            output: Outbox::default(),
+            output_reserved: Reservation::new(ReservedFor::Flow),
+        })))
+    }
+
+    /// Runs a future of h2's, writing whenever it rests. `None` if a write fails.
+    pub async fn drive<T>(&self, future: impl Future<Output = T>) -> Option<T> {
+        let mut future = pin!(future);
+        let mut turn = |cx: &mut Context| {
+            self.0.borrow_mut().read_this_turn = 0;
+            future.as_mut().poll(cx)
+        };
+        poll_fn(|cx| match turn(cx) {
+            Poll::Ready(output) => Poll::Ready(Some(output)),
+            Poll::Pending if matches!(self.0.borrow_mut().poll_write(cx), Poll::Ready(Err(_))) => {
+                // The peer may have answered before it closed, so read once more.
+                Poll::Ready(if let Poll::Ready(output) = turn(cx) { Some(output) } else { None })
+            }
+            Poll::Pending => Poll::Pending,
+        })
+        .await
+    }
+
+    pub fn read_this_turn(&self) -> usize {
+        self.0.borrow().read_this_turn
+    }
+
+    pub async fn close(&self) {
+        let patience = Duration::from_secs(5);
+        let flushed = tokio::time::timeout(patience, poll_fn(|cx| self.0.borrow_mut().poll_write(cx))).await;
+        let transport = self.0.borrow_mut().transport.take();
+        if let (Ok(Ok(())), Some(mut transport)) = (flushed, transport) {
+            transport.close(patience).await;
+        }
+    }
+}
+
+impl Inner {
+    fn poll_write(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        let queued = self.output.len().saturating_sub(MIN_WINDOW);
+        let written = self.transport.as_mut().ok_or(io::ErrorKind::NotConnected)?.poll_write(&mut self.output, cx);
+        // TLS moves the output into a buffer of its own, so the count falls only when all is written.
+        let unwritten = if written.is_pending() { queued.max(self.output_reserved.bytes()) } else { 0 };
+        self.output_reserved.resize(unwritten);
+        written
+    }
+}
+
+impl AsyncRead for Batch {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        let inner = &mut *self.0.borrow_mut();
+        if inner.input.is_empty() {
+            if inner.read_this_turn >= READ_PER_TURN {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            inner.input = ready!(inner.transport.as_mut().ok_or(io::ErrorKind::NotConnected)?.poll_chunk(cx))?;
+            inner.read_this_turn += inner.input.len();
+        }
+        hand_out(&mut inner.input, buffer);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Batch {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let inner = &mut *self.0.borrow_mut();
+        let is_blocked = inner.output_reserved.bytes() > 0;
+        let is_full = |output: &Outbox| output.len() >= flow::usage().read_size(output.written());
+        if is_blocked || (inner.output.len() >= MIN_WINDOW && is_full(&inner.output)) {
+            ready!(inner.poll_write(cx))?;
+        }
+        inner.output.tail().extend_from_slice(bytes);
+        Poll::Ready(Ok(bytes.len()))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.0.borrow_mut().poll_write(cx)
+    }
+}

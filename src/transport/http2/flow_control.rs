@@ -1,0 +1,216 @@
+//! The receive windows of an HTTP/2 connection, from either end.
+//!
+//! The streams' window follows the path and the buffer budget. The connection's window is what stalled streams hold
+//! plus room for the others, so that a stalled stream holds up no other and the peer's credit stays small.
+
+use std::cell::{Cell, RefCell};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::{Ping, PingPong};
+use tokio::time::{Instant, Sleep, sleep};
+
+use super::batch::Batch;
+use crate::transport::flow::{
+    self, BulkConnection, BulkStream, DEFAULT_WINDOW, MIN_WINDOW, RateSample, ReceiveWindow, Reservation, ReservedFor,
+};
+
+/// The connection window with which HTTP/2 begins, and which cannot be taken back.
+const MIN_ROOM: usize = 65_535;
+const MAX_CONNECTION_WINDOW: usize = (1 << 31) - 1;
+/// How often a quiet connection looks whether it can give its grown window back.
+const IDLE_CHECK: Duration = Duration::from_secs(5);
+
+/// What the streams of a connection tell its [`FlowControl`].
+pub struct StreamTotals {
+    began: Instant,
+    held_bytes: Cell<usize>,
+    stalled_streams: Cell<usize>,
+    bulk: RefCell<BulkConnection>,
+    reserved: RefCell<Reservation>,
+    driver: Cell<Option<Waker>>,
+}
+
+/// Lives in the task that drives the connection.
+pub struct FlowControl {
+    totals: Rc<StreamTotals>,
+    window: ReceiveWindow,
+    arrivals: RateSample,
+    /// The streams' window that was last sent to the peer.
+    announced: usize,
+    /// The two parts of the connection's window.
+    allowed_held: usize,
+    room: usize,
+    room_reserved: Reservation,
+    round_trip: RoundTrip,
+    idle_check: Option<Pin<Box<Sleep>>>,
+}
+
+/// One ping measures it, and only on a connection that needs a larger window, since gRPC servers punish idle pings.
+enum RoundTrip {
+    Unmeasured,
+    Pinged(PingPong, Duration),
+    Done,
+}
+
+/// What h2's client and server connections have in common.
+pub trait Connection {
+    /// Fails while the peer has not acknowledged the last change.
+    fn set_stream_window(&mut self, size: u32) -> Result<(), h2::Error>;
+    fn set_connection_window(&mut self, size: u32);
+    fn pings(&mut self) -> Option<PingPong>;
+}
+
+macro_rules! impl_connection {
+    ($connection:ty) => {
+        impl Connection for $connection {
+            fn set_stream_window(&mut self, size: u32) -> Result<(), h2::Error> {
+                self.set_initial_window_size(size)
+            }
+
+            fn set_connection_window(&mut self, size: u32) {
+                self.set_target_window_size(size);
+            }
+
+            fn pings(&mut self) -> Option<PingPong> {
+                self.ping_pong()
+            }
+        }
+    };
+}
+
+impl_connection!(h2::client::Connection<Batch, Bytes>);
+impl_connection!(h2::server::Connection<Batch, Bytes>);
+
+impl FlowControl {
+    pub fn new() -> Self {
+        let first_window = DEFAULT_WINDOW.min(flow::usage().window_limit(0));
+        let totals = StreamTotals {
+            began: Instant::now(),
+            held_bytes: Cell::new(0),
+            stalled_streams: Cell::new(0),
+            bulk: RefCell::default(),
+            reserved: RefCell::new(Reservation::new(ReservedFor::Flow)),
+            driver: Cell::new(None),
+        };
+        Self {
+            totals: Rc::new(totals),
+            window: ReceiveWindow::new(first_window),
+            arrivals: RateSample::default(),
+            announced: first_window,
+            allowed_held: 0,
+            room: MIN_ROOM,
+            room_reserved: Reservation::new(ReservedFor::Flow),
+            round_trip: RoundTrip::Unmeasured,
+            idle_check: None,
+        }
+    }
+
+    pub fn stream_window(&self) -> u32 {
+        self.announced as u32
+    }
+
+    pub fn totals(&self) -> &Rc<StreamTotals> {
+        &self.totals
+    }
+
+    /// Fits the windows after a turn in which h2 has read `arrived` bytes.
+    pub fn adjust(&mut self, connection: &mut impl Connection, arrived: usize, cx: &mut Context) {
+        let now = self.totals.began.elapsed();
+        let before = (self.announced, self.allowed_held, self.room);
+        self.window.record_arrival(&mut self.arrivals, arrived, now);
+        self.measure_round_trip(connection, now, cx);
+
+        let usage = flow::usage().without(self.room_reserved.bytes());
+        let window = self.window.adjust(now, &usage, self.totals.stalled_streams.get(), false);
+        self.announce(connection, window);
+        // h2 gives credit in large steps, so the connection needs more than one stream does.
+        let room = (2 * self.window.demand(now)).min(usage.growth_limit()).max(MIN_ROOM);
+        if room == MIN_ROOM || room.abs_diff(self.room) > self.room / 4 {
+            self.room = room;
+            self.room_reserved.resize(room - MIN_ROOM);
+        }
+
+        if before != (self.announced, self.allowed_held, self.room) {
+            connection.set_connection_window((self.allowed_held + self.room).min(MAX_CONNECTION_WINDOW) as u32);
+            cx.waker().wake_by_ref();
+        }
+        self.wake_when_idle(cx);
+        self.totals.driver.set(Some(cx.waker().clone()));
+    }
+
+    /// Sends the streams' window, and lets the connection's window grow by what stalled streams hold.
+    ///
+    /// While the budget is short, each such growth goes with a SETTINGS frame, which h2 refuses until the last is
+    /// acknowledged. A peer that ignores the smaller window therefore gets no more credit.
+    fn announce(&mut self, connection: &mut impl Connection, window: usize) {
+        let held = self.totals.held_bytes.get();
+        let is_short = window < DEFAULT_WINDOW;
+        let needs_growth = held > self.allowed_held + self.room / 2;
+        let may_grow = if window != self.announced || (is_short && needs_growth) {
+            connection.set_stream_window(window as u32).inspect(|()| self.announced = window).is_ok()
+        } else {
+            !is_short
+        };
+        self.allowed_held = if may_grow { held } else { held.min(self.allowed_held) };
+    }
+
+    fn measure_round_trip(&mut self, connection: &mut impl Connection, now: Duration, cx: &mut Context) {
+        match &mut self.round_trip {
+            RoundTrip::Unmeasured if self.window.demand(now) > MIN_ROOM / 4 => {
+                let pinged =
+                    connection.pings().and_then(|mut pings| pings.send_ping(Ping::opaque()).ok().map(|()| pings));
+                self.round_trip = pinged.map_or(RoundTrip::Done, |pings| RoundTrip::Pinged(pings, now));
+                cx.waker().wake_by_ref();
+            }
+            RoundTrip::Pinged(pings, sent) => {
+                if let Poll::Ready(Ok(_)) = pings.poll_pong(cx) {
+                    self.window.record_round_trip(now - *sent);
+                    self.round_trip = RoundTrip::Done;
+                }
+            }
+            RoundTrip::Unmeasured | RoundTrip::Done => {}
+        }
+    }
+
+    fn wake_when_idle(&mut self, cx: &mut Context) {
+        if self.room == MIN_ROOM {
+            self.idle_check = None;
+            return;
+        }
+        while self.idle_check.get_or_insert_with(|| Box::pin(sleep(IDLE_CHECK))).as_mut().poll(cx).is_ready() {
+            self.idle_check = None;
+        }
+    }
+}
+
+impl StreamTotals {
+    /// Records that the bytes which one stream holds for its reader have changed from `before` to `after`.
+    pub fn record_held(&self, before: usize, after: usize) {
+        if before == after {
+            return;
+        }
+        self.held_bytes.update(|bytes| bytes + after - before);
+        self.stalled_streams.update(|streams| streams + usize::from(after > 0) - usize::from(before > 0));
+        let beyond_minimum = self.held_bytes.get().saturating_sub(MIN_WINDOW * self.stalled_streams.get());
+        self.reserved.borrow_mut().resize(beyond_minimum);
+        self.driver.take().into_iter().for_each(Waker::wake);
+    }
+
+    pub fn record_data(&self, stream: &mut BulkStream, bytes: usize) {
+        if BulkConnection::is_large(bytes) {
+            self.bulk.borrow_mut().record(stream, bytes, self.began.elapsed());
+        }
+    }
+
+    pub fn end_stream(&self, stream: &BulkStream) {
+        self.bulk.borrow_mut().end_stream(stream);
+    }
+
+    pub fn bulk_streams(&self, now: std::time::Instant) -> usize {
+        self.bulk.borrow().bulk_streams(now.saturating_duration_since(self.began.into_std()))
+    }
+}

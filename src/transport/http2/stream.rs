@@ -1,0 +1,260 @@
+//! One HTTP/2 stream, from either end, as a [`Pipe`].
+
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use h2::client::ResponseFuture;
+use h2::server::SendResponse;
+use h2::{RecvStream, SendStream};
+
+use super::client::Shared;
+use super::convert;
+use super::flow_control::StreamTotals;
+use crate::message::{Delivery, Fault, Head, Length, Part, Reason};
+use crate::transport::Pipe;
+use crate::transport::flow::{self, BulkStream, MIN_WINDOW, Reservation};
+
+pub struct Stream {
+    end: End,
+    incoming: Option<RecvStream>,
+    /// Data that has left h2's queue and still counts against the window.
+    held: Vec<u8>,
+    totals: Rc<StreamTotals>,
+    bulk: BulkStream,
+    outgoing: Option<SendStream<Bytes>>,
+    /// Bytes that were queued since the last flush.
+    unflushed: usize,
+    /// Whether data was queued since the last flush, and more may follow.
+    needs_window: bool,
+    /// Whether a gRPC response has begun that trailers could still end.
+    owes_status: bool,
+    fault: Option<Fault>,
+}
+
+enum End {
+    Server { respond: SendResponse<Bytes>, is_head: bool },
+    Client { connection: Rc<Shared>, response: Option<ResponseFuture>, is_reused: bool },
+}
+
+impl Stream {
+    pub(super) fn accepted(
+        body: RecvStream,
+        respond: SendResponse<Bytes>,
+        is_head: bool,
+        totals: Rc<StreamTotals>,
+    ) -> Self {
+        Self::new(End::Server { respond, is_head }, Some(body).filter(|body| !body.is_end_stream()), totals)
+    }
+
+    pub(super) fn unopened(connection: Rc<Shared>, is_reused: bool, totals: Rc<StreamTotals>) -> Self {
+        Self::new(End::Client { connection, response: None, is_reused }, None, totals)
+    }
+
+    fn new(end: End, incoming: Option<RecvStream>, totals: Rc<StreamTotals>) -> Self {
+        Self {
+            end,
+            incoming,
+            held: Vec::new(),
+            totals,
+            bulk: BulkStream::default(),
+            outgoing: None,
+            unflushed: 0,
+            needs_window: false,
+            owes_status: false,
+            fault: None,
+        }
+    }
+
+    fn try_send_head(&mut self, head: &Head) -> Result<(), Fault> {
+        match &mut self.end {
+            End::Server { respond, is_head } => {
+                let response = convert::response(head).map_err(|error| Reason::BadResponse.because(error))?;
+                if head.is_interim() {
+                    return respond.send_informational(response).map_err(|_| Reason::CallerGone.into());
+                }
+                self.owes_status = head.length == Length::Unknown && head.is_grpc();
+                let outgoing = respond.send_response(response, *is_head || head.is_whole_message());
+                self.outgoing = Some(outgoing.map_err(|_| Reason::CallerGone)?);
+            }
+            End::Client { connection, response, .. } => {
+                let request = convert::request(head, connection.scheme.clone());
+                let request = request.map_err(|error| Reason::BadRequest.because(error))?;
+                // A handle of its own, since h2 refuses a second request while one handle's first still queues.
+                let opened = connection.sender.clone().send_request(request, head.is_whole_message());
+                let (future, outgoing) = opened.map_err(|error| Reason::RefusedStream.because(error))?;
+                (*response, self.outgoing) = (Some(future), Some(outgoing));
+            }
+        }
+        Ok(())
+    }
+
+    fn poll_response(&mut self, cx: &mut Context) -> Poll<Result<Head, Fault>> {
+        let End::Client { response: Some(future), .. } = &mut self.end else { return Poll::Pending };
+        if let Some(interim) = ready!(future.poll_informational(cx)) {
+            let interim = interim.map_err(|error| self.lost(&error))?;
+            return Poll::Ready(convert::response_head(&interim.into_parts().0, false));
+        }
+        let (parts, body) = ready!(Pin::new(future).poll(cx)).map_err(|error| self.lost(&error))?.into_parts();
+        if let End::Client { response, .. } = &mut self.end {
+            *response = None;
+        }
+        self.incoming = Some(body).filter(|body| !body.is_end_stream());
+        Poll::Ready(convert::response_head(&parts, self.incoming.is_some()))
+    }
+
+    fn poll_body(body: &mut RecvStream, held: &mut Vec<u8>, cx: &mut Context) -> Poll<Result<Part, h2::Error>> {
+        let data =
+            if held.is_empty() { ready!(body.poll_data(cx)).transpose()? } else { Some(std::mem::take(held).into()) };
+        if let Some(bytes) = data {
+            body.flow_control().release_capacity(bytes.len())?;
+            return Poll::Ready(Ok(Part::Data { bytes, last: body.is_end_stream() }));
+        }
+        Poll::Ready(match ready!(body.poll_trailers(cx))? {
+            Some(trailers) => convert::trailers(&trailers).map(Part::Trailers).ok_or(h2::Reason::PROTOCOL_ERROR.into()),
+            None => Ok(Part::END),
+        })
+    }
+
+    fn lost(&self, error: &h2::Error) -> Fault {
+        let End::Client { response, is_reused, .. } = &self.end else { return Reason::CallerGone.into() };
+        // h2 fails a stream with the peer's GOAWAY only if that names an earlier stream as the last one processed.
+        let refused = error.is_remote() && (error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM));
+        match response {
+            Some(_) if refused => Reason::RefusedStream.because(error),
+            Some(_) if error.is_io() && *is_reused => Reason::StaleConnection.because(error),
+            _ => Reason::UpstreamReset.because(error),
+        }
+    }
+
+    /// Drops what is held, and resets the stream.
+    fn shed(&mut self) {
+        if let Some(mut body) = self.incoming.take() {
+            // The connection's window must not lose these bytes. This fails only if they were never counted.
+            let _ = body.flow_control().release_capacity(self.held.len());
+        }
+        self.held = Vec::new();
+        match (&mut self.outgoing, &mut self.end) {
+            (Some(outgoing), _) => outgoing.send_reset(h2::Reason::ENHANCE_YOUR_CALM),
+            (None, End::Server { respond, .. }) => respond.send_reset(h2::Reason::ENHANCE_YOUR_CALM),
+            (None, End::Client { .. }) => {}
+        }
+        self.fault = Some(flow::shed_fault());
+    }
+
+    /// Sending failed. What became of the request is for the receiving direction to tell.
+    fn closed(&self) -> Fault {
+        self.lost(&h2::Reason::STREAM_CLOSED.into())
+    }
+}
+
+impl Pipe for Stream {
+    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>> {
+        match (&mut self.incoming, &self.end, &self.fault) {
+            (Some(body), ..) => {
+                self.totals.record_held(self.held.len(), 0);
+                let part = ready!(Self::poll_body(body, &mut self.held, cx)).map_err(|error| self.lost(&error))?;
+                self.totals.record_data(&mut self.bulk, part.size());
+                if part.is_last() {
+                    self.incoming = None;
+                }
+                Poll::Ready(Ok(part))
+            }
+            (_, End::Client { response: Some(_), .. }, _) => self.poll_response(cx).map_ok(Part::Head),
+            (.., Some(fault)) => Poll::Ready(Err(fault.clone())),
+            _ => self.poll_cancelled(cx).map(Err),
+        }
+    }
+
+    /// Each frame in h2's queue keeps the whole buffer that it was read into, so the window alone bounds nothing.
+    fn hold(&mut self, cx: &mut Context) {
+        let Some(body) = &mut self.incoming else { return };
+        let before = self.held.len();
+        while let Poll::Ready(Some(Ok(bytes))) = body.poll_data(cx) {
+            self.held.extend_from_slice(&bytes);
+        }
+        if self.held.len() > before && flow::usage().must_shed(self.held.len()) {
+            self.shed();
+        }
+        self.totals.record_held(before, self.held.len());
+    }
+
+    fn send_head(&mut self, head: &Head) {
+        self.fault = self.try_send_head(head).err().or(self.fault.take());
+    }
+
+    fn send(&mut self, part: Part) {
+        if matches!(self.end, End::Server { is_head: true, .. }) && self.outgoing.is_some() {
+            return;
+        }
+        self.needs_window = matches!(part, Part::Data { last: false, .. });
+        let sent = match (part, &mut self.outgoing) {
+            (Part::Head(head), _) => return self.send_head(&head),
+            (Part::Hangup, _) | (_, None) => true,
+            (Part::Data { bytes, last }, Some(outgoing)) => {
+                self.totals.record_data(&mut self.bulk, bytes.len());
+                self.unflushed += bytes.len();
+                // The end of a message stays in h2's queue after its exchange is over.
+                let bytes = if self.unflushed > MIN_WINDOW { Reservation::attach_to(bytes) } else { bytes };
+                bytes.is_empty() && !last || outgoing.send_data(bytes, last).is_ok()
+            }
+            (Part::Trailers(trailers), Some(outgoing)) => {
+                convert::header_map(&trailers, false).is_ok_and(|trailers| outgoing.send_trailers(trailers).is_ok())
+            }
+        };
+        if !sent && self.fault.is_none() {
+            self.fault = Some(self.closed());
+        }
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>> {
+        if let Some(fault) = &self.fault {
+            return Poll::Ready(Err(fault.clone()));
+        }
+        if let (true, Some(outgoing)) = (self.needs_window, &mut self.outgoing) {
+            // Room for one more byte shows that what was queued fits the peer's window and our buffer.
+            outgoing.reserve_capacity(1);
+            if outgoing.capacity() == 0 && !matches!(ready!(outgoing.poll_capacity(cx)), Some(Ok(_))) {
+                return Poll::Ready(Err(self.closed()));
+            }
+            outgoing.reserve_capacity(0);
+            self.needs_window = false;
+            self.unflushed = 0;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<Fault> {
+        if let Some(shed) = self.fault.as_ref().filter(|fault| fault.reason == Reason::Overloaded) {
+            return Poll::Ready(shed.clone());
+        }
+        let reset = ready!(match (&mut self.outgoing, &mut self.end) {
+            (Some(outgoing), _) => outgoing.poll_reset(cx),
+            (None, End::Server { respond, .. }) => respond.poll_reset(cx),
+            (None, End::Client { .. }) => Poll::Pending,
+        });
+        Poll::Ready(self.lost(&reset.map_or_else(|error| error, h2::Error::from)))
+    }
+
+    fn abort(&mut self, fault: &Fault) {
+        // A reset would reach a gRPC caller as "internal", with no cause.
+        if self.owes_status && self.fault.is_none() {
+            self.send(Part::Trailers(fault.grpc_fields()));
+            if self.fault.is_none() {
+                return;
+            }
+        }
+        let cancelled = fault.delivery == Delivery::Rejected || fault.status == 504;
+        if let End::Server { respond, .. } = &mut self.end {
+            respond.send_reset(if cancelled { h2::Reason::CANCEL } else { h2::Reason::INTERNAL_ERROR });
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.totals.record_held(self.held.len(), 0);
+        self.totals.end_stream(&self.bulk);
+    }
+}

@@ -1,0 +1,220 @@
+//! One end of a link, as a state machine: bytes in, parts and events out, and the reverse. No I/O and no clock.
+
+mod flow_control;
+mod receive;
+mod send;
+mod silence;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use self::flow_control::FlowControl;
+use super::frame::{self, Header, Kind};
+use super::stream::{Phase, StreamState};
+use crate::message::{Delivery, Fault, Head, Reason};
+use crate::transport::Outbox;
+use crate::transport::flow::BulkConnection;
+use crate::transport::liveness::Liveness;
+
+pub type StreamId = u32;
+
+/// Only the caller opens streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Caller,
+    Callee { max_streams: usize },
+}
+
+pub struct Session {
+    end: End,
+    streams: HashMap<StreamId, StreamState>,
+    newest: StreamId,
+    /// The time since the link began, as last set by [`Session::set_time`].
+    now: Duration,
+    /// When the last stream ended.
+    idle_since: Duration,
+    flow: FlowControl,
+    window_has_grown: bool,
+    bulk: BulkConnection,
+    /// Beyond this much unwritten output, streams wait in line.
+    output_limit: usize,
+    pub output: Outbox,
+    /// Streams with a frame that they may write, served in turn.
+    line: VecDeque<StreamId>,
+    /// The frame whose payload is arriving, with `length` counting down for data.
+    frame: Option<Header>,
+    partial: Vec<u8>,
+    events: VecDeque<Event>,
+    liveness: Liveness,
+    /// When the unanswered ping was sent.
+    ping_sent: Option<Duration>,
+    /// How many bytes had ever been queued at the last tick.
+    queued_at_tick: u64,
+    notice: Notice,
+    /// No stream is opened any more, and the link closes after its last.
+    going_away: bool,
+    closed: Option<Fault>,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Opened {
+        id: StreamId,
+        opening: Opening,
+        request: Result<Head, Fault>,
+    },
+    /// The peer's notice, its silence or the link's fitness for new streams has changed.
+    Standing,
+    Proof(Vec<u8>),
+}
+
+/// What a caller says of a stream beside its request.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Opening {
+    /// Picks one of several applications behind the callee, and 0 its first.
+    pub port: u16,
+    /// The request has met a stale connection before, so the callee should give it a new one.
+    pub is_resend: bool,
+}
+
+/// What a callee tells its callers about itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Notice {
+    pub warning: bool,
+    pub critical: bool,
+    pub draining: bool,
+    /// The ports, as in [`Opening::port`], at which the callee cannot connect to its application.
+    pub unreachable_ports: Vec<u16>,
+}
+
+impl Session {
+    pub fn new(end: End) -> Self {
+        let mut session = Self {
+            end,
+            streams: HashMap::default(),
+            newest: 0,
+            now: Duration::ZERO,
+            idle_since: Duration::ZERO,
+            flow: FlowControl::new(),
+            window_has_grown: false,
+            bulk: BulkConnection::default(),
+            output_limit: send::MAX_OUTPUT_LIMIT,
+            output: Outbox::default(),
+            line: VecDeque::new(),
+            frame: None,
+            partial: Vec::new(),
+            events: VecDeque::new(),
+            liveness: Liveness::default(),
+            ping_sent: None,
+            queued_at_tick: 0,
+            notice: Notice::default(),
+            going_away: false,
+            closed: None,
+        };
+        session.announce_window();
+        // The answer gives the round-trip time of the path before any data can queue on it.
+        session.ping();
+        session
+    }
+
+    pub fn set_time(&mut self, since_start: Duration) {
+        self.now = since_start;
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// The stream's head must be sent before another is opened.
+    pub fn open(&mut self) -> StreamId {
+        self.newest += 1;
+        let mut stream = StreamState::new(Phase::Head, false);
+        if !self.takes_streams() {
+            stream.fail(Reason::RefusedStream.because("the link is closing"));
+        }
+        self.going_away |= self.newest >= StreamId::MAX / 2;
+        self.streams.insert(self.newest, stream);
+        self.newest
+    }
+
+    /// Forgets a stream, and cancels it if it is unfinished.
+    pub fn release(&mut self, id: StreamId) {
+        let Some(stream) = self.streams.remove(&id) else { return };
+        self.flow.record_taken(stream.unread, 0);
+        self.bulk.end_stream(&stream.bulk);
+        self.idle_since = self.now;
+        if !stream.is_finished() && stream.is_announced && stream.fault.is_none() {
+            let reason = if self.end == End::Caller { Reason::CallerGone } else { Reason::UpstreamReset };
+            self.write_reset(id, &reason.into());
+        }
+        if self.streams.is_empty() && self.streams.capacity() > 1024 {
+            self.streams = HashMap::default();
+        }
+    }
+
+    pub fn announce(&mut self, notice: &Notice) {
+        let flags = u8::from(notice.warning) | u8::from(notice.critical) << 1 | u8::from(notice.draining) << 2;
+        let ports = notice.unreachable_ports.iter().flat_map(|port| port.to_be_bytes());
+        self.write_control(Kind::Notice, 0, &std::iter::once(flags).chain(ports).collect::<Vec<u8>>());
+    }
+
+    pub fn send_proof(&mut self, proof: &[u8]) {
+        self.write_control(Kind::Proof, 0, proof);
+    }
+
+    /// Lets open streams finish and admits no more.
+    pub fn go_away(&mut self) {
+        if !std::mem::replace(&mut self.going_away, true) && self.end != End::Caller {
+            self.write_control(Kind::GoAway, self.newest, &[]);
+        }
+    }
+
+    /// Fails every stream. Those of which nothing has left are still safe to send elsewhere.
+    pub fn close(&mut self, fault: Fault) {
+        for stream in self.streams.values_mut().filter(|stream| !stream.is_finished()) {
+            stream.fail(match self.end {
+                End::Caller if stream.is_announced => fault.clone(),
+                End::Caller => fault.clone().with_delivery(Delivery::Unseen),
+                End::Callee { .. } => Reason::CallerGone.because(&fault),
+            });
+        }
+        self.closed.get_or_insert(fault);
+    }
+
+    pub fn takes_streams(&self) -> bool {
+        !self.going_away && self.closed.is_none()
+    }
+
+    pub fn notice(&self) -> &Notice {
+        &self.notice
+    }
+
+    /// The number of long transfers that a new stream would have to wait behind.
+    pub fn bulk_streams(&self) -> usize {
+        self.bulk.bulk_streams(self.now)
+    }
+
+    /// When the last stream ended, if none is open.
+    pub fn idle_since(&self) -> Option<Duration> {
+        self.streams.is_empty().then_some(self.idle_since)
+    }
+
+    pub fn closed(&self) -> Option<&Fault> {
+        self.closed.as_ref()
+    }
+
+    /// Whether a graceful end has been reached.
+    pub fn is_finished(&self) -> bool {
+        self.going_away && self.streams.is_empty()
+    }
+
+    fn write_reset(&mut self, id: StreamId, fault: &Fault) {
+        frame::write(self.output.tail(), Kind::Reset, false, id, |out| frame::write_fault(fault, out));
+    }
+
+    fn write_control(&mut self, kind: Kind, id: StreamId, payload: &[u8]) {
+        frame::write(self.output.tail(), kind, false, id, |out| out.extend_from_slice(payload));
+    }
+}

@@ -1,0 +1,238 @@
+//! From the peer's bytes to the parts of streams. The peer is authenticated, not trusted.
+
+use std::task::{Poll, Waker};
+
+use super::{End, Event, Notice, Opening, Session, StreamId};
+use crate::message::{Fault, Head, Length, Part, Reason};
+use crate::transport::flow::{self, BulkConnection, MAX_WINDOW};
+use crate::transport::http1::head::{self, Parsed};
+use crate::transport::link::frame::{self, HEADER_BYTES, Header, Kind, MAX_DATA, MAX_PAYLOAD};
+use crate::transport::link::stream::{Phase, StreamState, Violation};
+
+/// Replies pile up to this only if the peer provokes them and does not read.
+const MAX_OUTPUT: usize = 16 << 20;
+/// As many as a pod has containers.
+const MAX_NOTICE_PORTS: usize = 128;
+
+impl Session {
+    /// A breach of the protocol closes the link.
+    pub fn receive(&mut self, bytes: &[u8]) {
+        if self.closed.is_some() {
+            return;
+        }
+        self.hear();
+        if let Err(violation) = self.receive_frames(bytes) {
+            self.close(Reason::BadResponse.because(format_args!("the link's peer sent {violation}")));
+        }
+    }
+
+    pub fn poll_part(&mut self, id: StreamId, waker: &Waker) -> Poll<Result<Part, Fault>> {
+        let Some(stream) = self.streams.get_mut(&id) else { return Poll::Pending };
+        let unread_before = stream.unread;
+        let Some(part) = stream.take_part() else { return stream.poll_fault(waker).map(Err) };
+        self.flow.record_taken(unread_before, stream.unread);
+        if let Some(credit) = stream.take_credit(self.flow.receive_window()) {
+            self.liveness.note_use();
+            self.write_control(Kind::Credit, id, &credit.to_be_bytes());
+        }
+        Poll::Ready(Ok(part))
+    }
+
+    pub fn poll_fault(&mut self, id: StreamId, waker: &Waker) -> Poll<Fault> {
+        self.streams.get_mut(&id).map_or(Poll::Pending, |stream| stream.poll_fault(waker))
+    }
+
+    fn receive_frames(&mut self, mut bytes: &[u8]) -> Result<(), Violation> {
+        loop {
+            let header = match self.frame.take() {
+                Some(header) => header,
+                None => {
+                    let Some(header) =
+                        self.gather(&mut bytes, HEADER_BYTES, |_, bytes| bytes.try_into().map(Header::parse))
+                    else {
+                        return Ok(());
+                    };
+                    self.begin_frame(header.map_err(|_| "a short header")?)?
+                }
+            };
+            if header.kind == Kind::Data {
+                let arrived;
+                (arrived, bytes) = bytes.split_at(header.length.min(bytes.len()));
+                let left = header.length - arrived.len();
+                self.receive_data(header, arrived);
+                self.frame = (left > 0).then_some(Header { length: left, ..header });
+            } else {
+                let handled =
+                    self.gather(&mut bytes, header.length, |session, payload| session.handle(header, payload));
+                self.frame = handled.transpose()?.is_none().then_some(header);
+            }
+            if self.frame.is_some() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// `header` has the length of `arrived` and of what is still to come of the frame.
+    fn receive_data(&mut self, header: Header, arrived: &[u8]) {
+        let Some(stream) = self.streams.get_mut(&header.stream).filter(|stream| stream.fault.is_none()) else { return };
+        let unread_before = stream.unread;
+        stream.receive_data(arrived, header.length - arrived.len(), header.last);
+        stream.wake();
+        self.flow.record_unread(unread_before, stream.unread);
+        let is_large = BulkConnection::is_large(header.length);
+        if is_large || !header.last {
+            self.flow.record_arrival(&mut stream.arrivals, arrived.len(), self.now);
+        }
+        if is_large && self.bulk.record(&mut stream.bulk, arrived.len(), self.now) {
+            self.events.push_back(Event::Standing);
+        }
+        if self.flow.usage.must_shed(stream.unread as usize) {
+            self.flow.record_taken(stream.unread, 0);
+            stream.discard_unread();
+            self.reset(header.stream, &flow::shed_fault());
+        }
+    }
+
+    /// Calls `whole` once `wanted` bytes are together, copying them only if they came in pieces.
+    fn gather<T>(&mut self, bytes: &mut &[u8], wanted: usize, whole: impl FnOnce(&mut Self, &[u8]) -> T) -> Option<T> {
+        let piece;
+        (piece, *bytes) = bytes.split_at((wanted - self.partial.len()).min(bytes.len()));
+        if piece.len() == wanted {
+            return Some(whole(self, piece));
+        }
+        self.partial.extend_from_slice(piece);
+        let joined = (self.partial.len() == wanted).then(|| std::mem::take(&mut self.partial))?;
+        Some(whole(self, &joined))
+    }
+
+    fn begin_frame(&mut self, header: Header) -> Result<Header, Violation> {
+        if header.length > if header.kind == Kind::Data { MAX_DATA } else { MAX_PAYLOAD } {
+            return Err("an oversized frame");
+        }
+        if self.output.len() > MAX_OUTPUT {
+            return Err("more than it was willing to read");
+        }
+        if header.kind == Kind::Data {
+            // A frame for an unknown stream is discarded, as if it were for stream 0. If that stream were opened while
+            // the frame arrives, the rest of the payload would otherwise enter it without the checks below.
+            let largest_window = self.flow.largest_window;
+            let Some(stream) = self.live_stream(header.stream) else { return Ok(Header { stream: 0, ..header }) };
+            stream.begin_data(header.length, largest_window)?;
+        }
+        Ok(header)
+    }
+
+    fn handle(&mut self, header: Header, payload: &[u8]) -> Result<(), Violation> {
+        match (header.kind, self.end) {
+            (Kind::Open | Kind::Resend, End::Callee { max_streams }) => {
+                return self.accept(header, payload, max_streams);
+            }
+            (Kind::Window, _) => return self.receive_window(payload),
+            (Kind::Heartbeat, _) => self.receive_heartbeat(payload),
+            (Kind::Pong, _) => self.receive_pong(),
+            (Kind::Ping, _) => self.write_control(Kind::Pong, 0, &[]),
+            (Kind::Proof, _) => self.events.push_back(Event::Proof(payload.into())),
+            (Kind::Notice, End::Caller) => {
+                let (flags, ports) = payload.split_first().ok_or("an empty notice")?;
+                let ports = ports.as_chunks().0.iter().take(MAX_NOTICE_PORTS);
+                self.notice = Notice {
+                    warning: flags & 1 != 0,
+                    critical: flags & 2 != 0,
+                    draining: flags & 4 != 0,
+                    unreachable_ports: ports.copied().map(u16::from_be_bytes).collect(),
+                };
+                self.events.push_back(Event::Standing);
+            }
+            (Kind::GoAway, End::Caller) if !self.going_away => {
+                self.going_away = true;
+                let unseen = self.streams.iter_mut().filter(|(id, _)| **id > header.stream);
+                // A callee that is only closing an idle link takes the request on a new one.
+                let reason = if self.notice.draining { Reason::Draining } else { Reason::RefusedStream };
+                unseen.for_each(|(_, stream)| stream.fail(reason.into()));
+                self.events.push_back(Event::Standing);
+            }
+            (Kind::GoAway, End::Caller) | (Kind::Unknown, _) => {}
+            (Kind::Open | Kind::Resend | Kind::Notice | Kind::GoAway, _) => {
+                return Err("a frame that only we may send");
+            }
+            _ => return self.handle_for_stream(header, payload),
+        }
+        Ok(())
+    }
+
+    fn handle_for_stream(&mut self, header: Header, payload: &[u8]) -> Result<(), Violation> {
+        // Frames may cross the reset or the release of their stream.
+        let is_caller = self.end == End::Caller;
+        let Some(stream) = self.live_stream(header.stream) else { return Ok(()) };
+        stream.wake();
+        match header.kind {
+            Kind::Head => match whole_head(head::parse_response(payload), payload, header.last) {
+                Ok(head) => {
+                    stream.receive_response(head)?;
+                    if !stream.waiting.is_empty() {
+                        self.join_line(header.stream);
+                    }
+                }
+                Err(fault) => self.reset(header.stream, &Reason::BadResponse.because(fault.detail)),
+            },
+            Kind::Trailers => match head::parse_trailers(payload) {
+                Ok(Some((trailers, _))) => stream.receive_ending(Part::Trailers(trailers))?,
+                _ => self.reset(header.stream, &Reason::BadResponse.because("the trailers are malformed")),
+            },
+            Kind::Hangup => stream.receive_ending(Part::Hangup)?,
+            Kind::Reset => stream.fail(frame::parse_fault(payload).ok_or("a malformed reset")?),
+            _ => {
+                let credit = u32::from_be_bytes(payload.try_into().map_err(|_| "a malformed credit")?);
+                stream.send_balance += i64::from(credit);
+                if stream.send_balance > MAX_WINDOW as i64 {
+                    return Err("too much credit");
+                }
+                stream.is_confirmed |= is_caller;
+                self.join_line(header.stream);
+            }
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, header: Header, payload: &[u8], max_streams: usize) -> Result<(), Violation> {
+        let (id, (port, text)) = (header.stream, payload.split_first_chunk().ok_or("a malformed opening")?);
+        if id <= self.newest {
+            return Err("a stream out of order");
+        }
+        self.newest = id;
+        if self.going_away || self.streams.len() >= max_streams {
+            self.write_reset(id, &if self.going_away { Reason::Draining } else { Reason::Overloaded }.into());
+            return Ok(());
+        }
+        let request = match text {
+            [] if header.last => Ok(Head::tcp()),
+            _ => whole_head(head::parse_request(text), text, header.last),
+        };
+        let mut stream = StreamState::new(if header.last { Phase::Done } else { Phase::Body }, true);
+        stream.asks_for_tunnel = request.as_ref().is_ok_and(Head::asks_for_tunnel);
+        self.streams.insert(id, stream);
+        self.liveness.note_use();
+        let opening = Opening { port: u16::from_be_bytes(*port), is_resend: header.kind == Kind::Resend };
+        self.events.push_back(Event::Opened { id, opening, request });
+        Ok(())
+    }
+
+    fn live_stream(&mut self, id: StreamId) -> Option<&mut StreamState> {
+        self.streams.get_mut(&id).filter(|stream| stream.fault.is_none())
+    }
+}
+
+/// On the link the frames, and not the fields, say whether a body follows.
+fn whole_head(parsed: Result<Option<Parsed>, Fault>, text: &[u8], last: bool) -> Result<Head, Fault> {
+    let parsed = parsed?.filter(|parsed| parsed.size == text.len());
+    let mut head = parsed.ok_or_else(|| Reason::BadRequest.because("a frame does not hold exactly one head"))?.head;
+    head.length = match head.length {
+        _ if last => Length::Empty,
+        Length::Empty => Length::Unknown,
+        length => length,
+    };
+    if head.is_request() && !last {
+        head.fields.remove_known(crate::message::Known::Upgrade);
+    }
+    Ok(head)
+}

@@ -1,0 +1,155 @@
+//! From the parts of streams to frames, fairly and within credit.
+
+use std::task::{Poll, Waker};
+
+use super::{Event, Opening, Session, StreamId};
+use crate::message::{Fault, Head, Part, Reason};
+use crate::transport::Receipt;
+use crate::transport::flow::BulkConnection;
+use crate::transport::http1::head;
+use crate::transport::link::frame::{self, Kind};
+use crate::transport::link::stream::{Outgoing, Phase};
+
+/// The limit on unwritten output moves between these: large batches on a fast path, and short queues on a slow one.
+pub(super) const MAX_OUTPUT_LIMIT: usize = 256 * 1024;
+const MIN_OUTPUT_LIMIT: usize = 16 * 1024;
+
+impl Session {
+    /// `opening` matters only for a request.
+    pub fn send_head(&mut self, id: StreamId, opening: Opening, head: &Head) {
+        let Some(stream) = self.streams.get_mut(&id) else { return };
+        if head.is_request() {
+            stream.asks_for_tunnel = head.asks_for_tunnel();
+        } else if !head.is_interim() {
+            stream.is_answered = true;
+            if head.opens_tunnel() {
+                stream.receiving = Phase::Body;
+            }
+        }
+        let kind = match head.is_request() {
+            true if opening.is_resend && self.flow.peer_adjusts_windows => Kind::Resend,
+            true => Kind::Open,
+            false => Kind::Head,
+        };
+        self.send_frame(id, kind, head.is_whole_message(), |out| {
+            if head.is_request() {
+                out.extend_from_slice(&opening.port.to_be_bytes());
+            }
+            if !head.is_tcp() {
+                head::write(head, &[], out);
+            }
+        });
+    }
+
+    pub fn send(&mut self, id: StreamId, part: Part) {
+        let (mut bytes, last) = match part {
+            Part::Data { bytes, last } => (bytes, last),
+            Part::Head(head) => return self.send_head(id, Opening::default(), &head),
+            Part::Hangup => return self.send_frame(id, Kind::Hangup, true, |_| ()),
+            Part::Trailers(trailers) => {
+                return self.send_frame(id, Kind::Trailers, true, |out| {
+                    trailers.write_lines(out);
+                    out.extend_from_slice(b"\r\n");
+                });
+            }
+        };
+        let has_room = self.has_room();
+        let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.fault.is_none()) else { return };
+        self.liveness.note_use();
+        stream.sent_last = last;
+        let goes_first = has_room && stream.waiting.is_empty();
+        if BulkConnection::is_large(bytes.len()) && self.bulk.record(&mut stream.bulk, bytes.len(), self.now) {
+            self.events.push_back(Event::Standing);
+        }
+        if !(goes_first && stream.write_data(id, self.flow.send, &mut bytes, last, &mut self.output)) {
+            stream.waiting.push_back(Outgoing::Data { bytes, last });
+            self.join_line(id);
+            self.serve_line();
+        }
+    }
+
+    fn send_frame(&mut self, id: StreamId, kind: Kind, last: bool, fill: impl FnOnce(&mut Vec<u8>)) {
+        let has_room = self.has_room();
+        let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.fault.is_none()) else { return };
+        self.liveness.note_use();
+        stream.sent_last = last;
+        let (goes_first, mut later) = (has_room && stream.waiting.is_empty(), Vec::new());
+        if !frame::write(if goes_first { self.output.tail() } else { &mut later }, kind, last, id, fill) {
+            let reason =
+                if matches!(kind, Kind::Open | Kind::Resend) { Reason::HeadTooLarge } else { Reason::BadResponse };
+            self.reset(id, &reason.because("too many bytes of headers for the link"));
+        } else if goes_first {
+            stream.is_announced = true;
+        } else {
+            stream.waiting.push_back(Outgoing::Frame(later));
+            self.join_line(id);
+        }
+    }
+
+    /// Ready when the stream has nothing waiting.
+    pub fn poll_sent(&mut self, id: StreamId, waker: &Waker) -> Poll<Result<(), Fault>> {
+        let Some(stream) = self.streams.get_mut(&id) else { return Poll::Ready(Ok(())) };
+        match &stream.fault {
+            Some(fault) => Poll::Ready(Err(fault.clone())),
+            None if stream.waiting.is_empty() => Poll::Ready(Ok(())),
+            None => {
+                stream.wait(waker);
+                Poll::Pending
+            }
+        }
+    }
+
+    pub fn receipt(&self, id: StreamId) -> Receipt {
+        match self.streams.get(&id) {
+            Some(stream) if stream.is_confirmed && stream.fault.is_none() => Receipt::Confirmed,
+            _ if self.flow.peer_adjusts_windows => Receipt::Awaited,
+            _ => Receipt::Unknown,
+        }
+    }
+
+    /// Records whether the connection took all output at once.
+    pub fn record_write(&mut self, took_all: bool) {
+        let limit = if took_all { self.output_limit * 2 } else { self.output_limit / 2 };
+        self.output_limit = limit.clamp(MIN_OUTPUT_LIMIT, MAX_OUTPUT_LIMIT);
+    }
+
+    pub fn reset(&mut self, id: StreamId, fault: &Fault) {
+        let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.fault.is_none()) else { return };
+        stream.fail(fault.clone());
+        if stream.is_announced {
+            self.write_reset(id, fault);
+        }
+    }
+
+    /// Gives each stream in line one frame in turn, while there is room. Returns whether it wrote anything.
+    pub fn serve_line(&mut self) -> bool {
+        self.resume_after_growth();
+        let before = self.output.len();
+        while self.output.len() < self.output_limit
+            && let Some(id) = self.line.pop_front()
+        {
+            let Some(stream) = self.streams.get_mut(&id) else { continue };
+            stream.is_in_line = false;
+            let queued = self.output.len();
+            stream.write_next(id, self.flow.send, &mut self.output);
+            let written = self.output.len() - queued;
+            if BulkConnection::is_large(written) && self.bulk.record(&mut stream.bulk, written, self.now) {
+                self.events.push_back(Event::Standing);
+            }
+            if stream.waiting.is_empty() { stream.wake() } else { self.join_line(id) }
+        }
+        self.output.len() > before
+    }
+
+    pub(super) fn join_line(&mut self, id: StreamId) {
+        let stream = self.streams.get_mut(&id);
+        if let Some(stream) = stream.filter(|stream| !stream.is_in_line && stream.can_write(self.flow.send)) {
+            stream.is_in_line = true;
+            self.line.push_back(id);
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.line.is_empty() && self.output.len() < self.output_limit
+    }
+}

@@ -1,0 +1,128 @@
+//! Pings and heartbeats, and what a session does when its peer goes silent.
+
+use std::time::Duration;
+
+use super::{End, Event, Session, StreamId};
+use crate::message::{Delivery, Fault, Reason};
+use crate::transport::link::frame::Kind;
+use crate::transport::liveness::{Silence, TICK};
+
+/// The time between ticks on a link that has only quiet streams, or a grown window to give back.
+const SLOW_TICK: Duration = Duration::from_secs(5);
+
+impl Session {
+    /// Records that bytes have come from the peer, even if they are not yet a whole TLS record.
+    pub fn hear(&mut self) {
+        if self.liveness.hear() {
+            self.events.push_back(Event::Standing);
+        }
+    }
+
+    /// Asks for a sign of life.
+    pub fn ping(&mut self) {
+        self.liveness.note_use();
+        self.send_ping();
+    }
+
+    /// The time until [`Session::tick`] is next due. `None` on an idle link.
+    pub fn tick_interval(&self) -> Option<Duration> {
+        let is_active = match self.end {
+            End::Caller => self.liveness.needs_ticks(),
+            End::Callee { .. } => self.liveness.has_just_heard() || self.liveness.is_in_use(),
+        };
+        let has_streams_to_watch = self.end == End::Caller && !self.streams.is_empty();
+        match is_active {
+            true => Some(TICK),
+            false => (has_streams_to_watch || self.flow.reserved_for_window() > 0).then_some(SLOW_TICK),
+        }
+    }
+
+    pub fn tick(&mut self, heard_on_another_link: bool) {
+        let has_waiting_request = self.streams.values().any(|stream| !stream.is_answered);
+        let is_receiving = self.liveness.has_just_heard();
+        let before = self.liveness.silence();
+        self.liveness.tick(heard_on_another_link, self.round_trip().unwrap_or_default());
+        if has_waiting_request {
+            self.liveness.note_use();
+        }
+        match self.end {
+            End::Caller => self.act_on_silence(before),
+            End::Callee { .. } => self.send_heartbeat(is_receiving || has_waiting_request),
+        }
+    }
+
+    pub fn is_vouched_for(&self) -> bool {
+        self.liveness.is_vouched_for()
+    }
+
+    pub fn has_ever_heard(&self) -> bool {
+        self.liveness.has_ever_heard()
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.liveness.silence() != Silence::Brief
+    }
+
+    /// The shortest round-trip time that is known of the path.
+    pub fn round_trip(&self) -> Option<Duration> {
+        self.flow.round_trip()
+    }
+
+    /// Tells both ends what another link has measured. A link that is made beside bulk would measure its queue too.
+    pub fn share_round_trip(&mut self, round_trip: Duration) {
+        self.flow.record_round_trip(round_trip);
+        let microseconds = u32::try_from(round_trip.as_micros()).unwrap_or(u32::MAX);
+        self.write_control(Kind::Heartbeat, 0, &microseconds.to_be_bytes());
+    }
+
+    pub(super) fn receive_heartbeat(&mut self, payload: &[u8]) {
+        if let Ok(microseconds) = payload.try_into().map(u32::from_be_bytes) {
+            self.flow.record_round_trip(Duration::from_micros(microseconds.into()));
+        }
+    }
+
+    pub(super) fn receive_pong(&mut self) {
+        if let Some(sent) = self.ping_sent.take() {
+            self.flow.record_round_trip(self.now.saturating_sub(sent));
+        }
+    }
+
+    fn send_ping(&mut self) {
+        if self.ping_sent.is_none() {
+            self.ping_sent = Some(self.now);
+            self.write_control(Kind::Ping, 0, &[]);
+        }
+    }
+
+    /// A caller's ping may be stuck behind its uploads, so a callee that has sent nothing else speaks unasked.
+    fn send_heartbeat(&mut self, is_awaited: bool) {
+        let queued = |session: &Self| session.output.written() + session.output.len() as u64;
+        if is_awaited && self.output.is_empty() && queued(self) == self.queued_at_tick {
+            self.write_control(Kind::Heartbeat, 0, &[]);
+        }
+        self.queued_at_tick = queued(self);
+    }
+
+    fn act_on_silence(&mut self, before: Silence) {
+        if self.liveness.needs_ping() {
+            self.send_ping();
+        }
+        match self.liveness.silence() {
+            silence if silence <= before => return,
+            Silence::Brief | Silence::OutOfRotation => {}
+            Silence::FailWaiting => self.fail_waiting_requests(),
+            Silence::FailAll => self.close(Reason::PeerSilent.into()),
+        }
+        self.events.push_back(Event::Standing);
+    }
+
+    fn fail_waiting_requests(&mut self) {
+        self.go_away();
+        let waiting = self.streams.iter().filter(|(_, stream)| !stream.is_answered);
+        let waiting: Vec<(StreamId, bool)> = waiting.map(|(id, stream)| (*id, stream.is_announced)).collect();
+        for (id, has_left) in waiting {
+            let fault = Fault::from(Reason::PeerSilent);
+            self.reset(id, &if has_left { fault } else { fault.with_delivery(Delivery::Unseen) });
+        }
+    }
+}

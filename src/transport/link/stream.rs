@@ -1,0 +1,260 @@
+//! The state of one stream: what has arrived, what waits to leave, and the credit for each.
+
+use std::collections::VecDeque;
+use std::task::{Poll, Waker};
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use super::frame::{Header, Kind, MAX_DATA};
+use crate::message::{Fault, Head, Part};
+use crate::transport::Outbox;
+use crate::transport::flow::{BulkStream, MIN_WINDOW, RateSample};
+
+/// A whole request that is larger than this is confirmed all the same, so that the caller can drop its copy.
+const CONFIRM_WHOLE_BODY: u32 = 16 * 1024;
+const MAX_INTERIM_HEADS: usize = 16;
+
+pub type Violation = &'static str;
+
+pub struct StreamState {
+    inbox: SmallVec<[Part; 2]>,
+    /// Data that follows the inbox. Small frames share it, so that they cost no more than their bytes.
+    arriving: Vec<u8>,
+    pub receiving: Phase,
+    /// Bytes that have arrived and that the reader has not taken.
+    pub unread: u32,
+    /// Bytes that the reader has taken and the peer has not been credited for.
+    taken: u32,
+    hung_up: bool,
+
+    pub waiting: VecDeque<Outgoing>,
+    /// Credit received less data sent. The peer's window comes on top.
+    pub send_balance: i64,
+    /// Whether the callee has said, by credit or by a head, that its application is taking the request.
+    pub is_confirmed: bool,
+    /// Whether the final head of the response has passed.
+    pub is_answered: bool,
+    pub bulk: BulkStream,
+    pub arrivals: RateSample,
+    pub sent_last: bool,
+    /// Whether the peer knows of the stream.
+    pub is_announced: bool,
+    pub is_in_line: bool,
+
+    pub asks_for_tunnel: bool,
+    pub fault: Option<Fault>,
+    pub waker: Option<Waker>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Head,
+    Body,
+    Done,
+}
+
+/// How much a stream may send beyond the credit that it has been given.
+#[derive(Clone, Copy)]
+pub struct SendWindow {
+    /// What the peer has announced.
+    pub size: usize,
+    /// Our own limit for a request that the callee has not confirmed.
+    pub unconfirmed: usize,
+}
+
+pub enum Outgoing {
+    Frame(Vec<u8>),
+    Data { bytes: Bytes, last: bool },
+}
+
+impl StreamState {
+    pub fn new(receiving: Phase, is_announced: bool) -> Self {
+        Self {
+            inbox: SmallVec::new(),
+            arriving: Vec::new(),
+            receiving,
+            unread: 0,
+            taken: 0,
+            hung_up: false,
+            waiting: VecDeque::new(),
+            send_balance: 0,
+            is_confirmed: false,
+            is_answered: false,
+            bulk: BulkStream::default(),
+            arrivals: RateSample::default(),
+            sent_last: false,
+            is_announced,
+            is_in_line: false,
+            asks_for_tunnel: false,
+            fault: None,
+            waker: None,
+        }
+    }
+
+    pub fn receive_response(&mut self, head: Head) -> Result<(), Violation> {
+        if self.receiving != Phase::Head {
+            return Err("a head out of order");
+        }
+        if head.opens_tunnel() {
+            if !self.asks_for_tunnel {
+                return Err("a tunnel that nobody asked for");
+            }
+            self.sent_last = false;
+        }
+        if !head.is_interim() {
+            self.is_confirmed = true;
+            self.is_answered = true;
+            self.receiving = if head.is_whole_message() { Phase::Done } else { Phase::Body };
+        } else if self.inbox.len() >= MAX_INTERIM_HEADS {
+            return Ok(());
+        }
+        self.inbox.push(Part::Head(head));
+        Ok(())
+    }
+
+    pub fn begin_data(&mut self, length: usize, largest_window: usize) -> Result<(), Violation> {
+        if self.receiving != Phase::Body {
+            return Err("data outside a body");
+        }
+        if (self.unread + self.taken) as usize + length > largest_window {
+            return Err("data beyond its credit");
+        }
+        if self.arriving.len() >= 4096 && self.arriving.capacity() - self.arriving.len() < length {
+            self.seal(false);
+        }
+        Ok(())
+    }
+
+    /// `left` more bytes of the frame will follow.
+    pub fn receive_data(&mut self, bytes: &[u8], left: usize, last: bool) {
+        self.arriving.reserve(bytes.len() + left);
+        self.arriving.extend_from_slice(bytes);
+        self.unread += bytes.len() as u32;
+        if left == 0 && last {
+            self.seal(true);
+            self.receiving = Phase::Done;
+        }
+    }
+
+    pub fn receive_ending(&mut self, part: Part) -> Result<(), Violation> {
+        match (&part, self.receiving) {
+            (Part::Trailers(_), Phase::Body) => self.receiving = Phase::Done,
+            (Part::Hangup, Phase::Done) if !self.hung_up => self.hung_up = true,
+            // It crossed the 101 that reopened the stream, and the tunnel's own end will follow.
+            (Part::Hangup, Phase::Body) if self.asks_for_tunnel => return Ok(()),
+            _ => return Err("the end of a message out of order"),
+        }
+        if !self.arriving.is_empty() {
+            self.seal(false);
+        }
+        self.inbox.push(part);
+        Ok(())
+    }
+
+    fn seal(&mut self, last: bool) {
+        self.inbox.push(Part::Data { bytes: std::mem::take(&mut self.arriving).into(), last });
+    }
+
+    pub fn take_part(&mut self) -> Option<Part> {
+        if self.inbox.is_empty() && !self.arriving.is_empty() {
+            self.seal(false);
+        }
+        let part = (!self.inbox.is_empty()).then(|| self.inbox.remove(0))?;
+        if let Part::Data { bytes, .. } = &part {
+            self.unread -= bytes.len() as u32;
+            self.taken += bytes.len() as u32;
+        }
+        Some(part)
+    }
+
+    /// The credit that is now due to the peer. A callee's first credit comes early, since it confirms the request.
+    pub fn take_credit(&mut self, window: usize) -> Option<u32> {
+        let due_at = match self.receiving {
+            Phase::Body if self.is_confirmed => (window / 8).max(MIN_WINDOW / 2) as u32,
+            Phase::Body => MIN_WINDOW as u32,
+            Phase::Done if !self.is_confirmed => CONFIRM_WHOLE_BODY,
+            Phase::Head | Phase::Done => return None,
+        };
+        if self.taken < due_at || self.fault.is_some() {
+            return None;
+        }
+        self.is_confirmed = true;
+        Some(std::mem::take(&mut self.taken))
+    }
+
+    /// Drops what the reader has not taken.
+    pub fn discard_unread(&mut self) {
+        self.inbox.clear();
+        self.arriving = Vec::new();
+        self.unread = 0;
+    }
+
+    /// Writes one frame of `bytes`, as far as credit allows, and leaves the rest. Returns whether that was all of them.
+    pub fn write_data(&mut self, id: u32, window: SendWindow, bytes: &mut Bytes, last: bool, out: &mut Outbox) -> bool {
+        let length = bytes.len().min(self.send_credit(window)).min(MAX_DATA);
+        let is_all = length == bytes.len();
+        if length > 0 || is_all {
+            self.send_balance -= length as i64;
+            let header = Header { kind: Kind::Data, last: last && is_all, stream: id, length };
+            out.tail().extend_from_slice(&header.to_bytes());
+            out.push(if is_all { std::mem::take(bytes) } else { bytes.split_to(length) });
+        }
+        is_all
+    }
+
+    /// Writes the first waiting frame.
+    pub fn write_next(&mut self, id: u32, window: SendWindow, out: &mut Outbox) {
+        match self.waiting.pop_front() {
+            Some(Outgoing::Data { mut bytes, last }) => {
+                if !self.write_data(id, window, &mut bytes, last, out) {
+                    self.waiting.push_front(Outgoing::Data { bytes, last });
+                }
+            }
+            Some(Outgoing::Frame(frame)) => {
+                out.push(frame.into());
+                self.is_announced = true;
+            }
+            None => {}
+        }
+    }
+
+    fn send_credit(&self, window: SendWindow) -> usize {
+        let window = if self.is_confirmed { window.size } else { window.size.min(window.unconfirmed) };
+        (window as i64 + self.send_balance).max(0) as usize
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.sent_last && self.waiting.is_empty() && self.receiving == Phase::Done
+    }
+
+    pub fn can_write(&self, window: SendWindow) -> bool {
+        match self.waiting.front() {
+            Some(Outgoing::Data { bytes, .. }) => self.send_credit(window) > 0 || bytes.is_empty(),
+            next => next.is_some(),
+        }
+    }
+
+    pub fn fail(&mut self, fault: Fault) {
+        self.fault.get_or_insert(fault);
+        self.waiting.clear();
+        self.wake();
+    }
+
+    pub fn wake(&mut self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+
+    pub fn poll_fault(&mut self, waker: &Waker) -> Poll<Fault> {
+        self.wait(waker);
+        self.fault.clone().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    pub fn wait(&mut self, waker: &Waker) {
+        if !self.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
+            self.waker = Some(waker.clone());
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Protocols and sockets. Each protocol is an adapter to [`Pipe`], and none knows anything of routing.
+
+pub mod client;
+mod connection;
+mod descriptors;
+pub mod flow;
+pub mod http1;
+pub mod http2;
+pub mod link;
+mod listener;
+pub mod liveness;
+mod outbox;
+mod socket;
+pub mod tls;
+
+use std::task::{Context, Poll};
+
+pub use connection::Transport;
+pub use descriptors::{DescriptorPressure, is_exhaustion};
+pub use listener::ListeningSocket;
+pub use outbox::Outbox;
+pub use socket::{DetachedSocket, InputEvent, Socket};
+
+use crate::message::{Fault, Head, Part};
+
+/// After reading this much, a shared connection lets its streams pass it on while it is still in the cache.
+const READ_PER_TURN: usize = 256 * 1024;
+
+/// One side of one exchange: a caller, from which a request comes and to which the response goes, or an upstream.
+///
+/// A 101 response reopens both directions as a tunnel. Dropping a pipe before its exchange is complete cancels that.
+pub trait Pipe {
+    /// After the last part this yields only a [`Part::Hangup`] or a fault.
+    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>>;
+
+    /// Called in place of [`Pipe::poll_recv`] while its parts cannot be passed on.
+    fn hold(&mut self, _: &mut Context) {}
+
+    /// Queues a head.
+    fn send_head(&mut self, head: &Head);
+
+    /// Queues a part. The sender must wait for [`Pipe::poll_flush`] before it queues much more.
+    fn send(&mut self, part: Part);
+
+    /// Ready when all that was queued has been handed on.
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>>;
+
+    /// Ready when the other end has given up, in protocols that can tell without reading.
+    fn poll_cancelled(&mut self, _: &mut Context) -> Poll<Fault> {
+        Poll::Pending
+    }
+
+    /// Ends the exchange in a way that cannot be taken for success.
+    fn abort(&mut self, fault: &Fault);
+
+    /// Whether [`Pipe::abort`] tells the other end the fault itself, so that no error response is needed.
+    fn carries_faults(&self) -> bool {
+        false
+    }
+
+    /// What an upstream's protocol can tell of the request that is being sent.
+    fn receipt(&self) -> Receipt {
+        Receipt::Unknown
+    }
+
+    /// Whether a caller's request has met a stale connection before, and so needs a new one.
+    fn is_resend(&self) -> bool {
+        false
+    }
+
+    /// Asks the caller not to reuse its connection, in protocols that say so in a response.
+    fn close_after_response(&mut self) {}
+}
+
+/// Whether a request can still turn out to be unseen, which decides how long its body is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Receipt {
+    /// It can, and only a little of the body leaves until that is settled.
+    Awaited,
+    /// It can, until the response begins.
+    Unknown,
+    /// The application is taking the body.
+    Confirmed,
+}

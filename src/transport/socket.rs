@@ -1,0 +1,376 @@
+//! TCP and Unix sockets that hold no buffer while they are idle.
+
+use std::cell::{Cell, RefCell};
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes, BytesMut};
+use rustix::buffer::spare_capacity;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::net::{TcpSocket, TcpStream, UnixStream};
+
+use super::DescriptorPressure;
+use super::flow::{self, MAX_READ, MIN_WINDOW, Reservation, ReservedFor};
+use crate::model::address::Address;
+
+/// How much unsent data the kernel may hold for a socket. Whatever is sent later has to wait behind it.
+#[cfg(target_os = "linux")]
+const MAX_UNSENT: u32 = 64 * 1024;
+/// On loopback nothing waits for long, and a low limit would only cost wake-ups.
+#[cfg(target_os = "linux")]
+const MAX_UNSENT_ON_LOOPBACK: u32 = 512 * 1024;
+
+thread_local! {
+    /// Every read lands here first. Small results are copied out and large ones take the buffer with them.
+    static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+pub struct Socket {
+    stream: Stream,
+    /// TLS asks for 4 KiB at a time, which must not mean a system call each.
+    read_ahead: BytesMut,
+    read_ahead_reserved: Reservation,
+    received: Cell<u64>,
+    /// Whether [`Socket::watch_input`] has consumed the event loop's notice of input that is still unread.
+    has_unread_input: Cell<bool>,
+    close_is_reset: Cell<bool>,
+    send_flags: Cell<SendFlags>,
+}
+
+/// What has happened on a socket that is not being read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum InputEvent {
+    None,
+    Data,
+    /// A FIN or a reset, possibly behind more data.
+    Closed,
+}
+
+pub(super) enum Stream {
+    Tcp(TcpStream),
+    Unix(UnixStream),
+}
+
+macro_rules! with_stream {
+    ($stream:expr, $name:ident => $body:expr) => {
+        match $stream {
+            Stream::Tcp($name) => $body,
+            Stream::Unix($name) => $body,
+        }
+    };
+}
+
+impl Socket {
+    /// Fails as if descriptors had run out, rather than take one of the reserve.
+    pub async fn connect(address: &Address) -> io::Result<Self> {
+        let socket: Self = match address {
+            Address::Ip(address) => Stream::Tcp(connect_tcp(*address).await?).into(),
+            Address::Host(host, port) => Stream::Tcp(connect_by_name(host, *port).await?).into(),
+            Address::Unix(path) => {
+                let stream = UnixStream::connect(path).await?;
+                refuse_reserve(&stream)?;
+                Stream::Unix(stream).into()
+            }
+        };
+        Ok(socket)
+    }
+
+    pub fn descriptor_pressure(&self) -> DescriptorPressure {
+        DescriptorPressure::at(self.options().as_raw_fd())
+    }
+
+    /// How many bytes have ever been read.
+    pub fn received(&self) -> u64 {
+        self.received.get()
+    }
+
+    /// How much the buffer budget allows to be read at once.
+    pub fn read_size(&self) -> usize {
+        flow::usage().read_size(self.received())
+    }
+
+    pub fn detach(self) -> io::Result<DetachedSocket> {
+        match self.stream {
+            Stream::Tcp(stream) => stream.into_std().map(DetachedSocket::Tcp),
+            Stream::Unix(stream) => stream.into_std().map(DetachedSocket::Unix),
+        }
+    }
+
+    pub fn pair() -> io::Result<(Self, Self)> {
+        UnixStream::pair().map(|(one, other)| (Stream::Unix(one).into(), Stream::Unix(other).into()))
+    }
+
+    /// Whatever has arrived. Empty at the end of input.
+    pub fn poll_chunk(&mut self, cx: &mut Context) -> Poll<io::Result<BytesMut>> {
+        self.poll_receive(cx, |arrived| keep(arrived, 0))
+    }
+
+    /// Lends what has arrived to `consume`.
+    pub fn poll_receive<T>(&self, cx: &mut Context, consume: impl FnOnce(&mut Vec<u8>) -> T) -> Poll<io::Result<T>> {
+        if self.has_unread_input.get() {
+            ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
+        } else {
+            ready!(with_stream!(&self.stream, stream => stream.poll_read_ready(cx)))?;
+        }
+        SCRATCH.with_borrow_mut(|scratch| {
+            let mut smaller;
+            let buffer = match self.read_size() {
+                MAX_READ => {
+                    scratch.clear();
+                    scratch.reserve(MAX_READ);
+                    scratch
+                }
+                size => {
+                    smaller = Vec::with_capacity(size);
+                    &mut smaller
+                }
+            };
+            ready!(self.poll_fill(cx, buffer))?;
+            Poll::Ready(Ok(consume(buffer)))
+        })
+    }
+
+    fn poll_fill(&self, cx: &mut Context, buffer: &mut Vec<u8>) -> Poll<io::Result<()>> {
+        let room = buffer.capacity();
+        with_stream!(&self.stream, stream => loop {
+            let received = rustix::net::recv(stream, spare_capacity(buffer), RecvFlags::empty());
+            // A short read has emptied the socket, so another would be a system call for nothing.
+            if received == Err(Errno::AGAIN) || (1..room).contains(&buffer.len()) {
+                self.has_unread_input.set(false);
+                drop(stream.try_io(Interest::READABLE, would_block));
+            }
+            if received != Err(Errno::AGAIN) {
+                self.received.update(|total| total + buffer.len() as u64);
+                return Poll::Ready(received.map(drop).map_err(Into::into));
+            }
+            ready!(stream.poll_read_ready(cx))?;
+        })
+    }
+
+    /// Says what has happened since the last call, without reading, and has the task woken by the next event.
+    pub fn watch_input(&self, cx: &mut Context) -> InputEvent {
+        let mut event = InputEvent::None;
+        with_stream!(&self.stream, stream => while let Poll::Ready(ready) = stream.poll_read_ready(cx) {
+            // Sockets are not registered for urgent data, so only a close satisfies this interest.
+            if ready.is_err() || stream.try_io(Interest::PRIORITY, || Ok(())).is_ok() {
+                return InputEvent::Closed;
+            }
+            drop(stream.try_io(Interest::READABLE, would_block));
+            self.has_unread_input.set(true);
+            event = InputEvent::Data;
+        });
+        event
+    }
+
+    /// How many bytes wait in the kernel.
+    pub fn unread_bytes(&self) -> u32 {
+        rustix::io::ioctl_fionread(&*self.options()).map_or(0, |bytes| bytes as u32)
+    }
+
+    /// Acknowledges what has arrived now, and not with our next write.
+    pub fn acknowledge(&self) {
+        // A Unix socket refuses, and has no need.
+        #[cfg(target_os = "linux")]
+        let _ = self.options().set_tcp_quickack(true);
+    }
+
+    /// Asks the kernel itself, which may know of a close that the event loop has not heard of yet.
+    pub fn is_quiet(&self) -> bool {
+        self.options().peek(&mut [MaybeUninit::uninit()]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    }
+
+    /// A reset is a close that the peer cannot take for the end of a message.
+    pub fn set_close_is_reset(&self, is_reset: bool) {
+        // This fails only on a socket that is broken already.
+        if self.close_is_reset.replace(is_reset) != is_reset {
+            let _ = self.options().set_linger(is_reset.then_some(Duration::ZERO));
+        }
+    }
+
+    /// Promises a close right after what is written next, so that the kernel sends both in one packet.
+    pub fn expect_close(&self) {
+        #[cfg(target_os = "linux")]
+        self.send_flags.set(SendFlags::MORE);
+    }
+
+    /// Tries before it asks the event loop, since a socket nearly always has room.
+    fn poll_send(
+        &self,
+        cx: &mut Context,
+        send: impl Fn(BorrowedFd, SendFlags) -> Result<usize, Errno>,
+    ) -> Poll<io::Result<usize>> {
+        with_stream!(&self.stream, stream => loop {
+            match send(stream.as_fd(), self.send_flags.get()) {
+                // The event loop runs on this thread, so no event can have come since.
+                Err(Errno::AGAIN) => drop(stream.try_io(Interest::WRITABLE, would_block)),
+                sent => return Poll::Ready(Ok(sent?)),
+            }
+            ready!(stream.poll_write_ready(cx))?;
+        })
+    }
+
+    pub fn options(&self) -> SockRef<'_> {
+        with_stream!(&self.stream, stream => SockRef::from(stream))
+    }
+}
+
+impl From<Stream> for Socket {
+    fn from(stream: Stream) -> Self {
+        Self {
+            stream,
+            read_ahead: BytesMut::new(),
+            read_ahead_reserved: Reservation::new(ReservedFor::Queue),
+            received: Cell::new(0),
+            has_unread_input: Cell::new(false),
+            close_is_reset: Cell::new(false),
+            send_flags: SendFlags::empty().into(),
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        if self.read_ahead.is_empty() {
+            self.read_ahead = ready!(self.poll_receive(cx, |arrived| {
+                let count = arrived.len().min(buffer.remaining());
+                buffer.put_slice(&arrived[..count]);
+                keep(arrived, count)
+            }))?;
+            let beyond_minimum = self.read_ahead.len().saturating_sub(MIN_WINDOW);
+            self.read_ahead_reserved.resize(beyond_minimum);
+        } else {
+            hand_out(&mut self.read_ahead, buffer);
+            if self.read_ahead.is_empty() {
+                self.read_ahead_reserved.resize(0);
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+/// All of the scratch buffer after its first `skipped` bytes.
+fn keep(scratch: &mut Vec<u8>, skipped: usize) -> BytesMut {
+    if scratch.len() < scratch.capacity() / 2 || scratch.len() == skipped {
+        return BytesMut::from(&scratch[skipped..]);
+    }
+    let mut taken = BytesMut::from(Bytes::from(std::mem::take(scratch)));
+    taken.advance(skipped);
+    taken
+}
+
+/// Tells the event loop to wait for the next event.
+fn would_block() -> io::Result<()> {
+    Err(io::ErrorKind::WouldBlock.into())
+}
+
+/// Moves as much as fits, and frees the source once it is empty.
+pub(super) fn hand_out(source: &mut BytesMut, buffer: &mut ReadBuf) {
+    let count = source.len().min(buffer.remaining());
+    buffer.put_slice(&source[..count]);
+    if count == source.len() { *source = BytesMut::new() } else { source.advance(count) }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_send(cx, |socket, flags| rustix::net::send(socket, bytes, flags))
+    }
+
+    fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, slices: &[IoSlice]) -> Poll<io::Result<usize>> {
+        match slices {
+            [only] => self.poll_write(cx, only),
+            _ => self.poll_send(cx, |socket, flags| {
+                rustix::net::sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), flags)
+            }),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        with_stream!(&mut self.stream, stream => Pin::new(stream).poll_shutdown(cx))
+    }
+}
+
+/// A socket on its way to another thread's runtime.
+pub enum DetachedSocket {
+    Tcp(std::net::TcpStream),
+    Unix(std::os::unix::net::UnixStream),
+}
+
+impl DetachedSocket {
+    pub fn attach(self) -> io::Result<Socket> {
+        Ok(match self {
+            Self::Tcp(stream) => Stream::Tcp(TcpStream::from_std(stream)?).into(),
+            Self::Unix(stream) => Stream::Unix(UnixStream::from_std(stream)?).into(),
+        })
+    }
+}
+
+async fn connect_tcp(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = tuned_socket(&address)?;
+    refuse_reserve(&socket)?;
+    socket.connect(address).await.map_err(|error| match error.kind() {
+        // The kernel also says this of a destination for which the host has no source address.
+        io::ErrorKind::AddrNotAvailable if has_route_to(address) => {
+            io::Error::new(io::ErrorKind::QuotaExceeded, "no local port is left")
+        }
+        _ => error,
+    })
+}
+
+async fn connect_by_name(host: &str, port: u16) -> io::Result<TcpStream> {
+    let mut connected = Err(io::ErrorKind::NotFound.into());
+    for address in tokio::net::lookup_host((host, port)).await? {
+        connected = connect_tcp(address).await;
+        if connected.is_ok() {
+            break;
+        }
+    }
+    connected
+}
+
+/// Connecting a UDP socket sends nothing.
+fn has_route_to(address: SocketAddr) -> bool {
+    let socket = socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::DGRAM, None);
+    socket.is_ok_and(|socket| socket.connect(&address.into()).is_ok())
+}
+
+fn refuse_reserve(socket: &impl AsRawFd) -> io::Result<()> {
+    match DescriptorPressure::at(socket.as_raw_fd()) {
+        DescriptorPressure::InReserve => Err(Errno::MFILE.into()),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn tuned_socket(address: &SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    let options = SockRef::from(&socket);
+    options.set_tcp_nodelay(true)?;
+    // Reclaims connections whose other end vanished, without cutting those that are merely idle.
+    let probes = TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(5));
+    options.set_tcp_keepalive(&probes.with_retries(4))?;
+    // Some sandboxes refuse these, and the connection works without them.
+    #[cfg(target_os = "linux")]
+    if address.ip().is_loopback() {
+        let _ = options.set_tcp_notsent_lowat(MAX_UNSENT_ON_LOOPBACK);
+        // Loopback has no congestion for BBR to model and pace.
+        let _ = options.set_tcp_congestion(b"reno");
+    } else {
+        let _ = options.set_tcp_notsent_lowat(MAX_UNSENT);
+    }
+    Ok(socket)
+}

@@ -1,0 +1,233 @@
+//! Our own certificates, the roots that we trust, and what we require of a peer's certificate.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
+use rustls::sign::CertifiedKey;
+use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
+use x509_parser::prelude::{GeneralName, X509Certificate};
+
+use super::provider;
+use crate::model::identity::SpiffeId;
+use crate::pki::pem::{certificates, with_key};
+
+#[derive(Clone, Debug)]
+pub struct Credentials {
+    roots: Vec<TrustAnchor<'static>>,
+    /// When each of the roots expires, which an anchor does not say.
+    root_ends: Vec<SystemTime>,
+    /// Never empty. We call out under the first.
+    leaves: Vec<Leaf>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Leaf {
+    pub id: SpiffeId,
+    pub not_before: SystemTime,
+    /// Among [`Credentials`], the first end of any certificate on its path to a root.
+    pub not_after: SystemTime,
+    pub(super) key: Arc<CertifiedKey>,
+}
+
+/// A chain that has been verified.
+#[derive(Clone, Debug)]
+pub struct PeerCertificate {
+    pub id: SpiffeId,
+    /// The first end of any certificate on its path, the root's included.
+    pub not_after: SystemTime,
+    chain: Vec<CertificateDer<'static>>,
+    role: Role,
+    verified_at: SystemTime,
+}
+
+/// The end of a connection at which a certificate is shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Client,
+    Server,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidCredentials {
+    #[error("the roots are not usable: {0}")]
+    Roots(String),
+    #[error("the certificate is not usable: {0}")]
+    Certificate(String),
+    #[error("the key is not usable: {0}")]
+    Key(String),
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Untrusted(pub(super) String);
+
+impl Credentials {
+    pub fn from_pem(roots: &[u8], chain: &[u8], key: &[u8]) -> Result<Self, InvalidCredentials> {
+        // A process's first random byte costs tens of milliseconds, which would stall a worker in its first handshake.
+        let _ = provider().secure_random.fill(&mut [0]);
+        let anchor = |root| webpki::anchor_from_trusted_cert(root).map(|anchor| anchor.to_owned());
+        let roots = certificates(roots).map_err(InvalidCredentials::Roots)?;
+        let root_ends = roots.iter().map(|root| end_of(root)).collect::<Result<_, _>>();
+        let root_ends = root_ends.map_err(|error| InvalidCredentials::Roots(error.0))?;
+        let roots = roots.iter().map(anchor).collect::<Result<_, _>>();
+        let roots = roots.map_err(|error| InvalidCredentials::Roots(error.to_string()))?;
+        Ok(Self { roots, root_ends, leaves: Vec::new() }.with_leaf(Leaf::from_pem(chain, key)?))
+    }
+
+    /// Adds a certificate for callers that ask for another of this instance's services.
+    pub fn with_leaf(mut self, mut leaf: Leaf) -> Self {
+        let path_end = self.path_end(&leaf.key.cert, Role::Server, SystemTime::now());
+        leaf.not_after = leaf.not_after.min(path_end.unwrap_or(leaf.not_after));
+        self.leaves.push(leaf);
+        self
+    }
+
+    pub fn own(&self) -> &Leaf {
+        &self.leaves[0]
+    }
+
+    pub fn leaves(&self) -> &[Leaf] {
+        &self.leaves
+    }
+
+    /// The leaf that a server name in Consul's form asks for, else our first.
+    pub(super) fn leaf_for_sni(&self, sni: Option<&str>) -> &Leaf {
+        let Some(sni) = sni else { return self.own() };
+        let names = |leaf: &&Leaf| {
+            sni.strip_suffix(&leaf.id.sni("")).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        };
+        self.leaves.iter().find(names).unwrap_or(self.own())
+    }
+
+    /// What a peer with the same roots would hold against our own certificates.
+    pub fn self_check(&self, now: SystemTime) -> Result<(), Untrusted> {
+        self.leaves.iter().try_for_each(|leaf| self.verify(&leaf.key.cert, Role::Server, now).map(drop))
+    }
+
+    /// Requires a path to one of our roots, and exactly one SPIFFE ID, of our own mesh.
+    pub fn verify(&self, chain: &[CertificateDer], role: Role, now: SystemTime) -> Result<PeerCertificate, Untrusted> {
+        let path_end = self.path_end(chain, role, now)?;
+        let (id, [_, leaf_end]) = describe(&chain[0])?;
+        let chain = chain.iter().map(|certificate| certificate.clone().into_owned()).collect();
+        let peer = PeerCertificate { id, not_after: leaf_end.min(path_end), chain, role, verified_at: now };
+        let own = &self.own().id;
+        if (&peer.id.trust_domain, &peer.id.partition) != (&own.trust_domain, &own.partition) {
+            return Err(Untrusted(format!("{} is outside the trust domain or partition of {own}", peer.id)));
+        }
+        Ok(peer)
+    }
+
+    /// Judges again a certificate that was accepted earlier. It may now have another path, with another end.
+    pub fn verify_again(&self, peer: &PeerCertificate, now: SystemTime) -> Result<PeerCertificate, Untrusted> {
+        self.verify(&peer.chain, peer.role, now)
+    }
+
+    pub fn has_same_roots(&self, other: &Self) -> bool {
+        self.roots == other.roots && self.root_ends == other.root_ends
+    }
+
+    /// Finds a path from the leaf to a root, and gives the first end of any certificate above the leaf.
+    fn path_end(&self, chain: &[CertificateDer], role: Role, now: SystemTime) -> Result<SystemTime, Untrusted> {
+        let (leaf, intermediates) = chain.split_first().ok_or_else(|| Untrusted("no certificate".into()))?;
+        let usage = if role == Role::Client { KeyUsage::client_auth() } else { KeyUsage::server_auth() };
+        let (time, algorithms) = (unix(now), provider().signature_verification_algorithms.all);
+        let root_is_valid = |path: &VerifiedPath| match unix(self.root_end(path.anchor())) {
+            not_after if not_after < time => Err(webpki::Error::CertExpired { time, not_after }),
+            _ => Ok(()),
+        };
+        let leaf = EndEntityCert::try_from(leaf)?;
+        let path =
+            leaf.verify_for_usage(algorithms, &self.roots, intermediates, time, usage, None, Some(&root_is_valid))?;
+        let root_end = self.root_end(path.anchor());
+        path.intermediate_certificates().try_fold(root_end, |first, issuer| Ok(first.min(end_of(&issuer.der())?)))
+    }
+
+    /// A root that was renewed with its old key may be listed twice.
+    fn root_end(&self, root: &TrustAnchor) -> SystemTime {
+        let copies = self.roots.iter().zip(&self.root_ends).filter(|(listed, _)| *listed == root);
+        copies.map(|(_, end)| *end).max().unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+}
+
+impl Leaf {
+    pub fn from_pem(chain: &[u8], key: &[u8]) -> Result<Self, InvalidCredentials> {
+        let chain = certificates(chain).map_err(InvalidCredentials::Certificate)?;
+        let (id, [not_before, not_after]) =
+            describe(&chain[0]).map_err(|error| InvalidCredentials::Certificate(error.0))?;
+        Ok(Self { id, not_before, not_after, key: with_key(chain, key).map_err(InvalidCredentials::Key)? })
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.key.cert == other.key.cert
+    }
+}
+
+impl PeerCertificate {
+    /// When a connection that cannot show a renewal should take no more requests. Its streams keep the other half.
+    pub fn halfway_to_expiry(&self) -> SystemTime {
+        self.verified_at + self.not_after.duration_since(self.verified_at).unwrap_or_default() / 2
+    }
+
+    /// The SHA-256 of the leaf, in hex.
+    pub fn fingerprint(&self) -> String {
+        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.chain[0]);
+        digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
+/// The one SPIFFE ID of a certificate, and its start and end.
+fn describe(der: &[u8]) -> Result<(SpiffeId, [SystemTime; 2]), Untrusted> {
+    let certificate = parse(der)?;
+    let names = certificate.subject_alternative_name().map_err(unreadable)?;
+    let names = names.iter().flat_map(|names| &names.value.general_names);
+    let uris: Vec<&str> =
+        names.filter_map(|name| if let GeneralName::URI(uri) = name { Some(*uri) } else { None }).collect();
+    let [uri] = uris[..] else {
+        return Err(Untrusted(format!("it has {} URI names, and needs exactly one: its SPIFFE ID", uris.len())));
+    };
+    Ok((uri.parse().map_err(unreadable)?, validity(&certificate)))
+}
+
+fn end_of(der: &[u8]) -> Result<SystemTime, Untrusted> {
+    Ok(validity(&parse(der)?)[1])
+}
+
+fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Untrusted> {
+    Ok(x509_parser::parse_x509_certificate(der).map_err(unreadable)?.1)
+}
+
+fn validity(certificate: &X509Certificate) -> [SystemTime; 2] {
+    [certificate.validity().not_before, certificate.validity().not_after]
+        .map(|time| SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0)))
+}
+
+fn unix(time: SystemTime) -> UnixTime {
+    UnixTime::since_unix_epoch(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+}
+
+fn unreadable(error: impl std::error::Error) -> Untrusted {
+    Untrusted(error.to_string())
+}
+
+impl From<webpki::Error> for Untrusted {
+    fn from(error: webpki::Error) -> Self {
+        let clock = |time: UnixTime| {
+            let time = time::OffsetDateTime::from_unix_timestamp(time.as_secs() as i64).ok();
+            time.and_then(|time| time.format(&time::format_description::well_known::Rfc3339).ok()).unwrap_or_default()
+        };
+        Self(match error {
+            webpki::Error::CertExpired { time, not_after } => {
+                format!("the certificate expired at {}, and it is now {}", clock(not_after), clock(time))
+            }
+            webpki::Error::CertNotValidYet { time, not_before } => {
+                format!("the certificate is valid from {}, and it is now {}", clock(not_before), clock(time))
+            }
+            webpki::Error::UnknownIssuer | webpki::Error::InvalidSignatureForPublicKey => {
+                "the certificate was not issued by a root of this mesh".into()
+            }
+            webpki::Error::CaUsedAsEndEntity => "the certificate is a CA's; a service's needs CA:FALSE".into(),
+            other => format!("the certificate is invalid ({other})"),
+        })
+    }
+}

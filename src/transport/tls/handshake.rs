@@ -1,0 +1,145 @@
+//! Turns a socket into a connection whose peer is known.
+
+use std::io;
+use std::sync::Arc;
+
+use rustls::client::Resumption;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::ServerName;
+use rustls::server::{Acceptor, NoServerSessionStorage};
+use rustls::sign::SingleCertAndKey;
+use rustls::version::{TLS12, TLS13};
+use rustls::{
+    AlertDescription, CertificateError, ClientConfig, ProtocolVersion, ServerConfig, SupportedProtocolVersion,
+};
+use tokio_rustls::{LazyConfigAcceptor, TlsConnector, TlsStream};
+
+use super::verifier::Verifier;
+use super::{Binding, Credentials, Leaf, PeerCertificate, provider};
+use crate::message::{Fault, Reason};
+use crate::model::TlsOffer;
+use crate::model::identity::SpiffeId;
+use crate::transport::{Socket, Transport, link};
+
+pub(super) const H2: &[u8] = b"h2";
+pub(super) const HTTP1: &[u8] = b"http/1.1";
+/// How much is encrypted for one write.
+pub(super) const WRITE_BYTES: usize = 256 * 1024;
+
+pub struct Secured {
+    pub transport: Transport,
+    pub peer: PeerCertificate,
+    /// The certificate that we showed.
+    pub own: Leaf,
+    /// The roots against which the peer was checked.
+    pub credentials: Arc<Credentials>,
+    /// `Some` if the peer is a Pointsman, and the connection a link.
+    pub link: Option<Binding>,
+}
+
+pub struct Dial<'a> {
+    pub expected: &'a SpiffeId,
+    pub sni: &'a str,
+    /// What to speak if the peer is not a Pointsman.
+    pub http2: bool,
+    pub offer: TlsOffer,
+}
+
+pub async fn connect(socket: Socket, credentials: Arc<Credentials>, dial: Dial<'_>) -> Result<Secured, Fault> {
+    let own = credentials.own().clone();
+    let verifier = Verifier::new(credentials, Some(dial.expected.clone()));
+    let builder = ClientConfig::builder_with_provider(suites(dial.offer)).with_protocol_versions(&versions(dial.offer));
+    let mut config = builder
+        .map_err(|error| Reason::TlsFailed.because(error))?
+        .dangerous()
+        .with_custom_certificate_verifier(verifier.clone())
+        .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own.key.clone())));
+    config.resumption = Resumption::disabled();
+    config.alpn_protocols = link_name(dial.offer).chain([if dial.http2 { H2 } else { HTTP1 }]).map(Vec::from).collect();
+    // An IP address sends no server name, which suits the odd service whose name cannot be one.
+    let name = ServerName::try_from(dial.sni.to_owned()).unwrap_or(std::net::Ipv4Addr::LOCALHOST.into());
+    let limit = |connection: &mut rustls::ClientConnection| connection.set_buffer_limit(Some(WRITE_BYTES));
+    let stream = TlsConnector::from(Arc::new(config)).connect_with(name, socket, limit).await.map_err(failure)?;
+    secured(stream.into(), own, &verifier)
+}
+
+pub async fn accept(socket: Socket, credentials: Arc<Credentials>, offer: TlsOffer) -> Result<Secured, Fault> {
+    let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await.map_err(failure)?;
+    let hello = start.client_hello();
+    let own = credentials.leaf_for_sni(hello.server_name()).clone();
+    let verifier = Verifier::new(credentials, None);
+    let builder = ServerConfig::builder_with_provider(suites(offer)).with_protocol_versions(&versions(offer));
+    let mut config = builder
+        .map_err(|error| Reason::TlsFailed.because(error))?
+        .with_client_cert_verifier(verifier.clone())
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(own.key.clone())));
+    (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+    // A client that offers nothing that we know gets no ALPN, rather than a refusal.
+    let offered = |name: &&[u8]| hello.alpn().is_some_and(|mut theirs| theirs.any(|their| their == *name));
+    config.alpn_protocols = link_name(offer).chain([H2, HTTP1]).filter(offered).map(Vec::from).collect();
+    let limit = |connection: &mut rustls::ServerConnection| connection.set_buffer_limit(Some(WRITE_BYTES));
+    let stream = start.into_stream_with(Arc::new(config), limit).await.map_err(failure)?;
+    // We send no ticket, so a caller with Nagle's algorithm would hold its request for our delayed ACK: 40 ms.
+    stream.get_ref().0.acknowledge();
+    secured(stream.into(), own, &verifier)
+}
+
+fn secured(stream: TlsStream<Socket>, own: Leaf, verifier: &Verifier) -> Result<Secured, Fault> {
+    let ((_, state), credentials) = (stream.get_ref(), verifier.credentials.clone());
+    let peer = verifier.take_accepted().ok_or_else(|| Reason::TlsFailed.because("the peer showed no certificate"))?;
+    let link = match (state.alpn_protocol(), state.protocol_version()) {
+        (Some(link::ALPN), Some(ProtocolVersion::TLSv1_3)) => Some(Binding::of(&stream)?),
+        (Some(link::ALPN), _) => return Err(Reason::TlsFailed.because("the link needs TLS 1.3")),
+        _ => None,
+    };
+    Ok(Secured { transport: Transport::Tls(Box::new(stream)), peer, own, credentials, link })
+}
+
+fn versions(offer: TlsOffer) -> Vec<&'static SupportedProtocolVersion> {
+    [offer.v1_3.then_some(&TLS13), offer.v1_2().then_some(&TLS12)].into_iter().flatten().collect()
+}
+
+fn suites(offer: TlsOffer) -> Arc<CryptoProvider> {
+    let mut provider = provider();
+    if offer != TlsOffer::default() {
+        Arc::make_mut(&mut provider).cipher_suites.retain(|suite| {
+            suite.tls13().is_some() || suite.suite().as_str().is_some_and(|name| offer.has_v1_2_suite(name))
+        });
+    }
+    provider
+}
+
+fn link_name(offer: TlsOffer) -> impl Iterator<Item = &'static [u8]> {
+    offer.v1_3.then_some(link::ALPN).into_iter()
+}
+
+pub(super) fn failure(error: io::Error) -> Fault {
+    match tls_error(&error) {
+        Some(rustls::Error::InvalidCertificate(CertificateError::Other(why))) => {
+            Reason::TlsFailed.because(format_args!("the peer's certificate is refused: {}", why.0))
+        }
+        Some(rustls::Error::InvalidMessage(_)) => Reason::TlsFailed.because("the peer does not speak TLS"),
+        Some(other) => Reason::TlsFailed.because(other),
+        None => Reason::ConnectFailed.because(error),
+    }
+}
+
+/// In TLS 1.3 a client learns only at its first read that the server turned its certificate down.
+pub fn is_certificate_refusal(error: &io::Error) -> bool {
+    use AlertDescription::*;
+    matches!(
+        tls_error(error),
+        Some(rustls::Error::AlertReceived(
+            BadCertificate
+                | CertificateExpired
+                | CertificateRequired
+                | CertificateUnknown
+                | UnknownCA
+                | UnsupportedCertificate
+        ))
+    )
+}
+
+fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
+    error.get_ref()?.downcast_ref()
+}

@@ -1,0 +1,81 @@
+//! Shows a renewed certificate inside an open link, so that its streams outlive the certificate that opened it.
+//!
+//! A proof is a list of items, each after its length in two bytes: a signature scheme, a signature, then the chain.
+
+use std::time::SystemTime;
+
+use rustls::SignatureScheme;
+use rustls::pki_types::CertificateDer;
+use tokio_rustls::TlsStream;
+use webpki::EndEntityCert;
+
+use super::{Credentials, Leaf, PeerCertificate, Role, Untrusted, provider};
+use crate::message::{Fault, Reason};
+use crate::transport::Socket;
+
+/// Longer than the 64 bytes with which anything signed in a TLS handshake begins, so neither can pass for the other.
+const CONTEXT: &[u8] = b"pointsman/1 proof of a renewed certificate, bound to one link and to one end of it\0";
+const SCHEMES: [SignatureScheme; 5] = [
+    SignatureScheme::ECDSA_NISTP256_SHA256,
+    SignatureScheme::ECDSA_NISTP384_SHA384,
+    SignatureScheme::ECDSA_NISTP521_SHA512,
+    SignatureScheme::ED25519,
+    SignatureScheme::RSA_PSS_SHA256,
+];
+
+/// A secret of one TLS connection. A signature over it is of no use on any other.
+pub struct Binding {
+    secret: [u8; 32],
+    pub own_role: Role,
+}
+
+impl Binding {
+    pub(super) fn of(stream: &TlsStream<Socket>) -> Result<Self, Fault> {
+        let label = b"EXPORTER-pointsman-link";
+        let (secret, own_role) = match stream {
+            TlsStream::Client(tls) => (tls.get_ref().1.export_keying_material([0; 32], label, None), Role::Client),
+            TlsStream::Server(tls) => (tls.get_ref().1.export_keying_material([0; 32], label, None), Role::Server),
+        };
+        Ok(Self { secret: secret.map_err(|error| Reason::TlsFailed.because(error))?, own_role })
+    }
+
+    pub fn prove(&self, leaf: &Leaf) -> Option<Vec<u8>> {
+        let signer = leaf.key.key.choose_scheme(&SCHEMES)?;
+        let (scheme, signature) = (signer.scheme().to_array(), signer.sign(&self.message(self.own_role)).ok()?);
+        let mut proof = Vec::new();
+        for item in [&scheme[..], &signature].into_iter().chain(leaf.key.cert.iter().map(|der| &der[..])) {
+            proof.extend(u16::try_from(item.len()).ok()?.to_be_bytes());
+            proof.extend(item);
+        }
+        Some(proof)
+    }
+
+    pub fn verify(
+        &self,
+        proof: &[u8],
+        credentials: &Credentials,
+        now: SystemTime,
+    ) -> Result<PeerCertificate, Untrusted> {
+        let malformed = || Untrusted("the proof is malformed".into());
+        let (mut items, mut rest) = (Vec::new(), proof);
+        while let Some((length, after)) = rest.split_first_chunk().filter(|_| items.len() < 10) {
+            let item;
+            (item, rest) = after.split_at_checked(u16::from_be_bytes(*length).into()).ok_or_else(malformed)?;
+            items.push(item);
+        }
+        let ([scheme, signature, chain @ ..], []) = (&items[..], rest) else { return Err(malformed()) };
+        let scheme = SCHEMES.into_iter().find(|known| known.to_array() == **scheme).ok_or_else(malformed)?;
+        let chain: Vec<CertificateDer> = chain.iter().map(|der| CertificateDer::from(*der)).collect();
+        let role = if self.own_role == Role::Client { Role::Server } else { Role::Client };
+        let peer = credentials.verify(&chain, role, now)?;
+        let mapping = provider().signature_verification_algorithms.mapping;
+        let algorithm = mapping.iter().find(|(known, _)| *known == scheme).and_then(|(_, all)| all.first());
+        let leaf = EndEntityCert::try_from(&chain[0])?;
+        leaf.verify_signature(*algorithm.ok_or_else(malformed)?, &self.message(role), signature)?;
+        Ok(peer)
+    }
+
+    fn message(&self, signer: Role) -> Vec<u8> {
+        [CONTEXT, &[u8::from(signer == Role::Server)], &self.secret].concat()
+    }
+}

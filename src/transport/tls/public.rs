@@ -1,0 +1,55 @@
+//! TLS towards anyone, as a gateway ends it. It asks for no certificate and never offers the link.
+
+use std::sync::{Arc, LazyLock};
+
+use rustls::ServerConfig;
+use rustls::pki_types::ServerName;
+use rustls::server::{Acceptor, ClientHello, NoServerSessionStorage, ResolvesServerCertUsingSni};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use tokio_rustls::LazyConfigAcceptor;
+
+use super::handshake::{H2, HTTP1, WRITE_BYTES, failure};
+use super::provider;
+use crate::message::{Fault, Reason};
+use crate::transport::{Socket, Transport};
+
+/// All workers share its ticket keys, which change every six hours.
+static BASE: LazyLock<Result<ServerConfig, rustls::Error>> = LazyLock::new(|| {
+    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let mut config = builder.with_no_client_auth().with_cert_resolver(Arc::new(ResolvesServerCertUsingSni::new()));
+    config.alpn_protocols = vec![H2.into(), HTTP1.into(), b"http/1.0".into()];
+    config.ticketer = rustls::crypto::aws_lc_rs::Ticketer::new()?;
+    (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 1);
+    Ok(config)
+});
+
+/// `offers` gives the certificates for a server name, which is empty if the caller sent none. That name is returned.
+pub async fn accept_public(
+    socket: Socket,
+    offers: impl FnOnce(&str) -> Vec<Arc<CertifiedKey>>,
+) -> Result<(Transport, Box<str>), Fault> {
+    let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await.map_err(failure)?;
+    let hello = start.client_hello();
+    let name: Box<str> = hello.server_name().unwrap_or_default().trim_end_matches('.').into();
+    let key = best(offers(&name), &name, &hello);
+    let key =
+        key.ok_or_else(|| Reason::TlsFailed.because(format_args!("no listener has a certificate for {name:?}")))?;
+    let mut config = BASE.clone().map_err(|error| Reason::TlsFailed.because(error))?;
+    config.cert_resolver = Arc::new(SingleCertAndKey::from(key));
+    let limit = |connection: &mut rustls::ServerConnection| connection.set_buffer_limit(Some(WRITE_BYTES));
+    let stream = start.into_stream_with(Arc::new(config), limit).await.map_err(failure)?;
+    Ok((Transport::Tls(Box::new(stream.into())), name))
+}
+
+/// The first that the caller can use and that holds the name, or else the nearest to that.
+fn best(offers: Vec<Arc<CertifiedKey>>, name: &str, hello: &ClientHello) -> Option<Arc<CertifiedKey>> {
+    let has_choice = offers.len() > 1;
+    let flaws = |key: &Arc<CertifiedKey>| {
+        let holds_name = || {
+            let leaf = webpki::EndEntityCert::try_from(key.cert.first()?).ok()?;
+            leaf.verify_is_valid_for_subject_name(&ServerName::try_from(name).ok()?).ok()
+        };
+        has_choice.then(|| (key.key.choose_scheme(hello.signature_schemes()).is_none(), holds_name().is_none()))
+    };
+    offers.into_iter().min_by_key(flaws)
+}

@@ -1,0 +1,102 @@
+//! Gives rustls our rule for certificates, in place of its check of host names.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, SignatureScheme};
+
+use super::{Credentials, PeerCertificate, Role, Untrusted, provider};
+use crate::model::identity::SpiffeId;
+
+/// For one handshake.
+#[derive(Debug)]
+pub struct Verifier {
+    pub credentials: Arc<Credentials>,
+    /// The server that we mean to reach. A client may be any service of the mesh.
+    expected: Option<SpiffeId>,
+    accepted: Mutex<Option<PeerCertificate>>,
+}
+
+impl Verifier {
+    pub fn new(credentials: Arc<Credentials>, expected: Option<SpiffeId>) -> Arc<Self> {
+        Arc::new(Self { credentials, expected, accepted: Mutex::default() })
+    }
+
+    pub fn take_accepted(&self) -> Option<PeerCertificate> {
+        self.accepted.lock().ok()?.take()
+    }
+
+    fn verify(&self, leaf: &CertificateDer, rest: &[CertificateDer], role: Role, now: UnixTime) -> Result<(), Error> {
+        let chain: Vec<CertificateDer> = std::iter::once(leaf).chain(rest).cloned().collect();
+        let now = SystemTime::UNIX_EPOCH + Duration::from_secs(now.as_secs());
+        let checked = self.credentials.verify(&chain, role, now).and_then(|peer| match &self.expected {
+            Some(expected) if *expected != peer.id => Err(Untrusted(format!("it is {}, not {expected}", peer.id))),
+            _ => Ok(peer),
+        });
+        let peer = checked.map_err(|why| CertificateError::Other(OtherError(Arc::new(why))))?;
+        *self.accepted.lock().unwrap_or_else(PoisonError::into_inner) = Some(peer);
+        Ok(())
+    }
+}
+
+macro_rules! signature_methods {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            verify_tls12_signature(message, certificate, signature, &provider().signature_verification_algorithms)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            verify_tls13_signature(message, certificate, signature, &provider().signature_verification_algorithms)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            provider().signature_verification_algorithms.supported_schemes()
+        }
+    };
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer,
+        intermediates: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        self.verify(leaf, intermediates, Role::Server, now).map(|()| ServerCertVerified::assertion())
+    }
+
+    signature_methods!();
+}
+
+impl ClientCertVerifier for Verifier {
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer,
+        intermediates: &[CertificateDer],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        self.verify(leaf, intermediates, Role::Client, now).map(|()| ClientCertVerified::assertion())
+    }
+
+    signature_methods!();
+}
