@@ -4,7 +4,9 @@ use std::hint::black_box;
 
 use criterion::{BenchmarkId, Criterion};
 use pointsman::model::pattern::Pattern;
-use pointsman::routing::{Chain, Condition, Leg, Matcher, PathMatch, Protocol, Route, Subject, TargetSpec, Test};
+use pointsman::routing::{
+    Chain, Condition, Matcher, PathMatch, Protocol, Route, Subject, TargetSpec, Test, WeightedTarget,
+};
 
 use crate::request;
 
@@ -41,7 +43,8 @@ pub fn matching(criterion: &mut Criterion) {
 pub fn splitting(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("splitting");
     let request = request("/", &[("X-User-Id".into(), "user-4711".into())]);
-    let leg = |n| Leg::to(TargetSpec { subset: format!("v{n}"), ..TargetSpec::new("my-app".into()) }.build());
+    let leg =
+        |n| WeightedTarget::to(TargetSpec { subset: format!("v{n}"), ..TargetSpec::new("my-app".into()) }.build());
     for (name, sticky) in [("random", None), ("sticky", Some(Subject::Header("x-user-id".into())))] {
         for count in [2, 20] {
             let route = Route { legs: (0..count).map(leg).collect(), sticky: sticky.clone(), ..Route::default() };

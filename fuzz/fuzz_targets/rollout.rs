@@ -5,14 +5,14 @@ use pointsman::config::read::{Format, add_manifests, read};
 use pointsman::model::argo::Manifests;
 use pointsman::model::{Route, Severity, Spec};
 use pointsman::rollout::Document;
-use pointsman::rollout::steps::{Condition, Overrides, State, lower};
+use pointsman::rollout::steps::{Condition, Overrides, RolloutState, lower};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let mut manifests = Manifests::default();
     add_manifests("fuzz", Format::Yaml, text.as_bytes(), &mut manifests);
     lower(&manifests, &Overrides::default());
     drop(Condition::parse(text).map(|condition| condition.mistake(true)));
-    drop(State::parse(text.as_bytes()).map(|state| state.orders()));
+    drop(RolloutState::parse(text.as_bytes()).map(|state| state.orders()));
     for format in [Format::Yaml, Format::Json, Format::Hcl] {
         let document = Document { place: "fuzz".into(), format, text: text.replace('\r', "\n") };
         for entry in read("fuzz", format, document.text.as_bytes(), Severity::Warning).entries {

@@ -1,8 +1,8 @@
 //! The admin listener. It is read-only, and shows no key or token.
 
 mod dashboard;
+mod history;
 mod pod;
-mod recall;
 mod scrape;
 
 use std::convert::Infallible;
@@ -25,8 +25,8 @@ use tokio::sync::{Mutex, Semaphore};
 use crate::config::explain;
 use crate::proxy::Proxy;
 use crate::telemetry::History;
-use recall::Recall;
-use scrape::Census;
+use history::DashboardHistory;
+use scrape::EndpointGauges;
 
 pub const USUAL_ADMIN_PORT: u16 = 19000;
 const MAX_CONNECTIONS: usize = 256;
@@ -48,8 +48,8 @@ pub enum Scope {
 
 pub struct Admin {
     proxy: Arc<Proxy>,
-    recall: Mutex<Recall>,
-    census: Mutex<Census>,
+    recall: Mutex<DashboardHistory>,
+    census: Mutex<EndpointGauges>,
 }
 
 impl Admin {

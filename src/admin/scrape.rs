@@ -8,18 +8,18 @@ use prometheus::proto::MetricFamily;
 use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TextEncoder};
 
 use crate::proxy::Proxy;
-use crate::routing::{HealthBoard, Standing, Table};
+use crate::routing::{EndpointState, HealthRegistry, Table};
 
 /// The instances by standing. Requests also need the health board's locks, so it is read only after a change.
 #[derive(Default)]
-pub struct Census {
+pub struct EndpointGauges {
     table: Weak<Table>,
     epoch: u64,
     valid_until: Option<Instant>,
     families: Vec<MetricFamily>,
 }
 
-pub fn render(proxy: &Proxy, census: &mut Census) -> prometheus::Result<String> {
+pub fn render(proxy: &Proxy, census: &mut EndpointGauges) -> prometheus::Result<String> {
     let mut families = proxy.telemetry.metrics.gather();
     if let Some(table) = proxy.live.table.get() {
         census.refresh(&table, &proxy.live.health, Instant::now())?;
@@ -30,8 +30,8 @@ pub fn render(proxy: &Proxy, census: &mut Census) -> prometheus::Result<String> 
     TextEncoder::new().encode_to_string(&families)
 }
 
-impl Census {
-    fn refresh(&mut self, table: &Arc<Table>, health: &HealthBoard, now: Instant) -> prometheus::Result<()> {
+impl EndpointGauges {
+    fn refresh(&mut self, table: &Arc<Table>, health: &HealthRegistry, now: Instant) -> prometheus::Result<()> {
         let (epoch, mut valid_until) = (health.epoch(), None);
         let is_same = self.table.as_ptr() == Arc::as_ptr(table) && self.epoch == epoch;
         if is_same && self.valid_until.is_none_or(|until| now < until) {
@@ -44,11 +44,11 @@ impl Census {
         for target in table.targets().filter(|target| !is_own(target)) {
             let standings = health.standings(target, now);
             let ends = standings.iter().filter_map(|standing| match standing {
-                Standing::LastResort { until, .. } => *until,
+                EndpointState::LastResort { until, .. } => *until,
                 _ => None,
             });
             valid_until = ends.chain(valid_until).min();
-            let in_rotation = standings.iter().filter(|standing| matches!(standing, Standing::In { .. })).count();
+            let in_rotation = standings.iter().filter(|standing| matches!(standing, EndpointState::In { .. })).count();
             for (standing, count) in [("in", in_rotation), ("out", standings.len() - in_rotation)] {
                 // The crate tells series apart by their values run together, so the standing parts the two names.
                 let values = [&target.service.to_string(), standing, &target.subset, &target.datacenter];

@@ -9,12 +9,12 @@ use crate::proxy::live::Live;
 
 /// Every issuer that we know renews before the last tenth of a lifetime.
 const LAST_PART: u32 = 10;
-const REPEAT: Duration = Duration::from_secs(3600);
+const WARNING_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub async fn warn_of_expiry(live: Arc<Live>) {
     let mut changes = live.credentials.subscribe();
     loop {
-        let (now, mut pause) = (SystemTime::now(), REPEAT);
+        let (now, mut pause) = (SystemTime::now(), WARNING_INTERVAL);
         for leaf in live.credentials.get().iter().flat_map(|credentials| credentials.leaves()) {
             let last_part = leaf.not_after.duration_since(leaf.not_before).unwrap_or_default() / LAST_PART;
             let (id, end) = (&leaf.id, format_rfc3339_seconds(leaf.not_after));

@@ -14,9 +14,9 @@ use tokio::sync::Notify;
 use crate::config::read::walk;
 use crate::proxy::live::Live;
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(25);
+const DEBOUNCE_POLL_INTERVAL: Duration = Duration::from_millis(25);
 /// A save in several steps is one change if its steps are closer together than this.
-const QUIET: Duration = Duration::from_millis(100);
+const DEBOUNCE: Duration = Duration::from_millis(100);
 /// Files that never rest, or that a writer keeps open, are read anyway after this long.
 const MAX_SETTLING: Duration = Duration::from_secs(2);
 /// For file systems that send no events.
@@ -28,7 +28,7 @@ pub struct Watch {
     is_wanted: fn(&Path) -> bool,
     watcher: RecommendedWatcher,
     events: Arc<Events>,
-    seen: Survey,
+    seen: FolderScan,
 }
 
 #[derive(Default)]
@@ -42,7 +42,7 @@ struct Events {
 type Stamp = [u64; 4];
 
 #[derive(Default, PartialEq)]
-struct Survey {
+struct FolderScan {
     files: Vec<(PathBuf, Stamp)>,
     /// Watching folders, not files, also sees a rename and the swap of a symlink.
     folders: BTreeSet<PathBuf>,
@@ -58,7 +58,7 @@ impl Watch {
         let kinds = (EventKindMask::CORE - EventKindMask::MODIFY_DATA) | EventKindMask::ACCESS_CLOSE;
         let config = notify::Config::default().with_event_kinds(kinds);
         let watcher = RecommendedWatcher::new(handler, config).context("cannot watch files")?;
-        let mut watch = Self { roots, is_wanted, watcher, events, seen: Survey::default() };
+        let mut watch = Self { roots, is_wanted, watcher, events, seen: FolderScan::default() };
         watch.accept(watch.survey());
         Ok(watch)
     }
@@ -81,7 +81,7 @@ impl Watch {
                     Ok(()) = requests.changed() => self.settle(Duration::ZERO).await,
                     () = self.next_change() => {}
                     () = tokio::time::sleep_until(due.unwrap_or_else(Instant::now).into()), if due.is_some() => {
-                        self.settle(QUIET).await;
+                        self.settle(DEBOUNCE).await;
                     }
                 }
                 due = reload();
@@ -96,11 +96,11 @@ impl Watch {
             tokio::time::timeout(POLL_INTERVAL, self.events.arrived.notified()).await.ok();
             let earlier = self.events.finished().clone();
             if self.survey() != self.seen {
-                return self.settle(QUIET).await;
+                return self.settle(DEBOUNCE).await;
             }
             self.events.finished().retain(|inode, stamp| earlier.get(inode) != Some(stamp));
             // A busy neighbour of our files must not keep us surveying.
-            tokio::time::sleep(LOOK_INTERVAL).await;
+            tokio::time::sleep(DEBOUNCE_POLL_INTERVAL).await;
         }
     }
 
@@ -111,7 +111,7 @@ impl Watch {
         while start.elapsed() < MAX_SETTLING
             && (changed_at.elapsed() < quiet || self.events.has_writer(&survey, &self.seen))
         {
-            tokio::time::sleep(LOOK_INTERVAL).await;
+            tokio::time::sleep(DEBOUNCE_POLL_INTERVAL).await;
             let next = self.survey();
             if next != survey {
                 (survey, changed_at) = (next, Instant::now());
@@ -123,7 +123,7 @@ impl Watch {
         }
     }
 
-    fn accept(&mut self, survey: Survey) {
+    fn accept(&mut self, survey: FolderScan) {
         for gone in self.seen.folders.difference(&survey.folders) {
             // The watch on a deleted folder has ended by itself.
             self.watcher.unwatch(gone).ok();
@@ -140,8 +140,8 @@ impl Watch {
         self.seen = survey;
     }
 
-    fn survey(&self) -> Survey {
-        let mut survey = Survey::default();
+    fn survey(&self) -> FolderScan {
+        let mut survey = FolderScan::default();
         let real_parent = |path: &Path| fs::canonicalize(std::path::absolute(path).ok()?.parent()?).ok();
         for root in &self.roots {
             // A folder above may belong to someone else, and only matters if the root itself is replaced.
@@ -175,7 +175,7 @@ impl Events {
     }
 
     /// Whether a file has been begun or changed in place, and not closed since.
-    fn has_writer(&self, now: &Survey, before: &Survey) -> bool {
+    fn has_writer(&self, now: &FolderScan, before: &FolderScan) -> bool {
         let finished = self.finished();
         let before: BTreeMap<_, _> = before.files.iter().map(|(path, stamp)| ((path, stamp[0]), stamp)).collect();
         now.files.iter().any(|(path, stamp)| match finished.get(&stamp[0]) {

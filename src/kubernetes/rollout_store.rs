@@ -13,7 +13,7 @@ use crate::kubernetes::controller::{Condition, crds, resource};
 use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Declared, Entry, Instance, Kind, Snapshot};
 use crate::rollout::Document;
-use crate::rollout::steps::Arrival;
+use crate::rollout::steps::Propagation;
 use crate::rollout::store::{ClusterStore, StoreFuture, Versioned, is_blank};
 
 const STATE_KEY: &str = "state.json";
@@ -47,7 +47,7 @@ impl ClusterStore for Kubernetes {
         Box::pin(self.instances(service))
     }
 
-    fn arrival<'a>(&'a self, entries: &'a [(Kind, ServiceName)], elapsed: Duration) -> StoreFuture<'a, Arrival> {
+    fn arrival<'a>(&'a self, entries: &'a [(Kind, ServiceName)], elapsed: Duration) -> StoreFuture<'a, Propagation> {
         Box::pin(self.arrival(entries, elapsed))
     }
 }
@@ -94,12 +94,12 @@ impl Kubernetes {
         Ok(Snapshot { instances, ..Snapshot::default() })
     }
 
-    async fn arrival(&self, entries: &[(Kind, ServiceName)], _: Duration) -> Result<Arrival> {
+    async fn arrival(&self, entries: &[(Kind, ServiceName)], _: Duration) -> Result<Propagation> {
         for (kind, service) in entries {
             let (document, object) = self.object(*kind, service).await?;
             let Some(version) = version(&object) else { continue };
             let arrival = arrival(&document.place, &object);
-            if arrival != Arrival::Done {
+            if arrival != Propagation::Done {
                 return Ok(arrival);
             }
             if object["metadata"]["labels"][MANAGED_BY] == US && is_blank(&document.entry(*kind, service)?) {
@@ -107,21 +107,21 @@ impl Kubernetes {
                 self.0.delete(&crds::resource(*kind), &service.name, Some(version)).await.ok();
             }
         }
-        Ok(Arrival::Done)
+        Ok(Propagation::Done)
     }
 }
 
-fn arrival(place: &str, object: &Value) -> Arrival {
+fn arrival(place: &str, object: &Value) -> Propagation {
     let conditions: Vec<Condition> = serde_json::from_value(object["status"]["conditions"].clone()).unwrap_or_default();
     // Consul's own CRDs drop `observedGeneration`, so the message has it too.
     let generation = format!("generation {} ", object["metadata"]["generation"]);
     let find = |kind: &str| conditions.iter().find(|condition| condition.r#type == kind);
     match find("Applied").filter(|applied| applied.message.starts_with(&generation)) {
-        None => Arrival::Pending(Some(format!("the controller has not reported on {generation}of {place}"))),
-        Some(applied) if applied.status == "True" => Arrival::Done,
+        None => Propagation::Pending(Some(format!("the controller has not reported on {generation}of {place}"))),
+        Some(applied) if applied.status == "True" => Propagation::Done,
         Some(applied) => match find("Synced").filter(|synced| synced.status == "False") {
-            Some(synced) => Arrival::Refused(format!("{place} is refused: {}", synced.message)),
-            None => Arrival::Pending(Some(format!("{place}: {}", applied.message))),
+            Some(synced) => Propagation::Refused(format!("{place} is refused: {}", synced.message)),
+            None => Propagation::Pending(Some(format!("{place}: {}", applied.message))),
         },
     }
 }

@@ -1,12 +1,12 @@
 //! The one form that a message has inside the proxy, whichever protocol carried it.
 
-mod fault;
+mod error;
 mod fields;
 mod head;
 
 use bytes::Bytes;
 
-pub use fault::{Delivery, Fault, REASON_HEADER, Reason};
+pub use error::{Delivery, ProxyError, REASON_HEADER, Reason};
 pub use fields::{Fields, Known, list_items};
 pub use head::{Head, Length};
 

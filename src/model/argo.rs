@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use serde::de::IgnoredAny;
 
-use super::{Declared, Diagnostic, Labels, Subject};
+use super::{Declared, Diagnostic, DiagnosticSubject, Labels};
 use crate::model::identity::ServiceName;
 
 /// Declares structs whose fields are all optional. Those after `..` are accepted and mean nothing to us.
@@ -27,13 +27,13 @@ macro_rules! objects {
 /// What some files hold.
 #[derive(Default)]
 pub struct Manifests {
-    pub rollouts: Vec<Declared<Object<Rollout>>>,
-    pub templates: Vec<Declared<Object<AnalysisTemplate>>>,
+    pub rollouts: Vec<Declared<ArgoObject<Rollout>>>,
+    pub templates: Vec<Declared<ArgoObject<AnalysisTemplate>>>,
     pub diagnostics: Vec<Diagnostic>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Object<T> {
+pub struct ArgoObject<T> {
     pub kind: String,
     pub name: String,
     pub spec: T,
@@ -41,7 +41,7 @@ pub struct Object<T> {
     pub scalars: Labels,
 }
 
-impl<T> Subject for Object<T> {
+impl<T> DiagnosticSubject for ArgoObject<T> {
     fn title(&self) -> String {
         format!("{} {}", self.kind, self.name)
     }

@@ -98,7 +98,7 @@ impl fmt::Display for Kind {
     }
 }
 
-impl Subject for Entry {
+impl DiagnosticSubject for Entry {
     fn title(&self) -> String {
         format!("{} {}", self.kind(), self.name)
     }

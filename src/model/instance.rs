@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Expose, FreeForm, GoDuration, Labels, Mode, Subject, TransparentProxy, UpstreamConfig, or};
+use super::{DiagnosticSubject, Expose, FreeForm, GoDuration, Labels, Mode, TransparentProxy, UpstreamConfig, or};
 use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 
 pub const LOOPBACK: &str = "127.0.0.1";
@@ -253,7 +253,7 @@ impl Instance {
     }
 }
 
-impl Subject for Instance {
+impl DiagnosticSubject for Instance {
     fn title(&self) -> String {
         format!("instance {}", self.service.id)
     }

@@ -19,13 +19,13 @@ pub struct Declared<T> {
 }
 
 /// Something that a diagnostic can be about.
-pub trait Subject {
+pub trait DiagnosticSubject {
     fn title(&self) -> String;
     /// `None` if it bears on every service.
     fn owner(&self) -> Option<ServiceName>;
 }
 
-impl<T: Subject> Declared<T> {
+impl<T: DiagnosticSubject> Declared<T> {
     /// A value that came from no file.
     pub fn new(value: T) -> Self {
         Self { value, origin: Origin::default(), diagnostics: Vec::new() }

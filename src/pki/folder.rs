@@ -11,7 +11,7 @@ use rustls::pki_types::pem::PemObject;
 
 use super::authority::to_pem;
 use super::durable::{NewFile, PUBLIC, SECRET, replace, replace_all};
-use super::state::State;
+use super::state::CaState;
 use super::{Authority, Credentials, Leaf};
 use crate::model::identity::{ServiceName, SpiffeId, is_spiffe_segment};
 
@@ -64,7 +64,7 @@ impl Folder {
         created.with_context(|| cannot("create", &self.private))?;
         let _lock = self.lock()?;
         ensure!(!state_path.exists(), exists());
-        self.save(&State::new(mesh, authority.credentials()))?;
+        self.save(&CaState::new(mesh, authority.credentials()))?;
         self.trust(authority)
     }
 
@@ -96,7 +96,7 @@ impl Folder {
     }
 
     /// Other processes wait until the returned file is dropped.
-    pub(super) fn open(&self) -> Result<(File, State)> {
+    pub(super) fn open(&self) -> Result<(File, CaState)> {
         let path = self.state_path();
         if !path.exists() && self.roots_path().exists() {
             bail!(
@@ -107,7 +107,7 @@ impl Folder {
         }
         ensure!(path.exists(), "there is no CA in {}: run `pointsman ca init` first", self.private.display());
         let lock = self.lock()?;
-        let state = fs::read(&path).map_err(Into::into).and_then(|json| State::from_json(&json));
+        let state = fs::read(&path).map_err(Into::into).and_then(|json| CaState::from_json(&json));
         Ok((lock, state.with_context(|| cannot("read", &path))?))
     }
 
@@ -116,7 +116,7 @@ impl Folder {
         locked.with_context(|| cannot("lock", &self.private))
     }
 
-    pub(super) fn save(&self, state: &State) -> Result<()> {
+    pub(super) fn save(&self, state: &CaState) -> Result<()> {
         replace(self.state_path(), serde_json::to_string_pretty(state)? + "\n", SECRET)
     }
 
@@ -134,7 +134,7 @@ impl Folder {
     }
 
     /// A `ca.pem` that holds roots, but not the signing one, has retired it or is another mesh's.
-    pub(super) fn ensure_own_roots(&self, state: &State) -> Result<()> {
+    pub(super) fn ensure_own_roots(&self, state: &CaState) -> Result<()> {
         if self.roots()?.is_empty() || self.trusts(Some(&state.signing))? {
             return Ok(());
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, bail, ensure};
 
 use super::durable::{NewFile, PUBLIC, replace_all};
-use super::state::State;
+use super::state::CaState;
 use super::{Authority, Credentials, Folder, Leaf};
 
 /// A stage that was interrupted can be run again.
@@ -142,7 +142,7 @@ impl Folder {
     }
 
     /// Fails unless the mesh could run on the new one alone.
-    fn old_and_new_root(&self, state: &State) -> Result<(Authority, Authority)> {
+    fn old_and_new_root(&self, state: &CaState) -> Result<(Authority, Authority)> {
         let Some(old) = &state.outgoing else { bail!("no rotation is under way: the first stage is `add`") };
         let new = state.signing.authority()?;
         ensure!(!new.has_expired(), "the new root has expired: run the stage `add` again, with a longer --ttl");
@@ -152,7 +152,7 @@ impl Folder {
     }
 }
 
-impl State {
+impl CaState {
     fn new_root_if_expired(&self) -> Result<Option<Authority>> {
         let new = self.incoming.as_ref().or(self.outgoing.as_ref().map(|_| &self.signing));
         Ok(new.map(Credentials::authority).transpose()?.filter(Authority::has_expired))

@@ -9,7 +9,7 @@ const FORMAT: u32 = 1;
 
 /// One file holds all of it, so that each change is one atomic write.
 #[derive(Serialize, Deserialize)]
-pub(super) struct State {
+pub(super) struct CaState {
     format: u32,
     pub trust_domain: String,
     pub datacenter: String,
@@ -23,7 +23,7 @@ pub(super) struct State {
     pub outgoing: Option<Credentials>,
 }
 
-impl State {
+impl CaState {
     pub fn new(MeshName { trust_domain, datacenter }: MeshName, signing: Credentials) -> Self {
         Self { format: FORMAT, trust_domain, datacenter, signing, incoming: None, outgoing: None }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::routing::{Gauge, GaugeHold};
+use crate::routing::{ConcurrencyLimit, ConcurrencyPermit};
 
 #[derive(Clone, Debug, Default)]
 pub struct EdgeOptions {
@@ -21,7 +21,7 @@ pub struct EdgeOptions {
 #[derive(Default)]
 pub struct Clients {
     /// Callers choose the keys, so this has the standard hasher.
-    open: std::collections::HashMap<IpAddr, Arc<Gauge>>,
+    open: std::collections::HashMap<IpAddr, Arc<ConcurrencyLimit>>,
     sweep_at: usize,
 }
 
@@ -33,7 +33,7 @@ impl EdgeOptions {
 
 impl Clients {
     /// `None` if the address has `limit` already. In IPv6 a whole /64 is one client.
-    pub fn hold(&mut self, ip: IpAddr, limit: u32) -> Option<GaugeHold> {
+    pub fn hold(&mut self, ip: IpAddr, limit: u32) -> Option<ConcurrencyPermit> {
         if self.open.len() >= self.sweep_at {
             self.open.retain(|_, gauge| gauge.get() > 0);
             self.sweep_at = 2 * self.open.len() + 64;

@@ -15,10 +15,10 @@ use super::clients::Clients;
 use super::loops::ListenerNames;
 use super::worker::Worker;
 use super::{Phase, serve};
-use crate::message::{Fault, REASON_HEADER, Reason};
+use crate::message::{ProxyError, REASON_HEADER, Reason};
 use crate::model::address::Address;
-use crate::routing::{GaugeHold, Role, Table};
-use crate::telemetry::{Direction, Occurrence};
+use crate::routing::{ConcurrencyPermit, Role, Table};
+use crate::telemetry::{Direction, MetricEvent};
 use crate::transport::{DescriptorPressure, DetachedSocket, ListeningSocket, Socket, is_exhaustion};
 
 const REBIND_AFTER: Duration = Duration::from_secs(1);
@@ -26,19 +26,19 @@ const REBIND_AFTER: Duration = Duration::from_secs(1);
 const REFUSE_AT_ONCE_FOR: Duration = Duration::from_secs(1);
 
 /// How a connection came in.
-pub struct Arrival {
+pub struct AcceptInfo {
     pub listener: Address,
     pub remote: SocketAddr,
     /// Among all connections, and at a gateway among those of its client.
-    _counted: (GaugeHold, Option<GaugeHold>),
+    _counted: (ConcurrencyPermit, Option<ConcurrencyPermit>),
 }
 
 pub struct Handoff {
     pub socket: DetachedSocket,
-    pub arrival: Arrival,
+    pub arrival: AcceptInfo,
 }
 
-struct Dealer {
+struct Acceptor {
     worker: Rc<Worker>,
     others: Vec<UnboundedSender<Handoff>>,
     turn: Cell<usize>,
@@ -49,7 +49,7 @@ struct Dealer {
 }
 
 pub async fn keep_listeners(worker: Rc<Worker>, others: Vec<UnboundedSender<Handoff>>) {
-    let dealer = Rc::new(Dealer {
+    let dealer = Rc::new(Acceptor {
         worker: worker.clone(),
         others,
         turn: Cell::new(0),
@@ -87,7 +87,7 @@ pub fn faces_callers(worker: &Worker, role: &Role) -> bool {
     !worker.proxy.options.is_sidecar || matches!(role, Role::Inbound(_))
 }
 
-impl Dealer {
+impl Acceptor {
     /// Returns what could not be bound.
     async fn reconcile(
         self: &Rc<Self>,
@@ -122,10 +122,10 @@ impl Dealer {
     async fn accept_all(self: Rc<Self>, socket: ListeningSocket, listener: Address) {
         loop {
             match socket.accept().await {
-                Ok((socket, remote)) if self.has_room_for(&socket).await => self.deal(socket, &listener, remote),
+                Ok((socket, remote)) if self.has_room_for(&socket).await => self.dispatch(socket, &listener, remote),
                 Ok((socket, _)) => {
                     let fault = Reason::Overloaded.because("no file descriptor is left for traffic");
-                    self.turn_away(socket, &listener, &fault);
+                    self.reject(socket, &listener, &fault);
                 }
                 Err(error) if is_exhaustion(&error) => {
                     if self.made_room().await {
@@ -134,7 +134,7 @@ impl Dealer {
                     self.spare_descriptor.take();
                     let fault = Reason::Overloaded.because(format_args!("no file descriptor is left ({error})"));
                     match tokio::time::timeout(Duration::from_millis(10), socket.accept()).await {
-                        Ok(Ok((socket, _))) => self.turn_away(socket, &listener, &fault),
+                        Ok(Ok((socket, _))) => self.reject(socket, &listener, &fault),
                         Ok(Err(_)) => tokio::time::sleep(Duration::from_millis(10)).await,
                         Err(_) => {}
                     }
@@ -171,18 +171,18 @@ impl Dealer {
         has_room
     }
 
-    fn deal(&self, socket: Socket, listener: &Address, remote: SocketAddr) {
+    fn dispatch(&self, socket: Socket, listener: &Address, remote: SocketAddr) {
         let limit = self.worker.proxy.options.max_connections;
         let Some(counted) = self.worker.proxy.connections.hold(limit) else {
             self.worker.proxy.close_idle.raise();
             let fault = Reason::Overloaded.because(format_args!("--max-connections ({limit}) is reached"));
-            return self.turn_away(socket, listener, &fault);
+            return self.reject(socket, listener, &fault);
         };
         let of_client = match self.count_client(remote, limit) {
             Ok(of_client) => of_client,
-            Err(fault) => return self.turn_away(socket, listener, &fault),
+            Err(fault) => return self.reject(socket, listener, &fault),
         };
-        let arrival = Arrival { listener: listener.clone(), remote, _counted: (counted, of_client) };
+        let arrival = AcceptInfo { listener: listener.clone(), remote, _counted: (counted, of_client) };
         let turn = self.turn.replace((self.turn.get() + 1) % (self.others.len() + 1));
         let Some(other) = self.others.get(turn) else { return serve::spawn(&self.worker, socket, arrival) };
         match socket.detach() {
@@ -192,7 +192,7 @@ impl Dealer {
         }
     }
 
-    fn count_client(&self, remote: SocketAddr, limit_of_all: u32) -> Result<Option<GaugeHold>, Fault> {
+    fn count_client(&self, remote: SocketAddr, limit_of_all: u32) -> Result<Option<ConcurrencyPermit>, ProxyError> {
         let edge = self.worker.proxy.options.edge.as_ref();
         let Some(edge) = edge.filter(|edge| !edge.trusts(remote.ip())) else { return Ok(None) };
         let limit = edge.max_connections_per_client.unwrap_or(limit_of_all.div_ceil(2));
@@ -201,11 +201,11 @@ impl Dealer {
     }
 
     /// Holds nothing, not even for a moment, since that is what has run out.
-    fn turn_away(&self, socket: Socket, listener: &Address, fault: &Fault) {
+    fn reject(&self, socket: Socket, listener: &Address, fault: &ProxyError) {
         let table = self.worker.table().unwrap_or_default();
         let role = table.role(listener);
         let direction = if matches!(role, Some(Role::Inbound(_))) { Direction::Inbound } else { Direction::Outbound };
-        self.worker.bare_meter(direction).count(Occurrence::Error(fault.reason));
+        self.worker.bare_meter(direction).count(MetricEvent::Error(fault.reason));
         self.worker.log(fault, listener);
         if !role.is_some_and(serve::speaks_plain_http) {
             return socket.set_close_is_reset(true);

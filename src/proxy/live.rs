@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use arc_swap::ArcSwapOption;
 use tokio::sync::{Notify, watch};
 
-use crate::routing::{HealthBoard, Table};
+use crate::routing::{HealthRegistry, Table};
 use crate::transport::tls::Credentials;
 
 #[derive(Default)]
@@ -17,17 +17,17 @@ pub struct Live {
     pub credentials: Published<Credentials>,
     /// Why the newest configuration is not wholly in force, as lines for people. Empty when it is.
     pub problems: Published<Vec<String>>,
-    pub health: HealthBoard,
+    pub health: HealthRegistry,
     /// Raised when a check that this process runs has changed its result.
     pub checks_changed: Signal,
     /// Raised on SIGHUP: read everything again.
     pub reload: Signal,
-    pub dialled: Dialled,
+    pub dialled: OnDemandRequests,
 }
 
 /// Addresses that the application has dialled and the table does not know, on their way to the source.
 #[derive(Default)]
-pub struct Dialled {
+pub struct OnDemandRequests {
     waiting: Mutex<BTreeSet<IpAddr>>,
     arrived: Notify,
     /// Those that a connection has waited for in vain, so that the next need not.
@@ -70,7 +70,7 @@ impl<T> Default for Published<T> {
     }
 }
 
-impl Dialled {
+impl OnDemandRequests {
     /// Past this many, the source is away, and a connection that still waits will ask again.
     const MAX_WAITING: usize = 1024;
 

@@ -12,7 +12,7 @@ use std::os::unix::net::{SocketAddr as UnixAddress, UnixDatagram};
 use foldhash::HashMap;
 use xxhash_rust::xxh64::xxh64;
 
-use crate::message::{Fault, Head, Known, Reason};
+use crate::message::{Head, Known, ProxyError, Reason};
 use crate::model::address::Address;
 use crate::routing::{Role, Table, TargetSpec};
 
@@ -22,7 +22,7 @@ const MAX_HOPS: u8 = 12;
 const MAX_SERVICES_PER_LISTENER: usize = 4;
 
 /// The hop count that a request should carry onwards, if it has been through the mesh before.
-pub fn next_hop_count(request: &Head) -> Result<Option<u8>, Fault> {
+pub fn next_hop_count(request: &Head) -> Result<Option<u8>, ProxyError> {
     let hops: u8 = match request.fields.known(Known::Hops) {
         Some(count) => str::from_utf8(count).ok().and_then(|count| count.parse().ok()).unwrap_or(0),
         None if request.fields.known(Known::ClientCert).is_some() => 0,

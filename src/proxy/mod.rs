@@ -25,7 +25,7 @@ use std::time::{Duration, Instant, SystemTime};
 use tokio::sync::{mpsc, watch};
 
 use crate::proxy::live::{Live, Signal};
-use crate::routing::{Gauge, Role};
+use crate::routing::{ConcurrencyLimit, Role};
 use crate::telemetry::Telemetry;
 pub use clients::EdgeOptions;
 use upstream::SharedLimits;
@@ -60,7 +60,7 @@ pub struct Proxy {
     phase: watch::Sender<Phase>,
     /// `None` until the first table's listeners have been tried; then those that could not be bound, and why.
     unbound: watch::Sender<Option<Vec<String>>>,
-    connections: Arc<Gauge>,
+    connections: Arc<ConcurrencyLimit>,
     limits: SharedLimits,
     /// Raised when descriptors or ports run short.
     close_idle: Signal,

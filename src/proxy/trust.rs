@@ -9,15 +9,15 @@ use tokio::sync::Notify;
 use tokio::task::spawn_local;
 
 use super::worker::Worker;
-use crate::message::{Fault, Reason};
+use crate::message::{ProxyError, Reason};
 use crate::transport::Transport;
 use crate::transport::link::{Event, Link};
-use crate::transport::tls::{Binding, Credentials, Leaf, PeerCertificate, Secured};
+use crate::transport::tls::{Binding, Credentials, Leaf, MutualTlsConnection, PeerCertificate};
 
 /// Timers do not follow the wall clock, which is what certificates are measured by.
-const LOOK_AT_CLOCK: Duration = Duration::from_secs(60);
+const CLOCK_POLL_INTERVAL: Duration = Duration::from_secs(60);
 /// Checking a proof costs as much as a handshake, so a peer gets only so many.
-const BETWEEN_PROOFS: Duration = Duration::from_millis(100);
+const MIN_PROOF_INTERVAL: Duration = Duration::from_millis(100);
 /// How long streams may go on under a name that this instance no longer has. No new deny would reach them.
 pub const FORMER_IDENTITY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -37,9 +37,9 @@ struct ProofInbox {
 
 impl LinkTrust {
     /// Gives the handshake back if it did not agree on a link.
-    pub fn of(mut secured: Secured) -> Result<(Self, Transport), Box<Secured>> {
+    pub fn of(mut secured: MutualTlsConnection) -> Result<(Self, Transport), Box<MutualTlsConnection>> {
         let Some(binding) = secured.link.take() else { return Err(Box::new(secured)) };
-        let Secured { transport, peer, own, credentials, .. } = secured;
+        let MutualTlsConnection { transport, peer, own, credentials, .. } = secured;
         Ok((Self { peer, own, credentials, binding }, transport))
     }
 
@@ -66,7 +66,7 @@ impl LinkTrust {
         link.with(|session| session.close(fault));
     }
 
-    async fn keep(mut self, worker: &Worker, link: &Link, inbox: &ProofInbox) -> Fault {
+    async fn keep(mut self, worker: &Worker, link: &Link, inbox: &ProofInbox) -> ProxyError {
         // Kept while it does not verify, since its root may be on its way to us.
         let mut offered: Option<Vec<u8>> = None;
         let mut renamed_at = None;
@@ -91,8 +91,8 @@ impl LinkTrust {
             self.credentials = credentials;
             tokio::select! {
                 () = changed => {}
-                () = async { tokio::time::sleep(BETWEEN_PROOFS).await; inbox.arrived.notified().await } => {}
-                () = tokio::time::sleep(left.min(left_under_old_name.unwrap_or(LOOK_AT_CLOCK))) => {}
+                () = async { tokio::time::sleep(MIN_PROOF_INTERVAL).await; inbox.arrived.notified().await } => {}
+                () = tokio::time::sleep(left.min(left_under_old_name.unwrap_or(CLOCK_POLL_INTERVAL))) => {}
             }
         }
     }
@@ -116,19 +116,19 @@ impl LinkTrust {
 }
 
 /// Completes when another proxy's certificate has expired or lost its root. Only a link can show a renewed one.
-pub async fn lost(worker: &Worker, mut peer: PeerCertificate, mut checked_by: Arc<Credentials>) -> Fault {
+pub async fn lost(worker: &Worker, mut peer: PeerCertificate, mut checked_by: Arc<Credentials>) -> ProxyError {
     loop {
         let changed = worker.credentials_changed.notified();
         let newest = worker.proxy.live.credentials.get().unwrap_or(checked_by.clone());
         match time_left(&mut peer, &checked_by, &newest, SystemTime::now()) {
-            Ok(left) => drop(tokio::time::timeout(left.min(LOOK_AT_CLOCK), changed).await),
+            Ok(left) => drop(tokio::time::timeout(left.min(CLOCK_POLL_INTERVAL), changed).await),
             Err(fault) => return fault,
         }
         checked_by = newest;
     }
 }
 
-pub fn expired() -> Fault {
+pub fn expired() -> ProxyError {
     Reason::TrustLost.because("the peer's certificate has expired")
 }
 
@@ -138,7 +138,7 @@ fn time_left(
     checked_by: &Credentials,
     newest: &Credentials,
     now: SystemTime,
-) -> Result<Duration, Fault> {
+) -> Result<Duration, ProxyError> {
     if peer.not_after < now || !newest.has_same_roots(checked_by) {
         // Validity is counted in whole seconds, and the one that has just begun is already too late.
         let judged_at = if peer.not_after < now { now + Duration::from_secs(1) } else { now };

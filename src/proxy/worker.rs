@@ -13,11 +13,11 @@ use tokio::runtime::{Builder, LocalOptions};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::spawn_local;
 
-use super::exchange::Runners;
+use super::exchange::TaskPool;
 use super::listen::{self, Handoff};
 use super::upstream::{BRIEFLY_IDLE, Upstreams};
 use super::{Phase, Proxy, serve};
-use crate::message::{Fault, Head, Reason};
+use crate::message::{Head, ProxyError, Reason};
 use crate::model::identity::ServiceName;
 use crate::routing::{Access, Table};
 use crate::telemetry::{Direction, Meter};
@@ -33,8 +33,8 @@ const CLOSE_IDLE_INTERVAL: Duration = Duration::from_millis(20);
 pub struct Worker {
     pub proxy: Arc<Proxy>,
     pub upstreams: Upstreams,
-    pub link_runners: Rc<Runners<link::Stream>>,
-    pub http2_runners: Rc<Runners<http2::Stream>>,
+    pub link_tasks: Rc<TaskPool<link::Stream>>,
+    pub http2_runners: Rc<TaskPool<http2::Stream>>,
     pub random: RefCell<fastrand::Rng>,
     pub phase: Cell<Phase>,
     phase_changed: Notify,
@@ -111,8 +111,8 @@ impl Worker {
         };
         Self {
             upstreams: Upstreams::default(),
-            link_runners: Runners::new(),
-            http2_runners: Runners::new(),
+            link_tasks: TaskPool::new(),
+            http2_runners: TaskPool::new(),
             has_freed: Cell::new(false),
             freed: Notify::new(),
             random: RefCell::default(),
@@ -133,7 +133,7 @@ impl Worker {
         }
     }
 
-    pub fn table(&self) -> Result<Arc<Table>, Fault> {
+    pub fn table(&self) -> Result<Arc<Table>, ProxyError> {
         self.proxy.live.table.get().ok_or_else(|| Reason::NotReady.into())
     }
 
@@ -154,7 +154,7 @@ impl Worker {
     }
 
     /// Logs each reason at most once a second.
-    pub fn log(&self, fault: &Fault, place: &dyn std::fmt::Display) {
+    pub fn log(&self, fault: &ProxyError, place: &dyn std::fmt::Display) {
         let (now, mut last_logged) = (Instant::now(), self.last_logged.borrow_mut());
         let (quiet_until, skipped) = last_logged.entry(fault.reason).or_insert((now, 0));
         if now < *quiet_until {
@@ -194,8 +194,8 @@ impl Worker {
         loop {
             tokio::time::sleep(RETURN_MEMORY).await;
             let is_quiet = !self.has_freed.take();
-            self.link_runners.dismiss();
-            self.http2_runners.dismiss();
+            self.link_tasks.shrink();
+            self.http2_runners.shrink();
             Head::free_spares();
             mimalloc::collect(is_quiet);
             while is_quiet && !self.has_freed.get() {

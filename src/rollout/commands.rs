@@ -4,11 +4,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::store::Versioned;
 use super::{Observer, Rollout, now};
-use crate::rollout::steps::{Phase, State};
+use crate::rollout::steps::{Phase, RolloutState};
 
 impl Rollout {
-    pub async fn promote(&self, is_full: bool, observer: &mut dyn Observer) -> Result<State> {
-        let promote = async |state: &mut State| {
+    pub async fn promote(&self, is_full: bool, observer: &mut dyn Observer) -> Result<RolloutState> {
+        let promote = async |state: &mut RolloutState| {
             if is_full && state.release.phase == Phase::Degraded {
                 let filters = self.filters(state).await?;
                 let is_untouched = filters.as_ref().is_none_or(|filters| state.is_parking(filters));
@@ -23,12 +23,12 @@ impl Rollout {
         self.command("promote", promote, observer).await
     }
 
-    pub async fn abort(&self, observer: &mut dyn Observer) -> Result<State> {
+    pub async fn abort(&self, observer: &mut dyn Observer) -> Result<RolloutState> {
         self.command("abort", async |state| state.abort(now()).map_err(|cause| anyhow!(cause)), observer).await
     }
 
-    pub async fn undo(&self, revision: Option<u32>, observer: &mut dyn Observer) -> Result<State> {
-        let undo = async |state: &mut State| {
+    pub async fn undo(&self, revision: Option<u32>, observer: &mut dyn Observer) -> Result<RolloutState> {
+        let undo = async |state: &mut RolloutState| {
             if state.release.phase == Phase::Undoing {
                 return Ok(());
             }
@@ -50,7 +50,7 @@ impl Rollout {
         self.command("undo", undo, observer).await
     }
 
-    async fn require_instances(&self, state: &State, selects: &str) -> Result<()> {
+    async fn require_instances(&self, state: &RolloutState, selects: &str) -> Result<()> {
         ensure!(self.healthy(state, selects).await? > 0, "`{selects}` has no healthy instance; deploy it first");
         Ok(())
     }
@@ -58,9 +58,9 @@ impl Rollout {
     async fn command(
         &self,
         verb: &str,
-        change: impl AsyncFn(&mut State) -> Result<()>,
+        change: impl AsyncFn(&mut RolloutState) -> Result<()>,
         observer: &mut dyn Observer,
-    ) -> Result<State> {
+    ) -> Result<RolloutState> {
         loop {
             let Versioned { value: mut state, version } = self.existing().await?;
             let (was_over, refusal) = (state.is_over(), || format!("cannot {verb} {}", self.name));

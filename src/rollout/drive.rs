@@ -5,24 +5,24 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use tokio::task::JoinSet;
 
-use super::lease::{HEARTBEAT, LAPSE};
+use super::lease::{HEARTBEAT, LEASE_DURATION};
 use super::store::Versioned;
-use super::{Gauge, Observer, Rollout, now};
+use super::{MetricProvider, Observer, Rollout, now};
 use crate::model::Progress;
-use crate::rollout::steps::{Arrival, Data, Lease, Phase, Plan, State, Ticket, Traffic};
+use crate::rollout::steps::{Data, Lease, MeasurementId, Phase, Plan, Propagation, RolloutState, Traffic};
 
 /// A runner that gave up would leave the canary unwatched, so it waits this long for a store that is away.
-const OUTAGE_PATIENCE: Duration = Duration::from_secs(600);
+const STORE_OUTAGE_TIMEOUT: Duration = Duration::from_secs(600);
 const AFTER_CONFLICT: Duration = Duration::from_millis(20);
 
-type Answer = (Ticket, Result<Data, String>);
+type Answer = (MeasurementId, Result<Data, String>);
 
 /// What only `start` has.
 #[derive(Clone, Copy)]
 pub struct Runner<'a> {
     pub plan: &'a Plan,
     pub lease: &'a Lease,
-    pub gauge: &'a dyn Gauge,
+    pub gauge: &'a dyn MetricProvider,
 }
 
 struct Driver<'a> {
@@ -33,9 +33,9 @@ struct Driver<'a> {
     /// Whether something was written and the state not yet seen to be still the same.
     is_unconfirmed: bool,
     moved_at: Instant,
-    arrival: Arrival,
+    arrival: Propagation,
     /// Those being measured, and those whose answer is not stored yet.
-    tickets: Vec<Ticket>,
+    tickets: Vec<MeasurementId>,
     measuring: JoinSet<Answer>,
     answers: Vec<Answer>,
 }
@@ -43,14 +43,14 @@ struct Driver<'a> {
 enum Turn {
     Again,
     Rest,
-    Leave(Box<State>),
+    Leave(Box<RolloutState>),
 }
 
 impl Rollout {
     /// Without a runner, it goes only as far as needs none.
-    pub(super) async fn drive(&self, runner: Option<Runner<'_>>, observer: &mut dyn Observer) -> Result<State> {
+    pub(super) async fn drive(&self, runner: Option<Runner<'_>>, observer: &mut dyn Observer) -> Result<RolloutState> {
         let (written, is_unconfirmed, tickets, measuring, answers) = Default::default();
-        let (rollout, moved_at, arrival) = (self, Instant::now(), Arrival::Pending(None));
+        let (rollout, moved_at, arrival) = (self, Instant::now(), Propagation::Pending(None));
         let mut driver = Driver {
             rollout,
             runner,
@@ -78,7 +78,7 @@ impl Rollout {
                         driver.observer.note(&format!("{error:#}; trying again"));
                         outage = Some(Instant::now());
                     }
-                    Some(since) if since.elapsed() > OUTAGE_PATIENCE => return Err(error),
+                    Some(since) if since.elapsed() > STORE_OUTAGE_TIMEOUT => return Err(error),
                     Some(_) => {}
                 },
             }
@@ -108,15 +108,15 @@ impl Driver<'_> {
             match self.check_and_write(&stored, version.clone()).await {
                 // The analyses go on meanwhile, and may well abort.
                 Err(error) if state.release.phase == Phase::Stepping && self.written.is_some() => {
-                    self.arrival = Arrival::Pending(Some(format!("{error:#}")));
+                    self.arrival = Propagation::Pending(Some(format!("{error:#}")));
                 }
                 outcome => return outcome,
             }
-        } else if self.arrival != Arrival::Done {
+        } else if self.arrival != Propagation::Done {
             self.arrival = self.rollout.store.arrival(&state.governed(), self.moved_at.elapsed()).await?;
         }
         // It was suspended, or cut off from the store.
-        if let Some(runner) = self.runner.filter(|_| now().since(state.heartbeat) >= LAPSE) {
+        if let Some(runner) = self.runner.filter(|_| now().since(state.heartbeat) >= LEASE_DURATION) {
             state.take_over(runner.lease.clone(), now());
         }
         let undecided = state.clone();
@@ -141,7 +141,7 @@ impl Driver<'_> {
     }
 
     /// What becomes of a state whose entries were written, given what has happened to them and the canary since.
-    async fn review(&self, state: &State) -> Result<State> {
+    async fn review(&self, state: &RolloutState) -> Result<RolloutState> {
         let mut state = state.clone();
         if state.release.phase == Phase::Switching {
             self.check_canary(&mut state).await?;
@@ -155,11 +155,11 @@ impl Driver<'_> {
         Ok(state)
     }
 
-    fn moves(&self, state: &State) -> bool {
+    fn moves(&self, state: &RolloutState) -> bool {
         self.written.as_ref().is_none_or(|(traffic, _)| *traffic != state.traffic())
     }
 
-    async fn check_and_write(&mut self, stored: &State, version: Option<String>) -> Result<Turn> {
+    async fn check_and_write(&mut self, stored: &RolloutState, version: Option<String>) -> Result<Turn> {
         let mut state = stored.clone();
         if self.moves(stored) {
             self.check_canary(&mut state).await?;
@@ -170,21 +170,21 @@ impl Driver<'_> {
         self.write(&state).await
     }
 
-    async fn write(&mut self, state: &State) -> Result<Turn> {
+    async fn write(&mut self, state: &RolloutState) -> Result<Turn> {
         self.is_unconfirmed = true;
         if !self.rollout.apply(state).await? {
             tokio::time::sleep(AFTER_CONFLICT).await;
             return Ok(Turn::Again);
         }
         if self.moves(state) {
-            (self.moved_at, self.arrival) = (Instant::now(), Arrival::Pending(None));
+            (self.moved_at, self.arrival) = (Instant::now(), Propagation::Pending(None));
         }
         self.written = Some(state.orders());
         Ok(Turn::Again)
     }
 
     /// No more traffic goes to a canary that is gone, or is no longer the one that was being judged.
-    async fn check_canary(&self, state: &mut State) -> Result<()> {
+    async fn check_canary(&self, state: &mut RolloutState) -> Result<()> {
         let is_advancing = matches!(state.release.phase, Phase::Stepping | Phase::Switching);
         if !is_advancing && state.release.phase != Phase::Aborting {
             return Ok(());
@@ -212,7 +212,7 @@ impl Driver<'_> {
         Ok(())
     }
 
-    fn decide(&mut self, state: &mut State) {
+    fn decide(&mut self, state: &mut RolloutState) {
         let (plan, now) = (self.runner.map(|runner| runner.plan), now());
         for (plan, (ticket, answer)) in plan.into_iter().cycle().zip(&self.answers) {
             state.record(plan, *ticket, answer, now);
@@ -224,7 +224,7 @@ impl Driver<'_> {
         state.advance(plan, &self.arrival, now);
     }
 
-    fn measure(&mut self, state: &State) {
+    fn measure(&mut self, state: &RolloutState) {
         let Some(Runner { plan, gauge, .. }) = self.runner else { return };
         self.answers.drain(..).for_each(|(stored, _)| self.tickets.retain(|ticket| *ticket != stored));
         for (ticket, metric) in state.due(plan, now()) {

@@ -7,7 +7,7 @@ use super::{Document, Refused, Rollout};
 use crate::model::filter::Filter;
 use crate::model::identity::ServiceName;
 use crate::model::{Code, Diagnostic, Entry, Kind, Progress, Status, referenced};
-use crate::rollout::steps::{Found, Phase, Sides, State};
+use crate::rollout::steps::{Found, Phase, RolloutState, Sides};
 
 /// Each mirrored route takes one of these annotations.
 const MAX_META: usize = 64;
@@ -26,7 +26,7 @@ impl Rollout {
     }
 
     /// The filters of the stable and the canary subset as they are written now. `None` between services.
-    pub(super) async fn filters(&self, state: &State) -> Result<Option<[String; 2]>> {
+    pub(super) async fn filters(&self, state: &RolloutState) -> Result<Option<[String; 2]>> {
         if !state.sides.are_subsets {
             return Ok(None);
         }
@@ -34,7 +34,7 @@ impl Rollout {
     }
 
     /// How many instances of a revision are not known to be failing.
-    pub async fn healthy(&self, state: &State, selects: &str) -> Result<usize> {
+    pub async fn healthy(&self, state: &RolloutState, selects: &str) -> Result<usize> {
         let (name, filter) = if state.sides.are_subsets { ("", selects) } else { (selects, "") };
         let filter = Filter::parse(filter).map_err(|error| anyhow!("the filter `{filter}` is invalid: {error}"))?;
         let service = referenced(&state.service, "", name);
@@ -47,7 +47,7 @@ impl Rollout {
 
     /// False if the state or an entry changed meanwhile. The state is looked at between each read and its write, so
     /// whoever changes it later also writes later.
-    pub(super) async fn apply(&self, state: &State) -> Result<bool> {
+    pub(super) async fn apply(&self, state: &RolloutState) -> Result<bool> {
         let mut outcome = Ok(true);
         for (kind, name) in state.governed() {
             match self.apply_to(state, kind, &name).await {
@@ -60,7 +60,7 @@ impl Rollout {
         outcome
     }
 
-    async fn apply_to(&self, state: &State, kind: Kind, name: &ServiceName) -> Result<bool> {
+    async fn apply_to(&self, state: &RolloutState, kind: Kind, name: &ServiceName) -> Result<bool> {
         let Versioned { value: document, version } = self.store.document(kind, name).await?;
         let Some((entry, value)) = self.edit(state, kind, name, &document).await? else { return Ok(true) };
         Ok(self.state().await?.orders() == state.orders()
@@ -68,7 +68,7 @@ impl Rollout {
     }
 
     /// Makes every kind of edit that the release may need, in memory, so that none fails once traffic has moved.
-    pub(super) async fn rehearse(&self, state: &State) -> Result<()> {
+    pub(super) async fn dry_run(&self, state: &RolloutState) -> Result<()> {
         let mut documents = Vec::new();
         for (kind, name) in state.governed() {
             documents.push((kind, self.store.document(kind, &name).await?, name));
@@ -103,7 +103,7 @@ impl Rollout {
     /// `None` if it is as it should be.
     async fn edit(
         &self,
-        state: &State,
+        state: &RolloutState,
         kind: Kind,
         name: &ServiceName,
         old: &Document,
@@ -131,7 +131,7 @@ impl Rollout {
     }
 }
 
-fn filters(State { service, sides, .. }: &State, resolver: &Entry) -> Result<[String; 2]> {
+fn filters(RolloutState { service, sides, .. }: &RolloutState, resolver: &Entry) -> Result<[String; 2]> {
     let found = Found(vec![resolver.clone()]);
     let [stable, canary] = [&sides.stable, &sides.canary].map(|subset| {
         let filter = found.filter(subset).map(String::from);

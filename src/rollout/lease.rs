@@ -4,17 +4,17 @@ use std::fs;
 use std::time::Duration;
 
 use super::now;
-use crate::rollout::steps::{Lease, State};
+use crate::rollout::steps::{Lease, RolloutState};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(2);
-pub const LAPSE: Duration = Duration::from_secs(10);
+pub const LEASE_DURATION: Duration = Duration::from_secs(10);
 
 pub fn own() -> Lease {
     Lease { host: kernel("hostname"), pid: std::process::id(), pid_space: pid_space(), nonce: fastrand::u32(..) }
 }
 
-pub fn has_runner(state: &State) -> bool {
-    state.runner.as_ref().is_some_and(|lease| !has_exited(lease)) && now().since(state.heartbeat) < LAPSE
+pub fn has_runner(state: &RolloutState) -> bool {
+    state.runner.as_ref().is_some_and(|lease| !has_exited(lease)) && now().since(state.heartbeat) < LEASE_DURATION
 }
 
 /// Known only of a process on this machine.

@@ -25,7 +25,7 @@ pub use self::prometheus::Prometheus;
 pub use self::rewrite::Document;
 pub use self::start::{Outcome, Refused};
 use self::store::{Store, Versioned};
-use crate::rollout::steps::{Data, Moment, Query, State};
+use crate::rollout::steps::{Data, Query, RolloutState, Timestamp};
 
 /// One rollout in its store.
 pub struct Rollout {
@@ -34,39 +34,39 @@ pub struct Rollout {
 }
 
 /// Answers the queries of analyses.
-pub trait Gauge {
+pub trait MetricProvider {
     fn measure(&self, query: &Query) -> Pin<Box<dyn Future<Output = Result<Data, String>> + Send>>;
 }
 
 pub trait Observer {
     /// Called several times a second, also with a state that has not changed.
-    fn state(&mut self, state: &State);
+    fn state(&mut self, state: &RolloutState);
     fn note(&mut self, text: &str);
 }
 
-pub fn now() -> Moment {
+pub fn now() -> Timestamp {
     SystemTime::now().into()
 }
 
 impl Rollout {
-    pub async fn state(&self) -> Result<State> {
+    pub async fn state(&self) -> Result<RolloutState> {
         Ok(self.existing().await?.value)
     }
 
-    async fn existing(&self) -> Result<Versioned<State>> {
+    async fn existing(&self) -> Result<Versioned<RolloutState>> {
         let Versioned { value, version } = self.load().await?;
         let missing = || format!("there is no rollout named {}: {} does not exist", self.name, self.place());
         Ok(Versioned { value: value.with_context(missing)?, version })
     }
 
-    async fn load(&self) -> Result<Versioned<Option<State>>> {
+    async fn load(&self) -> Result<Versioned<Option<RolloutState>>> {
         let Versioned { value, version } = self.store.load(&self.name).await?;
-        let state = version.as_ref().map(|_| State::parse(&value)).transpose();
+        let state = version.as_ref().map(|_| RolloutState::parse(&value)).transpose();
         Ok(Versioned { value: state.map_err(|cause| anyhow!("cannot use {}: {cause}", self.place()))?, version })
     }
 
     /// False if someone else has written since `version`.
-    async fn save(&self, state: &State, version: Option<String>) -> Result<bool> {
+    async fn save(&self, state: &RolloutState, version: Option<String>) -> Result<bool> {
         self.store.save(&self.name, Versioned { value: state.to_json(), version }).await
     }
 

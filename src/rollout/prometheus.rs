@@ -10,7 +10,7 @@ use http::{Request, Response, Uri};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde_json::Value;
 
-use super::{Gauge, now};
+use super::{MetricProvider, now};
 use crate::rollout::steps::{Data, Query, Range};
 use crate::transport::client::{Client, Roots, Tls};
 
@@ -28,7 +28,7 @@ impl Prometheus {
     }
 }
 
-impl Gauge for Prometheus {
+impl MetricProvider for Prometheus {
     fn measure(&self, query: &Query) -> Pin<Box<dyn Future<Output = Result<Data, String>> + Send>> {
         let (client, query) = (if query.insecure { &self.insecure } else { &self.verifying }.clone(), query.clone());
         Box::pin(async move { ask(&client, &query).await.map_err(|error| format!("Prometheus: {error:#}")) })

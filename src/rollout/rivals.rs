@@ -6,7 +6,7 @@ use super::Rollout;
 use super::store::{Store, Versioned};
 use crate::model::identity::ServiceName;
 use crate::model::{Kind, Progress};
-use crate::rollout::steps::{Found, State};
+use crate::rollout::steps::{Found, RolloutState};
 
 impl Rollout {
     /// Fails if another rollout is moving the traffic of that service.
@@ -41,7 +41,7 @@ impl Rollout {
 
     async fn check_states(&self, service: &ServiceName, names: impl IntoIterator<Item = String>) -> Result<()> {
         for name in names.into_iter().filter(|name| *name != self.name) {
-            let state = State::parse(&self.store.load(&name).await?.value);
+            let state = RolloutState::parse(&self.store.load(&name).await?.value);
             if state.is_ok_and(|state| state.service == *service && !state.is_over()) {
                 bail!("the rollout {name} is moving the traffic of {service}; finish or abort that first");
             }

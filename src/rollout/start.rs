@@ -5,14 +5,14 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::drive::Runner;
-use super::lease::{self, LAPSE, has_runner};
+use super::lease::{self, LEASE_DURATION, has_runner};
 use super::store::Versioned;
-use super::{Gauge, Observer, Rollout, now};
+use super::{MetricProvider, Observer, Rollout, now};
 use crate::model::{Code, Diagnostic, Kind, ServiceResolver, SpecOf, referenced};
-use crate::rollout::steps::{Beginning, Data, Found, Lease, Phase, Plan, State, begin};
+use crate::rollout::steps::{Data, Found, Lease, Phase, Plan, RolloutState, StartDecision, begin};
 
 pub enum Outcome {
-    Ended(Box<State>),
+    Ended(Box<RolloutState>),
     /// With the reason why there was nothing to do.
     Released(String),
 }
@@ -23,7 +23,12 @@ pub enum Outcome {
 pub struct Refused(pub Vec<Diagnostic>);
 
 impl Rollout {
-    pub async fn start(&self, mut plan: Plan, gauge: &dyn Gauge, observer: &mut dyn Observer) -> Result<Outcome> {
+    pub async fn start(
+        &self,
+        mut plan: Plan,
+        gauge: &dyn MetricProvider,
+        observer: &mut dyn Observer,
+    ) -> Result<Outcome> {
         if let Some(last) = self.load().await?.value {
             plan.follow(&last);
         }
@@ -52,7 +57,7 @@ impl Rollout {
             // A file that cannot be read may hold just what seems to be missing.
             let explained = |cause| self.check_files(&plan.service, &[]).err().unwrap_or(anyhow!("{cause}"));
             let mut state = match (begin(&plan, stored.as_ref(), &found, now()).map_err(explained)?, stored) {
-                (Beginning::Released(_), Some(old)) if !old.is_over() => {
+                (StartDecision::Released(_), Some(old)) if !old.is_over() => {
                     self.withdraw(old, version, observer).await?;
                     let ended = self.state().await?;
                     match ended.release.phase {
@@ -64,12 +69,12 @@ impl Rollout {
                         _ => continue,
                     }
                 }
-                (Beginning::Released(reason), _) => return Ok(Outcome::Released(reason)),
-                (Beginning::Resumed(state), _) => {
+                (StartDecision::Released(reason), _) => return Ok(Outcome::Released(reason)),
+                (StartDecision::Resumed(state), _) => {
                     observer.note("going on where an earlier run stopped");
                     *state
                 }
-                (Beginning::Fresh(state), stored) => {
+                (StartDecision::Fresh(state), stored) => {
                     self.check(&state, &plan, gauge).await?;
                     match stored {
                         Some(old)
@@ -94,7 +99,12 @@ impl Rollout {
     }
 
     /// Aborts a release that the Rollout no longer asks for, unless its state has changed since `version`.
-    async fn withdraw(&self, mut old: State, version: Option<String>, observer: &mut dyn Observer) -> Result<()> {
+    async fn withdraw(
+        &self,
+        mut old: RolloutState,
+        version: Option<String>,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
         old.fail("the Rollout no longer asks for that version", now());
         if self.save(&old, version).await? {
             self.drive(None, observer).await?;
@@ -103,12 +113,12 @@ impl Rollout {
     }
 
     /// A runner that was killed on another machine looks alive until its next heartbeat is overdue.
-    async fn wait_for_turn(&self, observer: &mut dyn Observer) -> Result<Versioned<Option<State>>> {
+    async fn wait_for_turn(&self, observer: &mut dyn Observer) -> Result<Versioned<Option<RolloutState>>> {
         let (began, mut first_seen) = (Instant::now(), None);
         loop {
             let stored = self.load().await?;
-            let held = stored.value.as_ref().filter(|state| has_runner(state) && began.elapsed() < LAPSE);
-            let Some(&State { runner: Some(Lease { pid, ref host, .. }), heartbeat, .. }) = held else {
+            let held = stored.value.as_ref().filter(|state| has_runner(state) && began.elapsed() < LEASE_DURATION);
+            let Some(&RolloutState { runner: Some(Lease { pid, ref host, .. }), heartbeat, .. }) = held else {
                 return Ok(stored);
             };
             match first_seen.replace(heartbeat) {
@@ -121,9 +131,9 @@ impl Rollout {
     }
 
     /// All that can be found wrong before any traffic moves.
-    async fn check(&self, state: &State, plan: &Plan, gauge: &dyn Gauge) -> Result<()> {
-        self.rehearse(state).await?;
-        let (State { service, revision, release, sides, .. }, fix) = (state, "deploy it first");
+    async fn check(&self, state: &RolloutState, plan: &Plan, gauge: &dyn MetricProvider) -> Result<()> {
+        self.dry_run(state).await?;
+        let (RolloutState { service, revision, release, sides, .. }, fix) = (state, "deploy it first");
         let what = |selects: &str| {
             if sides.are_subsets { format!("of {service} matches `{selects}`") } else { format!("serves {selects}") }
         };
@@ -155,7 +165,7 @@ impl Rollout {
     }
 
     /// Gives an aborted canary its name back, when the next release is of another and would never do so.
-    async fn unpark(&self, mut old: State, version: Option<String>) -> Result<()> {
+    async fn unpark(&self, mut old: RolloutState, version: Option<String>) -> Result<()> {
         let (kind, name) = old.governed().into_iter().next_back().expect("there are three");
         let Versioned { value: document, version: read } = self.store.document(kind, &name).await?;
         let entry = document.entry(kind, &name)?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::normalize::holds_however_read;
 use super::{Matcher, PathMatch};
-use crate::message::{Fault, Head, Reason};
+use crate::message::{Head, ProxyError, Reason};
 use crate::model::identity::ServiceName;
 
 /// Who may call one service.
@@ -67,7 +67,7 @@ impl Access {
         Self { intentions: Vec::new(), also_required: Vec::new(), default, closed: None }
     }
 
-    pub fn admit(&self, caller: &ServiceName, request: Option<&Head>) -> Result<(), Fault> {
+    pub fn admit(&self, caller: &ServiceName, request: Option<&Head>) -> Result<(), ProxyError> {
         let decision = self.decide(caller, request);
         match (decision.action, decision.intention, &self.closed) {
             (Action::Allow, ..) => Ok(()),

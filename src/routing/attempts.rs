@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::{RetryPolicy, back_off};
-use crate::message::{Delivery, Fault, Head, Reason};
+use crate::message::{Delivery, Head, ProxyError, Reason};
 
 /// How often a request that no application saw may be sent again.
 const MAX_UNSEEN_RESENDS: u32 = 16;
@@ -21,7 +21,7 @@ pub struct Attempts {
     retries: u32,
     may_have_been_seen: bool,
     /// The last failure after which an application may have had the request.
-    last_seen_fault: Option<Box<Fault>>,
+    last_seen_fault: Option<Box<ProxyError>>,
 }
 
 /// What the decision depends on, beside the outcome of the attempt.
@@ -48,7 +48,7 @@ pub enum RetryDecision {
 
 impl Attempts {
     /// Whether the failure speaks against the instance, so that the request should not return to it.
-    pub fn is_refusal(fault: &Fault) -> bool {
+    pub fn is_refusal(fault: &ProxyError) -> bool {
         fault.delivery == Delivery::Unseen && !matches!(fault.reason, Reason::StaleConnection | Reason::RefusedStream)
     }
 
@@ -57,8 +57,13 @@ impl Attempts {
         self.stale_resends > 0
     }
 
-    pub fn decide(&mut self, outcome: Result<&Head, &Fault>, context: AttemptContext, random: u64) -> RetryDecision {
-        self.may_have_been_seen |= outcome.err().is_none_or(Fault::may_have_been_seen);
+    pub fn decide(
+        &mut self,
+        outcome: Result<&Head, &ProxyError>,
+        context: AttemptContext,
+        random: u64,
+    ) -> RetryDecision {
+        self.may_have_been_seen |= outcome.err().is_none_or(ProxyError::may_have_been_seen);
         if let Err(fault) = outcome
             && fault.may_have_been_seen()
         {
@@ -80,7 +85,7 @@ impl Attempts {
     }
 
     /// What to report when `last` ends the exchange. It is never "unseen" if an earlier attempt may have been seen.
-    pub fn final_fault(self, last: Fault) -> Fault {
+    pub fn final_fault(self, last: ProxyError) -> ProxyError {
         if last.delivery != Delivery::Unseen || !self.may_have_been_seen {
             return last;
         }
@@ -91,7 +96,7 @@ impl Attempts {
         fault.with_delivery(Delivery::Uncertain)
     }
 
-    fn take_resend(&mut self, fault: &Fault, context: AttemptContext) -> bool {
+    fn take_resend(&mut self, fault: &ProxyError, context: AttemptContext) -> bool {
         let (count, limit) = match fault.delivery {
             // With no other instance, a route's retries are better: they back off, and return to this one.
             Delivery::Unseen if Self::is_refusal(fault) => {

@@ -26,12 +26,12 @@ pub struct Capture {
 
 #[derive(Clone, Debug)]
 pub struct Destination {
-    pub ports: Vec<(u16, Way)>,
-    pub otherwise: Way,
+    pub ports: Vec<(u16, CaptureAction)>,
+    pub otherwise: CaptureAction,
 }
 
 #[derive(Clone, Debug)]
-pub enum Way {
+pub enum CaptureAction {
     Mesh(Role),
     /// As it is, to the address that was meant.
     Outside,
@@ -40,26 +40,28 @@ pub enum Way {
 
 impl Capture {
     /// `None` if the controller has yet to say.
-    pub fn way(&self, to: SocketAddr) -> Option<&Way> {
+    pub fn way(&self, to: SocketAddr) -> Option<&CaptureAction> {
         // A cluster can grow into any private range, and nothing announces that beforehand.
         self.way_by_ranges(to).filter(|_| self.known.contains_key(&to.ip()) || !is_private(to.ip()))
     }
 
     /// For when no answer comes. `None` where the address may be the cluster's, and nothing but an answer will do.
-    pub fn way_without_asking(&self, to: SocketAddr) -> Option<&Way> {
+    pub fn way_without_asking(&self, to: SocketAddr) -> Option<&CaptureAction> {
         if self.ranges_are_complete { self.way_by_ranges(to) } else { self.way(to) }
     }
 
-    fn way_by_ranges(&self, to: SocketAddr) -> Option<&Way> {
+    fn way_by_ranges(&self, to: SocketAddr) -> Option<&CaptureAction> {
         let way = match self.known.get(&to.ip()) {
             Some(Destination { ports, otherwise }) => {
                 ports.iter().find(|(port, _)| *port == to.port()).map_or(otherwise, |(_, way)| way)
             }
             None if self.ranges.iter().any(|range| range.contains(&to.ip())) => return None,
-            None => &Way::Outside,
+            None => &CaptureAction::Outside,
         };
         Some(match way {
-            Way::Outside if self.mesh_only => &Way::Refused("it is outside the mesh, and meshDestinationsOnly is set"),
+            CaptureAction::Outside if self.mesh_only => {
+                &CaptureAction::Refused("it is outside the mesh, and meshDestinationsOnly is set")
+            }
             way => way,
         })
     }
@@ -71,11 +73,11 @@ impl Capture {
 
     pub fn chains(&self) -> impl Iterator<Item = &Arc<Chain>> {
         let ways = self.known.values().flat_map(|at| at.ports.iter().map(|(_, way)| way).chain([&at.otherwise]));
-        ways.filter_map(|way| if let Way::Mesh(Role::Upstream(chain)) = way { Some(chain) } else { None })
+        ways.filter_map(|way| if let CaptureAction::Mesh(Role::Upstream(chain)) = way { Some(chain) } else { None })
     }
 }
 
-impl Way {
+impl CaptureAction {
     pub fn role(&self) -> Option<&Role> {
         if let Self::Mesh(role) = self { Some(role) } else { None }
     }

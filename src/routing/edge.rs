@@ -5,20 +5,20 @@ use std::sync::Arc;
 use rustls::sign::CertifiedKey;
 
 use super::normalize::holds_however_read;
-use super::{Chain, Front, Normalization, Normalized, Rule};
-use crate::message::{Fault, Head, Reason};
+use super::{Chain, ListenerInfo, Normalization, Normalized, Rule};
+use crate::message::{Head, ProxyError, Reason};
 
 #[derive(Debug)]
 pub struct Edge {
-    pub front: Front,
+    pub front: ListenerInfo,
     /// The most specific first.
-    pub sites: Vec<Site>,
+    pub sites: Vec<VirtualHost>,
     pub normalization: Normalization,
 }
 
 /// One listener of a Gateway.
 #[derive(Debug)]
-pub struct Site {
+pub struct VirtualHost {
     pub name: String,
     pub hostname: Hostname,
     pub certificates: Vec<Arc<CertifiedKey>>,
@@ -31,12 +31,12 @@ pub struct Site {
 pub struct Hostname(pub String);
 
 impl Edge {
-    pub fn site(&self, hostname: &[u8]) -> Option<&Site> {
+    pub fn site(&self, hostname: &[u8]) -> Option<&VirtualHost> {
         self.sites.iter().find(|site| site.hostname.takes(hostname))
     }
 
     /// Normalises the request and finds its listener. `None` asks for a redirect to the normalised target.
-    pub fn receive(&self, request: &mut Head, server_name: Option<&str>) -> Result<Option<&Site>, Fault> {
+    pub fn receive(&self, request: &mut Head, server_name: Option<&str>) -> Result<Option<&VirtualHost>, ProxyError> {
         if self.normalization.apply(request)? == Normalized::Redirect {
             return Ok(None);
         }
@@ -51,7 +51,7 @@ impl Edge {
 
 impl Chain {
     /// Refuses a path that an application could read as one which `rule`, having matched it, does not expose.
-    pub fn confirm(&self, request: &Head, rule: &Arc<Rule>) -> Result<(), Fault> {
+    pub fn confirm(&self, request: &Head, rule: &Arc<Rule>) -> Result<(), ProxyError> {
         let meets_rule = |as_read: &Head| {
             let other = self.select(as_read).and_then(|(_, route)| route.rule.as_ref());
             other.is_some_and(|other| Arc::ptr_eq(other, rule))

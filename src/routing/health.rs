@@ -6,32 +6,32 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use super::{Endpoint, EndpointKey, Gauge, Target};
-use crate::message::{Fault, Reason};
+use super::{ConcurrencyLimit, Endpoint, EndpointKey, Target};
+use crate::message::{ProxyError, Reason};
 
 const MAX_WEIGHT: u16 = 128;
 const MAX_EJECTION: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
-pub struct HealthBoard {
+pub struct HealthRegistry {
     entries: Mutex<HashMap<EndpointKey, Weak<Health>>>,
     epoch: Arc<AtomicU64>,
 }
 
 #[derive(Default)]
 pub struct Health {
-    state: Mutex<State>,
+    state: Mutex<HealthState>,
     failures_in_a_row: AtomicU32,
     /// Kept only for `least_request`.
-    pub in_flight: Arc<Gauge>,
+    pub in_flight: Arc<ConcurrencyLimit>,
     /// New plain-text connections, of all workers, whose first request has had no response yet.
-    pub unanswered_connections: Arc<Gauge>,
+    pub unanswered_connections: Arc<ConcurrencyLimit>,
     epoch: Arc<AtomicU64>,
 }
 
 #[derive(Clone, Default, PartialEq)]
-struct State {
-    reach: Reach,
+struct HealthState {
+    reach: Connectivity,
     checks: Status,
     /// The ports at which the instance's sidecar cannot connect to its application.
     unreachable_ports: Vec<u16>,
@@ -50,7 +50,7 @@ pub enum Status {
 
 /// What connections to an instance have shown.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Reach {
+pub enum Connectivity {
     #[default]
     Reachable,
     Draining,
@@ -72,7 +72,7 @@ pub struct Ejection {
 
 /// Whether an instance gets requests now.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum EndpointState {
     In {
         weight: u16,
     },
@@ -86,7 +86,7 @@ pub enum Standing {
     },
 }
 
-impl HealthBoard {
+impl HealthRegistry {
     /// The record lasts for as long as someone holds it.
     pub fn of(&self, key: &EndpointKey) -> Arc<Health> {
         let mut entries = lock(&self.entries);
@@ -107,7 +107,7 @@ impl HealthBoard {
     }
 
     /// One for each of the target's endpoints, in order.
-    pub fn standings(&self, target: &Target, now: Instant) -> Vec<Standing> {
+    pub fn standings(&self, target: &Target, now: Instant) -> Vec<EndpointState> {
         let mut ejections_left = match target.ejection.max_percent as usize {
             0 => 0,
             percent => (target.endpoints.len() * percent / 100).max(1),
@@ -115,27 +115,27 @@ impl HealthBoard {
         let standing = |endpoint: &Endpoint| {
             let state = lock(&self.of(&target.key_of(endpoint)).state).clone();
             let weight = match endpoint.status.max(state.checks) {
-                Status::Critical => return Standing::Out { why: "a health check is critical" },
+                Status::Critical => return EndpointState::Out { why: "a health check is critical" },
                 Status::Warning if target.only_passing => {
-                    return Standing::Out { why: "a health check warns, and the subset is onlyPassing" };
+                    return EndpointState::Out { why: "a health check warns, and the subset is onlyPassing" };
                 }
                 Status::Warning => endpoint.warning_weight,
                 Status::Passing => endpoint.passing_weight,
             };
-            let last_resort = |why: &str, until| Standing::LastResort { why: why.into(), until };
+            let last_resort = |why: &str, until| EndpointState::LastResort { why: why.into(), until };
             match (&state.reach, state.ejected_until) {
-                _ if weight == 0 => Standing::Out { why: "its weight is 0" },
-                (Reach::Draining, _) => last_resort("it is draining", None),
-                (Reach::Silent, _) => last_resort("it has gone silent", None),
-                (Reach::Unreachable(why), _) => last_resort(why, None),
-                (Reach::Reachable, _) if state.unreachable_ports.contains(&endpoint.app_port) => {
-                    last_resort(&Fault::from(Reason::AppUnreachable).to_string(), None)
+                _ if weight == 0 => EndpointState::Out { why: "its weight is 0" },
+                (Connectivity::Draining, _) => last_resort("it is draining", None),
+                (Connectivity::Silent, _) => last_resort("it has gone silent", None),
+                (Connectivity::Unreachable(why), _) => last_resort(why, None),
+                (Connectivity::Reachable, _) if state.unreachable_ports.contains(&endpoint.app_port) => {
+                    last_resort(&ProxyError::from(Reason::AppUnreachable).to_string(), None)
                 }
-                (Reach::Reachable, Some(until)) if now < until && ejections_left > 0 => {
+                (Connectivity::Reachable, Some(until)) if now < until && ejections_left > 0 => {
                     ejections_left -= 1;
                     last_resort("it is ejected for failing repeatedly", Some(until))
                 }
-                (Reach::Reachable, _) => Standing::In { weight: weight.min(MAX_WEIGHT) },
+                (Connectivity::Reachable, _) => EndpointState::In { weight: weight.min(MAX_WEIGHT) },
             }
         };
         target.endpoints.iter().map(standing).collect()
@@ -143,7 +143,7 @@ impl HealthBoard {
 }
 
 impl Health {
-    pub fn reach(&self) -> Reach {
+    pub fn reach(&self) -> Connectivity {
         lock(&self.state).reach.clone()
     }
 
@@ -152,7 +152,7 @@ impl Health {
     }
 
     /// Returns whether that was news.
-    pub fn set_reach(&self, reach: Reach) -> bool {
+    pub fn set_reach(&self, reach: Connectivity) -> bool {
         self.update(|state| state.reach = reach)
     }
 
@@ -169,7 +169,7 @@ impl Health {
     /// Whether neither connections nor the instance's own sidecar have said anything against it.
     pub fn has_no_known_problem(&self) -> bool {
         let state = lock(&self.state);
-        state.reach == Reach::Reachable && state.checks == Status::Passing && state.unreachable_ports.is_empty()
+        state.reach == Connectivity::Reachable && state.checks == Status::Passing && state.unreachable_ports.is_empty()
     }
 
     pub fn record_success(&self) {
@@ -196,7 +196,7 @@ impl Health {
         })
     }
 
-    fn update(&self, change: impl FnOnce(&mut State)) -> bool {
+    fn update(&self, change: impl FnOnce(&mut HealthState)) -> bool {
         let mut state = lock(&self.state);
         let before = state.clone();
         change(&mut state);

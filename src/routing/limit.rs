@@ -8,11 +8,11 @@ use super::PathMatch;
 
 /// How many of something are in use.
 #[derive(Debug, Default)]
-pub struct Gauge(AtomicU32);
+pub struct ConcurrencyLimit(AtomicU32);
 
-/// One unit of a [`Gauge`], given back when dropped.
+/// One unit of a [`ConcurrencyLimit`], given back when dropped.
 #[derive(Debug)]
-pub struct GaugeHold(Arc<Gauge>);
+pub struct ConcurrencyPermit(Arc<ConcurrencyLimit>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RateRule {
@@ -30,19 +30,19 @@ pub struct Rate {
 #[derive(Debug, Default)]
 pub struct TokenBucket(AtomicU64);
 
-impl Gauge {
+impl ConcurrencyLimit {
     pub fn get(&self) -> u32 {
         self.0.load(Relaxed)
     }
 
     /// `None` if `limit` are already held.
-    pub fn hold(self: &Arc<Self>, limit: u32) -> Option<GaugeHold> {
+    pub fn hold(self: &Arc<Self>, limit: u32) -> Option<ConcurrencyPermit> {
         self.0.fetch_update(Relaxed, Relaxed, |held| (held < limit).then(|| held + 1)).ok()?;
-        Some(GaugeHold(self.clone()))
+        Some(ConcurrencyPermit(self.clone()))
     }
 }
 
-impl Drop for GaugeHold {
+impl Drop for ConcurrencyPermit {
     fn drop(&mut self) {
         self.0.0.fetch_sub(1, Relaxed);
     }

@@ -1,6 +1,6 @@
 //! Brings a request to one spelling before rules see it. The application gets that same spelling.
 
-use crate::message::{Fault, Head, Reason};
+use crate::message::{Head, ProxyError, Reason};
 
 /// Mesh's `requestNormalization`. The default is Consul's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub enum Normalized {
 }
 
 impl Normalization {
-    pub fn apply(&self, request: &mut Head) -> Result<Normalized, Fault> {
+    pub fn apply(&self, request: &mut Head) -> Result<Normalized, ProxyError> {
         match self.underscores {
             Underscores::Reject if request.fields.iter().any(|(name, ..)| name.contains(&b'_')) => {
                 return Err(Reason::BadRequest.because("the mesh refuses header names with an underscore"));
@@ -81,10 +81,10 @@ pub fn normal_spelling(path: &str) -> String {
 }
 
 /// A way in which some applications read a path, and the byte without which it changes nothing.
-type Liberty = (u8, fn(&[u8]) -> Vec<u8>);
+type PathInterpretation = (u8, fn(&[u8]) -> Vec<u8>);
 
 /// In the order in which they are taken. Servlet containers drop parameters before they decode, and others after.
-const LIBERTIES: [Liberty; 5] = [
+const LIBERTIES: [PathInterpretation; 5] = [
     (b';', drop_parameters),
     (b'%', decode_delimiters),
     (b'\\', |path| segments(path).flat_map(|segment| [b"/", segment]).flatten().copied().collect()),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::message::{Delivery, Fault, Reason};
+use crate::message::{Delivery, ProxyError, Reason};
 
 /// A connection that takes longer than this is slow.
 pub const SLOW_CONNECT: Duration = Duration::from_millis(1500);
@@ -40,7 +40,7 @@ impl Outcome {
     }
 
     /// For a failure before the response has begun.
-    pub fn of_fault(fault: &Fault, timing: AttemptTiming) -> Self {
+    pub fn of_fault(fault: &ProxyError, timing: AttemptTiming) -> Self {
         use Reason::*;
         let Some(at_instance) = timing.at_instance else { return Self::Neutral };
         match fault.reason {
@@ -57,7 +57,7 @@ impl Outcome {
     }
 
     /// For a failure in the body of a good response. A timeout there may be the usual end of a long stream.
-    pub fn of_cut_response(fault: &Fault, timing: AttemptTiming) -> Self {
+    pub fn of_cut_response(fault: &ProxyError, timing: AttemptTiming) -> Self {
         match fault.reason {
             Reason::UpstreamReset | Reason::BadResponse => Self::failure_unless(timing.has_slow_caller()),
             _ => Self::Success,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::message::{Delivery, Fault, Head, Known, Reason};
+use crate::message::{Delivery, Head, Known, ProxyError, Reason};
 
 /// For each target and sidecar, so that retries cannot multiply the load on a failing service.
 pub const MAX_RETRIES_IN_FLIGHT: u32 = 3;
@@ -69,7 +69,7 @@ impl RetryPolicy {
     }
 
     /// A fault also meets the conditions on the status with which it would be answered.
-    pub fn covers_fault(&self, fault: &Fault) -> bool {
+    pub fn covers_fault(&self, fault: &ProxyError) -> bool {
         if fault.delivery == Delivery::Rejected {
             return fault.reason == Reason::RateLimited && self.on.contains(&RetryOn::RateLimited);
         }

@@ -26,7 +26,7 @@ pub struct Chain {
 #[derive(Clone, Debug, Default)]
 pub struct Route {
     pub matcher: Matcher,
-    pub legs: Vec<Leg>,
+    pub legs: Vec<WeightedTarget>,
     /// A route with one has nothing else but its matcher.
     pub rule: Option<Arc<Rule>>,
     /// Requests that carry this value take the same leg on every sidecar.
@@ -46,7 +46,7 @@ pub struct Route {
 }
 
 #[derive(Clone, Debug)]
-pub struct Leg {
+pub struct WeightedTarget {
     /// Counts against the sum of the route's weights. Consul's are hundredths of a percent.
     pub weight: u32,
     pub primary: Arc<Target>,
@@ -66,7 +66,7 @@ pub struct Timeouts {
 #[derive(Clone, Debug)]
 pub struct Mirror {
     pub share: Share,
-    pub leg: Leg,
+    pub leg: WeightedTarget,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -109,12 +109,16 @@ impl Chain {
 impl Route {
     /// Sends everything to one target.
     pub fn to(target: Arc<Target>) -> Self {
-        Self { legs: vec![Leg::to(target)], ..Self::default() }
+        Self { legs: vec![WeightedTarget::to(target)], ..Self::default() }
     }
 
     pub fn targets(&self) -> impl Iterator<Item = &Arc<Target>> {
         let onward = self.rule.iter().flat_map(|rule| rule.chains()).flat_map(|chain| chain.targets());
-        self.legs.iter().chain(self.mirrors.iter().map(|mirror| &mirror.leg)).flat_map(Leg::targets).chain(onward)
+        self.legs
+            .iter()
+            .chain(self.mirrors.iter().map(|mirror| &mirror.leg))
+            .flat_map(WeightedTarget::targets)
+            .chain(onward)
     }
 
     /// Draws one of the `eligible` legs in proportion to its weight, and gives its position.
@@ -142,7 +146,7 @@ impl Route {
     }
 }
 
-impl Leg {
+impl WeightedTarget {
     /// The whole of a route's traffic.
     pub fn to(primary: Arc<Target>) -> Self {
         let (request_edits, response_edits) = Default::default();
@@ -156,7 +160,7 @@ impl Leg {
 
     /// Weighted rendezvous hashing: the lowest rank wins, and a leg's rank only falls as its weight rises. It depends
     /// on the leg's name, so that reordering the splits moves nobody.
-    fn rank(&self, user: u64, position: usize, legs: &[Leg]) -> f64 {
+    fn rank(&self, user: u64, position: usize, legs: &[WeightedTarget]) -> f64 {
         let Self { primary, .. } = self;
         let namesakes = legs[..position].iter().filter(|leg| leg.primary.fingerprint() == primary.fingerprint());
         let mut hasher = Xxh64::new(user.wrapping_add(namesakes.count() as u64));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::route::draw_weighted;
 use super::{Chain, Cors, EditContext, HeaderEdits};
-use crate::message::{Fault, Fields, Head, Known, Reason};
+use crate::message::{Fields, Head, Known, ProxyError, Reason};
 
 #[derive(Debug)]
 pub struct Rule {
@@ -13,12 +13,12 @@ pub struct Rule {
     pub name: String,
     pub filters: Vec<Filter>,
     pub backends: Vec<Backend>,
-    pub front: Front,
+    pub front: ListenerInfo,
 }
 
 /// The listener or Service port that a rule stands behind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
-pub struct Front {
+pub struct ListenerInfo {
     pub is_tls: bool,
     /// `None` leaves it to the request's `Host`.
     pub port: Option<u16>,
@@ -80,7 +80,7 @@ impl Rule {
     }
 
     /// Runs the rule's filters and then the backend's, and gives the chain that the request goes on to.
-    pub fn admit(&self, backend: Option<usize>, request: &mut Head) -> Result<Result<&Arc<Chain>, Answer>, Fault> {
+    pub fn admit(&self, backend: Option<usize>, request: &mut Head) -> Result<Result<&Arc<Chain>, Answer>, ProxyError> {
         for filter in self.filters_for(backend) {
             match filter {
                 Filter::RequestHeaders(edits) => apply(edits, &mut request.fields),
@@ -142,7 +142,7 @@ impl NewPath {
 }
 
 impl Redirect {
-    fn answer(&self, request: &Head, front: Front) -> Result<Answer, Fault> {
+    fn answer(&self, request: &Head, front: ListenerInfo) -> Result<Answer, ProxyError> {
         let hostname = self.hostname.as_ref().map_or(request.hostname(), String::as_bytes);
         if hostname.is_empty() {
             return Err(Reason::BadRequest.because("a redirect needs the request's Host"));

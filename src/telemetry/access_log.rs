@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use arc_swap::ArcSwapOption;
 
-use super::{Fact, LineWriter, Report};
+use super::{FieldValue, LineWriter, Report};
 
 /// Off until it is opened.
 #[derive(Default)]
@@ -141,9 +141,9 @@ impl LogFormat {
                 line.extend_from_slice(piece.as_bytes());
             }
             match fact {
-                Fact::Number(number) => line.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
-                Fact::Text(text) if !is_json && text.iter().all(is_bare) => line.extend_from_slice(text),
-                Fact::Text(text) => quote(text, line),
+                FieldValue::Number(number) => line.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
+                FieldValue::Text(text) if !is_json && text.iter().all(is_bare) => line.extend_from_slice(text),
+                FieldValue::Text(text) => quote(text, line),
             }
         });
         line.extend_from_slice(if is_json { b"}\n" } else { b"\n" });

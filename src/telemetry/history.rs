@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::metrics::{BUCKETS, SECONDS, Totals};
-use super::{Flow, Metrics, Occurrence};
+use super::{Flow, MetricEvent, Metrics};
 
 #[derive(Default)]
 pub struct History {
@@ -72,8 +72,8 @@ impl History {
 impl Track {
     fn advance(&mut self, now: u32, totals: &Totals) {
         let totals = Traffic {
-            finished: totals.sum(|of| matches!(of, Occurrence::Status(_) | Occurrence::TcpConnection)) as u32,
-            failed: totals.sum(|of| of == Occurrence::Failure) as u32,
+            finished: totals.sum(|of| matches!(of, MetricEvent::Status(_) | MetricEvent::TcpConnection)) as u32,
+            failed: totals.sum(|of| of == MetricEvent::Failure) as u32,
             durations: totals.durations.map(|count| count as u32),
         };
         if totals != self.totals {
@@ -122,7 +122,7 @@ mod tests {
         let (metrics, mut history) = (Metrics::new().unwrap(), History::default());
         let meter = metrics.meter(Direction::Outbound, "api".into(), "v1".into());
         for requests in [3, 0, 5] {
-            (0..requests).for_each(|_| meter.count(Occurrence::Status(200)));
+            (0..requests).for_each(|_| meter.count(MetricEvent::Status(200)));
             history.advance(&metrics);
         }
         let finished = |count| history.steps(&meter, count).iter().map(|step| step.finished).collect::<Vec<_>>();

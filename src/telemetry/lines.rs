@@ -8,20 +8,20 @@ use std::time::Duration;
 /// Beyond this, lines are dropped and counted.
 const MAX_PENDING: usize = 4 << 20;
 /// Lines gather for this long after a write, so that a busy log costs few system calls.
-const GATHER: Duration = Duration::from_millis(10);
+const BATCH_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub struct LineWriter(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    state: Mutex<State>,
+    state: Mutex<WriterState>,
     changed: Condvar,
     dropped: Arc<AtomicU64>,
 }
 
 #[derive(Default)]
-struct State {
+struct WriterState {
     pending: Vec<u8>,
     is_writing: bool,
     is_closed: bool,
@@ -37,7 +37,7 @@ impl LineWriter {
                 if sink.write_all(&lines).is_err() {
                     shared.dropped.fetch_add(memchr::memchr_iter(b'\n', &lines).count() as u64, Relaxed);
                 }
-                std::thread::sleep(GATHER);
+                std::thread::sleep(BATCH_DELAY);
             }
         })?;
         Ok(writer)
@@ -82,7 +82,7 @@ impl Shared {
         Some(std::mem::take(&mut state.pending))
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, WriterState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -13,10 +13,10 @@ use std::time::Duration;
 pub use access_log::{AccessLog, LogFormat, LogSink};
 pub use history::{History, Traffic};
 pub use lines::LineWriter;
-pub use metrics::{Direction, Flow, Meter, Metrics, Occurrence};
+pub use metrics::{Direction, Flow, Meter, MetricEvent, Metrics};
 pub use trace::{Span, Tracer};
 
-use crate::message::{Fault, Head, Reason};
+use crate::message::{Head, ProxyError, Reason};
 
 pub struct Telemetry {
     pub metrics: Metrics,
@@ -39,7 +39,7 @@ pub struct Report<'a> {
     /// `None` for TCP.
     pub status: Option<u16>,
     pub grpc_status: Option<u8>,
-    pub fault: Option<&'a Fault>,
+    pub fault: Option<&'a ProxyError>,
     pub request_bytes: u64,
     pub response_bytes: u64,
     pub duration: Duration,
@@ -62,19 +62,19 @@ impl Telemetry {
 
     pub fn record(&self, report: &Report, span: Option<&Span>) {
         let meter = report.meter;
-        meter.count(report.status.map_or(Occurrence::TcpConnection, Occurrence::Status));
+        meter.count(report.status.map_or(MetricEvent::TcpConnection, MetricEvent::Status));
         // The length of a tunnel says nothing about latency.
         if report.status.is_some_and(|status| status != 101) {
             meter.count_duration(report.duration);
         }
         if let Some(grpc_status) = report.grpc_status {
-            meter.count(Occurrence::GrpcStatus(grpc_status));
+            meter.count(MetricEvent::GrpcStatus(grpc_status));
         }
         if let Some(fault) = report.fault {
-            meter.count(Occurrence::Error(fault.reason));
+            meter.count(MetricEvent::Error(fault.reason));
         }
         if report.is_failure() {
-            meter.count(Occurrence::Failure);
+            meter.count(MetricEvent::Failure);
         }
         if self.access_log.is_on() {
             self.access_log.write(report);
@@ -94,7 +94,7 @@ impl Report<'_> {
     }
 
     /// Each fact that applies, by name. The query is left out, since it may hold secrets.
-    fn facts(&self, mut emit: impl FnMut(&'static str, Fact)) {
+    fn facts(&self, mut emit: impl FnMut(&'static str, FieldValue)) {
         let request = self.request.filter(|request| !request.is_tcp());
         let header = |name| request.and_then(|request| request.fields.values(name).next()).unwrap_or_default();
         let texts: [(_, &[u8]); 13] = [
@@ -113,7 +113,7 @@ impl Report<'_> {
             ("config", self.config_version.as_bytes()),
         ];
         for (name, text) in texts.into_iter().filter(|(_, text)| !text.is_empty()) {
-            emit(name, Fact::Text(text));
+            emit(name, FieldValue::Text(text));
         }
         let numbers = [
             ("status", self.status.map(u64::from)),
@@ -125,12 +125,12 @@ impl Report<'_> {
             ("duration_us", Some(self.duration.as_micros() as u64)),
         ];
         for (name, number) in numbers {
-            number.into_iter().for_each(|number| emit(name, Fact::Number(number)));
+            number.into_iter().for_each(|number| emit(name, FieldValue::Number(number)));
         }
     }
 }
 
-enum Fact<'a> {
+enum FieldValue<'a> {
     Text(&'a [u8]),
     Number(u64),
 }

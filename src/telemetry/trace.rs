@@ -7,13 +7,13 @@ use std::time::{Duration, SystemTime};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use super::{Direction, Fact, Report};
+use super::{Direction, FieldValue, Report};
 use crate::message::Head;
 use crate::transport::client::{Client, Tls};
 
 /// Beyond this many waiting spans, new ones are dropped and counted.
 const MAX_WAITING: usize = 4096;
-const GATHER: Duration = Duration::from_millis(500);
+const BATCH_DELAY: Duration = Duration::from_millis(500);
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 64 * 1024;
 
@@ -81,7 +81,7 @@ impl Tracer {
         let mut was_failing = false;
         loop {
             self.has_spans.notified().await;
-            tokio::time::sleep(GATHER).await;
+            tokio::time::sleep(BATCH_DELAY).await;
             let outcome = self.flush(&service()).await;
             if let (Err(error), false) = (&outcome, was_failing) {
                 tracing::warn!("spans are dropped until {} takes them: {error:#}", self.url);
@@ -140,8 +140,8 @@ impl Span {
                 other => format!("pointsman.{other}"),
             };
             attributes.push(match fact {
-                Fact::Text(text) => json!({"key": key, "value": {"stringValue": String::from_utf8_lossy(&text[..text.len().min(1024)])}}),
-                Fact::Number(number) => json!({"key": key, "value": {"intValue": number.to_string()}}),
+                FieldValue::Text(text) => json!({"key": key, "value": {"stringValue": String::from_utf8_lossy(&text[..text.len().min(1024)])}}),
+                FieldValue::Number(number) => json!({"key": key, "value": {"intValue": number.to_string()}}),
             });
         });
         let end = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();

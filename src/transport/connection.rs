@@ -8,7 +8,7 @@ use bytes::BytesMut;
 use tokio::io::{AsyncBufRead, AsyncWrite};
 use tokio_rustls::TlsStream;
 
-use super::{Outbox, Socket};
+use super::{Socket, WriteBuffer};
 
 pub enum Transport {
     Plain(Socket),
@@ -48,10 +48,10 @@ impl Transport {
         }
     }
 
-    pub fn poll_write(&mut self, outbox: &mut Outbox, cx: &mut Context) -> Poll<io::Result<()>> {
+    pub fn poll_write(&mut self, write_buffer: &mut WriteBuffer, cx: &mut Context) -> Poll<io::Result<()>> {
         match self {
-            Self::Plain(socket) => outbox.poll_write(socket, cx),
-            Self::Tls(tls) => outbox.poll_write(&mut **tls, cx),
+            Self::Plain(socket) => write_buffer.poll_write(socket, cx),
+            Self::Tls(tls) => write_buffer.poll_write(&mut **tls, cx),
         }
     }
 

@@ -9,19 +9,19 @@ pub mod http2;
 pub mod link;
 mod listener;
 pub mod liveness;
-mod outbox;
 mod socket;
 pub mod tls;
+mod write_buffer;
 
 use std::task::{Context, Poll};
 
 pub use connection::Transport;
 pub use descriptors::{DescriptorPressure, is_exhaustion};
 pub use listener::ListeningSocket;
-pub use outbox::Outbox;
 pub use socket::{DetachedSocket, InputEvent, Socket};
+pub use write_buffer::WriteBuffer;
 
-use crate::message::{Fault, Head, Part};
+use crate::message::{Head, Part, ProxyError};
 
 /// After reading this much, a shared connection lets its streams pass it on while it is still in the cache.
 const READ_PER_TURN: usize = 256 * 1024;
@@ -31,7 +31,7 @@ const READ_PER_TURN: usize = 256 * 1024;
 /// A 101 response reopens both directions as a tunnel. Dropping a pipe before its exchange is complete cancels that.
 pub trait Pipe {
     /// After the last part this yields only a [`Part::Hangup`] or a fault.
-    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>>;
+    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, ProxyError>>;
 
     /// Called in place of [`Pipe::poll_recv`] while its parts cannot be passed on.
     fn hold(&mut self, _: &mut Context) {}
@@ -43,15 +43,15 @@ pub trait Pipe {
     fn send(&mut self, part: Part);
 
     /// Ready when all that was queued has been handed on.
-    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>>;
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), ProxyError>>;
 
     /// Ready when the other end has given up, in protocols that can tell without reading.
-    fn poll_cancelled(&mut self, _: &mut Context) -> Poll<Fault> {
+    fn poll_cancelled(&mut self, _: &mut Context) -> Poll<ProxyError> {
         Poll::Pending
     }
 
     /// Ends the exchange in a way that cannot be taken for success.
-    fn abort(&mut self, fault: &Fault);
+    fn abort(&mut self, fault: &ProxyError);
 
     /// Whether [`Pipe::abort`] tells the other end the fault itself, so that no error response is needed.
     fn carries_faults(&self) -> bool {

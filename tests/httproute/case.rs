@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use serde_json::{Value, json};
 
 use crate::support::*;
-use crate::world::World;
+use crate::world::RenderContext;
 
 const SHARE_TOLERANCE: f64 = 0.05;
 
 /// Returns what did not hold.
-pub async fn run(world: &mut World, case: &Value) -> Vec<String> {
+pub async fn run(world: &mut RenderContext, case: &Value) -> Vec<String> {
     let expect = case["expect"].as_object().unwrap();
     script_backends(world, case);
     let replies = send(world, &case["request"]).await;
@@ -41,7 +41,7 @@ pub async fn run(world: &mut World, case: &Value) -> Vec<String> {
     failures
 }
 
-fn script_backends(world: &World, case: &Value) {
+fn script_backends(world: &RenderContext, case: &Value) {
     let (script, is_grpc) = (&case["backendScript"], case["request"]["grpc"] == true);
     let tries = Arc::new(AtomicU64::new(0));
     for backend in world.backends.values() {
@@ -62,7 +62,7 @@ fn script_backends(world: &World, case: &Value) {
     }
 }
 
-async fn send(world: &mut World, case: &Value) -> Vec<Reply> {
+async fn send(world: &mut RenderContext, case: &Value) -> Vec<Reply> {
     let [method, host, path] = ["method", "host", "path"].map(|key| case[key].as_str().unwrap());
     let (stream, mut replies) = (world.connect(case).await, Vec::new());
     let repeat = case["repeat"].as_u64().unwrap_or(1);
@@ -87,7 +87,7 @@ async fn send(world: &mut World, case: &Value) -> Vec<Reply> {
 }
 
 /// What there is in place of `expected`, in the same shape.
-fn observe(world: &World, reply: &Reply, key: &str, expected: &Value) -> Value {
+fn observe(world: &RenderContext, reply: &Reply, key: &str, expected: &Value) -> Value {
     let backend = answerer(world, reply);
     let seen = || backend.map(|service| world.backends[service].app().last());
     match key {
@@ -113,7 +113,7 @@ fn observe(world: &World, reply: &Reply, key: &str, expected: &Value) -> Value {
     }
 }
 
-fn answerer<'a>(world: &'a World, reply: &Reply) -> Option<&'a str> {
+fn answerer<'a>(world: &'a RenderContext, reply: &Reply) -> Option<&'a str> {
     let id = reply.header("x-instance");
     world.backends.iter().find(|(_, backend)| backend.id() == id).map(|(service, _)| &**service)
 }
@@ -131,7 +131,7 @@ fn absent(names: &Value, headers: &http::HeaderMap) -> Value {
     texts(names).into_iter().filter(|name| !headers.contains_key(*name)).collect()
 }
 
-fn shares(world: &World, replies: &[Reply], expected: &Value) -> Value {
+fn shares(world: &RenderContext, replies: &[Reply], expected: &Value) -> Value {
     let mut found: BTreeMap<String, f64> = BTreeMap::new();
     for reply in replies {
         let outcome = answerer(world, reply).map_or(reply.status.to_string(), str::to_owned);
@@ -145,7 +145,7 @@ fn shares(world: &World, replies: &[Reply], expected: &Value) -> Value {
 }
 
 /// A route with several parents is judged for the one that the request goes to.
-fn conditions(world: &World, to: &Value, expected: &Value) -> Value {
+fn conditions(world: &RenderContext, to: &Value, expected: &Value) -> Value {
     let dialled = to["gateway"].as_str().or(to["service"].as_str()).and_then(|name| name.rsplit('/').next());
     let found = |wanted: &Value| {
         let name = wanted["route"].as_str().unwrap().trim_start_matches("default/");

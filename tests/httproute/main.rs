@@ -8,7 +8,7 @@ mod case;
 mod world;
 
 use serde_json::Value;
-use world::World;
+use world::RenderContext;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn every_case_holds_with_backends_behind_sidecars() {
@@ -35,7 +35,7 @@ async fn run_file(file: Value, with_sidecars: bool) {
     let (mut ran, mut failures) = (0, Vec::new());
     for (name, objects) in file["configs"].as_object().unwrap() {
         let cases: Vec<_> = all.iter().filter(|case| case["config"] == **name).collect();
-        let mut world = World::start(&file, objects, &cases, with_sidecars).await;
+        let mut world = RenderContext::start(&file, objects, &cases, with_sidecars).await;
         for case in cases {
             let id = case["id"].as_str().unwrap();
             failures.extend(case::run(&mut world, case).await.iter().map(|failure| format!("{id}: {failure}")));

@@ -12,7 +12,7 @@ use crate::support::*;
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-pub struct World {
+pub struct RenderContext {
     gateways: HashMap<String, Gateway>,
     callers: HashMap<String, Instance>,
     /// By `namespace/name`.
@@ -27,7 +27,7 @@ pub enum Backend {
     Meshed(Box<Instance>),
 }
 
-impl World {
+impl RenderContext {
     pub async fn start(file: &Value, objects: &Value, cases: &[&Value], with_sidecars: bool) -> Self {
         // No service declares a protocol, as in a mesh with no entries.
         let mesh = Mesh::new("tcp").await;

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use pointsman::message::{Delivery, Fault, Fields, Head, Reason};
+use pointsman::message::{Delivery, Fields, Head, ProxyError, Reason};
 use pointsman::model::address::Address;
 use pointsman::routing::{
-    AttemptContext, AttemptTiming, Attempts, Ejection, Endpoint, HealthBoard, Outcome, RetryDecision, RetryOn,
-    RetryPolicy, Standing, TargetSpec,
+    AttemptContext, AttemptTiming, Attempts, Ejection, Endpoint, EndpointState, HealthRegistry, Outcome, RetryDecision,
+    RetryOn, RetryPolicy, TargetSpec,
 };
 
 fn context(policy: &RetryPolicy, is_idempotent: bool) -> AttemptContext<'_> {
@@ -54,9 +54,9 @@ fn no_run_of_failures_reaches_applications_more_often_than_allowed_or_ends_as_un
         let mut attempts = Attempts::default();
         let mut seen = 0;
         let last = loop {
-            let fault = Fault::from(*random.choice(Reason::ALL).unwrap());
+            let fault = ProxyError::from(*random.choice(Reason::ALL).unwrap());
             let outcome = if random.u8(..10) == 0 { Ok(&bad_gateway) } else { Err(&fault) };
-            seen += u32::from(outcome.err().is_none_or(Fault::may_have_been_seen));
+            seen += u32::from(outcome.err().is_none_or(ProxyError::may_have_been_seen));
             let context = AttemptContext { has_other_instance: random.bool(), ..context(&policy, is_idempotent) };
             if attempts.decide(outcome, context, random.u64(..)) == RetryDecision::Stop {
                 break outcome.err().cloned();
@@ -65,7 +65,7 @@ fn no_run_of_failures_reaches_applications_more_often_than_allowed_or_ends_as_un
         assert!(seen <= 1 + policy.retries + if is_idempotent { 2 } else { 0 }, "seed {seed}");
         if let Some(reported) = last.map(|fault| attempts.final_fault(fault)).filter(|_| seen > 0) {
             assert_ne!(reported.delivery, Delivery::Unseen, "seed {seed}");
-            assert_ne!(Fault::from(reported.reason).delivery, Delivery::Unseen, "seed {seed}: {reported}");
+            assert_ne!(ProxyError::from(reported.reason).delivery, Delivery::Unseen, "seed {seed}: {reported}");
         }
     }
 }
@@ -124,9 +124,9 @@ fn an_instance_is_blamed_for_its_own_failures_only() {
 fn five_failures_eject_for_30_seconds_and_longer_each_time_up_to_5_minutes() {
     let endpoints = vec![Endpoint::new("api-1", Address::new("127.0.0.1", 1))];
     let target = TargetSpec { endpoints, ..TargetSpec::new("api".into()) }.build();
-    let board = HealthBoard::default();
+    let board = HealthRegistry::default();
     let health = board.of(&target.key_of(&target.endpoints[0]));
-    let is_in = |at| matches!(board.standings(&target, at)[0], Standing::In { .. });
+    let is_in = |at| matches!(board.standings(&target, at)[0], EndpointState::In { .. });
     let mut now = Instant::now();
     for seconds in (1..=12).map(|count| (30 * count).min(300)) {
         let ejected: Vec<bool> = (0..5).map(|_| health.record_failure(&Ejection::default(), now, 0)).collect();

@@ -1,4 +1,4 @@
-use pointsman::routing::{Balancer, Balancing, Candidate, Leg, Route, Subject, TargetSpec};
+use pointsman::routing::{Balancer, Balancing, Candidate, Route, Subject, TargetSpec, WeightedTarget};
 use proptest::prelude::*;
 use xxhash_rust::xxh64::xxh64;
 
@@ -14,9 +14,9 @@ fn pick(balancer: &mut Balancer, hash: Option<u64>) -> usize {
 }
 
 fn sticky(legs: &[(&str, u32)]) -> Route {
-    let leg = |&(subset, weight): &(&str, u32)| Leg {
+    let leg = |&(subset, weight): &(&str, u32)| WeightedTarget {
         weight,
-        ..Leg::to(TargetSpec { subset: subset.into(), ..TargetSpec::new("shop".into()) }.build())
+        ..WeightedTarget::to(TargetSpec { subset: subset.into(), ..TargetSpec::new("shop".into()) }.build())
     };
     Route { legs: legs.iter().map(leg).collect(), sticky: Some(Subject::Header("user".into())), ..Route::default() }
 }

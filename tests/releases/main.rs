@@ -17,13 +17,13 @@ use serde_json::json;
 use support::*;
 
 /// `api-1` runs v1 and has all the traffic, and `api-2` runs v2.
-struct World {
+struct RenderContext {
     mesh: Mesh,
     apps: [App; 2],
     prometheus: App,
 }
 
-impl World {
+impl RenderContext {
     fn new() -> Self {
         let mesh = Mesh::without_ca("http");
         mesh.subsets("api", "");

@@ -123,7 +123,7 @@ async fn a_file_keeps_its_encoding_line_ends_mode_and_symlink() {
     let encodings: [fn(String) -> Vec<u8>; 2] =
         [String::into_bytes, |text| text.encode_utf16().flat_map(u16::to_le_bytes).collect()];
     for encode in encodings {
-        let world = World::new();
+        let world = RenderContext::new();
         let (real, link) = (world.mesh.path("elsewhere"), world.mesh.path("config/resolver.HCL"));
         world.mesh.remove("ServiceResolver", "api");
         std::fs::write(&real, encode(text.replace('$', "v1"))).unwrap();

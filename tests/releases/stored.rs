@@ -7,7 +7,7 @@ const STATE: &str = "config/.rollouts/api.json";
 
 #[tokio::test]
 async fn a_release_of_format_1_is_shown_and_goes_on_where_it_was() {
-    let world = World::new();
+    let world = RenderContext::new();
     world.mesh.write(STATE, FORMAT_1);
     let (release, proxy) = (world.release(), world.proxy().await);
     let shown = release.run("get").await.success();
@@ -28,7 +28,7 @@ async fn a_release_of_format_1_is_shown_and_goes_on_where_it_was() {
 
 #[tokio::test]
 async fn a_newer_or_damaged_state_is_refused_and_kept() {
-    let world = World::new();
+    let world = RenderContext::new();
     for (state, cause) in
         [(&*FORMAT_1.replace("\"format\": 1", "\"format\": 2"), "it has format 2"), (&FORMAT_1[..200], "it is damaged")]
     {

@@ -5,7 +5,7 @@ use std::time::UNIX_EPOCH;
 use pointsman::config::read::{Format, add_manifests, read};
 use pointsman::model::argo::Manifests;
 use pointsman::model::{Entry, Severity};
-use pointsman::rollout::steps::Verdict::{Error, Failed, Inconclusive, Successful};
+use pointsman::rollout::steps::AnalysisResult::{Error, Failed, Inconclusive, Successful};
 use pointsman::rollout::steps::*;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -30,7 +30,7 @@ fn metric(fields: &str) -> Metric {
     plan("{pause: {}}", fields).background.remove(0)
 }
 
-fn at(seconds: u64) -> Moment {
+fn at(seconds: u64) -> Timestamp {
     (UNIX_EPOCH + secs(seconds)).into()
 }
 
@@ -44,8 +44,10 @@ fn entries() -> Vec<Entry> {
         .collect()
 }
 
-fn begun(plan: &Plan) -> State {
-    let Ok(Beginning::Fresh(state)) = begin(plan, None, &Found(entries()), at(0)) else { panic!("it does not begin") };
+fn begun(plan: &Plan) -> RolloutState {
+    let Ok(StartDecision::Fresh(state)) = begin(plan, None, &Found(entries()), at(0)) else {
+        panic!("it does not begin")
+    };
     *state
 }
 
@@ -118,19 +120,19 @@ fn a_metric_waits_its_delay_its_interval_and_ten_seconds_after_an_error() {
 fn a_pause_counts_only_time_in_which_the_proxies_had_the_weights_and_a_runner_watched() {
     let plan = plan("{setWeight: 20}, {pause: {duration: 60}}", "count: 1");
     let mut state = begun(&plan);
-    let step_at = |state: &mut State, arrival: Arrival, seconds| {
+    let step_at = |state: &mut RolloutState, arrival: Propagation, seconds| {
         (0..3).for_each(|_| state.advance(Some(&plan), &arrival, at(seconds)));
         state.heartbeat = at(seconds);
         state.release.step
     };
-    state.advance(Some(&plan), &Arrival::Done, at(0));
-    assert_eq!(step_at(&mut state, Arrival::Pending(None), 100), 0);
+    state.advance(Some(&plan), &Propagation::Done, at(0));
+    assert_eq!(step_at(&mut state, Propagation::Pending(None), 100), 0);
     let mut late = state.clone();
-    step_at(&mut late, Arrival::Pending(Some("web lags".into())), 601);
+    step_at(&mut late, Propagation::Pending(Some("web lags".into())), 601);
     assert_eq!(late.release.reason, "the proxies did not apply the change within 10m0s: web lags");
-    assert_eq!([200, 230].map(|seconds| step_at(&mut state, Arrival::Done, seconds)), [1, 1]);
+    assert_eq!([200, 230].map(|seconds| step_at(&mut state, Propagation::Done, seconds)), [1, 1]);
     state.take_over(Lease { host: "h".into(), pid: 1, pid_space: String::new(), nonce: 1 }, at(1000));
-    assert_eq!([1029, 1030].map(|seconds| step_at(&mut state, Arrival::Done, seconds)), [1, 2]);
+    assert_eq!([1029, 1030].map(|seconds| step_at(&mut state, Propagation::Done, seconds)), [1, 2]);
 }
 
 proptest! {
@@ -148,16 +150,16 @@ proptest! {
                 0 => drop(state.abort(now)),
                 1 => drop(state.promote_fully(now)),
                 2..5 => drop(state.promote(now)),
-                5..10 => state.advance(Some(&plan), &Arrival::Pending(None), now),
+                5..10 => state.advance(Some(&plan), &Propagation::Pending(None), now),
                 _ => {
                     entries = entries.iter().map(|entry| state.wanted(entry)).collect();
                     for (ticket, _) in state.due(&plan, now) {
                         state.record(&plan, ticket, &Ok(Data::Number(f64::from(event == 10))), now);
                     }
-                    state.advance(Some(&plan), &Arrival::Done, now);
+                    state.advance(Some(&plan), &Propagation::Done, now);
                 }
             }
-            prop_assert_eq!(&State::parse(state.to_json().as_bytes()).unwrap(), &state);
+            prop_assert_eq!(&RolloutState::parse(state.to_json().as_bytes()).unwrap(), &state);
         }
         prop_assert!(state.is_over());
         let version = if state.release.phase == Phase::Healthy { "new" } else { "old" };

@@ -8,7 +8,7 @@ use std::time::{Instant, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::recall::Recall;
+use super::history::DashboardHistory;
 use crate::proxy::Proxy;
 use crate::telemetry::{Direction, Flow, History};
 use views::View;
@@ -35,7 +35,7 @@ pub fn file(path: &str) -> Option<(&'static str, &'static str)> {
 }
 
 /// The proxy at a glance, and in full the view that `?view=ID` names, or else the first.
-pub fn state(proxy: &Proxy, Recall { history, last_problems }: &Recall, query: &str) -> Value {
+pub fn state(proxy: &Proxy, DashboardHistory { history, last_problems }: &DashboardHistory, query: &str) -> Value {
     let (live, now) = (&proxy.live, Instant::now());
     let table = live.table.get().unwrap_or_default();
     let views = views::of(&table);

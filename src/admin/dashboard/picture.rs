@@ -8,22 +8,22 @@ use serde_json::{Value, json};
 
 use super::traffic;
 use super::views::{View, flow};
-use crate::config::explain::{State, describe, survey};
+use crate::config::explain::{RotationState, describe, survey};
 use crate::proxy::Proxy;
-use crate::routing::{Backend, Leg, Route, Target};
+use crate::routing::{Backend, Route, Target, WeightedTarget};
 use crate::telemetry::{Direction, Flow, History};
 
 const MAX_ROUTES: usize = 50;
 const MAX_INSTANCES: usize = 60;
 
 /// The targets and flows that have been pointed to so far.
-struct Picture<'a> {
+struct DashboardBuilder<'a> {
     direction: Direction,
     targets: Vec<(&'a Target, Flow)>,
 }
 
 pub fn draw(view: &View, proxy: &Proxy, history: &History, now: Instant) -> Value {
-    let (routes, mut picture) = (view.routes, Picture { direction: view.direction, targets: Vec::new() });
+    let (routes, mut picture) = (view.routes, DashboardBuilder { direction: view.direction, targets: Vec::new() });
     let drawn = each_route(routes, |index| picture.route(routes, index));
 
     let mut known = BTreeSet::new();
@@ -31,12 +31,12 @@ pub fn draw(view: &View, proxy: &Proxy, history: &History, now: Instant) -> Valu
         picture.targets.iter().map(|(_, flow)| flow).filter(|flow| known.insert(*flow)).cloned().collect();
     let target = |(target, flow): &(&Target, Flow)| {
         let mut seen = survey(target, &proxy.live.health, now);
-        let in_rotation = seen.instances.iter().filter(|instance| instance.state == State::In).count();
+        let in_rotation = seen.instances.iter().filter(|instance| instance.state == RotationState::In).count();
         let mut excluded = BTreeMap::<_, usize>::new();
         for instance in seen.instances.extract_if(.., |instance| instance.address.is_none()) {
             *excluded.entry(instance.why).or_default() += 1;
         }
-        seen.instances.sort_by_key(|instance| instance.state == State::In);
+        seen.instances.sort_by_key(|instance| instance.state == RotationState::In);
         seen.instances.truncate(MAX_INSTANCES);
         let flow = flows.iter().position(|known| known == flow);
         json!({"seen": seen, "excluded": excluded, "flow": flow, "in": in_rotation, "of": target.endpoints.len()})
@@ -74,7 +74,7 @@ fn each_route<T>(routes: &[Route], mut draw: impl FnMut(usize) -> T) -> Vec<T> {
     (0..routes.len().min(MAX_ROUTES).saturating_sub(1)).map(draw).chain(last).collect()
 }
 
-impl<'a> Picture<'a> {
+impl<'a> DashboardBuilder<'a> {
     fn route(&mut self, routes: &'a [Route], index: usize) -> Value {
         let route = &routes[index];
         let mut branches = self.branches(route, "split", 1.);
@@ -116,7 +116,7 @@ impl<'a> Picture<'a> {
         branches
     }
 
-    fn leg(&mut self, leg: &'a Leg, kind: &str, share: f64, direction: Direction) -> Vec<Value> {
+    fn leg(&mut self, leg: &'a WeightedTarget, kind: &str, share: f64, direction: Direction) -> Vec<Value> {
         let notes = describe::edits(&leg.request_edits, &leg.response_edits);
         let first =
             json!({"kind": kind, "share": share, "target": self.target(&leg.primary, direction), "notes": notes});

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::telemetry::{Flow, History, Metrics, Occurrence, Traffic};
+use crate::telemetry::{Flow, History, MetricEvent, Metrics, Traffic};
 
 /// "Now" is this many steps.
 const RECENT: u32 = 5;
@@ -31,13 +31,13 @@ pub fn curves(history: &History, flow: &Flow) -> Value {
 
 /// For each flow, what the proxy itself has done to its requests since the start, and how often.
 pub fn events(metrics: &Metrics, flows: &[Flow]) -> Vec<Vec<(String, u64)>> {
-    let named = |&(occurrence, count): &(Occurrence, u64)| {
+    let named = |&(occurrence, count): &(MetricEvent, u64)| {
         let name = match occurrence {
-            Occurrence::Error(reason) => reason.code().into(),
-            Occurrence::Retry(why) => format!("retry after {why}"),
-            Occurrence::Ejection => "ejection".into(),
-            Occurrence::Failover => "failover".into(),
-            Occurrence::Redistribution => "redistribution".into(),
+            MetricEvent::Error(reason) => reason.code().into(),
+            MetricEvent::Retry(why) => format!("retry after {why}"),
+            MetricEvent::Ejection => "ejection".into(),
+            MetricEvent::Failover => "failover".into(),
+            MetricEvent::Redistribution => "redistribution".into(),
             _ => return None,
         };
         Some((name, count))

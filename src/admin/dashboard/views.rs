@@ -6,7 +6,7 @@ use crate::config::explain::describe;
 use crate::model::address::Address;
 use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Progress, or};
-use crate::routing::{Chain, Edge, LocalService, Protocol, Role, Route, Site, Subject, Table, Target, Test};
+use crate::routing::{Chain, Edge, LocalService, Protocol, Role, Route, Subject, Table, Target, Test, VirtualHost};
 use crate::telemetry::{Direction, Flow};
 
 pub struct View<'a> {
@@ -67,7 +67,7 @@ impl<'a> View<'a> {
         }
     }
 
-    fn of_site(edge: &Edge, site: &'a Site, listener: &'a Address) -> Self {
+    fn of_site(edge: &Edge, site: &'a VirtualHost, listener: &'a Address) -> Self {
         let conditions = site.chain.routes().iter().flat_map(|route| &route.matcher.conditions);
         let mut named = conditions.filter_map(|condition| match (&condition.subject, &condition.test) {
             (Subject::Hostname, Test::Exact(name)) => Some(name.clone()),

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::process::ExitCode;
 
 use super::Show;
-use crate::cli::rollout::Narrator;
+use crate::cli::rollout::ProgressPrinter;
 
 /// Run the canary example on loopback, with real sidecars and certificates and no set-up
 #[derive(clap::Args)]
@@ -22,7 +22,10 @@ impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let runtime = crate::cli::process::runtime()?;
         let show = if self.rollout { Show::Rollouts } else { Show::Live };
-        runtime.block_on(super::run(self.requests.map_or(show, |count| Show::Requests(count.get())), Narrator::new))?;
+        runtime.block_on(super::run(
+            self.requests.map_or(show, |count| Show::Requests(count.get())),
+            ProgressPrinter::new,
+        ))?;
         Ok(ExitCode::SUCCESS)
     }
 }

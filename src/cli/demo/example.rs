@@ -10,20 +10,20 @@ use regex::{Captures, Regex};
 use serde::Deserialize;
 
 pub const SPLITTER: &str = "splitter.yaml";
-pub const CANARY: Entries = &[
+pub const CANARY: ExampleFiles = &[
     ("defaults.yaml", include_str!("../../../config/canary/defaults.yaml")),
     ("resolver.yaml", include_str!("../../../config/canary/resolver.yaml")),
     ("router.yaml", include_str!("../../../config/canary/router.yaml")),
     (SPLITTER, include_str!("../../../config/canary/splitter.yaml")),
 ];
-pub const RELEASE: Entries = &[
+pub const RELEASE: ExampleFiles = &[
     ("mesh.yaml", include_str!("../../../config/release/mesh.yaml")),
     ("rollout.yaml", include_str!("../../../config/release/rollout.yaml")),
 ];
 const SERVICES: &str = include_str!("../../../config/canary/services.yaml");
 
 /// The name and text of each file.
-pub type Entries = &'static [(&'static str, &'static str)];
+pub type ExampleFiles = &'static [(&'static str, &'static str)];
 
 pub struct Example {
     pub instances: Vec<Instance>,
@@ -44,7 +44,7 @@ pub struct Instance {
 
 impl Example {
     /// With `usual_ports`, only those that are taken are replaced by free ones.
-    pub fn write(folder: &Path, entries: Entries, usual_ports: bool) -> Result<Self> {
+    pub fn write(folder: &Path, entries: ExampleFiles, usual_ports: bool) -> Result<Self> {
         let mut reserved = BTreeMap::new();
         let mut moved = BTreeMap::new();
         for found in Regex::new(r"port: (\d+)")?.captures_iter(SERVICES) {

@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::app::{self, Caller};
-use super::example::{Entries, Example, Instance, reserve};
+use super::example::{Example, ExampleFiles, Instance, reserve};
 use crate::admin::USUAL_ADMIN_PORT;
 use crate::model::identity::DEFAULT_DATACENTER;
 use crate::pki::{Authority, Folder, MeshName};
@@ -44,7 +44,7 @@ struct Sidecar {
 }
 
 impl Mesh {
-    pub async fn start(entries: Entries) -> Result<Self> {
+    pub async fn start(entries: ExampleFiles) -> Result<Self> {
         // Another program can take a port between our letting go of it and a sidecar's binding it.
         match Self::try_start(entries, true).await {
             Ok(mesh) => Ok(mesh),
@@ -52,7 +52,7 @@ impl Mesh {
         }
     }
 
-    async fn try_start(entries: Entries, usual_ports: bool) -> Result<Self> {
+    async fn try_start(entries: ExampleFiles, usual_ports: bool) -> Result<Self> {
         let private = Permissions::from_mode(0o700);
         let folder = tempfile::Builder::new().prefix("pointsman-demo-").permissions(private).tempdir();
         let folder = folder.context("cannot make a temporary folder")?;

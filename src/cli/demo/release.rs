@@ -13,7 +13,7 @@ use super::tally::Tally;
 use crate::model::GoDuration;
 use crate::rollout::steps::{Data, Overrides, Phase, Plan, Query, Step, lower};
 use crate::rollout::store::{Files, Store};
-use crate::rollout::{Gauge, Observer, Outcome, Rollout};
+use crate::rollout::{MetricProvider, Observer, Outcome, Rollout};
 
 const SPEED: u32 = 10;
 
@@ -79,7 +79,7 @@ struct SidecarGauge {
     before: [f64; 2],
 }
 
-impl Gauge for SidecarGauge {
+impl MetricProvider for SidecarGauge {
     fn measure(&self, _: &Query) -> Pin<Box<dyn Future<Output = Result<Data, String>> + Send>> {
         let (caller, [errors_before, all_before]) = (self.caller.clone(), self.before);
         Box::pin(async move {

@@ -10,7 +10,7 @@ use crate::config::compile::{self, Compiler, GatewayPurpose, Options, Purpose};
 use crate::config::explain::describe;
 use crate::model::identity::ServiceName;
 use crate::model::{HttpMatch, ServiceRouter, Snapshot, SpecOf};
-use crate::routing::{Backend, Balancing, Chain, Leg, Role, Route, Table, Target};
+use crate::routing::{Backend, Balancing, Chain, Role, Route, Table, Target, WeightedTarget};
 
 /// Draw the compiled chain of a service or the routes of a Gateway, with effective weights
 #[derive(clap::Args)]
@@ -105,7 +105,7 @@ fn as_json(chain: &Chain, snapshot: &Snapshot) -> Value {
     json!({"protocol": chain.protocol.as_str(), "routes": chain.routes().iter().zip(matches).map(route).collect::<Value>()})
 }
 
-fn leg_as_json(leg: &Leg) -> Value {
+fn leg_as_json(leg: &WeightedTarget) -> Value {
     let place = |target: &Target| {
         json!({
             "service": target.service,
@@ -151,7 +151,7 @@ fn backend_as_tree(backend: &Backend, share: f64, with_instances: bool) -> Tree 
     Tree::new(line, describe::filters(&backend.filters).into_iter().map(Tree::note).chain(onward))
 }
 
-fn leg_as_tree(leg: &Leg, with_instances: bool) -> Tree {
+fn leg_as_tree(leg: &WeightedTarget, with_instances: bool) -> Tree {
     let line = |target: &Target| {
         let mut parts = vec![paint(PLAIN, &**target)];
         parts.extend((!target.filter.is_empty()).then(|| paint(FAINT, format!("where {}", target.filter))));
@@ -163,7 +163,7 @@ fn leg_as_tree(leg: &Leg, with_instances: bool) -> Tree {
         );
         parts.join("  ")
     };
-    let Leg { primary, request_edits, response_edits, .. } = leg;
+    let WeightedTarget { primary, request_edits, response_edits, .. } = leg;
     let mut notes = describe::edits(request_edits, response_edits);
     notes.extend((primary.balancing != Balancing::default()).then(|| describe::balancing(primary.balancing).into()));
     let failover = leg.failover.iter().map(|target| Tree::leaf(format!("failover to {}", line(target))));

@@ -12,10 +12,10 @@ use super::{Source, warn_if_unknown};
 use crate::cli::run::socket_address;
 use crate::config::compile::{self, Compiler, GatewayPurpose, Options, Purpose};
 use crate::config::explain::{Explanation, Question, describe, explain};
-use crate::discovery::consul::Survey;
+use crate::discovery::consul::ConsulSnapshot;
 use crate::model::identity::ServiceName;
 use crate::model::{Snapshot, printable};
-use crate::routing::{Action, HealthBoard};
+use crate::routing::{Action, HealthRegistry};
 use crate::transport::client::{Client, Tls};
 
 const ADMIN_VARIABLE: &str = "POINTSMAN_ADMIN";
@@ -106,7 +106,7 @@ impl Command {
         };
         let (snapshot, mut options) = match self.source.consul.api(&self.source.config)? {
             Some(api) => {
-                let survey = block_on(async { Survey::of(&api, &asked).await?.with_intentions(&api).await })?;
+                let survey = block_on(async { ConsulSnapshot::of(&api, &asked).await?.with_intentions(&api).await })?;
                 (survey.snapshot, survey.options)
             }
             None => {
@@ -121,7 +121,7 @@ impl Command {
         options.port = question.port().map(|port| port.to_string()).unwrap_or_default();
         let compiled = Compiler::new(options).compile(&snapshot);
         match (output::report(&compiled.diagnostics)?, compiled.table) {
-            (false, Some(table)) => Ok(explain(&table, &HealthBoard::default(), Instant::now(), question)?),
+            (false, Some(table)) => Ok(explain(&table, &HealthRegistry::default(), Instant::now(), question)?),
             _ => bail!(INVALID),
         }
     }

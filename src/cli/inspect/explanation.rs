@@ -1,7 +1,7 @@
 //! An explanation as a tree, for people.
 
 use super::output::{BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, Tree, paint};
-use crate::config::explain::{Explanation, State, TakenBackend, TakenRoute, TakenSplit, TriedTarget, describe};
+use crate::config::explain::{Explanation, RotationState, TakenBackend, TakenRoute, TakenSplit, TriedTarget, describe};
 
 pub fn as_tree(explanation: &Explanation) -> Tree {
     let Explanation { version, request, caller, service, protocol, listener, .. } = explanation;
@@ -80,9 +80,9 @@ fn details(target: &TriedTarget) -> Vec<Tree> {
     ];
     let instances = target.instances.iter().map(|instance| {
         let state = match instance.state {
-            State::In => paint(GOOD, "in "),
-            State::LastResort => paint(DOUBTFUL, "last resort"),
-            State::Out => paint(BAD, "out"),
+            RotationState::In => paint(GOOD, "in "),
+            RotationState::LastResort => paint(DOUBTFUL, "last resort"),
+            RotationState::Out => paint(BAD, "out"),
         };
         let address = instance.address.as_ref().map(|address| format!(" at {address}")).unwrap_or_default();
         Tree::leaf(format!(

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use super::consul::ConsulFlags;
 use crate::config::compile::{self, Purpose};
 use crate::config::read::FileSet;
-use crate::discovery::consul::Survey;
+use crate::discovery::consul::ConsulSnapshot;
 use crate::model::identity::{DEFAULT_DATACENTER, ServiceName};
 use crate::model::{Diagnostic, Snapshot};
 
@@ -69,12 +69,12 @@ impl Source {
     }
 
     /// `None` if the source is files.
-    fn survey(&self, purpose: Option<&Purpose>) -> anyhow::Result<Option<Survey>> {
+    fn survey(&self, purpose: Option<&Purpose>) -> anyhow::Result<Option<ConsulSnapshot>> {
         let Some(api) = self.consul.api(&self.config)? else { return Ok(None) };
         let runtime = crate::cli::process::runtime()?;
         Ok(Some(match purpose {
-            Some(purpose) => runtime.block_on(Survey::of(&api, purpose))?,
-            None => runtime.block_on(Survey::whole(&api))?,
+            Some(purpose) => runtime.block_on(ConsulSnapshot::of(&api, purpose))?,
+            None => runtime.block_on(ConsulSnapshot::whole(&api))?,
         }))
     }
 }

@@ -1,6 +1,6 @@
 //! `pointsman rollout`.
 
-mod narrator;
+mod progress;
 mod start;
 mod status;
 mod target;
@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-pub use self::narrator::Narrator;
+pub use self::progress::ProgressPrinter;
 use self::target::Named;
 use super::inspect::output::{self, Format};
 use crate::rollout::Refused;
@@ -81,7 +81,7 @@ impl Command {
 
 impl Verb {
     async fn run(self) -> Result<ExitCode> {
-        let quiet = &mut Narrator::of_trouble();
+        let quiet = &mut ProgressPrinter::of_trouble();
         let state = match self {
             Self::Start(command) => return command.run().await,
             Self::Get { named, watch: true, .. } => return status::watch(&named.open().await?).await,

@@ -9,7 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::super::inspect::output::{self, PLAIN, paint};
 use super::super::inspect::{swallowed, wrong_usage};
 use super::target::Target;
-use super::{Narrator, status};
+use super::{ProgressPrinter, status};
 use crate::model::identity::ServiceName;
 use crate::rollout::steps::{Overrides, lower};
 use crate::rollout::{Outcome, Prometheus};
@@ -54,7 +54,7 @@ impl Command {
         let Some(plan) = plan else { return Ok(ExitCode::FAILURE) };
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let (rollout, prometheus) = (target.open(plan.name.clone(), namespace).await?, Prometheus::new()?);
-        let mut narrator = Narrator::new();
+        let mut narrator = ProgressPrinter::new();
         let outcome = tokio::select! {
             outcome = rollout.start(plan, &prometheus, &mut narrator) => Some(outcome),
             _ = interrupt.recv() => None,

@@ -6,20 +6,20 @@ use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::super::inspect::output::{self, BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, count, paint};
-use super::narrator::{Narrator, gauge, measured, title};
+use super::progress::{ProgressPrinter, gauge, measured, title};
 use crate::model::printable;
-use crate::rollout::steps::{Phase, Record, State};
+use crate::rollout::steps::{Phase, Record, RolloutState};
 use crate::rollout::{Observer, Rollout, has_runner};
 
 const NO_RUNNER: &str = "nothing is running it; `pointsman rollout start` goes on from here";
 
 /// Prints where the release stands. It fails if that is an abort, or an end that the proxies do not have.
-pub fn conclude(state: &State) -> Result<ExitCode> {
+pub fn conclude(state: &RolloutState) -> Result<ExitCode> {
     confirm(state)?;
     Ok(if state.release.phase == Phase::Degraded { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-pub fn confirm(state: &State) -> Result<()> {
+pub fn confirm(state: &RolloutState) -> Result<()> {
     let unattended = if is_unattended(state) { paint(DOUBTFUL, NO_RUNNER) + "\n" } else { String::new() };
     output::print(&format!("{}\n{unattended}", summary(state)))?;
     match state.release.waiting.as_ref().filter(|_| state.is_over()) {
@@ -28,11 +28,11 @@ pub fn confirm(state: &State) -> Result<()> {
     }
 }
 
-fn is_unattended(state: &State) -> bool {
+fn is_unattended(state: &RolloutState) -> bool {
     !state.is_over() && !has_runner(state)
 }
 
-fn summary(state: &State) -> String {
+fn summary(state: &RolloutState) -> String {
     let (progress, revision) = (state.progress(), &state.revision);
     let stable = format!("revision {} ({})", revision.number, revision.selects);
     let (style, detail) = match &*progress.phase {
@@ -46,7 +46,7 @@ fn summary(state: &State) -> String {
 pub async fn get(rollout: &Rollout, as_json: bool) -> Result<ExitCode> {
     let state = rollout.state().await?;
     if as_json {
-        let State { service, revision, release, .. } = &state;
+        let RolloutState { service, revision, release, .. } = &state;
         let mut report = json!(state.progress());
         let more = json!({
             "service": service,
@@ -67,7 +67,7 @@ pub async fn get(rollout: &Rollout, as_json: bool) -> Result<ExitCode> {
 pub async fn watch(rollout: &Rollout) -> Result<ExitCode> {
     let mut state = rollout.state().await?;
     output::print(&describe(&state))?;
-    let (mut narrator, mut was_unattended) = (Narrator::new(), is_unattended(&state));
+    let (mut narrator, mut was_unattended) = (ProgressPrinter::new(), is_unattended(&state));
     while !state.is_over() {
         narrator.state(&state);
         if !std::mem::replace(&mut was_unattended, is_unattended(&state)) && was_unattended {
@@ -80,8 +80,8 @@ pub async fn watch(rollout: &Rollout) -> Result<ExitCode> {
     conclude(&state)
 }
 
-fn describe(state: &State) -> String {
-    let State { service, sides, revision, release, .. } = state;
+fn describe(state: &RolloutState) -> String {
+    let RolloutState { service, sides, revision, release, .. } = state;
     let side =
         |name: &str, selects: &str| if sides.are_subsets { format!("{name}: {selects}") } else { selects.into() };
     let parked = if state.canary_is_parked { " (gets no traffic until the next start)" } else { "" };

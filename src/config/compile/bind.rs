@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::catalog::Catalog;
 use super::lower::{Report, header_edits, protocol};
-use super::plan::{Place, Plan, PlannedLeg, Resolved};
+use super::plan::{Plan, PlannedTarget, Resolved, TargetId};
 use crate::model::address::Address;
 use crate::model::{self, CheckDefinition, Instance, UpstreamConfig, or};
 use crate::routing::*;
@@ -77,13 +77,13 @@ struct Binder<'a> {
     datacenter: &'a str,
     own_addresses: &'a BTreeSet<Address>,
     protocol: Protocol,
-    targets: HashMap<(Place, Duration, Balancing), Arc<Target>>,
+    targets: HashMap<(TargetId, Duration, Balancing), Arc<Target>>,
 }
 
 impl Binder<'_> {
-    fn leg(&mut self, leg: &PlannedLeg) -> Leg {
+    fn leg(&mut self, leg: &PlannedTarget) -> WeightedTarget {
         let edits = |modifiers| header_edits(modifiers, &mut Report::default());
-        Leg {
+        WeightedTarget {
             weight: leg.weight,
             primary: self.target(&leg.primary, &leg.primary),
             failover: leg.failover.iter().map(|target| self.target(target, &leg.primary)).collect(),
@@ -104,7 +104,7 @@ impl Binder<'_> {
         if let Some(known) = self.targets.get(&key) {
             return known.clone();
         }
-        let Place { service, subset, datacenter } = resolved.place.clone();
+        let TargetId { service, subset, datacenter } = resolved.place.clone();
         let model::Subset { filter, only_passing } = resolved.subset().cloned().unwrap_or_default();
         let model::UpstreamLimits { max_connections, max_pending_requests, max_concurrent_requests } =
             config.limits.clone().unwrap_or_default();

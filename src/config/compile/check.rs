@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::catalog::{Catalog, distinct, registered_settings};
-use super::entries::{Entries, Found, mesh_wide};
-use super::gateway::{Known, Resources, Scene};
+use super::entries::{EntryIndex, Found, mesh_wide};
+use super::gateway::{Context, Resources, SnapshotFacts};
 use super::pass::Pass;
 use super::plan::{Plan, plan};
 use super::{Options, Purpose};
@@ -13,7 +13,7 @@ use crate::routing::{Matcher, PathMatch, Protocol};
 
 /// Every diagnostic, in the order of files and lines.
 pub fn check(snapshot: &Snapshot, datacenter: &str) -> Vec<Diagnostic> {
-    let (mut entries, mut catalog) = (Entries::default(), Catalog::default());
+    let (mut entries, mut catalog) = (EntryIndex::default(), Catalog::default());
     entries.update(&snapshot.entries);
     catalog.update(&snapshot.instances);
     let mut found = snapshot.diagnostics.clone();
@@ -56,8 +56,8 @@ pub fn check(snapshot: &Snapshot, datacenter: &str) -> Vec<Diagnostic> {
     }
     let mut resources = Resources::default();
     resources.update(&snapshot.resources);
-    let mesh = Known { entries: &entries, catalog: &catalog, datacenter };
-    found.extend(Scene { resources: &resources, mesh }.check(has_instances));
+    let mesh = SnapshotFacts { entries: &entries, catalog: &catalog, datacenter };
+    found.extend(Context { resources: &resources, mesh }.check(has_instances));
     let purpose = Purpose::Inspect { services: Vec::new(), caller: None, plain: false };
     let options = Options { datacenter: datacenter.into(), ..Options::new(purpose) };
     found.extend(Pass::new(&options, &entries, &catalog, &resources).sidecar_loops());
@@ -67,7 +67,7 @@ pub fn check(snapshot: &Snapshot, datacenter: &str) -> Vec<Diagnostic> {
 }
 
 /// `None` if an invalid entry leaves it open.
-fn protocol_of(entries: &Entries, entry: &Entry) -> Option<Protocol> {
+fn protocol_of(entries: &EntryIndex, entry: &Entry) -> Option<Protocol> {
     let own = entries.get::<ServiceDefaults>(&entry.name).map(|found| (found.slot, found.lowered));
     let global = entries.get::<ProxyDefaults>(&mesh_wide(Kind::ProxyDefaults)).map(|found| (found.slot, found.lowered));
     let deciding =
@@ -131,7 +131,13 @@ fn lint_subsets(resolver: &Found<ServiceResolver>, catalog: &Catalog, found: &mu
 }
 
 /// A misspelt service is a legal destination, to which every request fails.
-fn lint_destinations(plan: &Plan, entries: &Entries, catalog: &Catalog, datacenter: &str, found: &mut Vec<Diagnostic>) {
+fn lint_destinations(
+    plan: &Plan,
+    entries: &EntryIndex,
+    catalog: &Catalog,
+    datacenter: &str,
+    found: &mut Vec<Diagnostic>,
+) {
     let kinds = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
     let Some(slot) = kinds.into_iter().find_map(|kind| entries.slot(&(kind, plan.service.clone()))) else { return };
     let places = plan.places().map(|resolved| &resolved.place).filter(|place| place.datacenter == datacenter);

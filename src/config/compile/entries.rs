@@ -13,7 +13,7 @@ use crate::model::{Code, Declared, Diagnostic, Entry, Kind, ServiceIntentions};
 pub type Key = (Kind, ServiceName);
 
 #[derive(Clone, Default)]
-pub struct Entries {
+pub struct EntryIndex {
     slots: HashMap<Key, Arc<Slot>>,
     deleted_intentions: Vec<Arc<Slot>>,
 }
@@ -37,7 +37,7 @@ pub fn mesh_wide(kind: Kind) -> ServiceName {
     kind.fixed_name().unwrap_or_default().into()
 }
 
-impl Entries {
+impl EntryIndex {
     pub fn update(&mut self, entries: &[Arc<Declared<Entry>>]) {
         let mut grouped: HashMap<Key, Vec<_>> = HashMap::default();
         for entry in entries {
@@ -114,7 +114,7 @@ impl Slot {
         self.lowered.get_or_init(|| {
             let lowered = lower(&self.entry);
             let mut diagnostics = self.entry.diagnostics.clone();
-            let consequences = Consequences::of(&self.entry.diagnostics);
+            let consequences = UnreadFields::of(&self.entry.diagnostics);
             let located = lowered.diagnostics.into_iter().map(|problem| self.entry.locate(problem));
             diagnostics.extend(located.filter(|problem| !consequences.include(problem)));
             diagnostics.extend(self.duplicates.iter().map(|again| duplicate(&self.entry, again)));
@@ -124,9 +124,9 @@ impl Slot {
 }
 
 /// A field that could not be read counts as unset, which sets off complaints about it and about what holds it.
-struct Consequences<'a>(foldhash::HashSet<&'a str>);
+struct UnreadFields<'a>(foldhash::HashSet<&'a str>);
 
-impl<'a> Consequences<'a> {
+impl<'a> UnreadFields<'a> {
     fn of(misread: &'a [Diagnostic]) -> Self {
         let paths =
             misread.iter().filter(|diagnostic| diagnostic.is_error()).flat_map(|Diagnostic { field, .. }| {
@@ -140,7 +140,7 @@ impl<'a> Consequences<'a> {
     }
 }
 
-pub fn duplicate<T: crate::model::Subject>(first: &Declared<T>, again: &Declared<T>) -> Diagnostic {
+pub fn duplicate<T: crate::model::DiagnosticSubject>(first: &Declared<T>, again: &Declared<T>) -> Diagnostic {
     again.locate(Diagnostic::error(Code::Duplicate, format!("it is already defined at {}", first.origin.place())))
 }
 

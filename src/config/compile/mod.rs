@@ -24,19 +24,19 @@ use std::sync::Arc;
 pub use access::{DELETION_DELAY, DeletedIntentions, IntentionUnit};
 pub use check::check;
 pub use gateway::{
-    BackendPort, Backends, Excerpt, GatewayPurpose, MeshFacts, RouteSurvey, gateways, grant_allows, onward,
+    BackendPort, Backends, GatewayPurpose, MeshFacts, ResourceSubset, RouteAnalyser, gateways, grant_allows, onward,
     route_pattern_bytes, statuses,
 };
 pub use needs::{Need, Start};
 pub use pass::unknown_service;
-pub use survey::{Closure, EntryCost, Survey};
+pub use survey::{ChainAnalyser, ChainInputs, EntryCost};
 
 use crate::model::address::Address;
 use crate::model::identity::{DEFAULT_DATACENTER, ServiceName};
-use crate::model::{Declared, Diagnostic, Entry, Instance, Kind, Snapshot, Subject};
+use crate::model::{Declared, Diagnostic, DiagnosticSubject, Entry, Instance, Kind, Snapshot};
 use crate::routing::{Action, Table};
 use catalog::Catalog;
-use entries::Entries;
+use entries::EntryIndex;
 use gateway::Resources;
 use pass::{Memory, Pass};
 
@@ -69,7 +69,7 @@ pub enum Purpose {
 /// Follows a changing configuration. What did not change is not compiled again, and comes back as the same `Arc`.
 pub struct Compiler {
     options: Options,
-    entries: Entries,
+    entries: EntryIndex,
     catalog: Catalog,
     resources: Resources,
     memory: Memory,
@@ -99,7 +99,7 @@ impl Compiler {
     pub fn new(options: Options) -> Self {
         Self {
             options,
-            entries: Entries::default(),
+            entries: EntryIndex::default(),
             catalog: Catalog::default(),
             resources: Resources::default(),
             memory: Memory::default(),

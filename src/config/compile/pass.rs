@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::access::IntentionHistory;
 use super::bind::{Dialing, bind};
 use super::catalog::Catalog;
-use super::entries::{Entries, Found, Key, Slot, mesh_wide};
+use super::entries::{EntryIndex, Found, Key, Slot, mesh_wide};
 use super::gateway::Resources;
 use super::lower::{Lower, ProxySettings};
 use super::plan::{Attempt, plan};
@@ -35,7 +35,7 @@ pub struct Memory {
 
 pub struct Pass<'a> {
     pub options: &'a Options,
-    pub entries: &'a Entries,
+    pub entries: &'a EntryIndex,
     pub catalog: &'a Catalog,
     pub resources: &'a Resources,
     pub before: Memory,
@@ -49,7 +49,7 @@ pub struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     /// A pass that remembers nothing.
-    pub fn new(options: &'a Options, entries: &'a Entries, catalog: &'a Catalog, resources: &'a Resources) -> Self {
+    pub fn new(options: &'a Options, entries: &'a EntryIndex, catalog: &'a Catalog, resources: &'a Resources) -> Self {
         Self {
             options,
             entries,
@@ -71,7 +71,7 @@ impl<'a> Pass<'a> {
 
     pub fn run(
         options: &Options,
-        entries: &Entries,
+        entries: &EntryIndex,
         catalog: &Catalog,
         resources: &Resources,
         memory: &mut Memory,

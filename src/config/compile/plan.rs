@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::entries::{Entries, Found, Key, Slot, mesh_wide};
-use super::lower::{Drawing, Lower, Routes, is_foreign};
+use super::entries::{EntryIndex, Found, Key, Slot, mesh_wide};
+use super::lower::{Lower, Routes, SplitPolicy, is_foreign};
 use crate::model::identity::ServiceName;
 use crate::model::*;
 use crate::routing::Protocol;
@@ -27,19 +27,19 @@ pub struct Plan {
     /// Where each of the routes leads, the final one included.
     pub splits: Vec<Arc<Splits>>,
     /// One for each mirror rule.
-    pub mirrors: Vec<PlannedLeg>,
+    pub mirrors: Vec<PlannedTarget>,
     /// The resolver's, which counts only in a chain with no router or splitter.
     pub request_timeout: Option<Duration>,
 }
 
 #[derive(Default)]
 pub struct Splits {
-    pub legs: Vec<PlannedLeg>,
-    pub drawing: Drawing,
+    pub legs: Vec<PlannedTarget>,
+    pub drawing: SplitPolicy,
 }
 
 #[derive(Clone)]
-pub struct PlannedLeg {
+pub struct PlannedTarget {
     /// In hundredths of a percent.
     pub weight: u32,
     pub primary: Resolved,
@@ -49,7 +49,7 @@ pub struct PlannedLeg {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct TargetId {
     pub service: ServiceName,
     pub subset: String,
     /// A peer or a foreign partition stands here as `peer:NAME` or `partition:NAME`, which no instance is in.
@@ -59,7 +59,7 @@ pub struct Place {
 /// A place that no redirect changes any more.
 #[derive(Clone)]
 pub struct Resolved {
-    pub place: Place,
+    pub place: TargetId,
     pub resolver: Option<Found<ServiceResolver>>,
     pub external_sni: Option<String>,
 }
@@ -83,12 +83,12 @@ impl Attempt {
     }
 
     /// Whether planning again would give the same.
-    pub fn is_current(&self, entries: &Entries) -> bool {
+    pub fn is_current(&self, entries: &EntryIndex) -> bool {
         are_current(&self.inputs, entries)
     }
 }
 
-pub fn are_current(inputs: &Inputs, entries: &Entries) -> bool {
+pub fn are_current(inputs: &Inputs, entries: &EntryIndex) -> bool {
     inputs.iter().all(|(key, then)| match (then, entries.slot(key)) {
         (Some(then), Some(now)) => Arc::ptr_eq(then, now) || (then.digest() == now.digest() && now.is_valid()),
         (then, now) => then.is_none() && now.is_none(),
@@ -96,11 +96,12 @@ pub fn are_current(inputs: &Inputs, entries: &Entries) -> bool {
 }
 
 /// `as_tcp` leaves out routers and splitters, as a caller that overrides the protocol with `tcp` asks.
-pub fn plan(entries: &Entries, service: &ServiceName, datacenter: &str, as_tcp: bool) -> Attempt {
+pub fn plan(entries: &EntryIndex, service: &ServiceName, datacenter: &str, as_tcp: bool) -> Attempt {
     let (inputs, errors, flattened) = Default::default();
     let mut planner =
         Planner { entries, as_tcp, inputs, destinations: 0, errors, flattened, protocol: None, needs_http: None };
-    let plan = planner.plan(&Place { service: service.clone(), subset: String::new(), datacenter: datacenter.into() });
+    let plan =
+        planner.plan(&TargetId { service: service.clone(), subset: String::new(), datacenter: datacenter.into() });
     if planner.is_over_limit() {
         let kinds = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
         let first = kinds.iter().find_map(|kind| planner.inputs.get(&(*kind, service.clone()))?.clone());
@@ -108,7 +109,7 @@ pub fn plan(entries: &Entries, service: &ServiceName, datacenter: &str, as_tcp: 
         let error = Diagnostic::error(Code::Limit, cause)
             .hint("each route counts its splits and their failover targets, and long names and headers count more");
         planner.errors.clear();
-        planner.refuse(&Blame(first, String::new()), error);
+        planner.refuse(&ReferringField(first, String::new()), error);
     }
     // Protocols that could not be read would set off a mismatch with everything.
     let is_defaults = |slot: &&Arc<Slot>| matches!(slot.entry.kind(), Kind::ServiceDefaults | Kind::ProxyDefaults);
@@ -120,16 +121,16 @@ pub fn plan(entries: &Entries, service: &ServiceName, datacenter: &str, as_tcp: 
 
 /// The field that refers to a place, which gets the blame for what is wrong with it.
 #[derive(Clone)]
-struct Blame(Option<Arc<Slot>>, String);
+struct ReferringField(Option<Arc<Slot>>, String);
 
 struct Planner<'a> {
-    entries: &'a Entries,
+    entries: &'a EntryIndex,
     as_tcp: bool,
     inputs: Inputs,
     /// The destinations that have been worked out or copied so far.
     destinations: usize,
     errors: Vec<Diagnostic>,
-    flattened: HashMap<Place, Arc<Splits>>,
+    flattened: HashMap<TargetId, Arc<Splits>>,
     /// The first service that was met, and its protocol.
     protocol: Option<(ServiceName, Protocol)>,
     /// The first router or splitter.
@@ -141,10 +142,10 @@ impl Planner<'_> {
         self.destinations > MAX_DESTINATIONS
     }
 
-    fn plan(&mut self, start: &Place) -> Plan {
+    fn plan(&mut self, start: &TargetId) -> Plan {
         let router = if self.as_tcp { None } else { self.get::<ServiceRouter>(&start.service) };
         let lowered = router.as_ref().map(|router| router.lowered.clone()).unwrap_or_default();
-        let blame = |field: String| Blame(router.as_ref().map(|router| router.slot.clone()), field);
+        let blame = |field: String| ReferringField(router.as_ref().map(|router| router.slot.clone()), field);
         let mut splits = Vec::new();
         if let Some(router) = &router {
             self.needs_http = Some(router.slot.clone());
@@ -162,7 +163,10 @@ impl Planner<'_> {
         if let Some(slot) = self.needs_http.clone().filter(|_| !protocol.is_http() && !has_mismatch) {
             let cause = format!("a {} needs http, http2 or grpc, but {first} speaks tcp", slot.entry.kind());
             let hint = format!("set the protocol in a ServiceDefaults for {first}, or in ProxyDefaults");
-            self.refuse(&Blame(Some(slot), String::new()), Diagnostic::error(Code::ProtocolNotL7, cause).hint(hint));
+            self.refuse(
+                &ReferringField(Some(slot), String::new()),
+                Diagnostic::error(Code::ProtocolNotL7, cause).hint(hint),
+            );
         }
         let plain = splits[0].legs.first().filter(|_| self.needs_http.is_none());
         let request_timeout = plain.and_then(|leg| leg.primary.resolver.as_ref()?.request_timeout.positive());
@@ -170,7 +174,7 @@ impl Planner<'_> {
     }
 
     /// `path` holds the splitters that led here.
-    fn split(&mut self, place: &Place, blame: &Blame, path: &mut Vec<ServiceName>) -> Arc<Splits> {
+    fn split(&mut self, place: &TargetId, blame: &ReferringField, path: &mut Vec<ServiceName>) -> Arc<Splits> {
         if self.is_over_limit() {
             return Arc::default();
         }
@@ -192,7 +196,7 @@ impl Planner<'_> {
         path.push(place.service.clone());
         let mut all = Splits { legs: Vec::new(), drawing: (*splitter.lowered).clone() };
         for (index, split) in splitter.splits.iter().enumerate() {
-            let blame = Blame(Some(splitter.slot.clone()), format!("splits[{index}]"));
+            let blame = ReferringField(Some(splitter.slot.clone()), format!("splits[{index}]"));
             let to = place.within(&split.namespace, &split.service, &split.service_subset, &split.partition);
             let inner = self.split(&to, &blame, path);
             if all.legs.len() + inner.legs.len() > MAX_LEGS {
@@ -217,14 +221,14 @@ impl Planner<'_> {
         self.flattened.entry(place.clone()).or_insert(Arc::new(all)).clone()
     }
 
-    fn leg(&mut self, place: Place, blame: &Blame) -> PlannedLeg {
+    fn leg(&mut self, place: TargetId, blame: &ReferringField) -> PlannedTarget {
         let primary = self.resolve(place, blame.clone());
         let mut failover = Vec::new();
         if let Some(resolver) = &primary.resolver
             && let Some((key, rule)) =
                 [&*primary.place.subset, WILDCARD].into_iter().find_map(|key| resolver.failover.get_key_value(key))
         {
-            let blame = Blame(Some(resolver.slot.clone()), format!("failover.{key}"));
+            let blame = ReferringField(Some(resolver.slot.clone()), format!("failover.{key}"));
             for candidate in rule.candidates() {
                 if self.is_over_limit() {
                     break;
@@ -238,10 +242,10 @@ impl Planner<'_> {
         }
         self.destinations += 1;
         let (request_headers, response_headers) = Default::default();
-        PlannedLeg { weight: Split::WHOLE as u32, primary, failover, request_headers, response_headers }
+        PlannedTarget { weight: Split::WHOLE as u32, primary, failover, request_headers, response_headers }
     }
 
-    fn resolve(&mut self, mut place: Place, mut blame: Blame) -> Resolved {
+    fn resolve(&mut self, mut place: TargetId, mut blame: ReferringField) -> Resolved {
         let mut path = Vec::new();
         let resolver = loop {
             self.destinations += place.bytes() / BYTES_PER_DESTINATION;
@@ -256,7 +260,9 @@ impl Planner<'_> {
             }
             path.push(place.clone());
             match resolver.redirect.as_ref().map(|redirect| place.apply(redirect)) {
-                Some(next) if next != place => (place, blame) = (next, Blame(Some(resolver.slot), "redirect".into())),
+                Some(next) if next != place => {
+                    (place, blame) = (next, ReferringField(Some(resolver.slot), "redirect".into()))
+                }
                 _ if place.subset.is_empty() && !resolver.default_subset.is_empty() => {
                     place.subset.clone_from(&resolver.default_subset);
                 }
@@ -271,14 +277,19 @@ impl Planner<'_> {
             && (!resolver.subsets.is_empty() || resolver.redirect.is_some() || !resolver.failover.is_empty())
         {
             let cause = "a service with an externalSNI can have no subsets, redirect or failover";
-            let blame = Blame(Some(resolver.slot.clone()), String::new());
+            let blame = ReferringField(Some(resolver.slot.clone()), String::new());
             self.refuse(&blame, Diagnostic::error(Code::ExternalSniConflict, cause));
         }
         Resolved { place, resolver, external_sni }
     }
 
-    fn check_subset(&mut self, place: &Place, resolver: Option<&Found<ServiceResolver>>, Blame(slot, field): Blame) {
-        let Place { service, subset, .. } = place;
+    fn check_subset(
+        &mut self,
+        place: &TargetId,
+        resolver: Option<&Found<ServiceResolver>>,
+        ReferringField(slot, field): ReferringField,
+    ) {
+        let TargetId { service, subset, .. } = place;
         // An invalid resolver has been reported, and may well have meant to define it.
         if subset.is_empty()
             || self.errors.len() >= MAX_ERRORS
@@ -293,10 +304,13 @@ impl Planner<'_> {
         };
         let error = Diagnostic::error(Code::UnknownSubset, format!("{service} has no subset `{subset}`")).hint(hint);
         let field = if field.starts_with("meta.") { field } else { format!("{field}.serviceSubset") };
-        self.refuse(&Blame(slot, field), error.suggest(subset, known.into_iter().filter(|name| name.len() > 2)));
+        self.refuse(
+            &ReferringField(slot, field),
+            error.suggest(subset, known.into_iter().filter(|name| name.len() > 2)),
+        );
     }
 
-    fn note_protocol(&mut self, service: &ServiceName, blame: &Blame) {
+    fn note_protocol(&mut self, service: &ServiceName, blame: &ReferringField) {
         let own = self.get::<ServiceDefaults>(service).and_then(|defaults| defaults.lowered.protocol);
         let protocol = own.or_else(|| self.get::<ProxyDefaults>(&mesh_wide(Kind::ProxyDefaults))?.lowered.protocol);
         let protocol = protocol.unwrap_or_default();
@@ -313,7 +327,7 @@ impl Planner<'_> {
         Found::new(slot.as_ref()?)
     }
 
-    fn refuse(&mut self, Blame(slot, field): &Blame, error: Diagnostic) {
+    fn refuse(&mut self, ReferringField(slot, field): &ReferringField, error: Diagnostic) {
         // An entry that is wrong on its own may not even have meant to lead here.
         if error.code != Code::UnknownSubset && slot.as_ref().is_some_and(|slot| !slot.is_valid()) {
             return;
@@ -336,7 +350,7 @@ fn cycle<T: PartialEq + ToString>(path: &[T], next: &T, code: Code, what: &str) 
     Some(Diagnostic::error(code, format!("{what} form a cycle: {}", steps.join(" -> "))))
 }
 
-impl Place {
+impl TargetId {
     /// What a reference sets replaces, and the rest carries over, except a subset to another service.
     fn apply(&self, to: &Reference) -> Self {
         let mut next = self.within(&to.namespace, &to.service, &to.service_subset, &to.partition);
@@ -364,7 +378,7 @@ impl Place {
     }
 }
 
-impl std::fmt::Display for Place {
+impl std::fmt::Display for TargetId {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}{}{}", self.subset, if self.subset.is_empty() { "" } else { "." }, self.service)
     }
@@ -390,7 +404,7 @@ impl Plan {
     }
 }
 
-impl PlannedLeg {
+impl PlannedTarget {
     /// What a copy counts for its names and headers.
     fn size_in_destinations(&self) -> usize {
         let resolved = std::iter::once(&self.primary).chain(&self.failover);

@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::check::permissions_without_http;
-use super::entries::Entries;
+use super::entries::EntryIndex;
 use super::plan::{Inputs, are_current, plan};
 use crate::model::identity::ServiceName;
 use crate::model::{Code, Declared, Diagnostic, Entry, Kind};
 use crate::routing::Protocol;
 
-/// What looking up one entry costs a [`Closure`], roughly.
+/// What looking up one entry costs a [`ChainInputs`], roughly.
 const INPUT_BYTES: usize = 128;
 /// More errors than this do not fit a status.
 const MAX_ERRORS: usize = 64;
 
 #[derive(Default)]
-pub struct Survey(Entries);
+pub struct ChainAnalyser(EntryIndex);
 
 /// What an entry costs those who hold it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,7 +27,7 @@ pub struct EntryCost {
 }
 
 /// All that one service's chain depends on.
-pub struct Closure {
+pub struct ChainInputs {
     /// In a fixed order.
     pub entries: Vec<Arc<Declared<Entry>>>,
     /// Those that it leads to, and its own.
@@ -42,7 +42,7 @@ pub struct Closure {
     inputs: Inputs,
 }
 
-impl Survey {
+impl ChainAnalyser {
     pub fn of(entries: &[Arc<Declared<Entry>>]) -> Self {
         let mut survey = Self::default();
         survey.update(entries);
@@ -80,12 +80,12 @@ impl Survey {
         permissions_without_http(&self.0.get(service)?, protocol)
     }
 
-    pub fn closure(&self, service: &ServiceName, datacenter: &str) -> Closure {
+    pub fn closure(&self, service: &ServiceName, datacenter: &str) -> ChainInputs {
         let attempt = plan(&self.0, service, datacenter, false);
         let mut slots: Vec<_> = attempt.inputs.values().flatten().collect();
         slots.sort_by_key(|slot| (slot.entry.kind(), &slot.entry.name));
         let own_errors = slots.iter().flat_map(|slot| slot.diagnostics()).filter(|problem| problem.is_error());
-        Closure {
+        ChainInputs {
             entries: slots.iter().map(|slot| slot.entry.clone()).collect(),
             services: attempt.plan.places().map(|resolved| &resolved.place.service).chain([service]).cloned().collect(),
             protocol: attempt.plan.protocol,
@@ -97,12 +97,12 @@ impl Survey {
     }
 
     /// Whether working it out again would give the same.
-    pub fn is_current(&self, closure: &Closure) -> bool {
+    pub fn is_current(&self, closure: &ChainInputs) -> bool {
         are_current(&closure.inputs, &self.0)
     }
 }
 
-impl Closure {
+impl ChainInputs {
     /// Stands in for a chain that is too costly to hold. It is current until one of the service's own entries changes.
     pub fn refused(mut self, service: &ServiceName, error: Diagnostic) -> Self {
         self.inputs.retain(|(_, name), _| name == service);

@@ -164,7 +164,7 @@ pub fn share(rule: &Rule, backend: &Backend) -> f64 {
 }
 
 /// Such as `listener web (HTTP, port 80, *.shop.test)`.
-pub fn site(edge: &Edge, site: &Site) -> String {
+pub fn site(edge: &Edge, site: &VirtualHost) -> String {
     let (protocol, port) = (if edge.front.is_tls { "HTTPS" } else { "HTTP" }, edge.front.port.unwrap_or_default());
     format!("listener {} ({protocol}, port {port}, {})", site.name, crate::model::or(&site.hostname.0, "any host"))
 }

@@ -74,7 +74,7 @@ pub struct TakenSplit {
     /// The primary, then its failover.
     pub targets: Vec<TriedTarget>,
     /// `None` if the caller, or the callee's intentions, are not known.
-    pub intention: Option<Verdict>,
+    pub intention: Option<AccessDecision>,
     /// Intentions apply, and the source tells them to the callee alone.
     pub only_callee_knows: bool,
 }
@@ -96,33 +96,33 @@ pub struct TriedTarget {
 pub struct SeenInstance {
     pub id: String,
     pub address: Option<String>,
-    pub state: State,
+    pub state: RotationState,
     pub why: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum State {
+pub enum RotationState {
     In,
     LastResort,
     Out,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct AccessDecision {
     pub allowed: bool,
     pub intention: Option<String>,
     pub why: String,
 }
 
 impl TakenSplit {
-    pub fn has(&self, state: State) -> bool {
+    pub fn has(&self, state: RotationState) -> bool {
         self.targets.iter().any(|target| target.has(state))
     }
 }
 
 impl TriedTarget {
-    pub fn has(&self, state: State) -> bool {
+    pub fn has(&self, state: RotationState) -> bool {
         self.instances.iter().any(|instance| instance.state == state)
     }
 }

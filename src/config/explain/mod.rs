@@ -11,16 +11,17 @@ use std::time::Instant;
 pub use explanation::*;
 pub use question::{Question, Unanswerable};
 
-use crate::message::{Fault, Head};
+use crate::message::{Head, ProxyError};
 use crate::model::identity::ServiceName;
 use crate::routing::{
-    Access, Action, Chain, Edge, EditContext, HealthBoard, Leg, Protocol, Route, Standing, Subject, Table, Target,
+    Access, Action, Chain, Edge, EditContext, EndpointState, HealthRegistry, Protocol, Route, Subject, Table, Target,
+    WeightedTarget,
 };
-use question::Entrance;
+use question::EntryPoint;
 
 pub fn explain(
     table: &Table,
-    health: &HealthBoard,
+    health: &HealthRegistry,
     now: Instant,
     question: &Question,
 ) -> Result<Explanation, Unanswerable> {
@@ -28,16 +29,16 @@ pub fn explain(
         return Ok(at_edge(table, health, now, request, edge));
     }
     let (request, entrance) = question.locate(table)?;
-    let is_inbound = matches!(entrance, Entrance::Inbound(_));
+    let is_inbound = matches!(entrance, EntryPoint::Inbound(_));
     let caller = question.caller.as_ref().or(table.caller.as_ref().filter(|_| !is_inbound));
-    Ok(Inquiry { table, health, now, request: &request, caller, entrance }.answer())
+    Ok(ExplainContext { table, health, now, request: &request, caller, entrance }.answer())
 }
 
 /// The caller is taken to have named the same host in its handshake.
-fn at_edge(table: &Table, health: &HealthBoard, now: Instant, mut request: Head, edge: &Edge) -> Explanation {
+fn at_edge(table: &Table, health: &HealthRegistry, now: Instant, mut request: Head, edge: &Edge) -> Explanation {
     let server_name = describe::text(request.domain());
     let received = edge.receive(&mut request, Some(&server_name));
-    let refused = |fault: Fault| Some(format!("{} {fault}", fault.status));
+    let refused = |fault: ProxyError| Some(format!("{} {fault}", fault.status));
     let nowhere = Chain::new(table.caller.clone().unwrap_or_else(|| "".into()), Protocol::Http, Vec::new());
     let (site, refusal) = match received {
         Ok(Some(site)) => {
@@ -49,26 +50,26 @@ fn at_edge(table: &Table, health: &HealthBoard, now: Instant, mut request: Head,
         Err(fault) => (None, refused(fault)),
     };
     let chain = site.filter(|_| refusal.is_none()).map_or(&nowhere, |site| &site.chain);
-    let (caller, entrance) = (table.caller.as_ref(), Entrance::Chain(chain));
-    let answer = Inquiry { table, health, now, request: &request, caller, entrance }.answer();
+    let (caller, entrance) = (table.caller.as_ref(), EntryPoint::Chain(chain));
+    let answer = ExplainContext { table, health, now, request: &request, caller, entrance }.answer();
     Explanation { caller: None, listener: site.map(|site| describe::site(edge, site)), refusal, ..answer }
 }
 
 /// A target, and how each instance of its service stands now.
-pub fn survey(target: &Target, health: &HealthBoard, now: Instant) -> TriedTarget {
+pub fn survey(target: &Target, health: &HealthRegistry, now: Instant) -> TriedTarget {
     let standings = health.standings(target, now);
     let selected = target.endpoints.iter().zip(standings).map(|(endpoint, standing)| {
         let (state, why) = match standing {
-            Standing::In { weight } => (State::In, format!("weight {weight}")),
-            Standing::LastResort { why, .. } => (State::LastResort, why),
-            Standing::Out { why } => (State::Out, why.into()),
+            EndpointState::In { weight } => (RotationState::In, format!("weight {weight}")),
+            EndpointState::LastResort { why, .. } => (RotationState::LastResort, why),
+            EndpointState::Out { why } => (RotationState::Out, why.into()),
         };
         SeenInstance { id: endpoint.id.to_string(), address: Some(endpoint.address.to_string()), state, why }
     });
     let excluded = target.excluded.iter().map(|instance| SeenInstance {
         id: instance.id.to_string(),
         address: None,
-        state: State::Out,
+        state: RotationState::Out,
         why: instance.why.into(),
     });
     TriedTarget {
@@ -84,21 +85,21 @@ pub fn survey(target: &Target, health: &HealthBoard, now: Instant) -> TriedTarge
 }
 
 #[derive(Clone, Copy)]
-struct Inquiry<'a> {
+struct ExplainContext<'a> {
     table: &'a Table,
-    health: &'a HealthBoard,
+    health: &'a HealthRegistry,
     now: Instant,
     request: &'a Head,
     caller: Option<&'a ServiceName>,
-    entrance: Entrance<'a>,
+    entrance: EntryPoint<'a>,
 }
 
-impl Inquiry<'_> {
+impl ExplainContext<'_> {
     fn answer(&self) -> Explanation {
         let request = self.request;
         let (service, routes, selected) = match self.entrance {
-            Entrance::Chain(chain) => (&chain.service, chain.routes(), chain.select(request)),
-            Entrance::Inbound(own) => (&own.name, std::slice::from_ref(&own.route), Some((0, &own.route))),
+            EntryPoint::Chain(chain) => (&chain.service, chain.routes(), chain.select(request)),
+            EntryPoint::Inbound(own) => (&own.name, std::slice::from_ref(&own.route), Some((0, &own.route))),
         };
         let earlier = &routes[..selected.map_or(routes.len(), |(index, _)| index)];
         // A gateway may have thousands of routes for other hosts. They are the reason only if this host has none.
@@ -127,15 +128,16 @@ impl Inquiry<'_> {
 
     fn protocol(&self) -> Protocol {
         match self.entrance {
-            Entrance::Chain(chain) => chain.protocol,
-            Entrance::Inbound(own) => own.protocol,
+            EntryPoint::Chain(chain) => chain.protocol,
+            EntryPoint::Inbound(own) => own.protocol,
         }
     }
 
     fn route(&self, index: usize, route: &Route) -> TakenRoute {
         let mut splits: Vec<TakenSplit> = route.legs.iter().map(|leg| self.split(route, leg)).collect();
         let has = |state| -> Vec<bool> { splits.iter().map(|split| split.weight > 0.0 && split.has(state)).collect() };
-        let mut usable = [has(State::In), has(State::LastResort)].into_iter().filter(|_| route.redistribute);
+        let mut usable =
+            [has(RotationState::In), has(RotationState::LastResort)].into_iter().filter(|_| route.redistribute);
         let eligible = usable.find(|legs| legs.contains(&true)).unwrap_or_else(|| vec![true; splits.len()]);
         let pinned = route.sticky_hash(self.request).and_then(|_| route.draw_leg(self.request, 0, |leg| eligible[leg]));
         let counts = |leg: usize| pinned.map_or(eligible[leg], |pinned| pinned == leg);
@@ -154,10 +156,10 @@ impl Inquiry<'_> {
         }
     }
 
-    fn split(&self, route: &Route, leg: &Leg) -> TakenSplit {
+    fn split(&self, route: &Route, leg: &WeightedTarget) -> TakenSplit {
         let mut targets: Vec<TriedTarget> = leg.targets().map(|target| survey(target, self.health, self.now)).collect();
         let first_with = |state| targets.iter().position(|target| target.has(state));
-        let serving = first_with(State::In).or_else(|| first_with(State::LastResort));
+        let serving = first_with(RotationState::In).or_else(|| first_with(RotationState::LastResort));
         if let Some(serving) = serving {
             targets[serving].serving = true;
         }
@@ -168,7 +170,7 @@ impl Inquiry<'_> {
             actions: describe::edits(&leg.request_edits, &leg.response_edits),
             intention: self
                 .access(callee)
-                .filter(|_| leg.primary.mesh || matches!(self.entrance, Entrance::Inbound(_)))
+                .filter(|_| leg.primary.mesh || matches!(self.entrance, EntryPoint::Inbound(_)))
                 .and_then(|access| self.intention(access, route, leg)),
             only_callee_knows: leg.primary.mesh && self.access(callee).is_none(),
             targets,
@@ -177,15 +179,15 @@ impl Inquiry<'_> {
 
     fn access(&self, callee: &ServiceName) -> Option<&Access> {
         match self.entrance {
-            Entrance::Inbound(own) => Some(&own.access),
-            Entrance::Chain(_) => self.table.callee_access.get(callee).map(|access| &**access),
+            EntryPoint::Inbound(own) => Some(&own.access),
+            EntryPoint::Chain(_) => self.table.callee_access.get(callee).map(|access| &**access),
         }
     }
 
     /// The callee judges the request as it arrives: rewritten, edited and normalised.
-    fn intention(&self, access: &Access, route: &Route, leg: &Leg) -> Option<Verdict> {
+    fn intention(&self, access: &Access, route: &Route, leg: &WeightedTarget) -> Option<AccessDecision> {
         let verdict =
-            |action, intention, why: String| Some(Verdict { allowed: action == Action::Allow, intention, why });
+            |action, intention, why: String| Some(AccessDecision { allowed: action == Action::Allow, intention, why });
         let caller = match (self.caller, &access.closed) {
             (_, Some(why)) => return verdict(Action::Deny, None, why.clone()),
             (None, _) if access.intentions.is_empty() && access.also_required.is_empty() => {

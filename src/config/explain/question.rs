@@ -27,7 +27,7 @@ pub struct Question {
 pub struct Unanswerable(String);
 
 #[derive(Clone, Copy)]
-pub enum Entrance<'a> {
+pub enum EntryPoint<'a> {
     Chain(&'a Chain),
     Inbound(&'a LocalService),
 }
@@ -73,14 +73,14 @@ impl Question {
         }
     }
 
-    pub(super) fn locate<'a>(&self, table: &'a Table) -> Result<(Head, Entrance<'a>), Unanswerable> {
+    pub(super) fn locate<'a>(&self, table: &'a Table) -> Result<(Head, EntryPoint<'a>), Unanswerable> {
         let (request, url) = self.request()?;
         let host = text(request.hostname());
         let by_listener = table.listeners.iter().find(|listener| is_at(listener, &url)).and_then(entrance);
-        let by_chain = || table.chain_for_host(&host).map(|chain| Entrance::Chain(chain));
+        let by_chain = || table.chain_for_host(&host).map(|chain| EntryPoint::Chain(chain));
         let candidates = self.candidates()?;
         let own =
-            || table.local_services().find(|own| candidates.contains(&own.name)).map(|own| Entrance::Inbound(own));
+            || table.local_services().find(|own| candidates.contains(&own.name)).map(|own| EntryPoint::Inbound(own));
         let only = || if let [listener] = &table.listeners[..] { entrance(listener) } else { None };
         match by_listener.or_else(by_chain).or_else(own).or_else(|| only().filter(|_| table.caller.is_none())) {
             Some(entrance) => Ok((request, entrance)),
@@ -126,10 +126,10 @@ fn is_at(listener: &Listener, url: &Uri) -> bool {
 }
 
 /// `None` for a listener that leaves it to `Host`.
-fn entrance(listener: &Listener) -> Option<Entrance<'_>> {
+fn entrance(listener: &Listener) -> Option<EntryPoint<'_>> {
     match &listener.role {
-        Role::Upstream(chain) | Role::Exposed(chain) => Some(Entrance::Chain(chain)),
-        Role::Inbound(services) => services.first().map(|own| Entrance::Inbound(own)),
+        Role::Upstream(chain) | Role::Exposed(chain) => Some(EntryPoint::Chain(chain)),
+        Role::Inbound(services) => services.first().map(|own| EntryPoint::Inbound(own)),
         Role::ByHost | Role::Captured { .. } | Role::Edge(_) => None,
     }
 }

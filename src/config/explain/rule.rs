@@ -1,10 +1,10 @@
 //! What a Gateway API rule does with the request, backend by backend.
 
-use super::question::Entrance;
-use super::{Inquiry, TakenBackend, TakenRule, describe};
+use super::question::EntryPoint;
+use super::{ExplainContext, TakenBackend, TakenRule, describe};
 use crate::routing::{Answer, Rule};
 
-impl Inquiry<'_> {
+impl ExplainContext<'_> {
     pub(super) fn rule(&self, rule: &Rule) -> TakenRule {
         let backends = rule.backends.iter().enumerate().map(|(position, backend)| TakenBackend {
             name: backend.name.clone(),
@@ -23,7 +23,7 @@ impl Inquiry<'_> {
         let mut request = self.request.clone();
         let (answer, onward) = match rule.admit(backend, &mut request) {
             Ok(Ok(chain)) => {
-                (None, Some(Inquiry { request: &request, entrance: Entrance::Chain(chain), ..*self }.answer()))
+                (None, Some(ExplainContext { request: &request, entrance: EntryPoint::Chain(chain), ..*self }.answer()))
             }
             Ok(Err(Answer { status, fields })) => {
                 let location = fields.values("location").map(|to| format!(" to {}", describe::text(to)));

@@ -8,7 +8,7 @@ use super::decode::{File, Reading};
 use super::folder::{read_bytes, unreadable};
 use super::tree::{Node, Value};
 use super::{Format, read_documents, walk};
-use crate::model::argo::{Manifests, Object};
+use crate::model::argo::{ArgoObject, Manifests};
 use crate::model::{Code, Declared, Diagnostic, Labels, Severity};
 
 const KINDS: [&str; 3] = ["Rollout", "AnalysisTemplate", "ClusterAnalysisTemplate"];
@@ -62,14 +62,14 @@ fn add(file: &File, node: &Node, found: &mut Manifests) {
     }
 }
 
-fn object<T: DeserializeOwned + Default>(file: &File, kind: &str, node: &Node) -> Declared<Object<T>> {
+fn object<T: DeserializeOwned + Default>(file: &File, kind: &str, node: &Node) -> Declared<ArgoObject<T>> {
     let mut reading = Reading::new(file, Code::InvalidRollout);
     reading.kubernetes = true;
     reading.allow_only(node, &["apiVersion", "kind", "metadata", "spec", "status"]);
     let name = reading.decode("metadata.name", node.get("metadata").and_then(|metadata| metadata.get("name")));
     let (spec, mut scalars) = (reading.decode("spec", node.get("spec")), Labels::new());
     flatten("", node, &mut scalars);
-    let value = Object { kind: kind.into(), name, spec, scalars };
+    let value = ArgoObject { kind: kind.into(), name, spec, scalars };
     let mut object = Declared { value, origin: reading.origin(node, true), diagnostics: Vec::new() };
     object.diagnostics = reading.diagnostics.into_iter().map(|diagnostic| object.claim(diagnostic)).collect();
     object

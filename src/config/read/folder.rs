@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use walkdir::{DirEntry, WalkDir};
 use xxhash_rust::xxh64::xxh64;
 
-use super::held::Held;
+use super::held::HeldContents;
 use super::ports::SidecarPorts;
 use super::{Format, MAX_FILE_BYTES, read, salvage};
 use crate::model::{Code, Diagnostic, Severity, Snapshot};
@@ -17,7 +17,7 @@ use crate::model::{Code, Diagnostic, Severity, Snapshot};
 pub struct FileSet {
     paths: Vec<PathBuf>,
     files: HashMap<PathBuf, KnownFile>,
-    held: Held,
+    held: HeldContents,
     ports: SidecarPorts,
 }
 
@@ -39,7 +39,7 @@ fn is_hidden(path: &Path) -> bool {
 
 impl FileSet {
     pub fn new(paths: Vec<PathBuf>) -> Self {
-        Self { paths, files: HashMap::default(), held: Held::default(), ports: SidecarPorts::default() }
+        Self { paths, files: HashMap::default(), held: HeldContents::default(), ports: SidecarPorts::default() }
     }
 
     pub fn load(&mut self) -> Snapshot {

@@ -9,7 +9,7 @@ use foldhash::HashSet;
 use crate::model::{Declared, Snapshot};
 
 #[derive(Default)]
-pub struct Held {
+pub struct HeldContents {
     /// All that the last reading gave.
     last: Snapshot,
     /// The broken files that it may be in.
@@ -17,7 +17,7 @@ pub struct Held {
     missing: Snapshot,
 }
 
-impl Held {
+impl HeldContents {
     /// Adds to a new reading what is held. `broken` is each file that does not parse, and whether it has just changed.
     pub fn add_to(&mut self, all: &mut Snapshot, broken: Vec<(PathBuf, bool)>) {
         let has_new_suspect = broken.iter().any(|(_, has_changed)| *has_changed);

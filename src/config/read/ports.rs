@@ -8,11 +8,11 @@ use crate::model::{Declared, Instance};
 
 const FIRST_SIDECAR_PORT: u16 = 21_000;
 
-type Place = (String, u16);
+type HostPort = (String, u16);
 
 /// Where each sidecar last listened. An instance that becomes invalid stays as it was, so its port is not free.
 #[derive(Default)]
-pub struct SidecarPorts(HashMap<[String; 4], Place>);
+pub struct SidecarPorts(HashMap<[String; 4], HostPort>);
 
 impl SidecarPorts {
     pub fn assign(&mut self, instances: &mut [Arc<Declared<Instance>>]) {
@@ -28,7 +28,7 @@ impl SidecarPorts {
         let addresses =
             instances.iter().flat_map(|instance| [Some(instance.application_address()), instance.mesh_address()]);
         let in_range = addresses.flatten().filter(|(_, port)| *port >= FIRST_SIDECAR_PORT);
-        let taken: HashSet<Place> =
+        let taken: HashSet<HostPort> =
             in_range.map(|(host, port)| (host.into(), port)).chain(self.0.values().cloned()).collect();
         let mut free = HashMap::default();
         for instance in instances.iter_mut().filter(|instance| !instance.has_errors()) {

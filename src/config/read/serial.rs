@@ -18,7 +18,7 @@ const MAX_OPEN_BRACKETS: usize = 1_000;
 
 pub fn yaml(text: &str) -> Result<Vec<Node<'_>>, SyntaxError> {
     refuse_deep_brackets(text)?;
-    let state = State::new(text);
+    let state = ParserState::new(text);
     let documents = serde_yaml::Deserializer::from_str(text).map(|document| state.builder().deserialize(document));
     documents.collect::<Result<_, _>>().map_err(|error| {
         let place = error.location().map(|place| (place.line(), place.column()));
@@ -27,7 +27,7 @@ pub fn yaml(text: &str) -> Result<Vec<Node<'_>>, SyntaxError> {
 }
 
 pub fn json(text: &str) -> Result<Vec<Node<'_>>, SyntaxError> {
-    let state = State::new(text);
+    let state = ParserState::new(text);
     let mut parser = serde_json::Deserializer::from_str(text);
     let mut documents = Vec::new();
     while parser.end().is_err() {
@@ -82,14 +82,14 @@ pub fn too_deep() -> String {
     format!("nested deeper than the limit of {MAX_DEPTH} levels")
 }
 
-struct State<'a> {
+struct ParserState<'a> {
     text: &'a str,
     /// The end of the last string or fraction whose place is known.
     cursor: Cell<usize>,
     values_left: Cell<usize>,
 }
 
-impl<'a> State<'a> {
+impl<'a> ParserState<'a> {
     fn new(text: &'a str) -> Self {
         Self { text, cursor: Cell::new(0), values_left: Cell::new(text.len() / 2 + MAX_ALIASED_VALUES) }
     }
@@ -153,7 +153,7 @@ fn too_many_aliases() -> String {
 
 #[derive(Clone, Copy)]
 struct Builder<'s, 'a> {
-    state: &'s State<'a>,
+    state: &'s ParserState<'a>,
     depth: usize,
 }
 

@@ -10,8 +10,8 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::api::{Api, Error};
 use super::replies;
 use super::resource::{Data, Resource};
-use super::wants::{Importance, Known, Wants, snapshot};
-use super::watch::{Bells, Watch};
+use super::wants::{FetchedResources, Importance, WantedResources, snapshot};
+use super::watch::{Signals, Watch};
 use crate::config::compile::{Compiler, DeletedIntentions, IntentionUnit, Options, Purpose};
 use crate::discovery::certs;
 use crate::discovery::publisher::Publisher;
@@ -22,12 +22,12 @@ use crate::routing::{Action, Table};
 use crate::transport::tls::Credentials;
 
 /// One write in Consul wakes several watches.
-const GATHERING: Duration = Duration::from_millis(10);
+const BATCH_DELAY: Duration = Duration::from_millis(10);
 /// How long other changes wait for a resource that has just been asked for.
-const PATIENCE: Duration = Duration::from_millis(500);
+const NEW_RESOURCE_TIMEOUT: Duration = Duration::from_millis(500);
 /// An expiry is handled only when a table can be published, and is tried again after this long.
 const EXPIRY_RETRY: Duration = Duration::from_millis(100);
-const FIRST_PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_TABLE_TIMEOUT: Duration = Duration::from_secs(5);
 
 const RIGHTS: &str = "set CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE to a token with a service identity for this \
     service: write on it, and read on every service and node";
@@ -64,7 +64,7 @@ struct Follower {
     compiler: Compiler,
     deleted_intentions: DeletedIntentions,
     watches: BTreeMap<Resource, Watch>,
-    bells: Arc<Bells>,
+    bells: Arc<Signals>,
     publisher: Publisher,
     unusable_credentials: Option<String>,
     /// The roots and the leaf in force.
@@ -97,18 +97,18 @@ impl Follower {
             Some(deadline) => drop(timeout_at(deadline, changed).await),
             None => changed.await,
         }
-        sleep(GATHERING).await;
+        sleep(BATCH_DELAY).await;
     }
 
     /// Gives a time if it has put publishing off until then.
     fn step(&mut self) -> Option<Instant> {
         let states: Vec<_> = self.watches.iter().map(|(resource, watch)| (resource.clone(), watch.state())).collect();
-        let mut known: Known =
+        let mut known: FetchedResources =
             states.iter().filter_map(|(it, state)| Some((it.clone(), state.data.clone()?))).collect();
-        let wants = Wants::of(&self.purpose, &known, &mut self.compiler);
+        let wants = WantedResources::of(&self.purpose, &known, &mut self.compiler);
         self.adjust_watches(&wants, &known);
         known.retain(|resource, _| self.watches.contains_key(resource));
-        let patience = if self.publisher.table().is_some() { PATIENCE } else { FIRST_PATIENCE };
+        let patience = if self.publisher.table().is_some() { NEW_RESOURCE_TIMEOUT } else { FIRST_TABLE_TIMEOUT };
         let awaited =
             self.watches.iter().filter(|(it, watch)| !known.contains_key(it) && watch.state().failure.is_none());
         let deadline = awaited.map(|(_, watch)| watch.started + patience).max().filter(|end| *end > Instant::now());
@@ -120,13 +120,13 @@ impl Follower {
     }
 
     /// The instances in the table in force. A chain that is kept as it last was still needs the news of its own.
-    fn in_use(&self, wants: &Wants) -> BTreeSet<Resource> {
+    fn in_use(&self, wants: &WantedResources) -> BTreeSet<Resource> {
         let targets =
             self.publisher.table().into_iter().flat_map(|table| table.targets()).filter(|it| it.mesh != wants.plain);
         targets.filter_map(|target| wants.instances_of(&target.service, &target.datacenter)).collect()
     }
 
-    fn adjust_watches(&mut self, wants: &Wants, known: &Known) {
+    fn adjust_watches(&mut self, wants: &WantedResources, known: &FetchedResources) {
         let mut before = std::mem::take(&mut self.watches);
         for resource in wants.to_read(known).cloned().chain(self.in_use(wants)) {
             let start = |it: &Resource| before.remove(it).unwrap_or_else(|| Watch::start(&self.api, it, &self.bells));
@@ -134,7 +134,7 @@ impl Follower {
         }
     }
 
-    fn publish(&mut self, wants: &Wants, known: &Known) {
+    fn publish(&mut self, wants: &WantedResources, known: &FetchedResources) {
         let (mut snapshot, in_use) = (snapshot(known), self.in_use(wants));
         for (resource, importance) in wants.resources.iter().filter(|(resource, _)| !known.contains_key(resource)) {
             match importance {
@@ -155,7 +155,7 @@ impl Follower {
         self.publisher.put_in_force(self.compiler.compile(&snapshot), without_callees);
     }
 
-    fn publish_credentials(&mut self, known: &Known) {
+    fn publish_credentials(&mut self, known: &FetchedResources) {
         let parts = known.iter().filter(|(resource, _)| matches!(resource, Resource::Leaf(_) | Resource::Roots));
         let parts: Vec<_> = parts.map(|(_, data)| data.clone()).collect();
         if parts.iter().map(Arc::as_ptr).eq(self.certificates.iter().map(Arc::as_ptr)) {

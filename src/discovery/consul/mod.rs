@@ -19,4 +19,4 @@ mod watch;
 pub use api::{Api, Error};
 pub use follow::start;
 pub use store::{Key, StoredEntry};
-pub use survey::Survey;
+pub use survey::ConsulSnapshot;

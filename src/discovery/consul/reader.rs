@@ -9,13 +9,13 @@ use xxhash_rust::xxh64::xxh64;
 use super::api::{Api, Call, Error, Reply};
 use super::replies::{self, InstanceCache};
 use super::resource::{Data, Instances, Resource};
-use super::restart::{Grace, hides_its_cause};
+use super::restart::{AgentRestartGrace, hides_its_cause};
 use crate::model::{Declared, Entry, Snapshot};
 use crate::routing::Action;
 
 /// Also how long a connection that died without a word can go unnoticed.
-const WAIT: Duration = Duration::from_secs(120);
-/// While a [`Grace`] holds, which must end even if Consul has no news.
+const BLOCKING_QUERY_WAIT: Duration = Duration::from_secs(120);
+/// While a [`AgentRestartGrace`] holds, which must end even if Consul has no news.
 const SHORT_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Reader {
@@ -28,7 +28,7 @@ pub struct Reader {
     sidecar_id: String,
     default_intention: Action,
     cache: InstanceCache,
-    grace: Grace,
+    grace: AgentRestartGrace,
     /// Of a whole kind, as it last was.
     listed: Vec<Arc<Declared<Entry>>>,
 }
@@ -113,7 +113,7 @@ impl Reader {
     }
 
     async fn after(&self, old: Position) -> Answer {
-        let (asked_at, wait) = (Instant::now(), if self.grace.is_holding() { SHORT_WAIT } else { WAIT });
+        let (asked_at, wait) = (Instant::now(), if self.grace.is_holding() { SHORT_WAIT } else { BLOCKING_QUERY_WAIT });
         let call = match &old {
             Position::Index(index) => self.call().with("index", index).waiting(wait),
             Position::Hash(hash) => self.call().with("hash", hash).waiting(wait),
@@ -149,8 +149,13 @@ impl Reader {
     /// `None` if the wait ran out.
     async fn match_after(&self, old: u64) -> Result<Option<(Reply, Position)>, Error> {
         let asked_at = Instant::now();
-        let new = self.list_index(Resource::AllIntentions.call().with("index", old).waiting(WAIT)).await?;
-        if new == old && asked_at.elapsed() >= WAIT { Ok(None) } else { self.match_at(new).await.map(Some) }
+        let new =
+            self.list_index(Resource::AllIntentions.call().with("index", old).waiting(BLOCKING_QUERY_WAIT)).await?;
+        if new == old && asked_at.elapsed() >= BLOCKING_QUERY_WAIT {
+            Ok(None)
+        } else {
+            self.match_at(new).await.map(Some)
+        }
     }
 
     async fn list_index(&self, list: Call) -> Result<u64, Error> {

@@ -22,7 +22,7 @@ const OWN_ID: &str = "(this sidecar)";
 /// What stands for the file in diagnostics.
 const PLACE: &str = "Consul";
 
-type Object = serde_json::Map<String, Value>;
+type JsonObject = serde_json::Map<String, Value>;
 
 /// One entry, or a list of them.
 pub fn entries(reply: &Reply) -> Result<Snapshot, Error> {
@@ -34,7 +34,7 @@ pub fn entries(reply: &Reply) -> Result<Snapshot, Error> {
 
 /// The intentions that apply to one destination.
 pub fn matches(reply: &Reply, service: &str) -> Result<Snapshot, Error> {
-    let mut list = reply.json::<Object>()?.remove(service).ok_or_else(|| unexpected("match for the service"))?;
+    let mut list = reply.json::<JsonObject>()?.remove(service).ok_or_else(|| unexpected("match for the service"))?;
     // Consul matches destinations in any letter case, and gives each as it was written.
     let destinations =
         list.as_array_mut().into_iter().flatten().filter_map(|intention| intention.get_mut("DestinationName"));
@@ -74,7 +74,7 @@ pub fn intentions(list: &Value) -> Result<Snapshot, Error> {
 
 /// The id of the sidecar that `--for` means: its own, that of the instance it fronts, or else that one's name.
 pub fn sidecar_id(reply: &Reply, wanted: &str) -> Result<String, Error> {
-    let services: Object = reply.json()?;
+    let services: JsonObject = reply.json()?;
     let sidecars = || services.values().filter(|service| service["Kind"] == PROXY_KIND);
     let text = |service: &Value, field| service.pointer(field).and_then(Value::as_str).unwrap_or_default().to_owned();
     for field in ["/Proxy/DestinationServiceID", "/ID", "/Proxy/DestinationServiceName"] {
@@ -93,7 +93,7 @@ pub fn sidecar_id(reply: &Reply, wanted: &str) -> Result<String, Error> {
 
 /// Our own registration, as an instance that takes no traffic: the catalog has the one that does, with its health.
 pub fn registration(reply: &Reply) -> Result<Snapshot, Error> {
-    let mut service: Object = reply.json()?;
+    let mut service: JsonObject = reply.json()?;
     service.remove("Datacenter");
     let no_traffic = json!({"CheckID": "own-registration", "Status": "critical"});
     // Envoy too listens everywhere for a registration with no address.
@@ -192,7 +192,7 @@ pub fn datacenter(reply: &Reply) -> Result<Data, Error> {
 }
 
 pub fn names(reply: &Reply) -> Result<Data, Error> {
-    Ok(Data::Names(reply.json::<Object>()?.keys().map(|name| name.as_str().into()).collect()))
+    Ok(Data::Names(reply.json::<JsonObject>()?.keys().map(|name| name.as_str().into()).collect()))
 }
 
 pub fn origin() -> Origin {

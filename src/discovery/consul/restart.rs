@@ -11,11 +11,11 @@ use crate::model::{CheckState, Declared, Instance, Status};
 
 /// A check first runs within one interval, and an alias may learn of that a minute later.
 const FIRST_RUN: Duration = Duration::from_secs(120);
-const REJOIN: Duration = Duration::from_secs(15);
+const REJOIN_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Bridges that time with what was known before.
 #[derive(Default)]
-pub struct Grace {
+pub struct AgentRestartGrace {
     last: Vec<Arc<Declared<Instance>>>,
     /// Since when each check has been keeping its last result.
     held: HashMap<(String, String), Instant>,
@@ -24,7 +24,7 @@ pub struct Grace {
     back_since: Option<Instant>,
 }
 
-impl Grace {
+impl AgentRestartGrace {
     /// Whether the same reply may come to mean something else as time passes.
     pub fn is_holding(&self) -> bool {
         !self.held.is_empty() || self.back_since.is_some()
@@ -51,7 +51,7 @@ impl Grace {
         aliased: &[CheckState],
         now: Instant,
     ) -> Vec<Arc<Declared<Instance>>> {
-        let is_rejoining = self.was_away && now - *self.back_since.get_or_insert(now) < REJOIN;
+        let is_rejoining = self.was_away && now - *self.back_since.get_or_insert(now) < REJOIN_TIMEOUT;
         if is_rejoining && self.has_instances() && instances.iter().all(|instance| has_dead_agent(instance)) {
             return self.last.clone();
         }
@@ -107,7 +107,7 @@ mod tests {
         CheckState { name, r#type, status, output, ..Default::default() }
     }
 
-    fn status(grace: &mut Grace, now: Instant, check: CheckState, aliased: &[CheckState]) -> Status {
+    fn status(grace: &mut AgentRestartGrace, now: Instant, check: CheckState, aliased: &[CheckState]) -> Status {
         let instance = Declared::new(Instance { checks: vec![check], ..Default::default() });
         grace.apply(vec![Arc::new(instance)], aliased, now)[0].status()
     }
@@ -115,7 +115,8 @@ mod tests {
     #[test]
     fn a_result_is_kept_only_for_a_while() {
         for (kind, output) in [("tcp", ""), ("alias", SILENT_ALIAS)] {
-            let (mut grace, start, aliased) = (Grace::default(), Instant::now(), [check("http", "critical", "")]);
+            let (mut grace, start, aliased) =
+                (AgentRestartGrace::default(), Instant::now(), [check("http", "critical", "")]);
             status(&mut grace, start, check(kind, "passing", "ok"), &[]);
             let mut after = |time| status(&mut grace, start + time, check(kind, "critical", output), &aliased);
             assert_eq!([Duration::ZERO, FIRST_RUN / 2].map(&mut after), [Status::Passing; 2]);
@@ -128,7 +129,8 @@ mod tests {
         for [kind, before, after] in
             [["tcp", "ok", "refused"], ["tcp", "", ""], ["ttl", "ok", ""], ["alias", "ok", SILENT_ALIAS]]
         {
-            let (mut grace, now, aliased) = (Grace::default(), Instant::now(), [check("ttl", "critical", "")]);
+            let (mut grace, now, aliased) =
+                (AgentRestartGrace::default(), Instant::now(), [check("ttl", "critical", "")]);
             status(&mut grace, now, check(kind, "passing", before), &[]);
             grace.note_outage();
             assert_eq!(status(&mut grace, now, check(kind, "critical", after), &aliased), Status::Critical, "{kind}");
@@ -137,12 +139,16 @@ mod tests {
 
     #[test]
     fn an_empty_list_is_doubted_only_just_after_an_outage() {
-        let (mut grace, start) = (Grace::default(), Instant::now());
+        let (mut grace, start) = (AgentRestartGrace::default(), Instant::now());
         status(&mut grace, start, check("tcp", "passing", "ok"), &[]);
         grace.note_outage();
         assert_eq!(grace.apply(Vec::new(), &[], start).len(), 1);
-        assert_eq!(grace.apply(Vec::new(), &[], start + REJOIN / 2).len(), 1);
-        assert!(grace.is_holding() && grace.apply(Vec::new(), &[], start + REJOIN).is_empty() && !grace.is_holding());
+        assert_eq!(grace.apply(Vec::new(), &[], start + REJOIN_TIMEOUT / 2).len(), 1);
+        assert!(
+            grace.is_holding()
+                && grace.apply(Vec::new(), &[], start + REJOIN_TIMEOUT).is_empty()
+                && !grace.is_holding()
+        );
         status(&mut grace, start, check("tcp", "passing", "ok"), &[]);
         assert!(grace.apply(Vec::new(), &[], start).is_empty());
     }

@@ -10,7 +10,7 @@ use super::api::{Api, Call, Error};
 use super::reader::Reader;
 use super::replies;
 use super::resource::{Data, Instances, Resource, merge};
-use super::wants::{CONSUL, Known, Wants, snapshot};
+use super::wants::{CONSUL, FetchedResources, WantedResources, snapshot};
 use crate::config::compile::{self, Compiler, Options, Purpose};
 use crate::model::{Code, Diagnostic, Kind, ServiceIntentions, Snapshot, SpecOf, WILDCARD};
 
@@ -24,18 +24,18 @@ const OTHER_KINDS: [(&str, &str); 6] = [
     ("jwt-provider", "a service whose intentions use it refuses all traffic"),
 ];
 
-pub struct Survey {
+pub struct ConsulSnapshot {
     pub snapshot: Snapshot,
     /// What to compile the snapshot with.
     pub options: Options,
 }
 
-impl Survey {
+impl ConsulSnapshot {
     /// What a proxy or a question with this purpose would use, but for intentions.
     pub async fn of(api: &Api, purpose: &Purpose) -> Result<Self> {
         let options = Options::new(replies::purpose(purpose));
-        let (mut known, mut compiler) = (Known::new(), Compiler::new(options.clone()));
-        let mut wants = Wants::of(purpose, &known, &mut compiler);
+        let (mut known, mut compiler) = (FetchedResources::new(), Compiler::new(options.clone()));
+        let mut wants = WantedResources::of(purpose, &known, &mut compiler);
         while let Some(resource) = first_unknown(&wants, &known) {
             let data = match &resource {
                 // The reader of a sidecar's chains need not be allowed to get its certificate.
@@ -47,7 +47,7 @@ impl Survey {
                 _ => read(api, &resource).await?,
             };
             known.insert(resource, Arc::new(data));
-            wants = Wants::of(purpose, &known, &mut compiler);
+            wants = WantedResources::of(purpose, &known, &mut compiler);
         }
         known.retain(|resource, _| wants.resources.contains_key(resource));
         let datacenter = wants.datacenter.unwrap_or_default();
@@ -108,7 +108,7 @@ impl Api {
     }
 }
 
-fn first_unknown(wants: &Wants, known: &Known) -> Option<Resource> {
+fn first_unknown(wants: &WantedResources, known: &FetchedResources) -> Option<Resource> {
     wants.to_read(known).find(|resource| !known.contains_key(resource)).cloned()
 }
 

@@ -9,7 +9,7 @@ use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Kind, Snapshot, Upstream, or, referenced};
 use crate::routing::Action;
 
-pub type Known = BTreeMap<Resource, Arc<Data>>;
+pub type FetchedResources = BTreeMap<Resource, Arc<Data>>;
 
 /// The one service that every catalog has.
 pub const CONSUL: &str = "consul";
@@ -18,7 +18,7 @@ pub const CONSUL: &str = "consul";
 const MAX_SINGLE_ENTRIES: usize = 8;
 
 #[derive(Default)]
-pub struct Wants {
+pub struct WantedResources {
     pub resources: BTreeMap<Resource, Importance>,
     /// `None` until it is known.
     pub datacenter: Option<String>,
@@ -36,7 +36,7 @@ pub enum Importance {
 }
 
 /// The entries and instances of all that is known, each once.
-pub fn snapshot(known: &Known) -> Snapshot {
+pub fn snapshot(known: &FetchedResources) -> Snapshot {
     merge(known.iter().filter(|(resource, _)| !is_covered(resource, known)).map(|(_, data)| &**data))
 }
 
@@ -44,8 +44,8 @@ fn is_covered<T>(resource: &Resource, among: &BTreeMap<Resource, T>) -> bool {
     matches!(resource, Resource::Entry(kind, _) if among.contains_key(&Resource::Entries(*kind)))
 }
 
-impl Wants {
-    pub fn of(purpose: &Purpose, known: &Known, compiler: &mut Compiler) -> Self {
+impl WantedResources {
+    pub fn of(purpose: &Purpose, known: &FetchedResources, compiler: &mut Compiler) -> Self {
         let mut wants = Self::default();
         let starts = match purpose {
             Purpose::Sidecar { id } => wants.sidecar(id, known),
@@ -78,11 +78,11 @@ impl Wants {
     }
 
     /// Not an entry that is about to come with its whole kind.
-    pub fn to_read<'a>(&'a self, known: &'a Known) -> impl Iterator<Item = &'a Resource> {
+    pub fn to_read<'a>(&'a self, known: &'a FetchedResources) -> impl Iterator<Item = &'a Resource> {
         self.resources.keys().filter(|resource| known.contains_key(resource) || !is_covered(resource, &self.resources))
     }
 
-    fn gather(&mut self, kind: Kind, known: &Known) {
+    fn gather(&mut self, kind: Kind, known: &FetchedResources) {
         let is_single = |resource: &Resource| matches!(resource, Resource::Entry(of, _) if *of == kind);
         let is_known = known.contains_key(&Resource::Entries(kind));
         if is_known || self.resources.keys().filter(|resource| is_single(resource)).count() > MAX_SINGLE_ENTRIES {
@@ -99,7 +99,7 @@ impl Wants {
             .then_some(Resource::Instances(instances))
     }
 
-    fn sidecar(&mut self, id: &str, known: &Known) -> Option<Vec<Start>> {
+    fn sidecar(&mut self, id: &str, known: &FetchedResources) -> Option<Vec<Start>> {
         let own = self.essential(Resource::Registration(id.into()), known)?.snapshot()?.instances.first()?;
         let service = own.service_name();
         self.essential(Resource::Roots, known);
@@ -129,7 +129,7 @@ impl Wants {
     }
 
     /// `None` is every service.
-    fn named(&mut self, services: Option<&[ServiceName]>, plain: bool, known: &Known) -> Option<Vec<Start>> {
+    fn named(&mut self, services: Option<&[ServiceName]>, plain: bool, known: &FetchedResources) -> Option<Vec<Start>> {
         self.plain = plain;
         let any = services.and_then(<[_]>::first).map_or(CONSUL.into(), |service| service.name.clone());
         let Data::Datacenter(datacenter) = self.essential(Resource::Datacenter(any), known)? else { return None };
@@ -142,7 +142,7 @@ impl Wants {
         Some(services.into_iter().map(start).collect())
     }
 
-    fn every_service(&mut self, known: &Known) -> Option<Vec<ServiceName>> {
+    fn every_service(&mut self, known: &FetchedResources) -> Option<Vec<ServiceName>> {
         let kinds = Kind::ALL.iter().filter(|kind| !matches!(kind, Kind::Mesh | Kind::ServiceIntentions));
         let lists = kinds.filter_map(|kind| self.essential(Resource::Entries(*kind), known));
         let mut services = crate::config::compile::services(&merge(lists));
@@ -152,7 +152,7 @@ impl Wants {
         Some(services.into_iter().collect())
     }
 
-    fn essential<'a>(&mut self, resource: Resource, known: &'a Known) -> Option<&'a Data> {
+    fn essential<'a>(&mut self, resource: Resource, known: &'a FetchedResources) -> Option<&'a Data> {
         let data = known.get(&resource).map(|data| &**data);
         self.add(resource, Importance::Everything);
         data

@@ -12,22 +12,22 @@ use super::reader::{Position, Reader};
 use super::resource::{Data, Resource};
 
 /// A resource that keeps changing is read this often, after a burst.
-const SPACING: Duration = Duration::from_millis(250);
+const MIN_QUERY_INTERVAL: Duration = Duration::from_millis(250);
 const BURST: u32 = 4;
 /// Between queries that come back early with no news.
-const FRUITLESS_SPACING: Duration = Duration::from_secs(1);
+const UNCHANGED_QUERY_INTERVAL: Duration = Duration::from_secs(1);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
 /// Dropping it ends its query.
 pub struct Watch {
     pub started: Instant,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<QueryState>>,
     task: AbortHandle,
 }
 
 #[derive(Clone, Default)]
-pub struct State {
+pub struct QueryState {
     /// What was last good.
     pub data: Option<Arc<Data>>,
     pub failure: Option<Error>,
@@ -35,20 +35,20 @@ pub struct State {
 
 /// What the watches of one proxy share.
 #[derive(Default)]
-pub struct Bells {
+pub struct Signals {
     pub changed: Notify,
     /// Consul answers again, perhaps as a newer version.
     recovered: Notify,
 }
 
 impl Watch {
-    pub fn start(api: &Api, resource: &Resource, bells: &Arc<Bells>) -> Self {
-        let state = Arc::<Mutex<State>>::default();
+    pub fn start(api: &Api, resource: &Resource, bells: &Arc<Signals>) -> Self {
+        let state = Arc::<Mutex<QueryState>>::default();
         let task = tokio::spawn(run(Reader::new(api.clone(), resource.clone()), state.clone(), bells.clone()));
         Self { started: Instant::now(), state, task: task.abort_handle() }
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> QueryState {
         self.state.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 }
@@ -59,9 +59,9 @@ impl Drop for Watch {
     }
 }
 
-async fn run(mut reader: Reader, shared: Arc<Mutex<State>>, bells: Arc<Bells>) {
-    let (mut state, mut backoff, mut turn) = (State::default(), FIRST_BACKOFF, Instant::now());
-    let publish = |state: &State| {
+async fn run(mut reader: Reader, shared: Arc<Mutex<QueryState>>, bells: Arc<Signals>) {
+    let (mut state, mut backoff, mut turn) = (QueryState::default(), FIRST_BACKOFF, Instant::now());
+    let publish = |state: &QueryState| {
         shared.lock().unwrap_or_else(PoisonError::into_inner).clone_from(state);
         bells.changed.notify_one();
     };
@@ -78,7 +78,7 @@ async fn run(mut reader: Reader, shared: Arc<Mutex<State>>, bells: Arc<Bells>) {
                 if state.failure.is_some() {
                     bells.recovered.notify_waiters();
                 }
-                state = State { data: Some(Arc::new(data)), failure: None };
+                state = QueryState { data: Some(Arc::new(data)), failure: None };
                 publish(&state);
             }
             Err(error) => {
@@ -93,11 +93,11 @@ async fn run(mut reader: Reader, shared: Arc<Mutex<State>>, bells: Arc<Bells>) {
         }
         if reader.position() == Some(Position::KindUnknown) {
             bells.recovered.notified().await;
-            sleep(FRUITLESS_SPACING).await;
+            sleep(UNCHANGED_QUERY_INTERVAL).await;
         } else if reader.position() == position {
-            sleep_until(asked_at + FRUITLESS_SPACING).await;
+            sleep_until(asked_at + UNCHANGED_QUERY_INTERVAL).await;
         }
-        turn = (turn + SPACING).max(Instant::now());
-        sleep(turn.duration_since(Instant::now()).saturating_sub(SPACING * BURST)).await;
+        turn = (turn + MIN_QUERY_INTERVAL).max(Instant::now());
+        sleep(turn.duration_since(Instant::now()).saturating_sub(MIN_QUERY_INTERVAL * BURST)).await;
     }
 }

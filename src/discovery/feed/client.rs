@@ -24,8 +24,8 @@ use crate::transport::tls::{Credentials, Leaf};
 const MAX_UPDATE_BYTES: usize = 256 << 20;
 /// Short, since the next attempt may well reach another replica.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+const FIRST_BACKOFF: Duration = Duration::from_millis(200);
+const MAX_BACKOFF: Duration = Duration::from_secs(4);
 
 pub struct Controller {
     url: String,
@@ -56,12 +56,12 @@ impl Controller {
 
     /// Publishes certificates and feeds the subscriber for ever. While the controller is away, both keep what they have.
     pub async fn follow(self, live: Arc<Live>, mut subscriber: impl Subscriber) {
-        let (mut pause, mut view) = (FIRST_PAUSE, View::default());
+        let (mut pause, mut view) = (FIRST_BACKOFF, View::default());
         loop {
             let began = Instant::now();
-            let Err(error) = self.attend(&live, &mut subscriber, &mut view).await;
-            if began.elapsed() > PATIENCE {
-                pause = FIRST_PAUSE;
+            let Err(error) = self.run_session(&live, &mut subscriber, &mut view).await;
+            if began.elapsed() > FEED_TIMEOUT {
+                pause = FIRST_BACKOFF;
             }
             let problems = vec![format!("no feed from the controller, so what is in force stays: {error:#}")];
             if live.problems.get().is_none_or(|known| *known != problems) {
@@ -69,15 +69,15 @@ impl Controller {
                 live.problems.publish(problems);
             }
             sleep(pause.mul_f64(0.25 + fastrand::f64() * 0.75)).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
+            pause = MAX_BACKOFF.min(pause * 2);
         }
     }
 
-    async fn attend(&self, live: &Live, subscriber: &mut impl Subscriber, view: &mut View) -> Result<Infallible> {
+    async fn run_session(&self, live: &Live, subscriber: &mut impl Subscriber, view: &mut View) -> Result<Infallible> {
         let mut lines = timeout(CONNECT_TIMEOUT, self.connect()).await.context("it does not answer")??;
         let (key, mut sent) = (crate::pki::new_key()?, BTreeSet::new());
         let mut request = Request::Hello { public_key: key.public_key_pem(), wanted: subscriber.wanted() };
-        let mut deadline = Instant::now() + PATIENCE;
+        let mut deadline = Instant::now() + FEED_TIMEOUT;
         let mut reported = Vec::new();
         loop {
             let step = async {
@@ -103,12 +103,12 @@ impl Controller {
             }
             let refused = refusals(subscriber);
             if update.takes_refusals && refused != reported {
-                timeout(PATIENCE, lines.send(&Request::Refused(refused.clone())))
+                timeout(FEED_TIMEOUT, lines.send(&Request::Refused(refused.clone())))
                     .await
                     .context("it has gone silent")??;
                 reported = refused;
             }
-            (request, deadline) = (Request::Applied, Instant::now() + PATIENCE);
+            (request, deadline) = (Request::Applied, Instant::now() + FEED_TIMEOUT);
         }
     }
 
@@ -172,7 +172,7 @@ impl View {
         self.0.iter()
     }
 
-    pub fn own(&self) -> Option<&Own> {
+    pub fn own(&self) -> Option<&PodConfig> {
         if let Document::Own(own) = self.get(&Topic::Own)? { Some(own) } else { None }
     }
 
@@ -198,10 +198,10 @@ mod tests {
         let (address, name) = (Topic::Address([10, 0, 0, 1].into()), ServiceName::new("default", "db"));
         let chain = Chain { entries: Vec::new(), services: [name.clone()].into(), routed: None };
         let documents = [
-            (address.clone(), Document::Address(Occupant::Routed(name.clone()))),
+            (address.clone(), Document::Address(AddressOwner::Routed(name.clone()))),
             (Topic::Chain(name.clone()), Document::Chain(chain)),
             (Topic::Members(name.clone()), Document::Members(Members::default())),
-            (Topic::Address([10, 0, 0, 2].into()), Document::Address(Occupant::Outside)),
+            (Topic::Address([10, 0, 0, 2].into()), Document::Address(AddressOwner::Outside)),
         ];
         let mut view = View(documents.into());
         view.keep_only(vec![address.clone()]);

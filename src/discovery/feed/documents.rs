@@ -32,10 +32,10 @@ pub enum Topic {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Document {
-    Own(Own),
+    Own(PodConfig),
     /// Where the cluster's addresses are known to lie.
     Ranges(Vec<IpNet>),
-    Address(Occupant),
+    Address(AddressOwner),
     Chain(Chain),
     Members(Members),
     Routes(Option<Routes>),
@@ -43,9 +43,9 @@ pub enum Document {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Own {
+pub struct PodConfig {
     /// Never empty. The pod calls out as the first.
-    pub services: Vec<Served>,
+    pub services: Vec<ServedService>,
     pub upstreams: Vec<Upstream>,
     pub datacenter: String,
     pub denies_by_default: bool,
@@ -61,7 +61,7 @@ pub struct Own {
 
 /// One service that a pod belongs to.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Served {
+pub struct ServedService {
     pub instance: Instance,
     pub ports: Vec<AppPort>,
     /// Its defaults and its intentions, and the mesh's.
@@ -75,7 +75,7 @@ pub struct Served {
 /// What is at an address.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Occupant {
+pub enum AddressOwner {
     /// Nothing yet, though the address is the cluster's; or a Service whose pods may have yet to be seen.
     Unknown,
     Outside,
@@ -149,7 +149,7 @@ impl Document {
     pub fn implies(&self) -> Vec<Topic> {
         match self {
             Self::Own(own) => own.upstreams.iter().map(|upstream| Topic::Chain(destination(upstream))).collect(),
-            Self::Address(Occupant::Service(service) | Occupant::Routed(service)) => {
+            Self::Address(AddressOwner::Service(service) | AddressOwner::Routed(service)) => {
                 vec![Topic::Chain(service.clone())]
             }
             Self::Chain(chain) => chain

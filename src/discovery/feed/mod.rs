@@ -24,7 +24,7 @@ pub const AUDIENCE: &str = "pointsman";
 /// The controller sends an update at least this often, if only an empty one.
 pub const HEARTBEAT: Duration = Duration::from_secs(5);
 /// How long either end waits for the other.
-pub const PATIENCE: Duration = Duration::from_secs(15);
+pub const FEED_TIMEOUT: Duration = Duration::from_secs(15);
 pub const MAX_WANTED: usize = 4096;
 pub const MAX_REFUSALS: usize = 32;
 

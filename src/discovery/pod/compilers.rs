@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::config::compile::{Backends, Compiled, Compiler, Options, Purpose};
-use crate::discovery::feed::{Own, Port, View, destination};
+use crate::discovery::feed::{PodConfig, Port, View, destination};
 use crate::model::identity::ServiceName;
 use crate::model::{Diagnostic, Kind, Snapshot, Upstream};
 use crate::routing::{Action, Chain, Table};
@@ -34,14 +34,14 @@ impl Compilers {
             .cloned()
     }
 
-    pub(super) fn compile(&mut self, own: &Own, purpose: Purpose, from: &Snapshot) -> Option<Arc<Table>> {
+    pub(super) fn compile(&mut self, own: &PodConfig, purpose: Purpose, from: &Snapshot) -> Option<Arc<Table>> {
         self.compile_with(own, purpose, "", from, Backends::default())
     }
 
     /// For routes: `port` is that of their Service, and `backends` are the chains that they lead to.
     pub(super) fn compile_with(
         &mut self,
-        own: &Own,
+        own: &PodConfig,
         purpose: Purpose,
         port: &str,
         from: &Snapshot,

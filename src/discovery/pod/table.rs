@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Compilers;
 use super::ports::{INBOUND_PORT, MESH_PORT, OUTBOUND_PORT};
 use crate::config::compile::{Compiled, Purpose};
-use crate::discovery::feed::{Document, Occupant, Own, Served, Topic, View, destination};
+use crate::discovery::feed::{AddressOwner, Document, PodConfig, ServedService, Topic, View, destination};
 use crate::model::address::Address;
 use crate::model::identity::ServiceName;
 use crate::model::{Code, Declared, Diagnostic, Snapshot, Upstream};
@@ -30,7 +30,7 @@ impl Pod {
         compiled
     }
 
-    fn assemble(&self, own: &Own, view: &View, compilers: &mut Compilers) -> Option<Table> {
+    fn assemble(&self, own: &PodConfig, view: &View, compilers: &mut Compilers) -> Option<Table> {
         let mut table = Table { version: version(view), ..Table::default() };
         for served in &own.services {
             self.add_own_side(own, served, compilers, &mut table)?;
@@ -49,7 +49,13 @@ impl Pod {
     }
 
     /// All of a pod's services share one listener, and callers choose among them by server name.
-    fn add_own_side(&self, own: &Own, served: &Served, compilers: &mut Compilers, table: &mut Table) -> Option<()> {
+    fn add_own_side(
+        &self,
+        own: &PodConfig,
+        served: &ServedService,
+        compilers: &mut Compilers,
+        table: &mut Table,
+    ) -> Option<()> {
         let mut instance = served.instance.clone();
         instance.service.address = self.addresses.first()?.to_string();
         let proxy = instance.service.connect.sidecar_service.as_mut()?.proxy.as_mut()?;
@@ -79,7 +85,7 @@ impl Pod {
         Some(())
     }
 
-    fn add_capture(&self, own: &Own, view: &View, compilers: &mut Compilers, table: &mut Table) -> Option<()> {
+    fn add_capture(&self, own: &PodConfig, view: &View, compilers: &mut Compilers, table: &mut Table) -> Option<()> {
         let mut listen =
             |ip: IpAddr, port, role| table.listeners.push(Listener { address: Address::Ip((ip, port).into()), role });
         listen(Ipv4Addr::LOCALHOST.into(), OUTBOUND_PORT, Role::Captured { inbound: false });
@@ -101,17 +107,17 @@ impl Pod {
         for (topic, document) in view.iter() {
             let (Topic::Address(address), Document::Address(occupant)) = (topic, document) else { continue };
             let destination = match occupant {
-                Occupant::Unknown => continue,
-                Occupant::Outside => Destination { ports: Vec::new(), otherwise: Way::Outside },
-                Occupant::Service(service) => to_service(service, view, compilers, table)?,
-                Occupant::Routed(service) => to_routes(service, view, compilers, table)?,
-                Occupant::Pod { name, sidecar, ports, open_ports } => {
+                AddressOwner::Unknown => continue,
+                AddressOwner::Outside => Destination { ports: Vec::new(), otherwise: CaptureAction::Outside },
+                AddressOwner::Service(service) => to_service(service, view, compilers, table)?,
+                AddressOwner::Routed(service) => to_routes(service, view, compilers, table)?,
+                AddressOwner::Pod { name, sidecar, ports, open_ports } => {
                     let meshed =
                         ports.iter().map(|(port, service)| (*port, to_pod(own, service, name, *sidecar, *port)));
-                    let ports = open_ports.iter().map(|port| (*port, Way::Outside)).chain(meshed).collect();
+                    let ports = open_ports.iter().map(|port| (*port, CaptureAction::Outside)).chain(meshed).collect();
                     Destination {
                         ports,
-                        otherwise: Way::Refused(
+                        otherwise: CaptureAction::Refused(
                             "the pod lacks its sidecar, or neither it nor its Services declare this port",
                         ),
                     }
@@ -136,7 +142,7 @@ impl Pod {
 }
 
 /// No Service says whose such a port is, so the intentions of all the pod's services apply to it.
-fn guard_unexposed_ports(own: &Own, table: &mut Table) {
+fn guard_unexposed_ports(own: &PodConfig, table: &mut Table) {
     let mut all: Vec<_> =
         table.local_services().map(|service| (service.name.clone(), service.access.clone())).collect();
     all.dedup_by(|(later, _), (first, _)| later == first);
@@ -164,7 +170,7 @@ fn to_service(service: &ServiceName, view: &View, compilers: &mut Compilers, tab
         if destinations > MAX_SERVICE_DESTINATIONS {
             ports.push((
                 port.number,
-                Way::Refused("the chains of the Service's earlier ports have over 40,000 destinations"),
+                CaptureAction::Refused("the chains of the Service's earlier ports have over 40,000 destinations"),
             ));
             continue;
         }
@@ -172,7 +178,7 @@ fn to_service(service: &ServiceName, view: &View, compilers: &mut Compilers, tab
         let legs = chain.routes().iter().flat_map(|route| &route.legs);
         destinations += legs.map(|leg| 1 + leg.failover.len()).sum::<usize>();
         table.chains.entry(service.clone()).or_insert_with(|| chain.clone());
-        ports.push((port.number, Way::Mesh(Role::Upstream(chain))));
+        ports.push((port.number, CaptureAction::Mesh(Role::Upstream(chain))));
     }
     Some(Destination { otherwise: ports.first()?.1.clone(), ports })
 }
@@ -181,20 +187,24 @@ fn to_routes(service: &ServiceName, view: &View, compilers: &mut Compilers, tabl
     let routed = view.members(service)?.ports.iter().filter_map(|port| {
         let chain = compilers.routed(view, service, port)?;
         table.chains.entry(service.clone()).or_insert_with(|| chain.clone());
-        Some((port.number, Way::Mesh(Role::Upstream(chain))))
+        Some((port.number, CaptureAction::Mesh(Role::Upstream(chain))))
     });
-    Some(Destination { ports: routed.collect(), otherwise: Way::Outside })
+    Some(Destination { ports: routed.collect(), otherwise: CaptureAction::Outside })
 }
 
 /// Exactly that pod, ready or not. The connection lasts as long as the pod, whatever is spoken in it.
-fn to_pod(own: &Own, service: &ServiceName, name: &str, sidecar: IpAddr, app_port: u16) -> Way {
+fn to_pod(own: &PodConfig, service: &ServiceName, name: &str, sidecar: IpAddr, app_port: u16) -> CaptureAction {
     let endpoint = Endpoint { app_port, ..Endpoint::new(name, Address::Ip((sidecar, MESH_PORT).into())) };
     let target = TargetSpec {
         datacenter: own.datacenter.clone(),
         endpoints: vec![endpoint],
         ..TargetSpec::new(service.clone())
     };
-    Way::Mesh(Role::Upstream(Arc::new(Chain::new(service.clone(), Protocol::Tcp, vec![Route::to(target.build())]))))
+    CaptureAction::Mesh(Role::Upstream(Arc::new(Chain::new(
+        service.clone(),
+        Protocol::Tcp,
+        vec![Route::to(target.build())],
+    ))))
 }
 
 pub(super) fn version(view: &View) -> String {

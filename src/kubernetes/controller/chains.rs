@@ -5,17 +5,17 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::limits::{MAX_NAMESPACE_CHAINS_MIB, MAX_NAMESPACE_DESTINATIONS};
-use crate::config::compile::{Closure, Survey};
+use crate::config::compile::{ChainAnalyser, ChainInputs};
 use crate::discovery::feed::Entries;
 use crate::model::identity::ServiceName;
-use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Subject, WILDCARD, in_force};
+use crate::model::{Code, Declared, Diagnostic, DiagnosticSubject, Entry, Kind, WILDCARD, in_force};
 
 /// How many destinations are worked out for one namespace at a time. The rest waits, so that other changes get through.
 const DESTINATIONS_PER_TURN: usize = 20_000;
 
 #[derive(Default)]
 pub struct Chains {
-    pub survey: Survey,
+    pub survey: ChainAnalyser,
     datacenter: String,
     /// The services that have entries, or had when they were last valid. [`any_service`] stands for all others.
     tracked: HashMap<ServiceName, Tracked>,
@@ -26,8 +26,8 @@ pub struct Chains {
 }
 
 struct Tracked {
-    newest: Arc<Closure>,
-    in_force: Arc<Closure>,
+    newest: Arc<ChainInputs>,
+    in_force: Arc<ChainInputs>,
     /// False if `in_force` is only what could be made of a chain that never was valid.
     was_good: bool,
     /// Whether `newest` was already there at the last call of `defer_to_stored`.
@@ -118,13 +118,18 @@ impl Chains {
     }
 
     /// The newest chain, or a stand-in for it if `others` leave it no room.
-    fn within_quota(&self, service: &ServiceName, is_wanted: bool, others: Usage) -> (Closure, Option<QuotaRefusal>) {
+    fn within_quota(
+        &self,
+        service: &ServiceName,
+        is_wanted: bool,
+        others: Usage,
+    ) -> (ChainInputs, Option<QuotaRefusal>) {
         let is_exempt = !is_wanted || *service == any_service();
         let over = |limit: String| {
             Diagnostic::error(Code::Limit, format!("the chains of its namespace pass the limit of {limit}"))
         };
         if !is_exempt && !others.may_plan_more() {
-            let empty = Survey::default().closure(service, &self.datacenter);
+            let empty = ChainAnalyser::default().closure(service, &self.datacenter);
             let error = over(format!("{MAX_NAMESPACE_DESTINATIONS} destinations"));
             return (empty.refused(service, error), Some(QuotaRefusal::NotPlanned));
         }
@@ -168,7 +173,7 @@ impl Chains {
     }
 
     /// The chain, and the name under which its changes are reported.
-    pub fn in_force(&self, service: &ServiceName) -> Option<(&ServiceName, &Closure)> {
+    pub fn in_force(&self, service: &ServiceName) -> Option<(&ServiceName, &ChainInputs)> {
         let found = self.tracked.get_key_value(service).or_else(|| self.tracked.get_key_value(&any_service()));
         found.map(|(name, tracked)| (name, &*tracked.in_force))
     }
@@ -219,23 +224,23 @@ impl Chains {
         services
     }
 
-    fn is_stored(&self, service: &ServiceName, closure: &Closure) -> bool {
+    fn is_stored(&self, service: &ServiceName, closure: &ChainInputs) -> bool {
         self.stored.get(service).is_some_and(|stored| are_same(stored, &closure.entries))
     }
 
-    fn restored(&self, service: &ServiceName) -> Option<Arc<Closure>> {
-        let closure = Survey::of(self.stored.get(service)?).closure(service, &self.datacenter);
+    fn restored(&self, service: &ServiceName) -> Option<Arc<ChainInputs>> {
+        let closure = ChainAnalyser::of(self.stored.get(service)?).closure(service, &self.datacenter);
         closure.errors.is_empty().then(|| Arc::new(closure))
     }
 
     /// The chain without the entries that are to blame, which is what Consul has after refusing them.
-    fn salvaged(&self, service: &ServiceName, broken: &Closure) -> Arc<Closure> {
+    fn salvaged(&self, service: &ServiceName, broken: &ChainInputs) -> Arc<ChainInputs> {
         let is_blamed = |entry: &Arc<Declared<Entry>>| broken.errors.iter().any(|error| error.subject == entry.title());
         let mut rest: Entries = broken.entries.iter().filter(|entry| !is_blamed(entry)).cloned().collect();
         if rest.len() == broken.entries.len() {
             rest.clear();
         }
-        let closure = Survey::of(&rest).closure(service, &self.datacenter);
+        let closure = ChainAnalyser::of(&rest).closure(service, &self.datacenter);
         if closure.errors.is_empty() { Arc::new(closure) } else { self.salvaged(service, &closure) }
     }
 }

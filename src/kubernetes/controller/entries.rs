@@ -12,18 +12,18 @@ use serde_json::{Value, json};
 use super::limits::{self, Quota};
 use super::verdict::{Condition, GOVERNS};
 use super::{Name, Settings, cluster, crds};
-use crate::config::compile::{DeletedIntentions, EntryCost, IntentionUnit, Survey};
+use crate::config::compile::{ChainAnalyser, DeletedIntentions, EntryCost, IntentionUnit};
 use crate::config::read::{Format, read};
 use crate::model::identity::ServiceName;
 use crate::model::{Code, Declared, Diagnostic, Entry, Kind, OBJECT_META, Origin, Severity, Spec, WILDCARD};
 
 /// Changes to one service count together if they come this close, as the two writes of Argo's plugin do.
-const QUIET: Duration = Duration::from_millis(100);
-const LONGEST_WAIT: Duration = Duration::from_millis(400);
+const DEBOUNCE: Duration = Duration::from_millis(100);
+const MAX_DEBOUNCE: Duration = Duration::from_millis(400);
 
 pub type Key = (Kind, Name);
 
-pub struct Object {
+pub struct EntryObject {
     pub uid: String,
     pub generation: i64,
     /// The lowest counts, among those that govern the same.
@@ -43,11 +43,11 @@ pub struct Refusal {
     pub message: String,
 }
 
-pub struct Entries {
-    pub objects: HashMap<Key, Object>,
+pub struct EntryStore {
+    pub objects: HashMap<Key, EntryObject>,
     /// Which object governs each thing.
     governing: HashMap<(Kind, ServiceName), Key>,
-    waiting: HashMap<Key, Option<Object>>,
+    waiting: HashMap<Key, Option<EntryObject>>,
     /// For each service with changes that wait, when the first came and when the last.
     busy: HashMap<ServiceName, (Instant, Instant)>,
     /// As the API server has them.
@@ -60,7 +60,7 @@ pub struct Entries {
     intentions_quota: Quota,
 }
 
-impl Default for Entries {
+impl Default for EntryStore {
     fn default() -> Self {
         Self {
             objects: HashMap::default(),
@@ -82,11 +82,12 @@ impl Refusal {
     }
 }
 
-impl Object {
+impl EntryObject {
     pub fn of(kind: Kind, object: &DynamicObject, settings: &Settings) -> Self {
         let namespace = object.namespace().unwrap_or_default();
         let entry = entry(kind, object, &namespace, settings).map(Arc::new);
-        let cost = |entry: &Arc<Declared<Entry>>| Survey::of(std::slice::from_ref(entry)).cost(kind, &entry.name);
+        let cost =
+            |entry: &Arc<Declared<Entry>>| ChainAnalyser::of(std::slice::from_ref(entry)).cost(kind, &entry.name);
         Self {
             cost: entry.as_ref().map(cost).unwrap_or_default(),
             uid: object.uid().unwrap_or_default(),
@@ -116,7 +117,7 @@ impl Object {
         if let Some(mut entry) = known.into_iter().chain(namesake).find_map(stand_in) {
             entry.diagnostics.push(entry.claim(Diagnostic::error(Code::InvalidEntry, &refusal.message)));
             let entry = Arc::new(entry);
-            self.cost = Survey::of(std::slice::from_ref(&entry)).cost(Kind::ServiceIntentions, &entry.name);
+            self.cost = ChainAnalyser::of(std::slice::from_ref(&entry)).cost(Kind::ServiceIntentions, &entry.name);
             self.entry = Ok(entry);
             self.unreadable = Some(refusal);
         }
@@ -203,7 +204,7 @@ fn governed(entry: &Entry, namespace: &str, settings: &Settings) -> Result<Servi
     }
 }
 
-impl Entries {
+impl EntryStore {
     /// Takes effect with a later `commit`. Consul's finalizer may keep an object that has been deleted.
     pub fn set(&mut self, key: Key, object: Option<&DynamicObject>, settings: &Settings, now: Instant) {
         let object = object.filter(|object| object.metadata.deletion_timestamp.is_none());
@@ -215,7 +216,7 @@ impl Entries {
             }
             None => drop(self.conditions.remove(&key)),
         }
-        let mut new = object.map(|object| Object::of(key.0, object, settings));
+        let mut new = object.map(|object| EntryObject::of(key.0, object, settings));
         if let (Some(new), Some(object)) = (&mut new, object) {
             self.settle(&key, new, object, settings);
         }
@@ -231,14 +232,14 @@ impl Entries {
     }
 
     /// The cause, if the object would take its namespace past a limit.
-    pub fn check_quota(&self, key: &Key, object: &Object) -> Result<(), String> {
+    pub fn check_quota(&self, key: &Key, object: &EntryObject) -> Result<(), String> {
         let quota = if key.0 == Kind::ServiceIntentions { &self.intentions_quota } else { &self.routing_quota };
         let old = self.newest(key).map(|old| old.cost);
         if old == Some(object.cost) { Ok(()) } else { quota.check(&key.1.namespace, old, object.cost) }
     }
 
     /// Gives an object that cannot be used what stays in force in its place.
-    fn settle(&self, key: &Key, new: &mut Object, object: &DynamicObject, settings: &Settings) {
+    fn settle(&self, key: &Key, new: &mut EntryObject, object: &DynamicObject, settings: &Settings) {
         if let Err(cause) = self.check_quota(key, new) {
             new.entry = Err(Refusal::limit(cause));
             new.cost = EntryCost::default();
@@ -257,7 +258,7 @@ impl Entries {
         }
     }
 
-    fn newest(&self, key: &Key) -> Option<&Object> {
+    fn newest(&self, key: &Key) -> Option<&EntryObject> {
         self.waiting.get(key).map_or(self.objects.get(key), Option::as_ref)
     }
 
@@ -341,5 +342,5 @@ impl Entries {
 }
 
 fn due((first, last): &(Instant, Instant)) -> Instant {
-    (*first + LONGEST_WAIT).min(*last + QUIET)
+    (*first + MAX_DEBOUNCE).min(*last + DEBOUNCE)
 }

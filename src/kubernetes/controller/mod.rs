@@ -2,7 +2,7 @@
 //!
 //! `api` watches the cluster and writes to it. What it sees goes into `state`: pods and Services into `cluster`,
 //! config entries into `entries`, and the chains that they make into `chains`. `render` makes the feed's documents
-//! of that, `hub` knows who holds which, and each `session` carries them to one proxy. `server` takes the
+//! of that, `subscriptions` knows who holds which, and each `session` carries them to one proxy. `server` takes the
 //! connections of proxies, of other replicas, and of the API server for the `webhook`, which calls `inject`.
 
 mod api;
@@ -11,7 +11,6 @@ mod cluster;
 pub mod crds;
 mod entries;
 mod gateways;
-mod hub;
 pub mod inject;
 mod limits;
 pub mod outside;
@@ -19,6 +18,7 @@ mod render;
 mod server;
 mod session;
 mod state;
+mod subscriptions;
 mod verdict;
 mod webhook;
 
@@ -32,11 +32,11 @@ use tokio::net::TcpListener;
 use tokio::sync::{Notify, watch};
 
 use crate::model::identity::{ServiceName, SpiffeId};
-use api::freshness::Freshness;
+use api::freshness::WatchFreshness;
 pub use api::resource;
 use api::secrets::{MeshAuthority, Serving};
 pub use gateways::GatewayTemplate;
-use state::State;
+use state::ControllerState;
 pub use verdict::Condition;
 
 /// The namespace and the name of a Kubernetes object. Only some are names in the mesh as well.
@@ -76,8 +76,8 @@ pub struct Controller {
     client: kube::Client,
     serving: Serving,
     authority: watch::Sender<Arc<MeshAuthority>>,
-    state: Mutex<State>,
-    freshness: Freshness,
+    state: Mutex<ControllerState>,
+    freshness: WatchFreshness,
     is_leader: AtomicBool,
     /// Raised when a status may have to be written.
     status_due: Notify,
@@ -91,7 +91,7 @@ pub async fn run(settings: Settings, stop: impl Future<Output = ()>) -> Result<(
         () = &mut stop => return Ok(()),
     };
     tokio::select! {
-        () = api::lease::contend(&controller) => {}
+        () = api::lease::run_leader_election(&controller) => {}
         () = stop => {}
     }
     tokio::join!(api::lease::resign(&controller), tokio::time::sleep(LEAVE_AFTER));
@@ -103,8 +103,8 @@ async fn start(settings: Arc<Settings>) -> Result<Arc<Controller>> {
     let controller = Arc::new(Controller {
         serving: Serving::obtain(&client, &settings).await?,
         authority: watch::Sender::new(Arc::new(MeshAuthority::obtain(&client, &settings).await?)),
-        state: Mutex::new(State::new(settings.clone())),
-        freshness: Freshness::default(),
+        state: Mutex::new(ControllerState::new(settings.clone())),
+        freshness: WatchFreshness::default(),
         is_leader: AtomicBool::new(false),
         status_due: Notify::new(),
         client,
@@ -130,7 +130,7 @@ async fn start(settings: Arc<Settings>) -> Result<Arc<Controller>> {
 }
 
 impl Controller {
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, ControllerState> {
         self.state.lock().unwrap_or_else(|_| {
             // The state may be half changed, and the other replica or a restart has it whole.
             std::process::exit(1)

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::api::api;
 use super::api::watch::Watched;
 use super::cluster::Service;
-use super::state::State;
+use super::state::ControllerState;
 use super::{Name, Settings};
 use crate::model::Instance;
 
@@ -32,7 +32,7 @@ impl Namespace {
     }
 
     pub async fn get(&self, resource: &ApiResource, name: &str) -> Result<Option<Value>> {
-        let Some(mut object) = promptly(self.api(resource).get_opt(name)).await? else { return Ok(None) };
+        let Some(mut object) = with_timeout(self.api(resource).get_opt(name)).await? else { return Ok(None) };
         object.metadata.managed_fields = None;
         Ok(Some(serde_json::to_value(object)?))
     }
@@ -41,9 +41,9 @@ impl Namespace {
     pub async fn put(&self, resource: &ApiResource, object: Value) -> Result<bool> {
         let (api, object): (_, DynamicObject) = (self.api(resource), serde_json::from_value(object)?);
         match object.resource_version() {
-            None => unless_overtaken(promptly(api.create(&PostParams::default(), &object)).await, &[409]),
+            None => unless_overtaken(with_timeout(api.create(&PostParams::default(), &object)).await, &[409]),
             _ => unless_overtaken(
-                promptly(api.replace(&object.name_any(), &PostParams::default(), &object)).await,
+                with_timeout(api.replace(&object.name_any(), &PostParams::default(), &object)).await,
                 &[404, 409],
             ),
         }
@@ -52,25 +52,25 @@ impl Namespace {
     /// False if it is no longer at that version.
     pub async fn delete(&self, resource: &ApiResource, name: &str, version: Option<String>) -> Result<bool> {
         let only_that = DeleteParams::default().preconditions(Preconditions { resource_version: version, uid: None });
-        unless_overtaken(promptly(self.api(resource).delete(name, &only_that)).await, &[404, 409])
+        unless_overtaken(with_timeout(self.api(resource).delete(name, &only_that)).await, &[404, 409])
     }
 
     /// The pods of a service in this namespace, as the controller makes instances of them.
     pub async fn instances(&self, service: &str) -> Result<Vec<Instance>> {
-        let namesake = promptly(self.api(&Watched::Service.resource()).get_opt(service)).await?;
+        let namesake = with_timeout(self.api(&Watched::Service.resource()).get_opt(service)).await?;
         let selector = namesake.map(|object| Service::of(&object).selector).unwrap_or_default();
         let selector = selector.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",");
         let mut lists = vec![(Watched::Service, ""), (Watched::Pod, &selector)];
         lists.extend(selector.is_empty().then_some((Watched::EndpointSlice, "")));
-        let mut state = State::new(Arc::new(settings()));
+        let mut state = ControllerState::new(Arc::new(settings()));
         for (watched, labels) in lists {
             let (resource, params) = (watched.resource(), ListParams::default().labels(labels));
-            let objects = promptly(self.api(&resource).list(&params)).await;
+            let objects = with_timeout(self.api(&resource).list(&params)).await;
             for object in objects.with_context(|| format!("cannot list the {} of {}", resource.plural, self.name))? {
                 state.observe(watched, Name::new(&self.name, &object.name_any()), Some(&object));
             }
         }
-        let members = state.world().members(&Name::new(&self.name, service), &mut Vec::new());
+        let members = state.render_context().members(&Name::new(&self.name, service), &mut Vec::new());
         Ok(members.pods.into_iter().map(|member| member.instance).collect())
     }
 
@@ -87,8 +87,8 @@ struct Refusal {
     message: String,
 }
 
-async fn promptly<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    super::api::promptly(call).await.map_err(|error| match error.downcast_ref() {
+async fn with_timeout<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    super::api::with_timeout(call).await.map_err(|error| match error.downcast_ref() {
         Some(kube::Error::Api(status)) => Refusal { code: status.code, message: status.message.clone() }.into(),
         _ => anyhow!("no answer from the API server: {}", error.root_cause()),
     })

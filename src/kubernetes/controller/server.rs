@@ -23,14 +23,14 @@ use tokio::time::timeout;
 use super::api::{status, tokens};
 use super::{Controller, session, webhook};
 use crate::discovery::feed;
-use crate::routing::Gauge;
+use crate::routing::ConcurrencyLimit;
 
 /// Twice what the API server stores, since a review holds the old object and the new.
 const MAX_BODY_BYTES: usize = 4 << 20;
 /// Connections that are not feeds, and so have proved nothing.
-const MAX_STRANGERS: usize = 4096;
+const MAX_UNAUTHENTICATED: usize = 4096;
 /// So that no one pod can take all those places.
-const MAX_STRANGERS_AT_AN_ADDRESS: u32 = 512;
+const MAX_UNAUTHENTICATED_PER_ADDRESS: u32 = 512;
 /// For all bodies that are being read from one address. Further ones wait.
 const MAX_BODY_BYTES_AT_AN_ADDRESS: usize = 2 * MAX_BODY_BYTES;
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,8 +41,8 @@ type Reply = Response<Full<Bytes>>;
 type Refused = (StatusCode, String);
 
 pub async fn serve(listener: TcpListener, controller: Arc<Controller>) {
-    let places = Arc::new(Semaphore::new(MAX_STRANGERS));
-    let mut by_address: HashMap<IpAddr, (Arc<Gauge>, Arc<Semaphore>)> = HashMap::default();
+    let places = Arc::new(Semaphore::new(MAX_UNAUTHENTICATED));
+    let mut by_address: HashMap<IpAddr, (Arc<ConcurrencyLimit>, Arc<Semaphore>)> = HashMap::default();
     while let Ok(place) = places.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((socket, caller)) => {
@@ -51,19 +51,19 @@ pub async fn serve(listener: TcpListener, controller: Arc<Controller>) {
                 }
                 let new = || (Arc::default(), Arc::new(Semaphore::new(MAX_BODY_BYTES_AT_AN_ADDRESS)));
                 let (open, room) = by_address.entry(caller.ip()).or_insert_with(new);
-                let Some(held) = open.hold(MAX_STRANGERS_AT_AN_ADDRESS) else {
+                let Some(held) = open.hold(MAX_UNAUTHENTICATED_PER_ADDRESS) else {
                     continue;
                 };
                 let (controller, room) = (controller.clone(), room.clone());
                 // A connection that breaks concerns only its caller.
-                tokio::spawn(async move { drop((converse(socket, controller, room).await, place, held)) });
+                tokio::spawn(async move { drop((serve_connection(socket, controller, room).await, place, held)) });
             }
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
         }
     }
 }
 
-async fn converse(socket: TcpStream, controller: Arc<Controller>, room: Arc<Semaphore>) -> anyhow::Result<()> {
+async fn serve_connection(socket: TcpStream, controller: Arc<Controller>, room: Arc<Semaphore>) -> anyhow::Result<()> {
     socket.set_nodelay(true)?;
     let stream = timeout(READ_TIMEOUT, controller.serving.acceptor.accept(socket)).await??;
     let service = hyper::service::service_fn(|request| {

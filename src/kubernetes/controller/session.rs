@@ -12,22 +12,22 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Controller;
 use super::api::secrets::MeshAuthority;
-use super::api::tokens::Proved;
-use super::hub::ReaderId;
-use super::state::State;
-use crate::discovery::feed::{Certificates, HEARTBEAT, Lines, MAX_REFUSALS, MAX_WANTED, PATIENCE, Request, Topic};
+use super::api::tokens::AuthenticatedPod;
+use super::state::ControllerState;
+use super::subscriptions::SubscriberId;
+use crate::discovery::feed::{Certificates, FEED_TIMEOUT, HEARTBEAT, Lines, MAX_REFUSALS, MAX_WANTED, Request, Topic};
 use crate::model::identity::ServiceName;
 
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 /// A proxy needs one, but those that it has lost linger until they time out.
 const MAX_FEEDS_OF_A_POD: usize = 8;
 /// The least between two updates, and costly ones earn more, so that no proxy can keep the controller busy.
-const REST: Duration = Duration::from_millis(5);
+const MIN_INTERVAL: Duration = Duration::from_millis(5);
 
 struct Session<'a> {
     controller: &'a Controller,
-    pod: &'a Proved,
-    id: ReaderId,
+    pod: &'a AuthenticatedPod,
+    id: SubscriberId,
     lines: Lines,
     wanted: Vec<Topic>,
     /// Those of them that are still kept from the proxy, and since when it wants each.
@@ -43,12 +43,12 @@ struct Issued {
     renew_at: Instant,
 }
 
-pub async fn serve(controller: &Controller, pod: &Proved, stream: Upgraded) {
-    if controller.state().hub.readers_in(&pod.name) >= MAX_FEEDS_OF_A_POD {
+pub async fn serve(controller: &Controller, pod: &AuthenticatedPod, stream: Upgraded) {
+    if controller.state().subscriptions.readers_in(&pod.name) >= MAX_FEEDS_OF_A_POD {
         return tracing::warn!("{} already has the limit of {MAX_FEEDS_OF_A_POD} feeds", pod.name);
     }
     let wake = Arc::new(Notify::new());
-    let id = controller.state().hub.join(pod.name.clone(), wake.clone());
+    let id = controller.state().subscriptions.join(pod.name.clone(), wake.clone());
     let lines = Lines::new(stream, MAX_REQUEST_BYTES);
     let (wanted, unsure) = Default::default();
     let Err(error) = Session { controller, pod, id, lines, wanted, unsure, wake, issued: None }.run().await;
@@ -57,7 +57,7 @@ pub async fn serve(controller: &Controller, pod: &Proved, stream: Upgraded) {
 
 impl Session<'_> {
     async fn run(&mut self) -> Result<Infallible> {
-        let hello = timeout(PATIENCE, self.lines.receive()).await??;
+        let hello = timeout(FEED_TIMEOUT, self.lines.receive()).await??;
         let Request::Hello { public_key, wanted } = hello else { bail!("it did not begin with a hello") };
         let public_key = pem::parse(public_key).context("the public key is not PEM")?.into_contents();
         self.want(wanted)?;
@@ -76,10 +76,13 @@ impl Session<'_> {
                 let mut state = controller.state();
                 ensure!(self.pod.is_in(&state.cluster), "the pod is gone");
                 let answerable = self.answerable(&state, *fresh.borrow_and_update());
-                let (world, hub) = state.parts();
-                (hub.collect(self.id, &answerable, &world), world.memberships(&self.pod.name, &mut Vec::new()).services)
+                let (render_context, subscriptions) = state.parts();
+                (
+                    subscriptions.collect(self.id, &answerable, &render_context),
+                    render_context.memberships(&self.pod.name, &mut Vec::new()).services,
+                )
             };
-            let rest = REST.max(began.elapsed() * 10);
+            let rest = MIN_INTERVAL.max(began.elapsed() * 10);
             update.certificates = self.renew(&public_key, services.into_iter().map(|(name, _)| name).collect())?;
             if !update.is_empty() || Instant::now() >= heartbeat {
                 let deliver = async {
@@ -89,13 +92,13 @@ impl Session<'_> {
                         if self.is_applied(request)? {
                             return anyhow::Ok(());
                         }
-                        sleep(REST).await;
+                        sleep(MIN_INTERVAL).await;
                     }
                 };
-                timeout(PATIENCE, deliver).await.context("it has gone silent")??;
+                timeout(FEED_TIMEOUT, deliver).await.context("it has gone silent")??;
                 heartbeat = Instant::now() + HEARTBEAT;
             }
-            self.controller.state().hub.acknowledge(self.id);
+            self.controller.state().subscriptions.acknowledge(self.id);
             sleep(rest.min(HEARTBEAT)).await;
         }
     }
@@ -105,7 +108,7 @@ impl Session<'_> {
             Request::Applied => Ok(true),
             Request::Refused(mut refused) => {
                 refused.truncate(MAX_REFUSALS);
-                self.controller.state().hub.set_refused(self.id, refused);
+                self.controller.state().subscriptions.set_refused(self.id, refused);
                 self.controller.status_due.notify_one();
                 Ok(false)
             }
@@ -128,16 +131,19 @@ impl Session<'_> {
 
     /// The application may have heard of a pod or a Service before we have. So it is told that nothing of the mesh is
     /// at an address only by a state that is newer than its question, or if another proxy has had that answer.
-    fn answerable(&mut self, state: &State, as_of: Option<std::time::Instant>) -> Vec<Topic> {
+    fn answerable(&mut self, state: &ControllerState, as_of: Option<std::time::Instant>) -> Vec<Topic> {
         self.unsure.retain(|topic, asked| {
-            let (Topic::Address(address), world) = (topic, state.world()) else { return false };
-            world.awaits_check(*address)
-                || world.is_outside_for_now(*address) && as_of < Some(*asked) && !state.hub.is_held(topic)
+            let (Topic::Address(address), render_context) = (topic, state.render_context()) else { return false };
+            render_context.awaits_check(*address)
+                || render_context.is_outside_for_now(*address)
+                    && as_of < Some(*asked)
+                    && !state.subscriptions.is_held(topic)
         });
         if !self.unsure.is_empty() {
             self.controller.freshness.wanted.notify_one();
         }
-        let is_held_back = |topic: &Topic| *topic == Topic::Gateway && state.world().lacks_secret(&self.pod.name);
+        let is_held_back =
+            |topic: &Topic| *topic == Topic::Gateway && state.render_context().lacks_secret(&self.pod.name);
         self.wanted.iter().filter(|topic| !self.unsure.contains_key(topic) && !is_held_back(topic)).cloned().collect()
     }
 
@@ -160,6 +166,6 @@ impl Session<'_> {
 
 impl Drop for Session<'_> {
     fn drop(&mut self) {
-        self.controller.state().hub.leave(self.id);
+        self.controller.state().subscriptions.leave(self.id);
     }
 }

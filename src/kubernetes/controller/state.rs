@@ -13,11 +13,11 @@ use super::api::records;
 use super::api::watch::Watched;
 use super::chains::Chains;
 use super::cluster::{Cluster, Pod, RangeOwner, Service, Slice, parsed};
-use super::entries::Entries;
+use super::entries::EntryStore;
 use super::gateways::Gateways;
-use super::hub::Hub;
 use super::inject::items;
-use super::render::World;
+use super::render::RenderContext;
+use super::subscriptions::SubscriptionCache;
 use super::{Name, Settings};
 use crate::discovery::feed::Topic;
 use crate::kubernetes::capture::annotations::Annotations;
@@ -27,7 +27,7 @@ use crate::model::identity::ServiceName;
 
 /// Something that a document was made from, and that can change.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Fact {
+pub enum Dependency {
     Pod(Name),
     /// A Kubernetes Service, or its name in the mesh.
     Service(Name),
@@ -45,20 +45,20 @@ pub enum Fact {
     Routed(Name),
 }
 
-pub type Facts = HashSet<Fact>;
+pub type Dependencies = HashSet<Dependency>;
 
 /// A namespace of the mesh, and the title of an entry in it.
 pub type RefusedEntry = (Arc<str>, String);
 /// Why each is refused.
 pub type ProxyRefusals = HashMap<RefusedEntry, String>;
 
-pub struct State {
+pub struct ControllerState {
     settings: Arc<Settings>,
     pub cluster: Cluster,
-    pub entries: Entries,
+    pub entries: EntryStore,
     pub chains: Chains,
     pub gateways: Gateways,
-    pub hub: Hub,
+    pub subscriptions: SubscriptionCache,
     /// For the namespaces that have a label about it, whether their pods' traffic is captured.
     pub captures: HashMap<Arc<str>, bool>,
     /// What the proxies of all replicas have refused. Only the leader knows.
@@ -66,16 +66,16 @@ pub struct State {
     pub stored_chains: StoredChains,
 }
 
-impl State {
+impl ControllerState {
     pub fn new(settings: Arc<Settings>) -> Self {
         let (cluster, chains) = (Cluster::new(settings.clone()), Chains::new(&settings.datacenter));
         Self {
             gateways: Gateways::new(settings.readable_secrets()),
             settings,
             cluster,
-            entries: Entries::default(),
+            entries: EntryStore::default(),
             chains,
-            hub: Hub::default(),
+            subscriptions: SubscriptionCache::default(),
             captures: HashMap::default(),
             proxy_refusals: ProxyRefusals::default(),
             stored_chains: StoredChains::default(),
@@ -129,11 +129,11 @@ impl State {
         {
             for service in self.chains.update(&self.entries.in_force()) {
                 self.entries.unsettle(&service);
-                changed.insert(Fact::Chain(service));
+                changed.insert(Dependency::Chain(service));
             }
             let intentions = entries.iter().filter(|(kind, _)| *kind == Kind::ServiceIntentions);
-            changed.extend(intentions.map(|(_, destination)| Fact::Intentions(destination.namespace.clone())));
-            changed.extend(entries.into_iter().map(|(kind, name)| Fact::Entry(kind, name)));
+            changed.extend(intentions.map(|(_, destination)| Dependency::Intentions(destination.namespace.clone())));
+            changed.extend(entries.into_iter().map(|(kind, name)| Dependency::Entry(kind, name)));
         }
         self.refresh(&changed);
     }
@@ -157,31 +157,33 @@ impl State {
     pub fn awaits_check(&self) -> bool {
         let services = self.cluster.unchecked.keys().filter_map(|name| self.cluster.services.get(name));
         let mut addresses = services.flat_map(|service| &service.addresses);
-        addresses.any(|address| self.hub.is_held(&Topic::Address(*address)) && self.world().awaits_check(*address))
+        addresses.any(|address| {
+            self.subscriptions.is_held(&Topic::Address(*address)) && self.render_context().awaits_check(*address)
+        })
     }
 
-    pub fn refresh(&mut self, changed: &Facts) {
+    pub fn refresh(&mut self, changed: &Dependencies) {
         if !changed.is_empty() {
-            let (world, hub) = self.parts();
-            hub.refresh(changed, &world);
+            let (render_context, subscriptions) = self.parts();
+            subscriptions.refresh(changed, &render_context);
         }
     }
 
-    pub fn parts(&mut self) -> (World<'_>, &mut Hub) {
+    pub fn parts(&mut self) -> (RenderContext<'_>, &mut SubscriptionCache) {
         (
-            World {
+            RenderContext {
                 settings: &self.settings,
                 cluster: &self.cluster,
                 chains: &self.chains,
                 entries: &self.entries,
                 gateways: &self.gateways,
             },
-            &mut self.hub,
+            &mut self.subscriptions,
         )
     }
 
-    pub fn world(&self) -> World<'_> {
-        World {
+    pub fn render_context(&self) -> RenderContext<'_> {
+        RenderContext {
             settings: &self.settings,
             cluster: &self.cluster,
             chains: &self.chains,
@@ -201,15 +203,18 @@ mod tests {
     use super::*;
 
     /// A proxy has dialled an address in the range for Services, and then a Service is seen there.
-    fn dialled_early() -> (State, impl Fn(&mut State) -> Vec<String>) {
+    fn dialled_early() -> (ControllerState, impl Fn(&mut ControllerState) -> Vec<String>) {
         let service_cidrs = vec!["10.96.0.0/16".parse().unwrap()];
-        let mut state =
-            State::new(Arc::new(Settings { service_cidrs, ..crate::kubernetes::controller::outside::settings() }));
-        let (id, topic) = (state.hub.join("caller".into(), Arc::default()), Topic::Address([10, 96, 0, 7].into()));
-        let news = move |state: &mut State| {
+        let mut state = ControllerState::new(Arc::new(Settings {
+            service_cidrs,
+            ..crate::kubernetes::controller::outside::settings()
+        }));
+        let (id, topic) =
+            (state.subscriptions.join("caller".into(), Arc::default()), Topic::Address([10, 96, 0, 7].into()));
+        let news = move |state: &mut ControllerState| {
             state.publish(Instant::now());
-            let (world, hub) = state.parts();
-            let changed = hub.collect(id, std::slice::from_ref(&topic), &world).changed;
+            let (render_context, subscriptions) = state.parts();
+            let changed = subscriptions.collect(id, std::slice::from_ref(&topic), &render_context).changed;
             changed.iter().filter(|(it, _)| *it == topic).map(|(_, json)| json.to_string()).collect::<Vec<_>>()
         };
         assert_eq!(news(&mut state), [r#"{"address":"unknown"}"#]);
@@ -222,7 +227,7 @@ mod tests {
         (state, news)
     }
 
-    fn see(state: &mut State, watched: Watched, spec: Value) {
+    fn see(state: &mut ControllerState, watched: Watched, spec: Value) {
         let metadata = json!({"name": "new", "namespace": "default", "labels": {"app": "new"}});
         let object = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
         state.observe(watched, Name::new("default", "new"), Some(&object));

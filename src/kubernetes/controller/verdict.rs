@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::entries::{Key, Refusal};
-use super::state::State;
+use super::state::ControllerState;
 use crate::model::identity::ServiceName;
-use crate::model::{Diagnostic, Entry, Kind, Spec, Subject, WILDCARD, referenced};
+use crate::model::{Diagnostic, DiagnosticSubject, Entry, Kind, Spec, WILDCARD, referenced};
 
 const MAX_MESSAGE_CHARACTERS: usize = 4000;
 /// The condition of intentions whose message is their destination. Consul's CRDs would drop a field of our own.
@@ -23,13 +23,13 @@ pub struct Condition {
     pub message: String,
 }
 
-pub struct Verdict {
-    pub standing: Standing,
+pub struct StatusReport {
+    pub standing: EntryStatus,
     /// Of intentions, for a replica that starts after they have lost it.
     destination: Option<ServiceName>,
 }
 
-pub enum Standing {
+pub enum EntryStatus {
     Refused(Refusal),
     /// Valid, but its service stays on its last good chain.
     HeldBack {
@@ -45,7 +45,7 @@ pub enum Standing {
     },
 }
 
-impl Verdict {
+impl StatusReport {
     /// `Synced` is about the object alone, since Argo's plugin cannot even abort while it is false.
     pub fn conditions(&self, generation: i64, is_everywhere: bool) -> Vec<Condition> {
         let condition = |kind: &str, holds: bool, reason: &str, message: &str| Condition {
@@ -57,24 +57,24 @@ impl Verdict {
         let applied =
             |holds, reason, what: &str| condition("Applied", holds, reason, &format!("generation {generation} {what}"));
         let mut conditions = match &self.standing {
-            Standing::Refused(Refusal { reason, message }) => {
+            EntryStatus::Refused(Refusal { reason, message }) => {
                 vec![condition("Synced", false, reason, message), applied(false, reason, "is not in force")]
             }
-            Standing::HeldBack { notes, why } => vec![
+            EntryStatus::HeldBack { notes, why } => vec![
                 condition("Synced", true, "", notes),
                 applied(false, "HeldBack", &format!("waits, and the last good chain stays in force: {why}")),
             ],
-            Standing::RefusedByProxy { why } => vec![
+            EntryStatus::RefusedByProxy { why } => vec![
                 condition("Synced", true, "", ""),
                 applied(false, "RefusedByProxy", &format!("is not wholly in force: {why}")),
             ],
-            Standing::InForce { notes } if is_everywhere => {
+            EntryStatus::InForce { notes } if is_everywhere => {
                 vec![
                     condition("Synced", true, "", notes),
                     applied(true, "InForce", "is in force in every proxy that uses it"),
                 ]
             }
-            Standing::InForce { notes } => {
+            EntryStatus::InForce { notes } => {
                 vec![condition("Synced", true, "", notes), applied(false, "Pending", "has not reached every proxy yet")]
             }
         };
@@ -83,20 +83,23 @@ impl Verdict {
     }
 }
 
-impl State {
+impl ControllerState {
     /// `blamed` are the errors of all chains. `None` if the object is gone.
-    pub fn verdict(&self, key: &Key, blamed: &[&Diagnostic]) -> Option<Verdict> {
-        Some(Verdict { standing: self.standing(key, blamed)?, destination: self.entries.destination(key).cloned() })
+    pub fn verdict(&self, key: &Key, blamed: &[&Diagnostic]) -> Option<StatusReport> {
+        Some(StatusReport {
+            standing: self.standing(key, blamed)?,
+            destination: self.entries.destination(key).cloned(),
+        })
     }
 
-    fn standing(&self, key: &Key, blamed: &[&Diagnostic]) -> Option<Standing> {
+    fn standing(&self, key: &Key, blamed: &[&Diagnostic]) -> Option<EntryStatus> {
         let object = self.entries.objects.get(key)?;
         let entry = match (&object.entry, &object.unreadable) {
             (Ok(entry), None) => entry,
-            (Err(refusal), _) | (_, Some(refusal)) => return Some(Standing::Refused(refusal.clone())),
+            (Err(refusal), _) | (_, Some(refusal)) => return Some(EntryStatus::Refused(refusal.clone())),
         };
         if let Some(refusal) = self.entries.rival(key, entry) {
-            return Some(Standing::Refused(refusal));
+            return Some(EntryStatus::Refused(refusal));
         }
         let (survey, is_intentions) = (&self.chains.survey, key.0 == Kind::ServiceIntentions);
         let (title, own) = (entry.title(), survey.diagnostics(key.0, &entry.name));
@@ -107,29 +110,29 @@ impl State {
         errors.extend(chain.and_then(|(_, chain)| survey.unenforceable(&entry.name, chain.protocol)));
         if !errors.is_empty() {
             let effect = if is_intentions { "; invalid sources are denied, and the others count" } else { "" };
-            return Some(Standing::Refused(Refusal { reason: "Invalid", message: sentences(&errors) + effect }));
+            return Some(EntryStatus::Refused(Refusal { reason: "Invalid", message: sentences(&errors) + effect }));
         }
         if let Some(why) = self.proxy_refusals.get(&(entry.name.namespace.clone(), title)) {
-            return Some(Standing::RefusedByProxy { why: why.clone() });
+            return Some(EntryStatus::RefusedByProxy { why: why.clone() });
         }
         let mut notes = self.narrowings(entry);
         notes.extend(warnings.iter().filter(|warning| !warning.is_moot_in_pods()).map(sentence));
         let notes = notes.join("; ");
         Some(match self.chains.errors_of(&entry.name) {
-            [first, ..] if !is_intentions => Standing::HeldBack { notes, why: first.to_string() },
-            _ => Standing::InForce { notes },
+            [first, ..] if !is_intentions => EntryStatus::HeldBack { notes, why: first.to_string() },
+            _ => EntryStatus::InForce { notes },
         })
     }
 
     /// Where the entry means less here than it would in Consul.
     fn narrowings(&self, entry: &Entry) -> Vec<String> {
-        let (world, mut notes) = (self.world(), Vec::new());
+        let (render_context, mut notes) = (self.render_context(), Vec::new());
         let mut named: Vec<ServiceName> = entry.owner().into_iter().collect();
         match &entry.spec {
             Spec::ServiceIntentions(spec) => {
                 let is_mesh_wide = &*entry.name.namespace == WILDCARD;
                 if &*entry.name.name == WILDCARD && !is_mesh_wide {
-                    let whole = &world.settings.mesh_namespace;
+                    let whole = &render_context.settings.mesh_namespace;
                     notes.push(format!("`*` covers only this namespace: for the whole mesh, move it to {whole}"));
                 }
                 let bare =
@@ -154,11 +157,11 @@ impl State {
                  move the entry, set `namespace`, or list both in the chart's sharedNamespaces"
             ));
         }
-        if entry.kind() == Kind::ServiceRouter && world.has_routes(&entry.name, &mut Vec::new()) {
+        if entry.kind() == Kind::ServiceRouter && render_context.has_routes(&entry.name, &mut Vec::new()) {
             notes
                 .push("an HTTPRoute or GRPCRoute on its Service takes its place for the callers that it covers".into());
         }
-        if world.is_permissive_in_vain(entry) {
+        if render_context.is_permissive_in_vain(entry) {
             notes.push("mutual TLS stays strict until a Mesh sets allowEnablingPermissiveMutualTLS".into());
         }
         notes

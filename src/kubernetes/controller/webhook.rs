@@ -7,11 +7,11 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::entries::{Object, Refusal};
+use super::entries::{EntryObject, Refusal};
 use super::inject::{Injector, text};
 use super::verdict::{sentence, sentences};
 use super::{Controller, Name};
-use crate::config::compile::Survey;
+use crate::config::compile::ChainAnalyser;
 use crate::model::{Diagnostic, Kind};
 
 pub fn inject(controller: &Controller, mut review: Value) -> Value {
@@ -35,11 +35,11 @@ pub fn inject(controller: &Controller, mut review: Value) -> Value {
 
 /// Refuses only what is wrong whatever else there is, or past a limit, so that entries can be applied in any order.
 pub fn validate(controller: &Controller, review: &RawValue) -> Value {
-    judge(review, |request| examine(controller, request))
+    answer_review(review, |request| examine(controller, request))
 }
 
 /// What is nested too deep to read must be refused: an error would let it in, and no list that holds it can be read.
-fn judge(review: &RawValue, examine: impl FnOnce(&Value) -> Result<Vec<String>, String>) -> Value {
+fn answer_review(review: &RawValue, examine: impl FnOnce(&Value) -> Result<Vec<String>, String>) -> Value {
     #[derive(Default, Deserialize)]
     struct Review {
         request: Request,
@@ -63,13 +63,13 @@ fn examine(controller: &Controller, request: &Value) -> Result<Vec<String>, Stri
     if object.metadata.deletion_timestamp.is_some() {
         return Ok(Vec::new());
     }
-    let candidate = Object::of(kind, &object, &controller.settings);
+    let candidate = EntryObject::of(kind, &object, &controller.settings);
     let entry = match candidate.entry.clone() {
         Ok(entry) => entry,
         Err(Refusal { reason: "Invalid" | "Limit", message }) => return Err(message),
         Err(Refusal { message, .. }) => return Ok(vec![message]),
     };
-    let survey = Survey::of(std::slice::from_ref(&entry));
+    let survey = ChainAnalyser::of(std::slice::from_ref(&entry));
     let problems = survey.diagnostics(kind, &entry.name).iter().filter(|problem| !problem.is_moot_in_pods());
     let (errors, warnings): (Vec<_>, Vec<_>) = problems.cloned().partition(Diagnostic::is_error);
     if !errors.is_empty() {
@@ -103,7 +103,7 @@ mod tests {
         for (depth, allowed) in [(10, true), (1000, false)] {
             let object = "[".repeat(depth) + &"]".repeat(depth);
             let review = format!(r#"{{"request": {{"object": {object}, "uid": "7"}}}}"#);
-            let answer = judge(serde_json::from_str(&review).unwrap(), |_| Ok(Vec::new()));
+            let answer = answer_review(serde_json::from_str(&review).unwrap(), |_| Ok(Vec::new()));
             assert_eq!((&answer["response"]["allowed"], &answer["response"]["uid"]), (&json!(allowed), &json!("7")));
         }
     }

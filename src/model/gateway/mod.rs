@@ -12,7 +12,7 @@ pub use listeners::*;
 pub use routes::*;
 pub use status::*;
 
-use super::{Labels, Subject};
+use super::{DiagnosticSubject, Labels};
 use crate::model::identity::ServiceName;
 
 pub const GROUP: &str = "gateway.networking.k8s.io";
@@ -136,7 +136,7 @@ impl fmt::Display for ResourceKind {
     }
 }
 
-impl Subject for Resource {
+impl DiagnosticSubject for Resource {
     fn title(&self) -> String {
         format!("{} {}", self.kind(), self.name)
     }

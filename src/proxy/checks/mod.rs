@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
-use self::verdict::{Outcome, Verdict};
+use self::verdict::{CheckHistory, Outcome};
 use crate::proxy::live::Live;
 use crate::routing::{Check, EndpointKey, Health, Status};
 
@@ -24,7 +24,7 @@ struct Watched {
 /// A check's task, which ends when this is dropped.
 struct Running {
     task: JoinHandle<()>,
-    verdict: Verdict,
+    verdict: CheckHistory,
 }
 
 type Report = (EndpointKey, Check, Outcome);
@@ -119,7 +119,7 @@ impl Running {
                 }
             }
         });
-        Self { task, verdict: Verdict::default() }
+        Self { task, verdict: CheckHistory::default() }
     }
 }
 

@@ -9,7 +9,7 @@ pub struct Outcome {
 }
 
 #[derive(Default)]
-pub struct Verdict {
+pub struct CheckHistory {
     status: Option<Status>,
     successes: u32,
     failures: u32,
@@ -21,7 +21,7 @@ impl Outcome {
     }
 }
 
-impl Verdict {
+impl CheckHistory {
     /// `None` before the first result.
     pub fn status(&self) -> Option<Status> {
         self.status
@@ -64,7 +64,7 @@ mod tests {
         };
         let results = [Passing, Critical, Passing, Critical, Critical, Critical, Passing, Critical, Passing, Passing];
         let expected = [Passing, Passing, Passing, Passing, Warning, Critical, Critical, Critical, Critical, Passing];
-        let mut verdict = Verdict::default();
+        let mut verdict = CheckHistory::default();
         let statuses = results.map(|result| {
             verdict.record(&check, result);
             verdict.status().unwrap()

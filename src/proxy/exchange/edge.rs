@@ -1,9 +1,9 @@
 //! A gateway's side: believe nothing, normalise, and take only what a route names.
 
 use super::Exchange;
-use crate::message::{Fault, Fields, Head, Reason};
-use crate::proxy::serve::Outsider;
-use crate::routing::{Edge, Site};
+use crate::message::{Fields, Head, ProxyError, Reason};
+use crate::proxy::serve::ExternalClient;
+use crate::routing::{Edge, VirtualHost};
 
 const FORWARDED_FOR: &str = "x-forwarded-for";
 const FORWARDED_PROTO: &str = "x-forwarded-proto";
@@ -14,7 +14,11 @@ const INTERNAL: [&str; 4] = ["x-forwarded-client-cert", "x-envoy-", "pointsman-"
 
 impl Exchange<'_> {
     /// The listener whose routes are to be tried. `None` asks for a redirect to the normalised target.
-    pub(super) fn receive<'e>(&mut self, request: &mut Head, edge: &'e Edge) -> Result<Option<&'e Site>, Fault> {
+    pub(super) fn receive<'e>(
+        &mut self,
+        request: &mut Head,
+        edge: &'e Edge,
+    ) -> Result<Option<&'e VirtualHost>, ProxyError> {
         let outsider = self.origin.outsider.as_deref();
         let Some(outsider) = outsider.filter(|outsider| outsider.server_name.is_some() == edge.front.is_tls) else {
             self.relay.caller.close_after_response();
@@ -26,7 +30,7 @@ impl Exchange<'_> {
     }
 }
 
-fn describe_caller(fields: &mut Fields, outsider: &Outsider) {
+fn describe_caller(fields: &mut Fields, outsider: &ExternalClient) {
     let scheme = if outsider.server_name.is_some() { "https" } else { "http" };
     fields.retain(|name, _| {
         // An application may not tell other punctuation from a hyphen, though the proxy in front of us does.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use crate::message::{Fault, Part};
+use crate::message::{Part, ProxyError};
 use crate::transport::Pipe;
 use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 
@@ -27,8 +27,8 @@ pub struct Flow {
 }
 
 pub enum Broken {
-    Source(Fault),
-    Sink(Fault),
+    Source(ProxyError),
+    Sink(ProxyError),
 }
 
 impl Flow {
@@ -123,7 +123,7 @@ impl Flow {
         gathered >= MIN_WINDOW && gathered >= flow::usage().read_size(self.moved)
     }
 
-    fn source_failed(&mut self, fault: Fault) -> Broken {
+    fn source_failed(&mut self, fault: ProxyError) -> Broken {
         self.has_source_failed = true;
         Broken::Source(fault)
     }

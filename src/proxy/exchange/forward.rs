@@ -6,28 +6,28 @@ use std::time::Instant;
 
 use super::replay::KeepUntil;
 use super::{Exchange, mirror, relay};
-use crate::message::{Fault, Head, Known, Reason};
+use crate::message::{Head, Known, ProxyError, Reason};
 use crate::proxy::loops;
-use crate::proxy::upstream::{Choice, Lease, Passed, Peer};
+use crate::proxy::upstream::{Choice, Lease, Peer, TriedEndpoints};
 use crate::routing::{
-    AttemptContext, AttemptTiming, Attempts, EditContext, GaugeHold, Leg, MAX_RETRIES_IN_FLIGHT, Outcome, RequestHash,
-    RetryDecision, Route, SLOW_CONNECT, hash_request,
+    AttemptContext, AttemptTiming, Attempts, ConcurrencyPermit, EditContext, MAX_RETRIES_IN_FLIGHT, Outcome,
+    RequestHash, RetryDecision, Route, SLOW_CONNECT, WeightedTarget, hash_request,
 };
-use crate::telemetry::{Direction, Occurrence};
+use crate::telemetry::{Direction, MetricEvent};
 
 /// Where a request has been, and how often.
 #[derive(Default)]
 struct History {
     attempts: Attempts,
-    passed: Passed,
+    passed: TriedEndpoints,
     /// The last instance that was left for being slow to connect. It may yet be the only one that works.
     slow: Option<Rc<Peer>>,
     /// Our part of the target's retry budget.
-    budget: Option<GaugeHold>,
+    budget: Option<ConcurrencyPermit>,
 }
 
 impl Exchange<'_> {
-    pub(super) async fn forward(&mut self, request: &Head, route: &Route) -> Result<(), Fault> {
+    pub(super) async fn forward(&mut self, request: &Head, route: &Route) -> Result<(), ProxyError> {
         let worker = &self.origin.worker;
         let mut leg = self.draw_leg(request, route, None)?;
         self.relay.begin(request, route);
@@ -79,7 +79,7 @@ impl Exchange<'_> {
                 return finished;
             };
             let why = result.map_or_else(|fault| fault.reason.code(), |_| "status");
-            choice.state.meter(worker, self.direction).count(Occurrence::Retry(why));
+            choice.state.meter(worker, self.direction).count(MetricEvent::Retry(why));
             drop(outcome);
             (leg, choice) = next;
             if let RetryDecision::Retry(pause) = decision {
@@ -101,7 +101,7 @@ impl Exchange<'_> {
     }
 
     /// `other_than` is a leg that has just failed.
-    fn draw_leg(&mut self, request: &Head, route: &Route, other_than: Option<usize>) -> Result<usize, Fault> {
+    fn draw_leg(&mut self, request: &Head, route: &Route, other_than: Option<usize>) -> Result<usize, ProxyError> {
         let (worker, now) = (&self.origin.worker, self.now(other_than.is_some()));
         let is_usable =
             |leg: usize| Some(leg) != other_than && worker.upstreams.has_instance(worker, &route.legs[leg], None, now);
@@ -110,30 +110,30 @@ impl Exchange<'_> {
         let meter = |leg: usize| worker.upstreams.of(worker, &route.legs[leg].primary).meter(worker, self.direction);
         let moved =
             (route.redistribute && !is_usable(drawn)).then(|| route.draw_leg(request, worker.random(), is_usable));
-        let leg = moved.flatten().inspect(|_| meter(drawn).count(Occurrence::Redistribution)).unwrap_or(drawn);
+        let leg = moved.flatten().inspect(|_| meter(drawn).count(MetricEvent::Redistribution)).unwrap_or(drawn);
         self.relay.meter.get_or_insert_with(|| meter(leg));
         Ok(leg)
     }
 
-    async fn inject_faults(&mut self, route: &Route) -> Result<(), Fault> {
+    async fn inject_faults(&mut self, route: &Route) -> Result<(), ProxyError> {
         for fault in route.faults.iter().filter(|fault| fault.share.includes(self.origin.worker.random())) {
             if let Some(delay) = fault.delay {
                 self.relay.wait(tokio::time::sleep(delay)).await?;
             }
             if let Some(status) = fault.status {
-                return Err(Fault { status, ..Reason::InjectedFault.into() });
+                return Err(ProxyError { status, ..Reason::InjectedFault.into() });
             }
         }
         Ok(())
     }
 
-    fn choose(&self, leg: &Leg, hash: Option<u64>, passed: &Passed) -> Result<Choice, Fault> {
+    fn choose(&self, leg: &WeightedTarget, hash: Option<u64>, passed: &TriedEndpoints) -> Result<Choice, ProxyError> {
         let worker = &self.origin.worker;
         let choice = worker.upstreams.choose(worker, leg, hash, passed, self.now(self.notes.attempts > 0));
         let choice = choice
             .ok_or_else(|| Reason::NoInstance.because(format_args!("{} has no usable instance", **leg.primary)))?;
         if choice.state.target.fingerprint() != leg.primary.fingerprint() {
-            worker.upstreams.of(worker, &leg.primary).meter(worker, self.direction).count(Occurrence::Failover);
+            worker.upstreams.of(worker, &leg.primary).meter(worker, self.direction).count(MetricEvent::Failover);
         }
         Ok(choice)
     }
@@ -144,7 +144,7 @@ impl Exchange<'_> {
         route: &Route,
         leg: usize,
         hash: Option<u64>,
-        passed: &Passed,
+        passed: &TriedEndpoints,
     ) -> Option<(usize, Choice)> {
         if let Ok(choice) = self.choose(&route.legs[leg], hash, passed) {
             return Some((leg, choice));
@@ -158,7 +158,7 @@ impl Exchange<'_> {
         if is_later { Instant::now() } else { self.started }
     }
 
-    pub(super) fn edit_request<'r>(&self, request: &'r Head, route: &Route, leg: &Leg) -> Cow<'r, Head> {
+    pub(super) fn edit_request<'r>(&self, request: &'r Head, route: &Route, leg: &WeightedTarget) -> Cow<'r, Head> {
         let mut edited = Cow::Borrowed(request);
         if let Some(path) = route.rewritten_path(request) {
             edited.to_mut().fields.set("x-envoy-original-path", request.target());
@@ -175,9 +175,9 @@ impl Exchange<'_> {
         &mut self,
         choice: &Choice,
         request: &Head,
-        leg: &Leg,
+        leg: &WeightedTarget,
         history: &History,
-    ) -> Result<(Lease, Head), Fault> {
+    ) -> Result<(Lease, Head), ProxyError> {
         let worker = &self.origin.worker;
         let mut now = self.now(self.notes.attempts > 0);
         self.relay.meter = Some(choice.state.meter(worker, self.direction));
@@ -195,7 +195,7 @@ impl Exchange<'_> {
             }
         };
         self.notes.sent_at = Some(now);
-        self.relay.vigil = choice.vigil(worker, &lease);
+        self.relay.liveness = choice.liveness(worker, &lease);
         if choice.peer().is_proxy() && !request.is_tcp() && request.fields.known(Known::Hops).is_none() {
             let mut counted = request.clone();
             loops::set_hop_count(&mut counted, 0);
@@ -213,14 +213,14 @@ impl Exchange<'_> {
         choice: &Choice,
         request: &Head,
         fresh: bool,
-        leg: &Leg,
-        passed: &Passed,
-    ) -> Result<Lease, Fault> {
+        leg: &WeightedTarget,
+        passed: &TriedEndpoints,
+    ) -> Result<Lease, ProxyError> {
         let worker = &self.origin.worker;
         let turn = self.relay.wait(choice.wait_for_turn(request)).await??;
         let lease = choice.lease(worker, turn, request, fresh);
         if self.direction == Direction::Inbound {
-            let not_there = |fault: Fault| match fault.reason {
+            let not_there = |fault: ProxyError| match fault.reason {
                 Reason::ConnectFailed | Reason::ConnectTimeout => Reason::AppUnreachable.because(fault.detail),
                 _ => fault,
             };
@@ -250,8 +250,8 @@ impl Exchange<'_> {
         history: &mut History,
         choice: &Choice,
         request: &Head,
-        (route, leg): (&Route, &Leg),
-        result: Result<&Head, &Fault>,
+        (route, leg): (&Route, &WeightedTarget),
+        result: Result<&Head, &ProxyError>,
     ) -> RetryDecision {
         let worker = &self.origin.worker;
         let is_outbound = self.direction != Direction::Inbound;
@@ -275,7 +275,7 @@ impl Exchange<'_> {
         decision
     }
 
-    fn outcome_of(&self, result: Result<&Head, &Fault>) -> Outcome {
+    fn outcome_of(&self, result: Result<&Head, &ProxyError>) -> Outcome {
         match result {
             _ if self.direction != Direction::Outbound => Outcome::Neutral,
             Ok(head) => Outcome::of_response(head.status(), relay::grpc_status(&head.fields), || self.timing()),
@@ -283,7 +283,7 @@ impl Exchange<'_> {
         }
     }
 
-    fn outcome_of_body(&self, finished: &Result<(), Fault>) -> Outcome {
+    fn outcome_of_body(&self, finished: &Result<(), ProxyError>) -> Outcome {
         match finished {
             Ok(()) => Outcome::of_response(200, self.relay.grpc_status, || self.timing()),
             Err(fault) => Outcome::of_cut_response(fault, self.timing()),
@@ -309,7 +309,7 @@ impl Exchange<'_> {
             Outcome::Failure
                 if health.record_failure(&choice.state.target.ejection, Instant::now(), worker.random()) =>
             {
-                choice.state.meter(worker, self.direction).count(Occurrence::Ejection);
+                choice.state.meter(worker, self.direction).count(MetricEvent::Ejection);
                 tracing::warn!("{} of {} keeps failing and is ejected", choice.endpoint().id, **choice.state.target);
             }
             Outcome::Failure | Outcome::Neutral => {}
@@ -321,9 +321,9 @@ impl Exchange<'_> {
         request: &Head,
         mut lease: Lease,
         mut response: Head,
-        (route, leg): (&Route, &Leg),
+        (route, leg): (&Route, &WeightedTarget),
         hash: &RequestHash,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ProxyError> {
         let context = EditContext { caller: self.origin.remote(), request: &request.fields };
         leg.response_edits.apply(&mut response.fields, context);
         route.response_edits.apply(&mut response.fields, context);
@@ -350,7 +350,7 @@ fn has_outcome_to_come(response: &Head) -> bool {
 
 impl History {
     /// Records an attempt at `peer`, which the next should avoid if it can.
-    fn record(&mut self, peer: &Rc<Peer>, fault: Option<&Fault>, is_hashed: bool) {
+    fn record(&mut self, peer: &Rc<Peer>, fault: Option<&ProxyError>, is_hashed: bool) {
         // A hashed request belongs to its instance, and a stale connection says little against that.
         let keeps_instance = is_hashed && fault.is_some_and(|fault| fault.reason == Reason::StaleConnection);
         if !keeps_instance {

@@ -8,16 +8,20 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Exchange, supply_host};
-use crate::message::{Fault, Head, Known, Reason};
+use crate::message::{Head, Known, ProxyError, Reason};
 use crate::model::address::Address;
-use crate::proxy::serve::{MeshCaller, Origin, serve_http_on};
+use crate::proxy::serve::{Downstream, MeshCaller, serve_http_on};
 use crate::proxy::trust;
 use crate::routing::{LocalService, Normalized, Role, Status, Table};
 use crate::transport::http1::{self, PROXY_LINE, Side};
 use crate::transport::{Pipe, Socket, Transport};
 
 /// The application that a caller means, by the certificate that it asked for and the port that it names.
-pub fn local_service<'a>(table: &'a Table, origin: &Origin, port: u16) -> Result<&'a Arc<LocalService>, Fault> {
+pub fn local_service<'a>(
+    table: &'a Table,
+    origin: &Downstream,
+    port: u16,
+) -> Result<&'a Arc<LocalService>, ProxyError> {
     let (Some(Role::Inbound(services)), Some(caller)) = (table.role(origin.listener()), &origin.mesh) else {
         return Err(Reason::Draining.because("this listener has been removed"));
     };
@@ -27,7 +31,7 @@ pub fn local_service<'a>(table: &'a Table, origin: &Origin, port: u16) -> Result
 }
 
 /// The ports, as a caller names them, of the applications that are down.
-pub fn unreachable_ports(table: &Table, origin: &Origin) -> Vec<u16> {
+pub fn unreachable_ports(table: &Table, origin: &Downstream) -> Vec<u16> {
     let own_ports = table.local_services().filter_map(|service| service.port());
     let is_down = |port: &u16| {
         local_service(table, origin, *port).is_ok_and(|service| origin.worker.is_application_down(service))
@@ -36,7 +40,12 @@ pub fn unreachable_ports(table: &Table, origin: &Origin) -> Vec<u16> {
 }
 
 impl Exchange<'_> {
-    pub(super) async fn admit(&mut self, request: &mut Head, service: &LocalService, port: u16) -> Result<(), Fault> {
+    pub(super) async fn admit(
+        &mut self,
+        request: &mut Head,
+        service: &LocalService,
+        port: u16,
+    ) -> Result<(), ProxyError> {
         let (origin, worker) = (self.origin, &self.origin.worker);
         let caller = origin.mesh.as_deref().ok_or(Reason::Denied)?;
         if let Some(leg) = service.route.legs.first() {
@@ -70,7 +79,7 @@ impl Exchange<'_> {
     }
 
     /// The caller takes an HTTP service for TCP. What it sends is read as HTTP all the same, so that intentions hold.
-    async fn serve_http_in_tunnel(&mut self, request: &Head, port: u16) -> Result<(), Fault> {
+    async fn serve_http_in_tunnel(&mut self, request: &Head, port: u16) -> Result<(), ProxyError> {
         let (ours, theirs) = Socket::pair().map_err(|error| Reason::Overloaded.because(error))?;
         spawn_local(serve_http_on(port, self.origin.clone(), Transport::Plain(theirs)));
         let mut inner = http1::Connection::new(Transport::Plain(ours), Side::Client);
@@ -81,13 +90,13 @@ impl Exchange<'_> {
     }
 }
 
-fn authorise(service: &LocalService, caller: &MeshCaller, request: &Head) -> Result<(), Fault> {
+fn authorise(service: &LocalService, caller: &MeshCaller, request: &Head) -> Result<(), ProxyError> {
     let admitted = service.access.admit(&caller.id.service, service.protocol.is_http().then_some(request));
     admitted.map_err(|fault| fault.reason.because(format_args!("{}; the caller is {}", fault.detail, caller.uri)))
 }
 
 /// Completes when a new table no longer allows an exchange that is under way.
-async fn revoked(origin: &Origin, caller: &MeshCaller, request: &Head, port: u16) -> Fault {
+async fn revoked(origin: &Downstream, caller: &MeshCaller, request: &Head, port: u16) -> ProxyError {
     // Set while this sidecar no longer has the service's name, and so hears of no new deny.
     let mut deadline = None;
     loop {

@@ -6,10 +6,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::Exchange;
-use crate::message::{Fault, Head, Part};
-use crate::proxy::serve::Origin;
-use crate::routing::{Leg, Route, Timeouts};
-use crate::telemetry::{Direction, Occurrence};
+use crate::message::{Head, Part, ProxyError};
+use crate::proxy::serve::Downstream;
+use crate::routing::{Route, Timeouts, WeightedTarget};
+use crate::telemetry::{Direction, MetricEvent};
 use crate::transport::Pipe;
 use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 
@@ -20,12 +20,12 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) fn arrange(exchange: &mut Exchange, request: &Head, route: &Route) {
     let origin = exchange.origin.clone();
     let drawn = route.mirrors.iter().filter(|mirror| mirror.share.includes(origin.worker.random()));
-    let copy_for = |leg: &Leg| {
+    let copy_for = |leg: &WeightedTarget| {
         let mut copy = exchange.edit_request(request, route, leg).into_owned();
         copy.fields.set("pointsman-mirror", "true");
         (copy, leg.clone())
     };
-    let copies: Vec<(Head, Leg)> = drawn.map(|mirror| copy_for(&mirror.leg)).collect();
+    let copies: Vec<(Head, WeightedTarget)> = drawn.map(|mirror| copy_for(&mirror.leg)).collect();
     if copies.is_empty() || request.asks_for_tunnel() {
         return;
     }
@@ -38,22 +38,25 @@ pub(super) fn arrange(exchange: &mut Exchange, request: &Head, route: &Route) {
     }
 }
 
-fn send(origin: &Rc<Origin>, copy: Head, leg: Leg, body: Option<&[Part]>) {
+fn send(origin: &Rc<Downstream>, copy: Head, leg: WeightedTarget, body: Option<&[Part]>) {
     let (origin, worker) = (origin.clone(), &origin.worker);
     let meter = worker.upstreams.of(worker, &leg.primary).meter(worker, Direction::Mirror);
     let size = body.into_iter().flatten().map(Part::size).sum();
     let has_room = worker.mirrors.get() < MAX_IN_FLIGHT && flow::usage().may_keep_for_mirror(size);
     let Some(body) = body.filter(|_| has_room) else {
-        return meter.count(Occurrence::Mirror("dropped"));
+        return meter.count(MetricEvent::Mirror("dropped"));
     };
-    meter.count(Occurrence::Mirror("sent"));
+    meter.count(MetricEvent::Mirror("sent"));
     let counted = worker.mirrors.enter();
     let mut caller = Recording(body.iter().cloned().collect());
     let mut reserved = Reservation::new(ReservedFor::Copy);
     reserved.resize(size.saturating_sub(MIN_WINDOW));
     let timeouts = Timeouts { request: Some(TIMEOUT), idle: Some(TIMEOUT) };
-    let route =
-        Route { legs: vec![Leg { failover: leg.failover, ..Leg::to(leg.primary) }], timeouts, ..Route::default() };
+    let route = Route {
+        legs: vec![WeightedTarget { failover: leg.failover, ..WeightedTarget::to(leg.primary) }],
+        timeouts,
+        ..Route::default()
+    };
     tokio::task::spawn_local(async move {
         let mut exchange = Exchange::new(&origin, Direction::Mirror, &mut caller);
         let outcome = exchange.forward(&copy, &route).await;
@@ -66,7 +69,7 @@ fn send(origin: &Rc<Origin>, copy: Head, leg: Leg, body: Option<&[Part]>) {
 struct Recording(VecDeque<Part>);
 
 impl Pipe for Recording {
-    fn poll_recv(&mut self, _: &mut Context) -> Poll<Result<Part, Fault>> {
+    fn poll_recv(&mut self, _: &mut Context) -> Poll<Result<Part, ProxyError>> {
         self.0.pop_front().map_or(Poll::Pending, |part| Poll::Ready(Ok(part)))
     }
 
@@ -74,9 +77,9 @@ impl Pipe for Recording {
 
     fn send(&mut self, _: Part) {}
 
-    fn poll_flush(&mut self, _: &mut Context) -> Poll<Result<(), Fault>> {
+    fn poll_flush(&mut self, _: &mut Context) -> Poll<Result<(), ProxyError>> {
         Poll::Ready(Ok(()))
     }
 
-    fn abort(&mut self, _: &Fault) {}
+    fn abort(&mut self, _: &ProxyError) {}
 }

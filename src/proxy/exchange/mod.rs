@@ -1,6 +1,6 @@
 //! One request and its response, or one TCP connection, from the first head to the count in the metrics.
 
-mod clock;
+mod deadlines;
 mod edge;
 mod flow;
 mod forward;
@@ -10,7 +10,7 @@ mod relay;
 mod replay;
 mod report;
 mod rule;
-mod runners;
+mod task_pool;
 
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -19,11 +19,11 @@ use std::time::{Duration, Instant};
 
 pub use inbound::{local_service, unreachable_ports};
 use relay::Relay;
-pub use runners::{Job, Runners};
+pub use task_pool::{Job, TaskPool};
 
 use super::loops;
-use super::serve::{Origin, Outsider};
-use crate::message::{Fault, Fields, Head, Known, Length, Part, REASON_HEADER, Reason};
+use super::serve::{Downstream, ExternalClient};
+use crate::message::{Fields, Head, Known, Length, Part, ProxyError, REASON_HEADER, Reason};
 use crate::routing::{Chain, Role, Table};
 use crate::telemetry::{Direction, Tracer};
 use crate::transport::Pipe;
@@ -32,18 +32,18 @@ use crate::transport::Pipe;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Exchange<'a> {
-    origin: &'a Rc<Origin>,
+    origin: &'a Rc<Downstream>,
     direction: Direction,
     relay: Relay<'a>,
     started: Instant,
-    notes: report::Notes,
+    notes: report::ExchangeRecord,
     response_filters: Option<rule::ResponseFilters>,
 }
 
 /// `port` is the application's port that a link's stream names, or 0.
-pub async fn run(origin: &Rc<Origin>, caller: &mut dyn Pipe, request: Result<Head, Fault>, port: u16) {
+pub async fn run(origin: &Rc<Downstream>, caller: &mut dyn Pipe, request: Result<Head, ProxyError>, port: u16) {
     let _counted = origin.worker.exchanges.enter();
-    let _active = origin.outsider.as_deref().map(Outsider::activity);
+    let _active = origin.outsider.as_deref().map(ExternalClient::activity);
     let mut exchange = Exchange::new(origin, origin.direction, caller);
     let (request, outcome) = match request {
         Ok(mut request) => {
@@ -59,7 +59,7 @@ pub async fn run(origin: &Rc<Origin>, caller: &mut dyn Pipe, request: Result<Hea
 }
 
 impl<'a> Exchange<'a> {
-    fn new(origin: &'a Rc<Origin>, direction: Direction, caller: &'a mut dyn Pipe) -> Self {
+    fn new(origin: &'a Rc<Downstream>, direction: Direction, caller: &'a mut dyn Pipe) -> Self {
         Self {
             origin,
             direction,
@@ -70,7 +70,7 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    async fn dispatch(&mut self, request: &mut Head, port: u16) -> Result<(), Fault> {
+    async fn dispatch(&mut self, request: &mut Head, port: u16) -> Result<(), ProxyError> {
         // A reload cannot change a request halfway. Only its chain is held, so that old tables are freed.
         let (table, telemetry) = (self.origin.worker.table()?, &self.origin.worker.proxy.telemetry);
         if telemetry.wants_details() {
@@ -123,9 +123,9 @@ impl<'a> Exchange<'a> {
     }
 
     /// Tells the caller, as an error response if it is not too late for one.
-    async fn fail(&mut self, request: Option<&Head>, fault: &Fault) {
+    async fn fail(&mut self, request: Option<&Head>, fault: &ProxyError) {
         // The details name instances and addresses, which are for our log and not for the public.
-        let public = self.origin.outsider.as_ref().map(|_| Fault { detail: Box::default(), ..fault.clone() });
+        let public = self.origin.outsider.as_ref().map(|_| ProxyError { detail: Box::default(), ..fault.clone() });
         let (caller, fault) = (&mut *self.relay.caller, public.as_ref().unwrap_or(fault));
         if self.relay.status.is_some() || caller.carries_faults() || fault.reason == Reason::CallerGone {
             return caller.abort(fault);
@@ -144,7 +144,7 @@ impl<'a> Exchange<'a> {
         self.answer(fault.status, fields, format!("{fault}\n")).await;
     }
 
-    async fn redirect_to_normal_form(&mut self, request: &Head) -> Result<(), Fault> {
+    async fn redirect_to_normal_form(&mut self, request: &Head) -> Result<(), ProxyError> {
         let mut fields = Fields::default();
         fields.append("location", request.target());
         self.answer(307, fields, String::new()).await;
@@ -173,7 +173,7 @@ impl<'a> Exchange<'a> {
     }
 }
 
-fn chain_for_host<'a>(table: &'a Table, request: &Head) -> Result<&'a Arc<Chain>, Fault> {
+fn chain_for_host<'a>(table: &'a Table, request: &Head) -> Result<&'a Arc<Chain>, ProxyError> {
     let hostname = String::from_utf8_lossy(request.hostname());
     table
         .chain_for_host(&hostname)

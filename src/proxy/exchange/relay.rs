@@ -6,11 +6,11 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::clock::Clock;
+use super::deadlines::Deadlines;
 use super::flow::{Broken, Flow};
 use super::replay::Replay;
-use crate::message::{Delivery, Fault, Fields, Head, Known, Part, Reason};
-use crate::proxy::upstream::Vigil;
+use crate::message::{Delivery, Fields, Head, Known, Part, ProxyError, Reason};
+use crate::proxy::upstream::LivenessWatch;
 use crate::routing::Route;
 use crate::telemetry::Meter;
 use crate::transport::Pipe;
@@ -29,7 +29,7 @@ pub struct Relay<'a> {
     pub request_bytes: u64,
     pub response_bytes: u64,
     pub replay: Replay,
-    pub vigil: Option<Box<Vigil>>,
+    pub liveness: Option<Box<LivenessWatch>>,
     upload: Flow,
     download: Flow,
     /// The upstream takes no more of the request, and may still answer it.
@@ -38,7 +38,7 @@ pub struct Relay<'a> {
     interim_bytes: usize,
     /// The caller or the clock has ended the exchange.
     is_over: bool,
-    pub clock: Clock,
+    pub clock: Deadlines,
 }
 
 impl<'a> Relay<'a> {
@@ -51,14 +51,14 @@ impl<'a> Relay<'a> {
             request_bytes: 0,
             response_bytes: 0,
             replay: Replay::new(),
-            vigil: None,
+            liveness: None,
             upload: Flow::new(),
             download: Flow::new(),
             upload_refused: false,
             hung_up: false,
             interim_bytes: 0,
             is_over: false,
-            clock: Clock::default(),
+            clock: Deadlines::default(),
         }
     }
 
@@ -79,7 +79,7 @@ impl<'a> Relay<'a> {
     }
 
     /// Awaits something else, unless the caller leaves or time runs out.
-    pub async fn wait<T>(&mut self, future: impl Future<Output = T>) -> Result<T, Fault> {
+    pub async fn wait<T>(&mut self, future: impl Future<Output = T>) -> Result<T, ProxyError> {
         let mut future = pin!(future);
         let began = self.clock.wait_began();
         let waited = poll_fn(|cx| match future.as_mut().poll(cx) {
@@ -99,7 +99,7 @@ impl<'a> Relay<'a> {
     }
 
     /// Relays the request, whose head `upstream` has been given, until the final head of a response comes.
-    pub fn response_head(&mut self, upstream: &mut dyn Pipe) -> impl Future<Output = Result<Head, Fault>> {
+    pub fn response_head(&mut self, upstream: &mut dyn Pipe) -> impl Future<Output = Result<Head, ProxyError>> {
         for part in self.replay.parts() {
             upstream.send(part.clone());
         }
@@ -124,13 +124,13 @@ impl<'a> Relay<'a> {
     }
 
     /// Sends the final head to the caller, and relays the rest of both messages.
-    pub fn finish(&mut self, upstream: &mut dyn Pipe, response: &Head) -> impl Future<Output = Result<(), Fault>> {
+    pub fn finish(&mut self, upstream: &mut dyn Pipe, response: &Head) -> impl Future<Output = Result<(), ProxyError>> {
         self.caller.send_head(response);
         (self.status, self.grpc_status) = (Some(response.status()), grpc_status(&response.fields));
         (self.download.is_done, self.download.is_unflushed) = (response.is_whole_message(), true);
         self.replay.response_began();
-        if let Some(vigil) = &mut self.vigil {
-            vigil.response_began();
+        if let Some(liveness) = &mut self.liveness {
+            liveness.response_began();
         }
         let is_tunnel = response.opens_tunnel();
         if is_tunnel {
@@ -162,7 +162,7 @@ impl<'a> Relay<'a> {
     }
 
     /// A caller or an application may write and then close with a reset. Its peer still gets those bytes.
-    pub async fn pass_on_last_bytes(&mut self, upstream: &mut dyn Pipe, fault: &Fault) {
+    pub async fn pass_on_last_bytes(&mut self, upstream: &mut dyn Pipe, fault: &ProxyError) {
         let passed_on = poll_fn(|cx| match fault.reason {
             Reason::CallerGone => self.upload.poll_last_bytes(self.caller, upstream, cx),
             Reason::UpstreamReset => self.download.poll_last_bytes(upstream, self.caller, cx),
@@ -185,17 +185,17 @@ impl<'a> Relay<'a> {
         self.download.time_blocked()
     }
 
-    fn poll_expired(&mut self, cx: &mut Context) -> Poll<Fault> {
+    fn poll_expired(&mut self, cx: &mut Context) -> Poll<ProxyError> {
         self.clock.poll_expired(cx, self.waits_for_caller())
     }
 
-    fn poll_upload(&mut self, upstream: &mut dyn Pipe, cx: &mut Context) -> Result<(), Fault> {
+    fn poll_upload(&mut self, upstream: &mut dyn Pipe, cx: &mut Context) -> Result<(), ProxyError> {
         if !self.upload_refused {
             let was_blocked = self.upload.is_blocked;
             let pumped = self.upload.pump(self.caller, upstream, cx, true, |part| {
                 self.clock.data_moved();
-                if was_blocked && let Some(vigil) = &mut self.vigil {
-                    vigil.hear();
+                if was_blocked && let Some(liveness) = &mut self.liveness {
+                    liveness.hear();
                 }
                 match &part {
                     Part::Hangup => {
@@ -230,12 +230,12 @@ impl<'a> Relay<'a> {
     }
 
     /// Stops at the final head, and returns it.
-    fn poll_download(&mut self, upstream: &mut dyn Pipe, cx: &mut Context) -> Result<Option<Head>, Fault> {
+    fn poll_download(&mut self, upstream: &mut dyn Pipe, cx: &mut Context) -> Result<Option<Head>, ProxyError> {
         let mut final_head = None;
         let pumped = self.download.pump(upstream, self.caller, cx, false, |part| {
             self.clock.data_moved();
-            if let Some(vigil) = &mut self.vigil {
-                vigil.hear();
+            if let Some(liveness) = &mut self.liveness {
+                liveness.hear();
             }
             match part {
                 Part::Head(head) if !head.is_interim() => {
@@ -263,8 +263,8 @@ impl<'a> Relay<'a> {
                 Err(Reason::BadResponse.because(format_args!("its interim heads are over {MAX_INTERIM_BYTES} bytes")))
             }
             Ok(())
-                if let Some(vigil) = &mut self.vigil
-                    && let Poll::Ready(fault) = vigil.poll_dead(cx) =>
+                if let Some(liveness) = &mut self.liveness
+                    && let Poll::Ready(fault) = liveness.poll_dead(cx) =>
             {
                 Err(if self.status.is_some() { fault.with_delivery(Delivery::Uncertain) } else { fault })
             }
@@ -283,7 +283,7 @@ impl<'a> Relay<'a> {
         }
     }
 
-    fn end(&mut self, fault: Fault) -> Fault {
+    fn end(&mut self, fault: ProxyError) -> ProxyError {
         self.is_over = true;
         fault
     }

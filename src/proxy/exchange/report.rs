@@ -3,13 +3,13 @@
 use std::time::Instant;
 
 use super::Exchange;
-use crate::message::{Fault, Head, Reason};
+use crate::message::{Head, ProxyError, Reason};
 use crate::proxy::upstream::Choice;
 use crate::telemetry::{Direction, Report, Span};
 
 /// What is noted along the way.
 #[derive(Default)]
-pub(super) struct Notes {
+pub(super) struct ExchangeRecord {
     pub config_version: String,
     pub route: Option<usize>,
     pub attempts: u32,
@@ -20,7 +20,7 @@ pub(super) struct Notes {
 }
 
 impl Exchange<'_> {
-    pub(super) fn record(&self, request: Option<&Head>, fault: Option<&Fault>) {
+    pub(super) fn record(&self, request: Option<&Head>, fault: Option<&ProxyError>) {
         let (Self { origin, relay, notes, .. }, now) = (self, Instant::now());
         let worker = &origin.worker;
         worker.note_freed_memory();
@@ -42,7 +42,7 @@ impl Exchange<'_> {
             status: status.filter(|_| !request.is_some_and(Head::is_tcp)),
             grpc_status: relay
                 .grpc_status
-                .or(fault.map(Fault::grpc_status))
+                .or(fault.map(ProxyError::grpc_status))
                 .filter(|_| request.is_some_and(Head::is_grpc)),
             fault,
             request_bytes: relay.request_bytes,

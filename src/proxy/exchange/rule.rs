@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Exchange;
-use crate::message::{Fault, Fields, Head, Reason};
+use crate::message::{Fields, Head, ProxyError, Reason};
 use crate::routing::{Answer, Route, Rule};
 
 /// The rule and the backend whose filters every response to this request must pass.
@@ -15,7 +15,7 @@ impl Exchange<'_> {
         &mut self,
         request: &mut Head,
         rule: &'r Arc<Rule>,
-    ) -> Result<Result<&'r Route, Answer>, Fault> {
+    ) -> Result<Result<&'r Route, Answer>, ProxyError> {
         let backend = rule.draw_backend(self.origin.worker.random());
         if rule.edits_responses(backend) {
             self.response_filters = Some((rule.clone(), backend));
@@ -26,7 +26,7 @@ impl Exchange<'_> {
         })
     }
 
-    pub(super) async fn answer_for_filter(&mut self, request: &Head, mut answer: Answer) -> Result<(), Fault> {
+    pub(super) async fn answer_for_filter(&mut self, request: &Head, mut answer: Answer) -> Result<(), ProxyError> {
         self.filter_response(request, &mut answer.fields);
         self.answer(answer.status, answer.fields, String::new()).await;
         Ok(())

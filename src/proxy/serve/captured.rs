@@ -7,19 +7,19 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::{Origin, serve_http};
-use crate::message::{Fault, Reason};
+use super::{Downstream, serve_http};
+use crate::message::{ProxyError, Reason};
 use crate::model::address::Address;
-use crate::proxy::listen::Arrival;
+use crate::proxy::listen::AcceptInfo;
 use crate::proxy::worker::Worker;
-use crate::routing::{Role, Table, Way};
-use crate::telemetry::{Direction, Occurrence};
+use crate::routing::{CaptureAction, Role, Table};
+use crate::telemetry::{Direction, MetricEvent};
 use crate::transport::{Socket, Transport};
 
 /// How long a connection waits to learn what is at an address of the cluster.
-const PATIENCE: Duration = Duration::from_secs(5);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// For one outside its known ranges, which must stay within reach while the controller is away.
-const PATIENCE_OUTSIDE: Duration = Duration::from_secs(2);
+const EXTERNAL_LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 enum Next {
     /// As if it had come to a listener at the address that it was meant for.
@@ -29,7 +29,7 @@ enum Next {
     Relay(SocketAddr),
 }
 
-pub async fn serve(worker: Rc<Worker>, socket: Socket, mut arrival: Arrival, inbound: bool) {
+pub async fn serve(worker: Rc<Worker>, socket: Socket, mut arrival: AcceptInfo, inbound: bool) {
     let options = socket.options();
     let meant = if arrival.remote.is_ipv4() { options.original_dst_v4() } else { options.original_dst_v6() };
     // Whoever dials the listener itself would be sent round in a circle.
@@ -41,7 +41,7 @@ pub async fn serve(worker: Rc<Worker>, socket: Socket, mut arrival: Arrival, inb
     match next {
         Ok(Next::Serve) => super::spawn(&worker, socket, arrival),
         Ok(Next::ServeWhilePermitted(role)) => {
-            let origin = Rc::new(Origin::new(worker.clone(), arrival, &role));
+            let origin = Rc::new(Downstream::new(worker.clone(), arrival, &role));
             tokio::select! {
                 () = Box::pin(serve_http(origin, Transport::Plain(socket))) => {}
                 () = Box::pin(forbidden(&worker, meant, inbound)) => {}
@@ -50,13 +50,13 @@ pub async fn serve(worker: Rc<Worker>, socket: Socket, mut arrival: Arrival, inb
         Ok(Next::Relay(to)) => Box::pin(relay(socket, to, forbidden(&worker, meant, inbound))).await,
         Err(fault) => {
             socket.set_close_is_reset(true);
-            worker.bare_meter(direction).count(Occurrence::Error(fault.reason));
+            worker.bare_meter(direction).count(MetricEvent::Error(fault.reason));
             worker.log(&fault, &format_args!("{} calling {meant}", arrival.remote));
         }
     }
 }
 
-fn way_in(worker: &Worker, meant: SocketAddr) -> Result<Next, Fault> {
+fn way_in(worker: &Worker, meant: SocketAddr) -> Result<Next, ProxyError> {
     let table = worker.table()?;
     match table.role(&meant.into()) {
         _ if let Some(role) = table.capture.permissive_http.get(&meant) => Ok(Next::ServeWhilePermitted(role.clone())),
@@ -68,19 +68,19 @@ fn way_in(worker: &Worker, meant: SocketAddr) -> Result<Next, Fault> {
     }
 }
 
-async fn way_out(worker: &Worker, meant: SocketAddr) -> Result<Next, Fault> {
+async fn way_out(worker: &Worker, meant: SocketAddr) -> Result<Next, ProxyError> {
     let (live, began) = (&worker.proxy.live, Instant::now());
     let mut tables = live.table.subscribe();
     loop {
         let table = worker.table()?;
         let presumed = table.capture.way_without_asking(meant);
         match table.capture.way(meant).or_else(|| presumed.filter(|_| live.dialled.was_given_up(meant.ip()))) {
-            Some(Way::Mesh(_)) => return Ok(Next::Serve),
-            Some(Way::Outside) => return Ok(Next::Relay(meant)),
-            Some(Way::Refused(why)) => return Err(Reason::NoRoute.because(why)),
+            Some(CaptureAction::Mesh(_)) => return Ok(Next::Serve),
+            Some(CaptureAction::Outside) => return Ok(Next::Relay(meant)),
+            Some(CaptureAction::Refused(why)) => return Err(Reason::NoRoute.because(why)),
             None => live.dialled.ask(meant.ip()),
         }
-        let patience = if presumed.is_some() { PATIENCE_OUTSIDE } else { PATIENCE };
+        let patience = if presumed.is_some() { EXTERNAL_LOOKUP_TIMEOUT } else { LOOKUP_TIMEOUT };
         if timeout_at(began + patience, tables.changed()).await.is_err() {
             let why = "the address may be the cluster's, and the controller has named nothing there";
             presumed.ok_or_else(|| Reason::NoRoute.because(why))?;
@@ -99,7 +99,7 @@ async fn forbidden(worker: &Worker, meant: SocketAddr, inbound: bool) {
             // A connection that is relayed unread must not go on once its port speaks HTTP.
             table.capture.permissive.contains(&meant.port()) && *was_http.get_or_insert(is_http) == is_http
         }
-        false => !matches!(table.capture.way_without_asking(meant), Some(Way::Refused(_))),
+        false => !matches!(table.capture.way_without_asking(meant), Some(CaptureAction::Refused(_))),
     };
     while worker.table().is_ok_and(&mut is_allowed) {
         drop(tables.changed().await);

@@ -5,13 +5,13 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::mesh::in_time;
-use super::{Origin, serve_http};
+use super::{Downstream, serve_http};
 use crate::message::Reason;
 use crate::routing::Role;
 use crate::transport::{Socket, Transport, tls};
 
 /// A caller whose connection began at a gateway's listener.
-pub struct Outsider {
+pub struct ExternalClient {
     /// `Some` over TLS, and empty if the handshake named no server.
     pub server_name: Option<Box<str>>,
     /// Its address, as `x-forwarded-for` has it.
@@ -24,9 +24,9 @@ pub struct Outsider {
 }
 
 /// Keeps a connection from counting as idle.
-pub struct Activity<'a>(&'a Outsider);
+pub struct Activity<'a>(&'a ExternalClient);
 
-pub async fn serve(mut origin: Origin, socket: Socket, is_tls: bool) {
+pub async fn serve(mut origin: Downstream, socket: Socket, is_tls: bool) {
     let offers = |name: &str| match origin.worker.table().unwrap_or_default().role(origin.listener()) {
         Some(Role::Edge(edge)) => edge.site(name.as_bytes()).map(|site| site.certificates.clone()).unwrap_or_default(),
         _ => Vec::new(),
@@ -42,7 +42,7 @@ pub async fn serve(mut origin: Origin, socket: Socket, is_tls: bool) {
         (Transport::Plain(socket), None)
     };
     let (ip, Some(options)) = (origin.remote().ip(), &origin.worker.proxy.options.edge) else { return };
-    origin.outsider = Some(Box::new(Outsider {
+    origin.outsider = Some(Box::new(ExternalClient {
         server_name,
         address: ip.to_string().into(),
         is_trusted: options.trusts(ip),
@@ -53,7 +53,7 @@ pub async fn serve(mut origin: Origin, socket: Socket, is_tls: bool) {
     serve_http(Rc::new(origin), transport).await;
 }
 
-impl Outsider {
+impl ExternalClient {
     pub fn activity(&self) -> Activity<'_> {
         self.exchanges.update(|count| count + 1);
         Activity(self)

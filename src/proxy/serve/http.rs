@@ -8,8 +8,8 @@ use std::task::{Poll, ready};
 use bytes::BytesMut;
 use tokio::time::{Sleep, sleep, timeout};
 
-use super::Origin;
-use crate::message::{Fault, Head, Part, Reason};
+use super::Downstream;
+use crate::message::{Head, Part, ProxyError, Reason};
 use crate::proxy::{Phase, exchange};
 use crate::transport::http1::{self, Side};
 use crate::transport::{Pipe, Transport, http2};
@@ -17,14 +17,14 @@ use crate::transport::{Pipe, Transport, http2};
 const MAX_STREAMS: u32 = 4096;
 const MAX_OUTSIDER_STREAMS: u32 = 256;
 
-pub fn serve_http(origin: Rc<Origin>, transport: Transport) -> impl Future<Output = ()> {
+pub fn serve_http(origin: Rc<Downstream>, transport: Transport) -> impl Future<Output = ()> {
     serve_http_on(0, origin, transport)
 }
 
 /// `port` is the application's port that the requests are for, or 0.
 ///
 /// An idle connection holds only this future, so whatever is large in it is boxed while it runs.
-pub async fn serve_http_on(port: u16, origin: Rc<Origin>, transport: Transport) {
+pub async fn serve_http_on(port: u16, origin: Rc<Downstream>, transport: Transport) {
     let mut connection = http1::Connection::new(transport, Side::Server);
     let mut retired = pin!(origin.retired(Phase::Closing));
     let mut is_first = true;
@@ -45,13 +45,13 @@ pub async fn serve_http_on(port: u16, origin: Rc<Origin>, transport: Transport) 
 }
 
 enum Next {
-    Request(Result<Head, Fault>),
+    Request(Result<Head, ProxyError>),
     Http2,
 }
 
 /// `None` when the connection should just close.
 fn next_request(
-    origin: &Origin,
+    origin: &Downstream,
     connection: &mut http1::Connection,
     mut retired: Pin<&mut impl Future<Output = ()>>,
     is_first: bool,
@@ -84,7 +84,7 @@ fn next_request(
     })
 }
 
-async fn serve_http2(origin: Rc<Origin>, transport: Transport, input: BytesMut, port: u16) {
+async fn serve_http2(origin: Rc<Downstream>, transport: Transport, input: BytesMut, port: u16) {
     let patience = origin.worker.proxy.options.head_timeout;
     let max_streams = if origin.outsider.is_some() { MAX_OUTSIDER_STREAMS } else { MAX_STREAMS };
     let handshake = timeout(patience, http2::Server::handshake(transport, input, max_streams));

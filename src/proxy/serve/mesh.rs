@@ -5,22 +5,22 @@ use std::time::Duration;
 
 use tokio::task::spawn_local;
 
-use super::{MeshCaller, Origin, serve_http, serve_tcp};
-use crate::message::{Fault, Reason};
+use super::{Downstream, MeshCaller, serve_http, serve_tcp};
+use crate::message::{ProxyError, Reason};
 use crate::proxy::Phase;
 use crate::proxy::exchange::{Job, local_service, unreachable_ports};
 use crate::proxy::trust::{self, LinkTrust};
 use crate::proxy::worker::Worker;
 use crate::routing::{Status, Table};
 use crate::transport::link::{End, Event, Link, Notice, PeerActivity};
-use crate::transport::tls::{self, Secured};
+use crate::transport::tls::{self, MutualTlsConnection};
 use crate::transport::{Socket, Transport};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// When descriptors are short, a caller's link that has been idle for this long is sent away.
 const IDLE_LINK: Duration = Duration::from_secs(1);
 
-pub async fn serve(mut origin: Origin, socket: Socket) {
+pub async fn serve(mut origin: Downstream, socket: Socket) {
     let secured = match Box::pin(handshake(&origin, socket)).await {
         Ok(secured) => secured,
         // Port scans and TCP health checks connect and leave.
@@ -37,14 +37,17 @@ pub async fn serve(mut origin: Origin, socket: Socket) {
     }
 }
 
-async fn handshake(origin: &Origin, socket: Socket) -> Result<Secured, Fault> {
+async fn handshake(origin: &Downstream, socket: Socket) -> Result<MutualTlsConnection, ProxyError> {
     let worker = &origin.worker;
     let credentials = worker.proxy.live.credentials.get().ok_or(Reason::NotReady)?;
     let offer = worker.table()?.tls.incoming;
     in_time(worker, tls::accept(socket, credentials, offer)).await
 }
 
-pub(super) async fn in_time<T>(worker: &Worker, handshake: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+pub(super) async fn in_time<T>(
+    worker: &Worker,
+    handshake: impl Future<Output = Result<T, ProxyError>>,
+) -> Result<T, ProxyError> {
     tokio::select! {
         secured = handshake => secured,
         () = worker.reaches(Phase::Closing) => Err(Reason::Draining.into()),
@@ -54,8 +57,8 @@ pub(super) async fn in_time<T>(worker: &Worker, handshake: impl Future<Output = 
     }
 }
 
-async fn serve_other_proxy(origin: &Rc<Origin>, secured: Secured) -> Result<(), Fault> {
-    let Secured { transport, peer, credentials, .. } = secured;
+async fn serve_other_proxy(origin: &Rc<Downstream>, secured: MutualTlsConnection) -> Result<(), ProxyError> {
+    let MutualTlsConnection { transport, peer, credentials, .. } = secured;
     let service = local_service(&*origin.worker.table()?, origin, 0)?.clone();
     let _counted = origin.worker.proxy.limits.admit_connection(&service)?;
     let serve = async {
@@ -72,7 +75,7 @@ async fn serve_other_proxy(origin: &Rc<Origin>, secured: Secured) -> Result<(), 
     }
 }
 
-async fn serve_link(origin: Rc<Origin>, trust: LinkTrust, transport: Transport) {
+async fn serve_link(origin: Rc<Downstream>, trust: LinkTrust, transport: Transport) {
     let max_streams = origin.worker.proxy.options.max_connections as usize;
     let link = Link::new(End::Callee { max_streams }, PeerActivity::default());
     // The first notice leaves with the link's first bytes, which tell the caller that it may send requests.
@@ -82,13 +85,13 @@ async fn serve_link(origin: Rc<Origin>, trust: LinkTrust, transport: Transport) 
     let on_event = |event| {
         let Event::Opened { id, opening, request } = event else { return };
         let stream = link.accept(id, opening);
-        origin.worker.link_runners.start(Job { origin: origin.clone(), stream, request, port: opening.port });
+        origin.worker.link_tasks.start(Job { origin: origin.clone(), stream, request, port: opening.port });
     };
     trust.drive(&origin.worker, &link, transport, on_event).await;
     herald.abort();
 }
 
-async fn keep_caller_informed(origin: Rc<Origin>, link: Link, mut announced: Notice) {
+async fn keep_caller_informed(origin: Rc<Downstream>, link: Link, mut announced: Notice) {
     let worker = &origin.worker;
     let (mut checks, mut tables) = (worker.proxy.live.checks_changed.subscribe(), worker.proxy.live.table.subscribe());
     while worker.phase.get() != Phase::Closing {
@@ -108,7 +111,7 @@ async fn keep_caller_informed(origin: Rc<Origin>, link: Link, mut announced: Not
     link.with(|session| session.go_away());
 }
 
-fn notice_for(origin: &Origin, table: &Table) -> Notice {
+fn notice_for(origin: &Downstream, table: &Table) -> Notice {
     let worker = &origin.worker;
     let status = local_service(table, origin, 0).map_or(Status::Passing, |service| worker.own_status(service));
     Notice {

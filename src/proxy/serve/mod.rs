@@ -1,33 +1,33 @@
 //! Serves one accepted connection in the protocol that its listener and its caller call for.
 
 mod captured;
+mod downstream;
 mod edge;
 mod http;
 mod mesh;
-mod origin;
 
 use std::rc::Rc;
 
 use tokio::task::spawn_local;
 
-pub use edge::Outsider;
+pub use downstream::{Downstream, MeshCaller};
+pub use edge::ExternalClient;
 pub use http::{serve_http, serve_http_on};
-pub use origin::{MeshCaller, Origin};
 
 use super::exchange;
-use super::listen::Arrival;
+use super::listen::AcceptInfo;
 use super::worker::Worker;
 use crate::message::Head;
 use crate::routing::Role;
 use crate::transport::{Socket, Transport, http1};
 
-pub fn spawn(worker: &Rc<Worker>, socket: Socket, arrival: Arrival) {
+pub fn spawn(worker: &Rc<Worker>, socket: Socket, arrival: AcceptInfo) {
     let Ok(table) = worker.table() else { return };
     let Some(role) = table.role(&arrival.listener) else { return };
     if let Role::Captured { inbound } = role {
         return drop(spawn_local(captured::serve(worker.clone(), socket, arrival, *inbound)));
     }
-    let origin = Origin::new(worker.clone(), arrival, role);
+    let origin = Downstream::new(worker.clone(), arrival, role);
     match role {
         Role::Inbound(_) => drop(spawn_local(mesh::serve(origin, socket))),
         Role::Edge(port) => drop(spawn_local(edge::serve(origin, socket, port.front.is_tls))),
@@ -46,6 +46,6 @@ pub fn speaks_plain_http(role: &Role) -> bool {
     }
 }
 
-async fn serve_tcp(origin: &Rc<Origin>, transport: Transport) {
+async fn serve_tcp(origin: &Rc<Downstream>, transport: Transport) {
     exchange::run(origin, &mut http1::Connection::raw(transport), Ok(Head::tcp()), 0).await;
 }

@@ -10,15 +10,15 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::Peer;
-use super::pool::{Channel, Need, Pooled, Terms};
-use crate::message::{Delivery, Fault, Reason};
+use super::pool::{Channel, Need, Pooled, TlsValidity};
+use crate::message::{Delivery, ProxyError, Reason};
 use crate::proxy::loops::{self, ListenerKind};
 use crate::proxy::trust::LinkTrust;
 use crate::proxy::worker::{Count, Worker};
 use crate::routing::{SLOW_CONNECT, Target};
 use crate::transport::http1::{self, Side};
 use crate::transport::link::{End, Link};
-use crate::transport::tls::{self, Secured};
+use crate::transport::tls::{self, MutualTlsConnection};
 use crate::transport::{DescriptorPressure, Socket, Transport, http2, is_exhaustion};
 
 /// How many HTTP/1 dials to one instance go on after their requests have ended.
@@ -33,7 +33,7 @@ pub struct DialState {
     /// Whether a connection that requests will share is being dialled. Others wait for it.
     is_dialling_shared: Cell<bool>,
     abandoned: Count,
-    last_failure: RefCell<Option<(Instant, Fault)>>,
+    last_failure: RefCell<Option<(Instant, ProxyError)>>,
     /// Whether the instance's proxy turned out not to be a Pointsman.
     is_other_proxy: Cell<bool>,
     listener: Cell<Option<(Instant, ListenerKind)>>,
@@ -59,7 +59,7 @@ enum Purpose {
 }
 
 /// `None` for a link, which goes into the pool.
-type Dialled = Result<Option<Channel>, Fault>;
+type Dialled = Result<Option<Channel>, ProxyError>;
 
 impl Peer {
     /// Whatever goes wrong here, nothing has been sent.
@@ -68,7 +68,7 @@ impl Peer {
         worker: &Rc<Worker>,
         target: &Arc<Target>,
         need: Need,
-    ) -> Result<Channel, Fault> {
+    ) -> Result<Channel, ProxyError> {
         let connected = timeout(target.connect_timeout, self.find_or_dial(worker, target, need)).await;
         connected.unwrap_or_else(|_| Err(connect_timeout(target))).map_err(|fault| self.with_address(&fault))
     }
@@ -106,7 +106,7 @@ impl Peer {
         worker: &Rc<Worker>,
         target: &Arc<Target>,
         need: Need,
-    ) -> Result<Channel, Fault> {
+    ) -> Result<Channel, ProxyError> {
         let began = Instant::now();
         loop {
             let changed = self.changed.notified();
@@ -146,7 +146,7 @@ impl Peer {
         result
     }
 
-    fn with_address(&self, fault: &Fault) -> Fault {
+    fn with_address(&self, fault: &ProxyError) -> ProxyError {
         let detail = if fault.detail.is_empty() { fault.reason.meaning() } else { &fault.detail };
         let delivery = if fault.delivery == Delivery::Rejected { Delivery::Rejected } else { Delivery::Unseen };
         fault.reason.because(format_args!("{}: {detail}", self.key.address)).with_delivery(delivery)
@@ -239,7 +239,7 @@ impl Dial {
         Ok(channel)
     }
 
-    async fn refuse_loop(&self) -> Result<(), Fault> {
+    async fn refuse_loop(&self) -> Result<(), ProxyError> {
         let Self { peer, target, .. } = self;
         let kind = match peer.dials.listener.get() {
             Some((checked, kind)) if checked.elapsed() < LISTENER_CHECK_TTL => kind,
@@ -261,7 +261,7 @@ impl Dial {
     }
 
     /// When descriptors or ports are short, idle connections make way.
-    async fn open_socket(&self) -> Result<Socket, Fault> {
+    async fn open_socket(&self) -> Result<Socket, ProxyError> {
         let address = &self.peer.key.address;
         let mut connected = Socket::connect(address).await;
         if connected.as_ref().is_err_and(is_exhaustion) {
@@ -279,7 +279,7 @@ impl Dial {
     }
 
     /// Returns once the callee has spoken, which shows that it accepts our certificate.
-    async fn adopt_link(&self, trust: LinkTrust, transport: Transport) -> Result<(), Fault> {
+    async fn adopt_link(&self, trust: LinkTrust, transport: Transport) -> Result<(), ProxyError> {
         let link = Link::new(End::Caller, self.peer.link_activity.clone());
         self.peer.pool.links.add(link.clone());
         self.peer.sweep_later();
@@ -304,11 +304,16 @@ impl Dial {
     }
 }
 
-fn connect_timeout(target: &Target) -> Fault {
+fn connect_timeout(target: &Target) -> ProxyError {
     Reason::ConnectTimeout.because(format_args!("no connection within {:?}", target.connect_timeout))
 }
 
-async fn secure(worker: &Worker, target: &Target, socket: Socket, http2: bool) -> Result<Secured, Fault> {
+async fn secure(
+    worker: &Worker,
+    target: &Target,
+    socket: Socket,
+    http2: bool,
+) -> Result<MutualTlsConnection, ProxyError> {
     let credentials = worker.proxy.live.credentials.get().ok_or(Reason::NotReady)?;
     let expected = credentials.own().id.sibling(&target.service, &target.datacenter);
     let sni = target.external_sni.clone().unwrap_or_else(|| expected.sni(&target.subset));
@@ -316,9 +321,9 @@ async fn secure(worker: &Worker, target: &Target, socket: Socket, http2: bool) -
     tls::connect(socket, credentials, tls::Dial { expected: &expected, sni: &sni, http2, offer }).await
 }
 
-fn terms_of(worker: &Worker, secured: &Secured) -> Rc<Terms> {
+fn terms_of(worker: &Worker, secured: &MutualTlsConnection) -> Rc<TlsValidity> {
     let left = secured.peer.halfway_to_expiry().duration_since(SystemTime::now()).unwrap_or_default();
     let until = Instant::now() + left.min(Duration::from_secs(365 * 24 * 3600));
     let (peer, credentials) = (secured.peer.clone(), secured.credentials.clone());
-    Rc::new(Terms { peer, until, credentials, live: worker.proxy.live.clone() })
+    Rc::new(TlsValidity { peer, until, credentials, live: worker.proxy.live.clone() })
 }

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::liveness::{LivenessWatch, Subject};
 use super::pool::{Channel, Need};
-use super::vigil::{Subject, Vigil};
 use super::{Peer, TargetState};
-use crate::message::{Fault, Head, Reason};
+use crate::message::{Head, ProxyError, Reason};
 use crate::proxy::worker::Worker;
-use crate::routing::{Balancing, Endpoint, GaugeHold};
+use crate::routing::{Balancing, ConcurrencyPermit, Endpoint};
 use crate::transport::Pipe;
 
 /// Consul's default, which applies here only once `maxConnections` makes requests wait.
@@ -26,15 +26,15 @@ pub struct Choice {
 pub struct Lease {
     channel: Channel,
     peer: Rc<Peer>,
-    _turn: Turn,
+    _turn: Permit,
     /// Held from the dial of a plain-text connection until its first response.
-    unanswered: Option<GaugeHold>,
+    unanswered: Option<ConcurrencyPermit>,
 }
 
 /// An attempt's place within the target's limits.
-pub struct Turn {
-    _request: Option<GaugeHold>,
-    _load: Option<GaugeHold>,
+pub struct Permit {
+    _request: Option<ConcurrencyPermit>,
+    _load: Option<ConcurrencyPermit>,
     connection: Option<OwnedSemaphorePermit>,
 }
 
@@ -58,7 +58,7 @@ impl Choice {
         request: &Head,
         fresh: bool,
         now: Instant,
-    ) -> Result<Option<Lease>, Fault> {
+    ) -> Result<Option<Lease>, ProxyError> {
         let mut turn = self.turn()?;
         if let Some(connections) = self.connections(request) {
             let Ok(permit) = connections.clone().try_acquire_owned() else { return Ok(None) };
@@ -68,7 +68,7 @@ impl Choice {
         Ok(self.peer().pool.take(self.need(request, fresh), now).map(|channel| self.lend(channel, turn)))
     }
 
-    pub async fn wait_for_turn(&self, request: &Head) -> Result<Turn, Fault> {
+    pub async fn wait_for_turn(&self, request: &Head) -> Result<Permit, ProxyError> {
         let mut turn = self.turn()?;
         let Some(connections) = self.connections(request) else { return Ok(turn) };
         turn.connection = connections.clone().try_acquire_owned().ok();
@@ -83,7 +83,13 @@ impl Choice {
         Ok(turn)
     }
 
-    pub async fn lease(&self, worker: &Rc<Worker>, turn: Turn, request: &Head, fresh: bool) -> Result<Lease, Fault> {
+    pub async fn lease(
+        &self,
+        worker: &Rc<Worker>,
+        turn: Permit,
+        request: &Head,
+        fresh: bool,
+    ) -> Result<Lease, ProxyError> {
         let need = self.need(request, fresh);
         let is_plain_http1 = !self.state.target.mesh && !need.http2;
         let unanswered = is_plain_http1.then(|| self.peer().health.unanswered_connections.hold(u32::MAX)).flatten();
@@ -92,9 +98,9 @@ impl Choice {
     }
 
     /// Only another proxy needs one. A link watches over its own peer, and an application may be as slow as it likes.
-    pub fn vigil(&self, worker: &Rc<Worker>, lease: &Lease) -> Option<Box<Vigil>> {
+    pub fn liveness(&self, worker: &Rc<Worker>, lease: &Lease) -> Option<Box<LivenessWatch>> {
         let terms = lease.channel.terms()?.clone();
-        Some(Vigil::over(
+        Some(LivenessWatch::over(
             Subject { worker: worker.clone(), peer: lease.peer.clone(), target: self.state.target.clone() },
             terms,
         ))
@@ -107,10 +113,10 @@ impl Choice {
         (protocol.is_http2() || (!protocol.is_http() && request.is_grpc())) && !request.asks_for_tunnel()
     }
 
-    fn turn(&self) -> Result<Turn, Fault> {
+    fn turn(&self) -> Result<Permit, ProxyError> {
         let hold = |limit| self.state.limits.requests.hold(limit).ok_or_else(|| self.over("maxConcurrentRequests"));
         let counts_load = matches!(self.state.target.balancing, Balancing::LeastRequest { .. });
-        Ok(Turn {
+        Ok(Permit {
             _request: self.state.target.limits.max_concurrent_requests.map(hold).transpose()?,
             _load: counts_load.then(|| self.peer().health.in_flight.hold(u32::MAX)).flatten(),
             connection: None,
@@ -131,11 +137,11 @@ impl Choice {
         }
     }
 
-    fn lend(&self, channel: Channel, turn: Turn) -> Lease {
+    fn lend(&self, channel: Channel, turn: Permit) -> Lease {
         Lease { channel, peer: self.peer().clone(), _turn: turn, unanswered: None }
     }
 
-    fn over(&self, limit: &str) -> Fault {
+    fn over(&self, limit: &str) -> ProxyError {
         Reason::UpstreamLimit.because(format_args!("{limit} is reached for {}", **self.state.target))
     }
 }
@@ -158,7 +164,7 @@ impl Lease {
     }
 
     /// After one stale connection, the others that are idle are probably stale too.
-    pub fn record_fault(&self, fault: &Fault) {
+    pub fn record_fault(&self, fault: &ProxyError) {
         if fault.reason == Reason::StaleConnection && self.peer.is_own_application {
             self.peer.pool.close_idle_http1(Duration::ZERO, Instant::now());
         }

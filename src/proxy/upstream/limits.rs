@@ -7,9 +7,9 @@ use std::time::Instant;
 use foldhash::HashMap;
 use tokio::sync::Semaphore;
 
-use crate::message::{Fault, Head, Reason};
+use crate::message::{Head, ProxyError, Reason};
 use crate::model::identity::ServiceName;
-use crate::routing::{Gauge, GaugeHold, Limits, LocalService, Target, TokenBucket};
+use crate::routing::{ConcurrencyLimit, ConcurrencyPermit, Limits, LocalService, Target, TokenBucket};
 
 /// A service, a subset and a datacenter, and the limits that are set for them.
 type TargetKey = (ServiceName, String, String, Limits);
@@ -17,15 +17,15 @@ type TargetKey = (ServiceName, String, String, Limits);
 #[derive(Default)]
 pub struct SharedLimits {
     targets: Mutex<HashMap<TargetKey, Weak<TargetLimits>>>,
-    connections: Mutex<HashMap<ServiceName, Arc<Gauge>>>,
-    exchanges: Mutex<HashMap<ServiceName, Arc<Gauge>>>,
+    connections: Mutex<HashMap<ServiceName, Arc<ConcurrencyLimit>>>,
+    exchanges: Mutex<HashMap<ServiceName, Arc<ConcurrencyLimit>>>,
     buckets: Mutex<HashMap<(ServiceName, usize), Arc<TokenBucket>>>,
 }
 
 pub struct TargetLimits {
-    pub requests: Arc<Gauge>,
-    pub pending: Arc<Gauge>,
-    pub retries: Arc<Gauge>,
+    pub requests: Arc<ConcurrencyLimit>,
+    pub pending: Arc<ConcurrencyLimit>,
+    pub retries: Arc<ConcurrencyLimit>,
     /// On the link, an exchange that would need a connection of its own counts as one.
     pub connections: Option<Arc<Semaphore>>,
 }
@@ -47,7 +47,7 @@ impl SharedLimits {
         limits
     }
 
-    pub fn admit_connection(&self, service: &LocalService) -> Result<Option<GaugeHold>, Fault> {
+    pub fn admit_connection(&self, service: &LocalService) -> Result<Option<ConcurrencyPermit>, ProxyError> {
         hold_inbound(&self.connections, service)
     }
 
@@ -56,7 +56,7 @@ impl SharedLimits {
         service: &LocalService,
         request: &Head,
         epoch: Instant,
-    ) -> Result<Option<GaugeHold>, Fault> {
+    ) -> Result<Option<ConcurrencyPermit>, ProxyError> {
         let rule = service.rate_limits.iter().enumerate().find(|(_, rule)| rule.path.matches(request.path(), false));
         if let Some((position, rule)) = rule
             && !shared(&self.buckets, (service.name.clone(), position)).take(rule.rate, epoch.elapsed())
@@ -70,9 +70,9 @@ impl SharedLimits {
 }
 
 fn hold_inbound(
-    gauges: &Mutex<HashMap<ServiceName, Arc<Gauge>>>,
+    gauges: &Mutex<HashMap<ServiceName, Arc<ConcurrencyLimit>>>,
     service: &LocalService,
-) -> Result<Option<GaugeHold>, Fault> {
+) -> Result<Option<ConcurrencyPermit>, ProxyError> {
     let Some(limit) = service.max_connections else { return Ok(None) };
     let reached = || Reason::Overloaded.because(format_args!("maxInboundConnections ({limit}) is reached"));
     shared(gauges, service.name.clone()).hold(limit).map(Some).ok_or_else(reached)

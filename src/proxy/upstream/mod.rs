@@ -4,10 +4,10 @@ mod dial;
 mod lease;
 mod limits;
 mod links;
+mod liveness;
 mod peer;
 mod pool;
 mod target;
-mod vigil;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -18,13 +18,13 @@ use foldhash::{HashMap, HashSet};
 
 pub use lease::{Choice, Lease};
 pub use limits::SharedLimits;
+pub use liveness::LivenessWatch;
 pub use peer::Peer;
 pub use pool::BRIEFLY_IDLE;
 use target::TargetState;
-pub use vigil::Vigil;
 
 use super::worker::Worker;
-use crate::routing::{EndpointKey, Leg, LocalService, Reach, Status, Table, Target};
+use crate::routing::{Connectivity, EndpointKey, LocalService, Status, Table, Target, WeightedTarget};
 
 #[derive(Default)]
 pub struct Upstreams {
@@ -35,7 +35,7 @@ pub struct Upstreams {
 
 /// The instances that a request has been to.
 #[derive(Default)]
-pub struct Passed {
+pub struct TriedEndpoints {
     /// Chosen again only if their target has no other.
     pub tried: Vec<Rc<Peer>>,
     /// Not chosen again, so that failover comes next.
@@ -61,9 +61,9 @@ impl Upstreams {
     pub fn choose(
         &self,
         worker: &Worker,
-        leg: &Leg,
+        leg: &WeightedTarget,
         hash: Option<u64>,
-        passed: &Passed,
+        passed: &TriedEndpoints,
         now: Instant,
     ) -> Option<Choice> {
         let first = |pick: &dyn Fn(&TargetState) -> Option<usize>| {
@@ -77,7 +77,13 @@ impl Upstreams {
     }
 
     /// Whether any instance of the leg is in rotation and has not refused.
-    pub fn has_instance(&self, worker: &Worker, leg: &Leg, passed: Option<&Passed>, now: Instant) -> bool {
+    pub fn has_instance(
+        &self,
+        worker: &Worker,
+        leg: &WeightedTarget,
+        passed: Option<&TriedEndpoints>,
+        now: Instant,
+    ) -> bool {
         let refused = passed.map_or(&[][..], |passed| &passed.refused);
         leg.targets().any(|target| self.of(worker, target).has_instance(worker, refused, now))
     }
@@ -103,7 +109,7 @@ impl Upstreams {
 impl Worker {
     /// Whether the last connection to the service's application failed.
     pub fn is_application_down(&self, service: &LocalService) -> bool {
-        let is_down = |peer: &Rc<Peer>| peer.health.reach() != Reach::Reachable;
+        let is_down = |peer: &Rc<Peer>| peer.health.reach() != Connectivity::Reachable;
         service.route.targets().any(|target| self.upstreams.of(self, target).peers.iter().any(is_down))
     }
 

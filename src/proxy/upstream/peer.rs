@@ -10,12 +10,12 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::dial::DialState;
+use super::liveness::PeerLiveness;
 use super::pool::{BRIEFLY_IDLE, Channel, Need, Pool, Pooled};
-use super::vigil::Pulse;
-use crate::message::{Fault, Reason};
+use crate::message::{ProxyError, Reason};
 use crate::proxy::live::Live;
 use crate::proxy::worker::Worker;
-use crate::routing::{EndpointKey, Health, Reach, Status, Target};
+use crate::routing::{Connectivity, EndpointKey, Health, Status, Target};
 use crate::transport::http1;
 use crate::transport::link::{Link, Notice, PeerActivity};
 
@@ -29,7 +29,7 @@ pub struct Peer {
     pub health: Arc<Health>,
     pub(super) pool: Pool,
     pub(super) dials: DialState,
-    pub(super) pulse: Pulse,
+    pub(super) pulse: PeerLiveness,
     pub(super) link_activity: PeerActivity,
     /// Raised when a dial ends or a link changes.
     pub(super) changed: Notify,
@@ -47,7 +47,7 @@ impl Peer {
             identity: OnceCell::new(),
             pool: Pool::default(),
             dials: DialState::default(),
-            pulse: Pulse::default(),
+            pulse: PeerLiveness::default(),
             link_activity: PeerActivity::default(),
             changed: Notify::new(),
             live: worker.proxy.live.clone(),
@@ -72,11 +72,11 @@ impl Peer {
         if link.session().is_silent() {
             links.ping_all();
             if !links.has_live_link() {
-                self.set_reach(Reach::Silent);
+                self.set_reach(Connectivity::Silent);
             }
         } else if is_open && link.session().has_ever_heard() {
             let notice = link.session().notice().clone();
-            self.set_reach(if notice.draining { Reach::Draining } else { Reach::Reachable });
+            self.set_reach(if notice.draining { Connectivity::Draining } else { Connectivity::Reachable });
             self.apply_notice(notice);
             self.keep_spare_connection(worker, target, Instant::now());
         }
@@ -96,7 +96,7 @@ impl Peer {
     /// For a connection that is not a link.
     pub(super) fn record_connected(&self) {
         self.pulse.hear();
-        self.set_reach(Reach::Reachable);
+        self.set_reach(Connectivity::Reachable);
     }
 
     /// Takes the instance out of rotation until a connection to it succeeds.
@@ -104,7 +104,7 @@ impl Peer {
         self: &Rc<Self>,
         worker: &Rc<Worker>,
         target: &Arc<Target>,
-        fault: &Fault,
+        fault: &ProxyError,
         began: Instant,
     ) {
         match fault.reason {
@@ -112,7 +112,7 @@ impl Peer {
             Reason::ConnectTimeout | Reason::PeerSilent => drop(self.suspect_unless_heard(worker, target, began)),
             _ if self.pool.links.has_live_link() => {}
             _ => {
-                self.set_reach(Reach::Unreachable(fault.to_string().into()));
+                self.set_reach(Connectivity::Unreachable(fault.to_string().into()));
                 self.probe_later(worker, target);
             }
         }
@@ -125,7 +125,7 @@ impl Peer {
             return false;
         }
         self.pool.forget_all_but_links();
-        self.set_reach(Reach::Silent);
+        self.set_reach(Connectivity::Silent);
         self.probe_later(worker, target);
         true
     }
@@ -139,13 +139,16 @@ impl Peer {
             match is_reachable {
                 true => tracing::info!("{service} at {address} is back in rotation"),
                 false => {
-                    tracing::warn!("{service} at {address} leaves rotation: {}", Fault::from(Reason::AppUnreachable))
+                    tracing::warn!(
+                        "{service} at {address} leaves rotation: {}",
+                        ProxyError::from(Reason::AppUnreachable)
+                    )
                 }
             }
         }
     }
 
-    fn set_reach(&self, reach: Reach) {
+    fn set_reach(&self, reach: Connectivity) {
         if !self.health.set_reach(reach.clone()) {
             return;
         }
@@ -153,17 +156,17 @@ impl Peer {
         if self.is_own_application {
             self.live.checks_changed.raise();
             return match reach {
-                Reach::Unreachable(why) => {
+                Connectivity::Unreachable(why) => {
                     tracing::warn!("callers are told that the application of {service} is down: {why}")
                 }
                 _ => tracing::info!("the application of {service} at {address} takes connections again"),
             };
         }
         match reach {
-            Reach::Reachable => tracing::info!("{service} at {address} is back in rotation"),
-            Reach::Draining => tracing::info!("{service} at {address} is draining"),
-            Reach::Silent => tracing::warn!("{service} at {address} has gone silent and leaves rotation"),
-            Reach::Unreachable(why) => tracing::warn!("{service} leaves rotation: {why}"),
+            Connectivity::Reachable => tracing::info!("{service} at {address} is back in rotation"),
+            Connectivity::Draining => tracing::info!("{service} at {address} is draining"),
+            Connectivity::Silent => tracing::warn!("{service} at {address} has gone silent and leaves rotation"),
+            Connectivity::Unreachable(why) => tracing::warn!("{service} leaves rotation: {why}"),
         }
     }
 
@@ -182,7 +185,7 @@ impl Peer {
                     peer.is_probing.set(false);
                     return match peer.pool.links.best().filter(|_| matches!(channel, Channel::Link(_))) {
                         Some(link) => peer.review_link(&worker, &target, &link),
-                        None => peer.set_reach(Reach::Reachable),
+                        None => peer.set_reach(Connectivity::Reachable),
                     };
                 }
                 pause = SLOWEST_PROBE.min(pause * 2);

@@ -38,11 +38,11 @@ pub struct Pool {
 pub struct Pooled<C> {
     pub connection: C,
     idle_since: Instant,
-    terms: Option<Rc<Terms>>,
+    terms: Option<Rc<TlsValidity>>,
 }
 
 /// What a TLS connection to another proxy rests on.
-pub struct Terms {
+pub struct TlsValidity {
     pub peer: PeerCertificate,
     /// It gets no new request after this, so that the last have time to finish before the certificate ends.
     pub until: Instant,
@@ -54,7 +54,7 @@ pub struct Terms {
 pub enum Channel {
     Link(link::Stream),
     Http1(Box<Pooled<http1::Connection>>),
-    Http2(Box<http2::Stream>, Option<Rc<Terms>>),
+    Http2(Box<http2::Stream>, Option<Rc<TlsValidity>>),
 }
 
 /// What an attempt needs of a connection. A link serves every need.
@@ -172,12 +172,12 @@ impl Pool {
 }
 
 impl<C> Pooled<C> {
-    pub fn new(connection: C, terms: Option<Rc<Terms>>) -> Self {
+    pub fn new(connection: C, terms: Option<Rc<TlsValidity>>) -> Self {
         Self { connection, idle_since: Instant::now(), terms }
     }
 
     fn is_within_terms(&self, now: Instant) -> bool {
-        self.terms.as_deref().is_none_or(|Terms { until, credentials, live, .. }| {
+        self.terms.as_deref().is_none_or(|TlsValidity { until, credentials, live, .. }| {
             now < *until && live.credentials.get().is_some_and(|newest| Arc::ptr_eq(&newest, credentials))
         })
     }
@@ -185,7 +185,7 @@ impl<C> Pooled<C> {
 
 impl Channel {
     /// `Some` towards a proxy of another make.
-    pub fn terms(&self) -> Option<&Rc<Terms>> {
+    pub fn terms(&self) -> Option<&Rc<TlsValidity>> {
         match self {
             Self::Link(_) => None,
             Self::Http1(pooled) => pooled.terms.as_ref(),

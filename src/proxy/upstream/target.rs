@@ -8,9 +8,9 @@ use std::time::Instant;
 use xxhash_rust::xxh64::xxh64;
 
 use super::limits::TargetLimits;
-use super::{Passed, Peer};
+use super::{Peer, TriedEndpoints};
 use crate::proxy::worker::Worker;
-use crate::routing::{Balancer, Candidate, Reach, Standing, Status, Target};
+use crate::routing::{Balancer, Candidate, Connectivity, EndpointState, Status, Target};
 use crate::telemetry::{Direction, Meter};
 
 pub struct TargetState {
@@ -45,7 +45,13 @@ impl TargetState {
         self.meters[direction as usize].get_or_init(|| Rc::new(create())).clone()
     }
 
-    pub(super) fn pick(&self, worker: &Worker, hash: Option<u64>, passed: &Passed, now: Instant) -> Option<usize> {
+    pub(super) fn pick(
+        &self,
+        worker: &Worker,
+        hash: Option<u64>,
+        passed: &TriedEndpoints,
+        now: Instant,
+    ) -> Option<usize> {
         let (mut rotation, mut random) = (self.rotation(worker, now), worker.random.borrow_mut());
         let load = |endpoint: usize| self.peers[endpoint].health.in_flight.get();
         let mut outside =
@@ -54,13 +60,13 @@ impl TargetState {
     }
 
     /// One that is draining or ejected will at least answer.
-    pub(super) fn pick_last_resort(&self, worker: &Worker, passed: &Passed) -> Option<usize> {
+    pub(super) fn pick_last_resort(&self, worker: &Worker, passed: &TriedEndpoints) -> Option<usize> {
         let rotation = self.rotation.borrow();
         let left = rotation.last_resorts.iter().copied().filter(|endpoint| !self.is_among(*endpoint, &passed.refused));
         left.min_by_key(|endpoint| match self.peers[*endpoint].health.reach() {
-            Reach::Reachable | Reach::Draining => (0, worker.random()),
-            Reach::Unreachable(_) => (1, worker.random()),
-            Reach::Silent => (2, worker.random()),
+            Connectivity::Reachable | Connectivity::Draining => (0, worker.random()),
+            Connectivity::Unreachable(_) => (1, worker.random()),
+            Connectivity::Silent => (2, worker.random()),
         })
     }
 
@@ -90,15 +96,15 @@ impl TargetState {
         let mut candidates = Vec::new();
         for (endpoint, standing) in board.standings(&self.target, now).into_iter().enumerate() {
             match standing {
-                Standing::In { weight } => {
+                EndpointState::In { weight } => {
                     let seed = xxh64(self.target.endpoints[endpoint].address.to_string().as_bytes(), 0);
                     candidates.push(Candidate { endpoint, weight, seed });
                 }
-                Standing::LastResort { until, .. } => {
+                EndpointState::LastResort { until, .. } => {
                     rotation.last_resorts.push(endpoint);
                     rotation.valid_until = rotation.valid_until.into_iter().chain(until).min();
                 }
-                Standing::Out { .. } => {}
+                EndpointState::Out { .. } => {}
             }
         }
         if candidates != rotation.balancer.candidates() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, Data, Moment};
+use super::{Condition, Data, Timestamp};
 use crate::model::Diagnostic;
 
 /// Argo's, whatever the metric's interval.
@@ -61,7 +61,7 @@ pub struct Range {
 
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Verdict {
+pub enum AnalysisResult {
     Successful,
     Inconclusive,
     Error,
@@ -70,8 +70,8 @@ pub enum Verdict {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Measurement {
-    pub at: Moment,
-    pub verdict: Verdict,
+    pub at: Timestamp,
+    pub verdict: AnalysisResult,
     /// The result, or what went wrong.
     pub value: String,
 }
@@ -82,7 +82,7 @@ pub struct Measurement {
 pub struct Record {
     pub metric: String,
     pub dry_run: bool,
-    pub started: Moment,
+    pub started: Timestamp,
     pub successful: u32,
     pub failed: u32,
     pub inconclusive: u32,
@@ -90,27 +90,27 @@ pub struct Record {
     pub successes_in_a_row: u32,
     pub recent: Vec<Measurement>,
     /// Once it is set, measuring has ended.
-    pub outcome: Option<Verdict>,
+    pub outcome: Option<AnalysisResult>,
 }
 
 impl Metric {
-    pub fn judge(&self, answer: &Result<Data, String>, at: Moment) -> Measurement {
+    pub fn judge(&self, answer: &Result<Data, String>, at: Timestamp) -> Measurement {
         let judged = answer.clone().and_then(|data| match self.verdict(&data) {
             Ok(verdict) => Ok((verdict, data.to_string())),
             Err(cause) => Err(format!("{data}: {cause}")),
         });
         let (verdict, value) =
-            judged.unwrap_or_else(|cause| (Verdict::Error, format!("{:.300}", mask(&cause, &self.secrets))));
+            judged.unwrap_or_else(|cause| (AnalysisResult::Error, format!("{:.300}", mask(&cause, &self.secrets))));
         Measurement { at, verdict, value }
     }
 
-    fn verdict(&self, data: &Data) -> Result<Verdict, String> {
+    fn verdict(&self, data: &Data) -> Result<AnalysisResult, String> {
         let test = |condition: &Option<Condition>| condition.as_ref().map(|it| it.holds(data)).transpose();
         let is_meant = !data.has_gap() || self.conditions().any(|condition| condition.speaks_of(data));
         Ok(match (test(&self.success)?, test(&self.failure)?) {
-            (_, Some(true)) | (Some(false), None) => Verdict::Failed,
-            (Some(true) | None, _) if is_meant => Verdict::Successful,
-            _ => Verdict::Inconclusive,
+            (_, Some(true)) | (Some(false), None) => AnalysisResult::Failed,
+            (Some(true) | None, _) if is_meant => AnalysisResult::Successful,
+            _ => AnalysisResult::Inconclusive,
         })
     }
 
@@ -133,14 +133,14 @@ pub fn mask(text: &str, secrets: &[String]) -> String {
 }
 
 impl Record {
-    pub fn new(metric: &Metric, started: Moment) -> Self {
+    pub fn new(metric: &Metric, started: Timestamp) -> Self {
         Self { metric: metric.name.clone(), dry_run: metric.dry_run, started, ..Self::default() }
     }
 
-    pub fn is_due(&self, metric: &Metric, now: Moment) -> bool {
+    pub fn is_due(&self, metric: &Metric, now: Timestamp) -> bool {
         let next = match self.recent.last() {
             None => self.started + metric.initial_delay,
-            Some(last) if last.verdict == Verdict::Error => last.at + RETRY_AFTER_ERROR,
+            Some(last) if last.verdict == AnalysisResult::Error => last.at + RETRY_AFTER_ERROR,
             Some(last) => last.at + metric.interval,
         };
         self.outcome.is_none() && now >= next
@@ -148,55 +148,55 @@ impl Record {
 
     pub fn add(&mut self, metric: &Metric, measurement: Measurement) {
         let is = |verdict| u32::from(measurement.verdict == verdict);
-        self.successful += is(Verdict::Successful);
-        self.failed += is(Verdict::Failed);
-        self.inconclusive += is(Verdict::Inconclusive);
-        self.errors_in_a_row = (self.errors_in_a_row + 1) * is(Verdict::Error);
-        self.successes_in_a_row = (self.successes_in_a_row + 1) * is(Verdict::Successful);
+        self.successful += is(AnalysisResult::Successful);
+        self.failed += is(AnalysisResult::Failed);
+        self.inconclusive += is(AnalysisResult::Inconclusive);
+        self.errors_in_a_row = (self.errors_in_a_row + 1) * is(AnalysisResult::Error);
+        self.successes_in_a_row = (self.successes_in_a_row + 1) * is(AnalysisResult::Successful);
         self.recent.drain(..(self.recent.len() + 1).saturating_sub(KEPT_MEASUREMENTS));
         self.recent.push(measurement);
         self.outcome = self.conclude(metric);
     }
 
-    fn conclude(&self, metric: &Metric) -> Option<Verdict> {
+    fn conclude(&self, metric: &Metric) -> Option<AnalysisResult> {
         let is_counted_out =
             metric.count.is_some_and(|count| self.successful + self.failed + self.inconclusive >= count);
         Some(match metric.consecutive_success_limit {
-            _ if metric.failure_limit.is_some_and(|limit| self.failed > limit) => Verdict::Failed,
-            _ if self.inconclusive > metric.inconclusive_limit => Verdict::Inconclusive,
-            _ if self.errors_in_a_row > metric.consecutive_error_limit => Verdict::Error,
-            Some(limit) if self.successes_in_a_row >= limit => Verdict::Successful,
+            _ if metric.failure_limit.is_some_and(|limit| self.failed > limit) => AnalysisResult::Failed,
+            _ if self.inconclusive > metric.inconclusive_limit => AnalysisResult::Inconclusive,
+            _ if self.errors_in_a_row > metric.consecutive_error_limit => AnalysisResult::Error,
+            Some(limit) if self.successes_in_a_row >= limit => AnalysisResult::Successful,
             _ if !is_counted_out => return None,
-            Some(_) if metric.failure_limit.is_none() => Verdict::Failed,
-            Some(_) => Verdict::Inconclusive,
+            Some(_) if metric.failure_limit.is_none() => AnalysisResult::Failed,
+            Some(_) => AnalysisResult::Inconclusive,
             // Nothing but gaps in the data is no success, however lenient the limit.
-            None if self.successful == 0 && self.inconclusive > 0 => Verdict::Inconclusive,
-            None => Verdict::Successful,
+            None if self.successful == 0 && self.inconclusive > 0 => AnalysisResult::Inconclusive,
+            None => AnalysisResult::Successful,
         })
     }
 
     /// Whether its latest word on the canary is based on data.
     pub fn has_seen_data(&self) -> bool {
-        let is_data = |last: &Measurement| matches!(last.verdict, Verdict::Successful | Verdict::Failed);
+        let is_data = |last: &Measurement| matches!(last.verdict, AnalysisResult::Successful | AnalysisResult::Failed);
         self.dry_run || self.outcome.is_some() || self.recent.last().is_some_and(is_data)
     }
 
     /// The worst that the records have come to, and why, if it is no success.
-    pub fn objection<'a>(records: impl IntoIterator<Item = &'a Self>) -> Option<(Verdict, String)> {
+    pub fn objection<'a>(records: impl IntoIterator<Item = &'a Self>) -> Option<(AnalysisResult, String)> {
         let worst = records.into_iter().filter(|record| !record.dry_run).max_by_key(|record| record.outcome)?;
         let (name, last) = (&worst.metric, &worst.recent.last()?.value);
         let times = |count: u32| if count == 1 { "once".into() } else { format!("{count} times") };
         let cause = match worst.outcome? {
-            Verdict::Successful => return None,
-            Verdict::Inconclusive => format!("{name} is inconclusive, last with {last}"),
-            Verdict::Error => format!("{name} could not be measured {}: {last}", times(worst.errors_in_a_row)),
-            Verdict::Failed => format!("{name} failed {}, last with {last}", times(worst.failed)),
+            AnalysisResult::Successful => return None,
+            AnalysisResult::Inconclusive => format!("{name} is inconclusive, last with {last}"),
+            AnalysisResult::Error => format!("{name} could not be measured {}: {last}", times(worst.errors_in_a_row)),
+            AnalysisResult::Failed => format!("{name} failed {}, last with {last}", times(worst.failed)),
         };
         Some((worst.outcome?, cause))
     }
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for AnalysisResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(self, f)
     }

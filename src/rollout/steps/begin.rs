@@ -1,37 +1,43 @@
 //! From a plan, the entries as they are and what was stored before, to the state that a runner starts in.
 
-use super::{Action, Moment, Phase, Plan, Release, Revision, Sides, State};
+use super::{Action, Phase, Plan, Release, Revision, RolloutState, Sides, Timestamp};
 use crate::model::identity::ServiceName;
 use crate::model::{Entry, Progress, ServiceResolver, ServiceSplitter, SpecOf, did_you_mean};
 
 /// The [governed](Sides::governed) entries, blank where there is none.
 pub struct Found(pub Vec<Entry>);
 
-pub enum Beginning {
-    Fresh(Box<State>),
+pub enum StartDecision {
+    Fresh(Box<RolloutState>),
     /// The stored state is of this very release.
-    Resumed(Box<State>),
+    Resumed(Box<RolloutState>),
     /// What the plan would release is stable already.
     Released(String),
 }
 
-pub fn begin(plan: &Plan, stored: Option<&State>, found: &Found, now: Moment) -> Result<Beginning, String> {
+pub fn begin(
+    plan: &Plan,
+    stored: Option<&RolloutState>,
+    found: &Found,
+    now: Timestamp,
+) -> Result<StartDecision, String> {
     let Plan { name, service, sides, .. } = plan;
-    let is_unfinished = |state: &&State| !state.is_over();
-    let is_same_pair = |state: &State| state.service == *service && state.sides == *sides;
+    let is_unfinished = |state: &&RolloutState| !state.is_over();
+    let is_same_pair = |state: &RolloutState| state.service == *service && state.sides == *sides;
     if let Some(state) = stored.filter(|state| state.release.phase == Phase::Stepping && !is_same_pair(state)) {
         let Sides { stable, canary, .. } = &state.sides;
         return Err(format!("it is still moving {} from {stable} to {canary}; abort that first", state.service));
     }
     let [stable, canary] = found
         .selections(plan, stored.filter(|state| state.service == *service && state.sides.canary == sides.canary))?;
-    let is_this =
-        |state: &&State| is_same_pair(state) && state.release.digest == plan.digest() && state.release.canary == canary;
+    let is_this = |state: &&RolloutState| {
+        is_same_pair(state) && state.release.digest == plan.digest() && state.release.canary == canary
+    };
     if let Some(state) = stored.filter(is_unfinished).filter(is_this) {
-        return Ok(Beginning::Resumed(state.clone().into()));
+        return Ok(StartDecision::Resumed(state.clone().into()));
     }
     if spelling(&stable) == spelling(&canary) {
-        return Ok(Beginning::Released(format!(
+        return Ok(StartDecision::Released(format!(
             "stable is {stable} already; give the subset {} a new filter",
             sides.canary
         )));
@@ -40,13 +46,13 @@ pub fn begin(plan: &Plan, stored: Option<&State>, found: &Found, now: Moment) ->
         stored.is_some_and(|state| state.release.phase == Phase::Healthy && state.revision.selects == canary);
     if !sides.are_subsets && was_promoted && found.weight_of(service, sides, &sides.canary) == 100.0 {
         let fix = "for the next release, name it as the stable service and another as the canary";
-        return Ok(Beginning::Released(format!("{canary} has all the traffic already; {fix}")));
+        return Ok(StartDecision::Released(format!("{canary} has all the traffic already; {fix}")));
     }
     found.check_splitter(plan)?;
     check_routes(plan)?;
     let first = Revision { number: 1, selects: stable.clone(), since: now, cause: Revision::FOUND.into() };
     let earlier = stored.filter(|state| state.service == *service && state.sides.are_subsets == sides.are_subsets);
-    let mut state = State {
+    let mut state = RolloutState {
         name: name.clone(),
         service: service.clone(),
         sides: sides.clone(),
@@ -58,7 +64,7 @@ pub fn begin(plan: &Plan, stored: Option<&State>, found: &Found, now: Moment) ->
         heartbeat: now,
     };
     state.find_stable(stable, now);
-    Ok(Beginning::Fresh(state.into()))
+    Ok(StartDecision::Fresh(state.into()))
 }
 
 /// A filter without what tells one that was written by hand from the same one made of a pod's annotation.
@@ -66,7 +72,7 @@ fn spelling(filter: &str) -> Vec<&str> {
     filter.split("==").map(|side| side.trim().trim_matches(['"', '`'])).collect()
 }
 
-fn release(plan: &Plan, canary: String, now: Moment) -> Release {
+fn release(plan: &Plan, canary: String, now: Timestamp) -> Release {
     Release {
         canary,
         digest: plan.digest(),
@@ -85,7 +91,7 @@ fn release(plan: &Plan, canary: String, now: Moment) -> Release {
     }
 }
 
-fn is_parked(state: &State, filters @ [_, canary]: &[String; 2]) -> bool {
+fn is_parked(state: &RolloutState, filters @ [_, canary]: &[String; 2]) -> bool {
     if state.release.phase != Phase::Starting {
         return state.canary_is_parked && state.is_parking(filters);
     }
@@ -120,7 +126,7 @@ impl Found {
     }
 
     /// What stable selects, and what is to be released.
-    fn selections(&self, plan: &Plan, stored: Option<&State>) -> Result<[String; 2], String> {
+    fn selections(&self, plan: &Plan, stored: Option<&RolloutState>) -> Result<[String; 2], String> {
         let Plan { service, sides: Sides { stable, canary, are_subsets }, .. } = plan;
         let resolver = self.spec::<ServiceResolver>().cloned().unwrap_or_default();
         if !are_subsets {

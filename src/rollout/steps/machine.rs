@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::{Data, Found, Lease, Metric, Moment, Phase, Plan, Record, Revision, State, Step, Verdict};
+use super::{AnalysisResult, Data, Found, Lease, Metric, Phase, Plan, Record, Revision, RolloutState, Step, Timestamp};
 
 /// After this, the end of a promotion, abort or undo no longer waits for a proxy that lags.
-const FINAL_PATIENCE: Duration = Duration::from_secs(20);
+const FINAL_PROPAGATION_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Whether the proxies have the traffic of the current state.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Arrival {
+pub enum Propagation {
     Done,
     /// With what is lacking, if the store knows.
     Pending(Option<String>),
@@ -18,42 +18,44 @@ pub enum Arrival {
 
 /// Names a measurement under way, so that one which returns after its analysis has ended counts for no other.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Ticket {
+pub struct MeasurementId {
     /// `None` is the background.
     step: Option<usize>,
     index: usize,
-    started: Moment,
+    started: Timestamp,
 }
 
-impl State {
+impl RolloutState {
     /// Takes at most one step. Without the plan, it leaves a release that [needs one](Self::needs_runner) as it is.
-    pub fn advance(&mut self, plan: Option<&Plan>, arrival: &Arrival, now: Moment) {
+    pub fn advance(&mut self, plan: Option<&Plan>, arrival: &Propagation, now: Timestamp) {
         let release = &mut self.release;
         let (waited, deadline) = (now.since(release.entered), release.course.deadline);
         let is_late = release.arrived.is_none() && Some(waited) > deadline.positive();
         release.waiting = match arrival {
-            Arrival::Done => None,
-            Arrival::Pending(lack) => lack.clone(),
-            Arrival::Refused(cause) => Some(cause.clone()),
+            Propagation::Done => None,
+            Propagation::Pending(lack) => lack.clone(),
+            Propagation::Refused(cause) => Some(cause.clone()),
         };
         let lack = release.waiting.as_ref().map(|lack| format!(": {lack}")).unwrap_or_default();
-        let is_done = *arrival == Arrival::Done;
+        let is_done = *arrival == Propagation::Done;
         match (release.phase, arrival, plan) {
-            (Phase::Starting | Phase::Stepping | Phase::Switching, Arrival::Refused(cause), _) => self.fail(cause, now),
-            (Phase::Starting | Phase::Stepping | Phase::Switching, Arrival::Pending(_), _) if is_late => {
+            (Phase::Starting | Phase::Stepping | Phase::Switching, Propagation::Refused(cause), _) => {
+                self.fail(cause, now)
+            }
+            (Phase::Starting | Phase::Stepping | Phase::Switching, Propagation::Pending(_), _) if is_late => {
                 self.fail(&format!("the proxies did not apply the change within {deadline}{lack}"), now);
             }
-            (Phase::Starting, Arrival::Done, _) if release.skips_steps => self.enter(Phase::Switching, now),
-            (Phase::Starting, Arrival::Done, Some(_)) => self.enter(Phase::Stepping, now),
+            (Phase::Starting, Propagation::Done, _) if release.skips_steps => self.enter(Phase::Switching, now),
+            (Phase::Starting, Propagation::Done, Some(_)) => self.enter(Phase::Stepping, now),
             (Phase::Stepping, _, Some(plan)) => self.step(plan, is_done, now),
-            (Phase::Switching, Arrival::Done, _) => {
+            (Phase::Switching, Propagation::Done, _) => {
                 let (canary, cause) = (release.canary.clone(), if release.skips_steps { " by hand" } else { "" });
                 self.revise(canary, format!("promoted{cause}"), now);
                 self.enter(Phase::Adopting, now);
             }
             (Phase::Adopting, ..) if is_done || is_late => self.enter(Phase::Resetting, now),
             (phase @ (Phase::Resetting | Phase::Undoing | Phase::Aborting), ..)
-                if is_done || waited > FINAL_PATIENCE =>
+                if is_done || waited > FINAL_PROPAGATION_TIMEOUT =>
             {
                 release.phase = if phase == Phase::Aborting { Phase::Degraded } else { Phase::Healthy };
                 self.runner = None;
@@ -62,11 +64,11 @@ impl State {
         }
     }
 
-    fn step(&mut self, plan: &Plan, has_arrived: bool, now: Moment) {
+    fn step(&mut self, plan: &Plan, has_arrived: bool, now: Timestamp) {
         let release = &mut self.release;
         match Record::objection(release.records()) {
-            Some((Verdict::Inconclusive, _)) if release.overwritten.is_some() => {}
-            Some((Verdict::Inconclusive, cause)) => release.held = Some(cause),
+            Some((AnalysisResult::Inconclusive, _)) if release.overwritten.is_some() => {}
+            Some((AnalysisResult::Inconclusive, cause)) => release.held = Some(cause),
             Some((_, cause)) => return self.fail(&cause, now),
             None => {}
         }
@@ -94,7 +96,7 @@ impl State {
         }
     }
 
-    fn next_step(&mut self, now: Moment) {
+    fn next_step(&mut self, now: Timestamp) {
         let release = &mut self.release;
         release.analysis.clear();
         if release.current().is_some() {
@@ -105,7 +107,7 @@ impl State {
         }
     }
 
-    fn enter(&mut self, phase: Phase, now: Moment) {
+    fn enter(&mut self, phase: Phase, now: Timestamp) {
         let release = &mut self.release;
         (release.phase, release.entered, release.arrived, release.waiting) = (phase, now, None, None);
         release.held.take_if(|_| phase != Phase::Stepping);
@@ -113,7 +115,7 @@ impl State {
     }
 
     /// Whoever has rewritten the entries may be ending an emergency, so the release gives way to them.
-    pub fn compare(&mut self, found: &Found, now: Moment) {
+    pub fn compare(&mut self, found: &Found, now: Timestamp) {
         const CAUSE: &str = "someone else has changed the weights or routes";
         if self.release.overwritten.is_none() && self.is_kept_by(found) {
             return;
@@ -125,25 +127,25 @@ impl State {
         self.release.overwritten = Some(found.weight_of(&self.service, &self.sides, &self.sides.canary));
     }
 
-    pub fn fail(&mut self, cause: &str, now: Moment) {
+    pub fn fail(&mut self, cause: &str, now: Timestamp) {
         (self.release.reason, self.canary_is_parked) = (cause.into(), true);
         self.enter(Phase::Aborting, now);
     }
 
     /// The measurements that should be taken now.
-    pub fn due<'p>(&self, plan: &'p Plan, now: Moment) -> Vec<(Ticket, &'p Metric)> {
+    pub fn due<'p>(&self, plan: &'p Plan, now: Timestamp) -> Vec<(MeasurementId, &'p Metric)> {
         let release = &self.release;
         let analyses = [(Some(release.step), &release.analysis), (None, &release.background)];
         let records = analyses.into_iter().filter(|_| release.phase == Phase::Stepping).flat_map(|(step, records)| {
-            records.iter().enumerate().map(move |(index, it)| (Ticket { step, index, started: it.started }, it))
+            records.iter().enumerate().map(move |(index, it)| (MeasurementId { step, index, started: it.started }, it))
         });
-        let due = |(ticket, record): (Ticket, &Record)| {
+        let due = |(ticket, record): (MeasurementId, &Record)| {
             ticket.metric(plan).filter(|metric| record.is_due(metric, now)).map(|metric| (ticket, metric))
         };
         records.filter_map(due).collect()
     }
 
-    pub fn record(&mut self, plan: &Plan, ticket: Ticket, answer: &Result<Data, String>, now: Moment) {
+    pub fn record(&mut self, plan: &Plan, ticket: MeasurementId, answer: &Result<Data, String>, now: Timestamp) {
         if let Some((_, metric)) = self.due(plan, now).into_iter().find(|(due, _)| *due == ticket) {
             let records = if ticket.step.is_some() { &mut self.release.analysis } else { &mut self.release.background };
             records[ticket.index].add(metric, metric.judge(answer, now));
@@ -151,7 +153,7 @@ impl State {
     }
 
     /// Time in which nobody watched the canary does not count towards a pause or a deadline.
-    pub fn take_over(&mut self, runner: Lease, now: Moment) {
+    pub fn take_over(&mut self, runner: Lease, now: Timestamp) {
         let (unwatched, release) = (now.since(self.heartbeat), &mut self.release);
         for moment in release.arrived.iter_mut().chain([&mut release.entered]) {
             *moment = now.min(*moment + unwatched);
@@ -160,9 +162,9 @@ impl State {
     }
 
     /// Ends a hold, or else the current step.
-    pub fn promote(&mut self, now: Moment) -> Result<(), String> {
+    pub fn promote(&mut self, now: Timestamp) -> Result<(), String> {
         let release = &mut self.release;
-        let is_inconclusive = |record: &Record| !record.dry_run && record.outcome == Some(Verdict::Inconclusive);
+        let is_inconclusive = |record: &Record| !record.dry_run && record.outcome == Some(AnalysisResult::Inconclusive);
         match release.phase {
             // The step has not had its traffic, so its clock and the measurements start anew.
             Phase::Stepping if release.lacks_its_traffic() => {
@@ -185,7 +187,7 @@ impl State {
     }
 
     /// Skips all steps and analyses, and overrules an abort.
-    pub fn promote_fully(&mut self, now: Moment) -> Result<(), String> {
+    pub fn promote_fully(&mut self, now: Timestamp) -> Result<(), String> {
         match self.release.phase {
             Phase::Starting => {}
             Phase::Stepping => self.enter(Phase::Switching, now),
@@ -199,7 +201,7 @@ impl State {
         Ok(())
     }
 
-    pub fn abort(&mut self, now: Moment) -> Result<(), String> {
+    pub fn abort(&mut self, now: Timestamp) -> Result<(), String> {
         match self.release.phase {
             Phase::Starting | Phase::Stepping | Phase::Switching => self.fail("aborted by hand", now),
             Phase::Degraded if self.release.waiting.is_some() => self.enter(Phase::Aborting, now),
@@ -221,7 +223,7 @@ impl State {
     }
 
     /// `canary_is_stable` says whether the canary's subset selects the revision that is being left.
-    pub fn undo(&mut self, target: Revision, canary_is_stable: bool, now: Moment) {
+    pub fn undo(&mut self, target: Revision, canary_is_stable: bool, now: Timestamp) {
         if self.sides.are_subsets {
             if canary_is_stable && !self.canary_is_parked {
                 self.release.canary.clone_from(&self.revision.selects);
@@ -237,7 +239,7 @@ impl State {
     }
 }
 
-impl Ticket {
+impl MeasurementId {
     fn metric(self, plan: &Plan) -> Option<&Metric> {
         self.step.map_or(Some(&plan.background), |step| plan.analyses.get(&step))?.get(self.index)
     }

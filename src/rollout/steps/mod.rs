@@ -1,6 +1,6 @@
 //! Progressive releases, decided without I/O or a clock.
 //!
-//! `lower` turns Argo's Rollout into a [`Plan`]. `begin` makes a [`State`] of it, and `machine` moves that along, with
+//! `lower` turns Argo's Rollout into a [`Plan`]. `begin` makes a [`RolloutState`] of it, and `machine` moves that along, with
 //! the verdicts of `analysis`. `traffic` says what the config entries must hold in any state, so whoever finds a
 //! state can bring the entries in line with it.
 
@@ -9,19 +9,19 @@ mod begin;
 mod condition;
 mod lower;
 mod machine;
-mod moment;
 mod plan;
 mod routes;
 mod state;
+mod timestamp;
 mod traffic;
 
-pub use analysis::{Measurement, Metric, Query, Range, Record, Verdict};
-pub use begin::{Beginning, Found, begin};
+pub use analysis::{AnalysisResult, Measurement, Metric, Query, Range, Record};
+pub use begin::{Found, StartDecision, begin};
 pub use condition::{Condition, Data};
 pub use lower::{Overrides, is_name, lower};
-pub use machine::{Arrival, Ticket};
-pub use moment::Moment;
-pub use plan::{Course, Plan, Sides, Step};
+pub use machine::{MeasurementId, Propagation};
+pub use plan::{Plan, Sides, Step, StepList};
 pub use routes::{Action, ManagedRoute};
-pub use state::{Lease, Phase, Release, Revision, State};
+pub use state::{Lease, Phase, Release, Revision, RolloutState};
+pub use timestamp::Timestamp;
 pub use traffic::Traffic;

@@ -5,11 +5,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, ManagedRoute, Metric, State};
+use super::{Action, ManagedRoute, Metric, RolloutState};
 use crate::model::GoDuration;
 use crate::model::identity::ServiceName;
 
-/// Only its runner has it: metrics may hold secrets, so no more than the [`Course`] is stored.
+/// Only its runner has it: metrics may hold secrets, so no more than the [`StepList`] is stored.
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
     pub name: String,
@@ -20,7 +20,7 @@ pub struct Plan {
     pub sides: Sides,
     /// From the pod template, if that names a version. Otherwise the canary is what its subset selects.
     pub canary_filter: Option<String>,
-    pub course: Course,
+    pub course: StepList,
     /// The metrics of each analysis, by the index of its step.
     pub analyses: BTreeMap<usize, Vec<Metric>>,
     pub background: Vec<Metric>,
@@ -42,7 +42,7 @@ pub struct Sides {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Course {
+pub struct StepList {
     pub steps: Vec<Step>,
     /// Routes that hold through all steps.
     pub routes: Vec<ManagedRoute>,
@@ -73,7 +73,7 @@ impl Plan {
     }
 
     /// Callers go on calling the service that the last release split, whichever is stable now.
-    pub fn follow(&mut self, last: &State) {
+    pub fn follow(&mut self, last: &RolloutState) {
         if self.service_is_implied && [&last.sides.stable, &last.revision.selects].contains(&&self.sides.stable) {
             self.service = last.service.clone();
         }

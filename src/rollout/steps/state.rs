@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Course, Moment, Record, Sides, Step};
+use super::{Record, Sides, Step, StepList, Timestamp};
 use crate::model::Progress;
 use crate::model::identity::ServiceName;
 
@@ -12,7 +12,7 @@ const MAX_PROGRESS_BYTES: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct State {
+pub struct RolloutState {
     pub name: String,
     pub service: ServiceName,
     pub sides: Sides,
@@ -26,7 +26,7 @@ pub struct State {
     pub canary_is_parked: bool,
     pub runner: Option<Lease>,
     /// When a runner last showed that it was alive.
-    pub heartbeat: Moment,
+    pub heartbeat: Timestamp,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ pub struct Revision {
     pub number: u32,
     /// A subset's filter, or the name of a service.
     pub selects: String,
-    pub since: Moment,
+    pub since: Timestamp,
     pub cause: String,
 }
 
@@ -45,14 +45,14 @@ pub struct Release {
     pub canary: String,
     /// That of its plan.
     pub digest: String,
-    pub course: Course,
+    pub course: StepList,
     pub phase: Phase,
     /// An index into the steps. It is their number once all are done.
     pub step: usize,
     /// When this step or phase began.
-    pub entered: Moment,
+    pub entered: Timestamp,
     /// When the proxies had this step's traffic, which starts its clock.
-    pub arrived: Option<Moment>,
+    pub arrived: Option<Timestamp>,
     /// What they lack until then.
     pub waiting: Option<String>,
     /// Why it waits for a person.
@@ -105,7 +105,7 @@ struct Versioned<T> {
     contents: T,
 }
 
-impl State {
+impl RolloutState {
     pub fn parse(json: &[u8]) -> Result<Self, String> {
         let damaged = |error: serde_json::Error| format!("it is damaged: {error}");
         let text = encoding_rs::UTF_8.decode(json).0;
@@ -164,7 +164,7 @@ impl State {
     }
 
     /// What the user has made stable by hand is a revision too.
-    pub fn find_stable(&mut self, selects: String, now: Moment) {
+    pub fn find_stable(&mut self, selects: String, now: Timestamp) {
         if selects != self.revision.selects {
             self.revise(selects, Revision::FOUND.into(), now);
         }
@@ -176,7 +176,7 @@ impl State {
     }
 
     /// Makes stable a new revision.
-    pub(super) fn revise(&mut self, selects: String, cause: String, now: Moment) {
+    pub(super) fn revise(&mut self, selects: String, cause: String, now: Timestamp) {
         let next = Revision { number: self.revision.number + 1, selects, since: now, cause };
         self.history.push(std::mem::replace(&mut self.revision, next));
         self.history.drain(..self.history.len().saturating_sub(self.release.course.history_limit));

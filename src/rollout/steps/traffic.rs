@@ -1,6 +1,6 @@
 //! What the config entries must hold in each state.
 
-use super::{Found, ManagedRoute, Phase, Sides, State, Step, routes};
+use super::{Found, ManagedRoute, Phase, RolloutState, Sides, Step, routes};
 use crate::model::identity::ServiceName;
 use crate::model::{Entry, Kind, Progress, Reference, ServiceResolver, ServiceSplitter, Spec, Split, referenced};
 
@@ -24,7 +24,7 @@ enum Canary {
     Parked,
 }
 
-impl State {
+impl RolloutState {
     pub fn traffic(&self) -> Traffic {
         let release = &self.release;
         let is_settled = matches!(release.phase, Phase::Resetting | Phase::Undoing | Phase::Healthy);

@@ -11,10 +11,10 @@ use crate::config::read::Format;
 use crate::discovery::consul::Api;
 use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Entry, Kind, Snapshot};
-use crate::rollout::steps::Arrival;
+use crate::rollout::steps::Propagation;
 
 /// No proxy says when it has an entry. Its blocking query returns well within this.
-const GRACE: Duration = Duration::from_secs(1);
+const PROPAGATION_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Consul {
     api: Api,
@@ -97,8 +97,8 @@ impl Consul {
         self.api.instances(&service.name).await
     }
 
-    pub async fn arrival(&self, _: &[(Kind, ServiceName)], elapsed: Duration) -> Result<Arrival> {
-        Ok(if elapsed < GRACE { Arrival::Pending(None) } else { Arrival::Done })
+    pub async fn arrival(&self, _: &[(Kind, ServiceName)], elapsed: Duration) -> Result<Propagation> {
+        Ok(if elapsed < PROPAGATION_DELAY { Propagation::Pending(None) } else { Propagation::Done })
     }
 }
 

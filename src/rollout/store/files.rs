@@ -16,12 +16,12 @@ use crate::config::compile::{Compiler, Options, Purpose};
 use crate::config::read::{FileSet, Format};
 use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Snapshot};
-use crate::rollout::steps::Arrival;
+use crate::rollout::steps::Propagation;
 
 const STATE_FOLDER: &str = ".rollouts";
 const OURS: &str = "# Made by `pointsman rollout`, which removes it when it has no more use for it.\n";
 /// No proxy says when it has read a file. It does so once the file has rested for 100 ms.
-const GRACE: Duration = Duration::from_millis(500);
+const PROPAGATION_DELAY: Duration = Duration::from_millis(500);
 
 pub struct Files {
     paths: Vec<PathBuf>,
@@ -120,14 +120,14 @@ impl Files {
         Ok(self.snapshot())
     }
 
-    pub async fn arrival(&self, entries: &[(Kind, ServiceName)], elapsed: Duration) -> Result<Arrival> {
-        if elapsed < GRACE {
-            return Ok(Arrival::Pending(None));
+    pub async fn arrival(&self, entries: &[(Kind, ServiceName)], elapsed: Duration) -> Result<Propagation> {
+        if elapsed < PROPAGATION_DELAY {
+            return Ok(Propagation::Pending(None));
         }
         // Proxies keep their last good chain while the files are wrong.
         let breaks_chain = |error: &Diagnostic| !error.subject.is_empty() && error.code != Code::InvalidInstance;
         let error = self.errors(&entries[0].1, &[]).into_iter().find(breaks_chain);
-        Ok(error.map_or(Arrival::Done, |error| Arrival::Pending(Some(error.to_string()))))
+        Ok(error.map_or(Propagation::Done, |error| Propagation::Pending(Some(error.to_string()))))
     }
 
     /// What would be wrong with the chain of that service, with these entries in place of their namesakes.

@@ -13,7 +13,7 @@ pub use self::files::Files;
 use super::Document;
 use crate::model::identity::ServiceName;
 use crate::model::{Entry, Kind, Snapshot};
-use crate::rollout::steps::Arrival;
+use crate::rollout::steps::Propagation;
 
 pub enum Store {
     Files(Files),
@@ -31,7 +31,7 @@ pub trait ClusterStore {
     fn document<'a>(&'a self, kind: Kind, name: &'a ServiceName) -> StoreFuture<'a, Versioned<Document>>;
     fn put<'a>(&'a self, entry: &'a Entry, document: Versioned<Document>) -> StoreFuture<'a, bool>;
     fn instances<'a>(&'a self, service: &'a ServiceName) -> StoreFuture<'a, Snapshot>;
-    fn arrival<'a>(&'a self, entries: &'a [(Kind, ServiceName)], elapsed: Duration) -> StoreFuture<'a, Arrival>;
+    fn arrival<'a>(&'a self, entries: &'a [(Kind, ServiceName)], elapsed: Duration) -> StoreFuture<'a, Propagation>;
 }
 
 /// Something as it was read.
@@ -82,7 +82,7 @@ impl Store {
     }
 
     /// Whether the proxies have these entries as they now are, `elapsed` after the last write.
-    pub async fn arrival(&self, entries: &[(Kind, ServiceName)], elapsed: Duration) -> Result<Arrival> {
+    pub async fn arrival(&self, entries: &[(Kind, ServiceName)], elapsed: Duration) -> Result<Propagation> {
         each!(self, store => store.arrival(entries, elapsed).await)
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prometheus::proto::{Bucket, Counter, Histogram, LabelPair, Metric, MetricFamily, MetricType};
 
-use super::{Flow, Occurrence, SECONDS, Totals};
+use super::{Flow, MetricEvent, SECONDS, Totals};
 
 /// A name and its help.
 type Family = (&'static str, &'static str);
@@ -31,16 +31,16 @@ impl Families {
         self.count(RESPONSE_BYTES, flow, None, totals.response_bytes);
         for &(occurrence, count) in &totals.occurrences {
             let (family, label) = match occurrence {
-                Occurrence::Status(status) => (REQUESTS, Some(label("code", status))),
-                Occurrence::GrpcStatus(status) => (GRPC, Some(label("grpc_status", status))),
-                Occurrence::Failure => continue,
-                Occurrence::TcpConnection => (TCP, None),
-                Occurrence::Error(reason) => (ERRORS, Some(label("reason", reason.code()))),
-                Occurrence::Retry(why) => (RETRIES, Some(label("reason", why))),
-                Occurrence::Ejection => (EJECTIONS, None),
-                Occurrence::Failover => (FAILOVERS, None),
-                Occurrence::Redistribution => (REDISTRIBUTIONS, None),
-                Occurrence::Mirror(outcome) => (MIRRORS, Some(label("outcome", outcome))),
+                MetricEvent::Status(status) => (REQUESTS, Some(label("code", status))),
+                MetricEvent::GrpcStatus(status) => (GRPC, Some(label("grpc_status", status))),
+                MetricEvent::Failure => continue,
+                MetricEvent::TcpConnection => (TCP, None),
+                MetricEvent::Error(reason) => (ERRORS, Some(label("reason", reason.code()))),
+                MetricEvent::Retry(why) => (RETRIES, Some(label("reason", why))),
+                MetricEvent::Ejection => (EJECTIONS, None),
+                MetricEvent::Failover => (FAILOVERS, None),
+                MetricEvent::Redistribution => (REDISTRIBUTIONS, None),
+                MetricEvent::Mirror(outcome) => (MIRRORS, Some(label("outcome", outcome))),
             };
             self.count(family, flow, label, count);
         }

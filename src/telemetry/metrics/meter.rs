@@ -20,7 +20,7 @@ pub struct Meter {
 
 /// Something that befell a request on its way to a target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Occurrence {
+pub enum MetricEvent {
     Status(u16),
     GrpcStatus(u8),
     /// A request or connection ended badly, whoever was to blame. The dashboard shows these.
@@ -47,7 +47,7 @@ pub(super) struct Counts {
 
 /// A list that only grows, and so can be read while it does.
 struct Tally {
-    of: Occurrence,
+    of: MetricEvent,
     count: Counter,
     next: OnceLock<Box<Tally>>,
 }
@@ -56,7 +56,7 @@ struct Tally {
 struct Counter(AtomicU64);
 
 impl Meter {
-    pub fn count(&self, occurrence: Occurrence) {
+    pub fn count(&self, occurrence: MetricEvent) {
         let mut place = &self.counts.occurrences;
         loop {
             let new = || Box::new(Tally { of: occurrence, count: Counter::default(), next: OnceLock::new() });

@@ -16,7 +16,7 @@ use prometheus::proto::MetricFamily;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts};
 
 use meter::Counts;
-pub use meter::{Meter, Occurrence};
+pub use meter::{Meter, MetricEvent};
 pub use totals::{BUCKETS, SECONDS, Totals};
 
 /// The series of a target that has left the table stay this long, so that their last counts are scraped.
@@ -27,7 +27,7 @@ pub struct Metrics {
     pub connections_open: IntGaugeVec,
     new_meters: mpsc::Sender<(Flow, Arc<Counts>)>,
     /// Only readers lock it.
-    ledger: Mutex<Ledger>,
+    ledger: Mutex<MeterRegistry>,
 }
 
 /// The traffic to one subset of a service. What fails before it has a target has neither.
@@ -45,7 +45,7 @@ pub enum Direction {
     Mirror,
 }
 
-struct Ledger {
+struct MeterRegistry {
     new_meters: mpsc::Receiver<(Flow, Arc<Counts>)>,
     accounts: BTreeMap<Flow, Account>,
 }
@@ -70,7 +70,7 @@ impl Metrics {
             connections_opened,
             connections_open: IntGaugeVec::new(open, &["kind"])?,
             new_meters: sender,
-            ledger: Mutex::new(Ledger { new_meters, accounts: BTreeMap::new() }),
+            ledger: Mutex::new(MeterRegistry { new_meters, accounts: BTreeMap::new() }),
         })
     }
 
@@ -108,7 +108,7 @@ impl Metrics {
         });
     }
 
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+    fn ledger(&self) -> MutexGuard<'_, MeterRegistry> {
         let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
         while let Ok((flow, counts)) = ledger.new_meters.try_recv() {
             ledger.accounts.entry(flow).or_default().open.push(counts);
@@ -133,7 +133,7 @@ mod tests {
 
     fn counted(metrics: &Metrics, service: &str, subset: &str) -> Meter {
         let meter = metrics.meter(Direction::Outbound, service.into(), subset.into());
-        meter.count(Occurrence::Status(200));
+        meter.count(MetricEvent::Status(200));
         meter
     }
 
@@ -173,7 +173,7 @@ mod tests {
         let metrics = Metrics::new().unwrap();
         let known = counted(&metrics, "api", "");
         metrics.read(|_, _| {
-            known.count(Occurrence::Status(503));
+            known.count(MetricEvent::Status(503));
             counted(&metrics, "new", "");
         });
         assert_eq!(counts(&metrics), ["api/ 2", "new/ 1"]);

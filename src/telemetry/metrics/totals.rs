@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::Occurrence;
+use super::MetricEvent;
 
 /// The upper bounds of the latency buckets. One more bucket takes the rest.
 pub const SECONDS: [f64; 16] =
@@ -18,18 +18,18 @@ pub struct Totals {
     /// Not cumulative.
     pub durations: [u64; BUCKETS],
     pub microseconds: u64,
-    pub occurrences: SmallVec<[(Occurrence, u64); 2]>,
+    pub occurrences: SmallVec<[(MetricEvent, u64); 2]>,
 }
 
 impl Totals {
-    pub(super) fn add(&mut self, occurrence: Occurrence, count: u64) {
+    pub(super) fn add(&mut self, occurrence: MetricEvent, count: u64) {
         match self.occurrences.iter_mut().find(|(known, _)| *known == occurrence) {
             Some((_, total)) => *total += count,
             None => self.occurrences.push((occurrence, count)),
         }
     }
 
-    pub fn sum(&self, of: impl Fn(Occurrence) -> bool) -> u64 {
+    pub fn sum(&self, of: impl Fn(MetricEvent) -> bool) -> u64 {
         self.occurrences.iter().filter(|(occurrence, _)| of(*occurrence)).map(|(_, count)| count).sum()
     }
 }

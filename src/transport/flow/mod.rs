@@ -12,9 +12,9 @@ pub use bulk::{BulkConnection, BulkStream};
 pub use usage::{DEFAULT_BUDGET, MAX_READ, MIN_WINDOW, Usage};
 pub use window::{DEFAULT_WINDOW, MAX_WINDOW, RateSample, ReceiveWindow};
 
-use crate::message::{Delivery, Fault, Reason};
+use crate::message::{Delivery, ProxyError, Reason};
 
 /// The fault of a stream for which [`Usage::must_shed`] holds.
-pub fn shed_fault() -> Fault {
+pub fn shed_fault() -> ProxyError {
     Reason::Overloaded.because("too much data is waiting that nobody reads").with_delivery(Delivery::Uncertain)
 }

@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes, BytesMut};
 
 use super::head::parse_trailers;
 use crate::message::{Fields, MAX_HEAD_BYTES, Part};
-use crate::transport::Outbox;
+use crate::transport::WriteBuffer;
 
 const MAX_CHUNK_LINE: usize = 4096;
 
@@ -116,7 +116,7 @@ pub fn has_blank_line(text: &[u8], searched: &mut usize) -> bool {
 }
 
 impl Encoder {
-    pub fn write(&mut self, bytes: Bytes, out: &mut Outbox) -> Result<(), &'static str> {
+    pub fn write(&mut self, bytes: Bytes, out: &mut WriteBuffer) -> Result<(), &'static str> {
         match self {
             Self::Sized { left } => {
                 *left = left.checked_sub(bytes.len() as u64).ok_or("the body is longer than its Content-Length")?;
@@ -135,7 +135,7 @@ impl Encoder {
     }
 
     /// Only chunks can carry trailers.
-    pub fn finish(&self, trailers: &Fields, out: &mut Outbox) -> Result<(), &'static str> {
+    pub fn finish(&self, trailers: &Fields, out: &mut WriteBuffer) -> Result<(), &'static str> {
         match self {
             Self::Sized { left: 1.. } => return Err("the body is shorter than its Content-Length"),
             Self::Chunked => {

@@ -6,8 +6,8 @@ use bytes::{Buf, BytesMut};
 
 use super::body::{Decoder, Encoder, has_blank_line};
 use super::head::{self, Parsed};
-use crate::message::{Fault, Fields, Head, Known, Length, MAX_HEAD_BYTES, Part, Reason};
-use crate::transport::Outbox;
+use crate::message::{Fields, Head, Known, Length, MAX_HEAD_BYTES, Part, ProxyError, Reason};
+use crate::transport::WriteBuffer;
 
 /// After refusing a request we read on through this much of its body, to keep the connection.
 const MAX_UNWANTED_BODY: u64 = 64 * 1024;
@@ -21,7 +21,7 @@ pub enum Side {
 pub struct Codec {
     side: Side,
     input: BytesMut,
-    pub output: Outbox,
+    pub output: WriteBuffer,
     exchange: Exchange,
     close: bool,
     keep_alive: Option<Duration>,
@@ -60,7 +60,7 @@ impl Codec {
     }
 
     /// The next part of the incoming message, if it has arrived.
-    pub fn decode(&mut self) -> Result<Option<Part>, Fault> {
+    pub fn decode(&mut self) -> Result<Option<Part>, ProxyError> {
         let decoded = match &mut self.exchange.reading {
             _ if self.input.is_empty() => return Ok(None),
             Progress::Head => self.decode_head(),
@@ -78,7 +78,7 @@ impl Codec {
         decoded
     }
 
-    fn decode_head(&mut self) -> Result<Option<Part>, Fault> {
+    fn decode_head(&mut self) -> Result<Option<Part>, ProxyError> {
         let text = &self.input[..self.input.len().min(MAX_HEAD_BYTES)];
         if self.exchange.searched == 0 || has_blank_line(text, &mut self.exchange.searched) {
             let parse = if self.side == Side::Server { head::parse_request } else { head::parse_response };
@@ -95,7 +95,7 @@ impl Codec {
         }
         match self.side {
             _ if self.input.len() < MAX_HEAD_BYTES => Ok(None),
-            Side::Server if !self.input[..MAX_HEAD_BYTES].contains(&b'\n') => Err(Fault {
+            Side::Server if !self.input[..MAX_HEAD_BYTES].contains(&b'\n') => Err(ProxyError {
                 status: 414,
                 ..Reason::HeadTooLarge.because(format_args!("the target is over {MAX_HEAD_BYTES} bytes"))
             }),
@@ -104,7 +104,7 @@ impl Codec {
         }
     }
 
-    fn begin_message(&mut self, Parsed { mut head, hop, .. }: Parsed) -> Result<Head, Fault> {
+    fn begin_message(&mut self, Parsed { mut head, hop, .. }: Parsed) -> Result<Head, ProxyError> {
         self.close |= hop.close;
         self.keep_alive = hop.keep_alive.or(self.keep_alive);
         if head.is_request() {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use httparse::{Header, ParserConfig, Status};
 
-use crate::message::{Fault, Fields, Head, Known, Length, MAX_FIELDS, Reason, list_items};
+use crate::message::{Fields, Head, Known, Length, MAX_FIELDS, ProxyError, Reason, list_items};
 
 /// Room for this many fits in one page of the stack. A head with more is read again.
 const USUAL_FIELDS: usize = 96;
@@ -38,13 +38,13 @@ pub struct Hop {
 }
 
 /// `None` if the text is incomplete.
-pub fn parse_request(text: &[u8]) -> Result<Option<Parsed>, Fault> {
+pub fn parse_request(text: &[u8]) -> Result<Option<Parsed>, ProxyError> {
     read_request::<USUAL_FIELDS>(text, text).or_else(|_| parse_unusual_request(text))
 }
 
 #[cold]
 #[inline(never)]
-fn parse_unusual_request(text: &[u8]) -> Result<Option<Parsed>, Fault> {
+fn parse_unusual_request(text: &[u8]) -> Result<Option<Parsed>, ProxyError> {
     // httparse wants UTF-8 in the target, and HTTP does not. It reads a stand-in with the same offsets.
     let mut masked = text.to_vec();
     let line = masked.iter_mut().skip_while(|byte| **byte != b' ').take_while(|byte| **byte != b'\n');
@@ -52,7 +52,7 @@ fn parse_unusual_request(text: &[u8]) -> Result<Option<Parsed>, Fault> {
     read_request::<MAX_FIELDS>(&masked, text)
 }
 
-fn read_request<const FIELDS: usize>(text: &[u8], original: &[u8]) -> Result<Option<Parsed>, Fault> {
+fn read_request<const FIELDS: usize>(text: &[u8], original: &[u8]) -> Result<Option<Parsed>, ProxyError> {
     let bad = |why: &str| Reason::BadRequest.because(why);
     let mut slots = [const { MaybeUninit::uninit() }; FIELDS];
     let mut request = httparse::Request::new(&mut []);
@@ -100,7 +100,7 @@ fn upgrades_to_http(fields: &Fields) -> bool {
 }
 
 /// What holds for a request in any protocol.
-pub fn check_request(request: &Head) -> Result<(), Fault> {
+pub fn check_request(request: &Head) -> Result<(), ProxyError> {
     if request.is_tcp() {
         return Err(Reason::Unsupported.because("CONNECT is not supported"));
     }
@@ -142,17 +142,17 @@ pub fn adopt_authority(authority: &[u8], fields: &mut Fields) -> Result<(), &'st
 }
 
 /// `None` if the text is incomplete. Whether the response can have a body at all depends on the request too.
-pub fn parse_response(text: &[u8]) -> Result<Option<Parsed>, Fault> {
+pub fn parse_response(text: &[u8]) -> Result<Option<Parsed>, ProxyError> {
     read_response::<USUAL_FIELDS>(text, false).or_else(|_| parse_unusual_response(text))
 }
 
 #[cold]
 #[inline(never)]
-fn parse_unusual_response(text: &[u8]) -> Result<Option<Parsed>, Fault> {
+fn parse_unusual_response(text: &[u8]) -> Result<Option<Parsed>, ProxyError> {
     read_response::<MAX_FIELDS>(text, true)
 }
 
-fn read_response<const FIELDS: usize>(text: &[u8], may_be_folded: bool) -> Result<Option<Parsed>, Fault> {
+fn read_response<const FIELDS: usize>(text: &[u8], may_be_folded: bool) -> Result<Option<Parsed>, ProxyError> {
     let mut slots = [const { MaybeUninit::uninit() }; FIELDS];
     let mut response = httparse::Response::new(&mut []);
     let mut config = ParserConfig::default();

@@ -10,7 +10,7 @@ use bytes::BytesMut;
 use tokio::time::{Sleep, sleep};
 
 use super::{CallerClose, Codec, Departure, Side};
-use crate::message::{Delivery, Fault, Fields, Head, Part, Reason};
+use crate::message::{Delivery, Fields, Head, Part, ProxyError, Reason};
 use crate::transport::flow::{MIN_WINDOW, Reservation, ReservedFor};
 use crate::transport::{InputEvent, Pipe, Receipt, Transport, tls};
 
@@ -20,7 +20,7 @@ pub const PROXY_LINE: &str = "proxy-line";
 /// How long a caller may go on sending a request that has been answered.
 const LINGER: Duration = Duration::from_secs(10);
 /// After the end of input no read reports a reset or a failed keepalive, so we ask this often.
-const LOOK_FOR_RESET: Duration = Duration::from_secs(1);
+const RESET_POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// The size of the alert with which TLS closes, at most.
 const TLS_CLOSE_BYTES: u32 = 32;
 
@@ -37,7 +37,7 @@ pub struct Connection {
     next_look: Option<Pin<Box<Sleep>>>,
     shutdown: Shutdown,
     /// Reads go on after a failed write, since an early answer may be waiting.
-    write_fault: Option<Box<Fault>>,
+    write_fault: Option<Box<ProxyError>>,
     /// How much had been written when this exchange began.
     written_before: u64,
     answered: bool,
@@ -175,7 +175,7 @@ impl Connection {
         self.write_fault.get_or_insert(Box::new(reason.because(why)));
     }
 
-    fn lost(&self, error: Option<io::Error>) -> Fault {
+    fn lost(&self, error: Option<io::Error>) -> ProxyError {
         if self.codec.side() == Side::Server {
             return Reason::CallerGone.into();
         }
@@ -196,7 +196,7 @@ impl Connection {
 }
 
 impl Pipe for Connection {
-    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>> {
+    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, ProxyError>> {
         if std::mem::take(&mut self.owes_grant) {
             return Poll::Ready(Ok(Part::Head(Head::response(101, b"", Fields::default()))));
         }
@@ -263,9 +263,9 @@ impl Pipe for Connection {
         self.note(encoded);
     }
 
-    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>> {
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), ProxyError>> {
         if let Some(fault) = &self.write_fault {
-            return Poll::Ready(Err(Fault::clone(fault)));
+            return Poll::Ready(Err(ProxyError::clone(fault)));
         }
         let is_last_write = self.codec.will_close() && self.codec.has_read_all() && self.codec.has_written_all();
         if is_last_write && self.codec.side() == Side::Server {
@@ -284,7 +284,7 @@ impl Pipe for Connection {
         }))
     }
 
-    fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<Fault> {
+    fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<ProxyError> {
         if self.is_http_caller() && !self.input_ended && self.departure.close().is_none() {
             self.watch_caller(cx);
         }
@@ -292,7 +292,7 @@ impl Pipe for Connection {
             return Poll::Ready(Reason::CallerGone.into());
         }
         while self.input_ended || self.departure.close().is_some() {
-            ready!(self.next_look.get_or_insert_with(|| Box::pin(sleep(LOOK_FOR_RESET))).as_mut().poll(cx));
+            ready!(self.next_look.get_or_insert_with(|| Box::pin(sleep(RESET_POLL_INTERVAL))).as_mut().poll(cx));
             self.next_look = None;
             if let Ok(Some(error)) = self.transport.socket().options().take_error() {
                 return Poll::Ready(self.lost(Some(error)));
@@ -301,7 +301,7 @@ impl Pipe for Connection {
         Poll::Pending
     }
 
-    fn abort(&mut self, fault: &Fault) {
+    fn abort(&mut self, fault: &ProxyError) {
         if self.is_raw {
             self.transport.socket().set_close_is_reset(true);
         }

@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 use crate::transport::socket::hand_out;
-use crate::transport::{Outbox, READ_PER_TURN, Transport};
+use crate::transport::{READ_PER_TURN, Transport, WriteBuffer};
 
 /// h2 holds one clone, and whoever polls h2 holds another.
 #[derive(Clone)]
@@ -24,7 +24,7 @@ struct Inner {
     transport: Option<Transport>,
     input: BytesMut,
     read_this_turn: usize,
-    output: Outbox,
+    output: WriteBuffer,
     /// Covers the output while the connection does not take it.
     output_reserved: Reservation,
 }
@@ -35,7 +35,7 @@ impl Batch {
             transport: Some(transport),
             input,
             read_this_turn: 0,
-            output: Outbox::default(),
+            output: WriteBuffer::default(),
             output_reserved: Reservation::new(ReservedFor::Flow),
         })))
     }
@@ -103,7 +103,7 @@ impl AsyncWrite for Batch {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let inner = &mut *self.0.borrow_mut();
         let is_blocked = inner.output_reserved.bytes() > 0;
-        let is_full = |output: &Outbox| output.len() >= flow::usage().read_size(output.written());
+        let is_full = |output: &WriteBuffer| output.len() >= flow::usage().read_size(output.written());
         if is_blocked || (inner.output.len() >= MIN_WINDOW && is_full(&inner.output)) {
             ready!(inner.poll_write(cx))?;
         }

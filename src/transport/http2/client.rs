@@ -12,7 +12,7 @@ use http::uri::Scheme;
 use super::batch::Batch;
 use super::flow_control::{FlowControl, StreamTotals};
 use super::{DATA_FRAME_BUDGET, MAX_HEADER_LIST, SEND_BUFFER, Stream};
-use crate::message::{Fault, Reason};
+use crate::message::{ProxyError, Reason};
 use crate::transport::Transport;
 
 /// The connection closes once this and all its streams are dropped.
@@ -31,7 +31,7 @@ pub(super) struct Shared {
 
 impl Client {
     /// Returns once the server has said how many streams it allows.
-    pub async fn handshake(transport: Transport) -> Result<Self, Fault> {
+    pub async fn handshake(transport: Transport) -> Result<Self, ProxyError> {
         let failed = || Reason::ConnectFailed.because("the upstream did not complete an HTTP/2 handshake");
         let scheme = if transport.is_tls() { Scheme::HTTPS } else { Scheme::HTTP };
         let batch = Batch::new(transport, BytesMut::new());

@@ -3,10 +3,10 @@
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri, request, response};
 
-use crate::message::{Fault, Fields, Head, Known, Length, MAX_FIELDS, MAX_HEAD_BYTES, Reason};
+use crate::message::{Fields, Head, Known, Length, MAX_FIELDS, MAX_HEAD_BYTES, ProxyError, Reason};
 use crate::transport::http1::head::{adopt_authority, check_request, clean_trailers, content_length};
 
-pub fn request_head(request: &request::Parts, has_body: bool) -> Result<Head, Fault> {
+pub fn request_head(request: &request::Parts, has_body: bool) -> Result<Head, ProxyError> {
     let bad = |why: &str| Reason::BadRequest.because(why);
     let target = request.uri.path_and_query().map_or("", PathAndQuery::as_str);
     let authority = request.uri.authority().map(Authority::as_str);
@@ -30,7 +30,7 @@ pub fn request_head(request: &request::Parts, has_body: bool) -> Result<Head, Fa
     Ok(head)
 }
 
-pub fn response_head(response: &response::Parts, has_body: bool) -> Result<Head, Fault> {
+pub fn response_head(response: &response::Parts, has_body: bool) -> Result<Head, ProxyError> {
     let bad = |why: &str| Reason::BadResponse.because(why);
     if response.status == StatusCode::SWITCHING_PROTOCOLS {
         return Err(bad("HTTP/2 has no 101"));

@@ -10,7 +10,7 @@ use h2::server::{Builder, Connection};
 use super::batch::Batch;
 use super::flow_control::FlowControl;
 use super::{DATA_FRAME_BUDGET, MAX_HEADER_LIST, SEND_BUFFER, Stream, convert};
-use crate::message::{Fault, Head};
+use crate::message::{Head, ProxyError};
 use crate::transport::Transport;
 
 pub struct Server {
@@ -39,7 +39,7 @@ impl Server {
     pub async fn serve(
         self,
         retire: impl Future<Output = ()>,
-        mut on_request: impl FnMut(Stream, Result<Head, Fault>),
+        mut on_request: impl FnMut(Stream, Result<Head, ProxyError>),
     ) {
         let Self { mut connection, batch, mut flow } = self;
         let reader = batch.clone();

@@ -12,7 +12,7 @@ use h2::{RecvStream, SendStream};
 use super::client::Shared;
 use super::convert;
 use super::flow_control::StreamTotals;
-use crate::message::{Delivery, Fault, Head, Length, Part, Reason};
+use crate::message::{Delivery, Head, Length, Part, ProxyError, Reason};
 use crate::transport::Pipe;
 use crate::transport::flow::{self, BulkStream, MIN_WINDOW, Reservation};
 
@@ -30,7 +30,7 @@ pub struct Stream {
     needs_window: bool,
     /// Whether a gRPC response has begun that trailers could still end.
     owes_status: bool,
-    fault: Option<Fault>,
+    fault: Option<ProxyError>,
 }
 
 enum End {
@@ -67,7 +67,7 @@ impl Stream {
         }
     }
 
-    fn try_send_head(&mut self, head: &Head) -> Result<(), Fault> {
+    fn try_send_head(&mut self, head: &Head) -> Result<(), ProxyError> {
         match &mut self.end {
             End::Server { respond, is_head } => {
                 let response = convert::response(head).map_err(|error| Reason::BadResponse.because(error))?;
@@ -90,7 +90,7 @@ impl Stream {
         Ok(())
     }
 
-    fn poll_response(&mut self, cx: &mut Context) -> Poll<Result<Head, Fault>> {
+    fn poll_response(&mut self, cx: &mut Context) -> Poll<Result<Head, ProxyError>> {
         let End::Client { response: Some(future), .. } = &mut self.end else { return Poll::Pending };
         if let Some(interim) = ready!(future.poll_informational(cx)) {
             let interim = interim.map_err(|error| self.lost(&error))?;
@@ -117,7 +117,7 @@ impl Stream {
         })
     }
 
-    fn lost(&self, error: &h2::Error) -> Fault {
+    fn lost(&self, error: &h2::Error) -> ProxyError {
         let End::Client { response, is_reused, .. } = &self.end else { return Reason::CallerGone.into() };
         // h2 fails a stream with the peer's GOAWAY only if that names an earlier stream as the last one processed.
         let refused = error.is_remote() && (error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM));
@@ -144,13 +144,13 @@ impl Stream {
     }
 
     /// Sending failed. What became of the request is for the receiving direction to tell.
-    fn closed(&self) -> Fault {
+    fn closed(&self) -> ProxyError {
         self.lost(&h2::Reason::STREAM_CLOSED.into())
     }
 }
 
 impl Pipe for Stream {
-    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>> {
+    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, ProxyError>> {
         match (&mut self.incoming, &self.end, &self.fault) {
             (Some(body), ..) => {
                 self.totals.record_held(self.held.len(), 0);
@@ -208,7 +208,7 @@ impl Pipe for Stream {
         }
     }
 
-    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>> {
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), ProxyError>> {
         if let Some(fault) = &self.fault {
             return Poll::Ready(Err(fault.clone()));
         }
@@ -225,7 +225,7 @@ impl Pipe for Stream {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<Fault> {
+    fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<ProxyError> {
         if let Some(shed) = self.fault.as_ref().filter(|fault| fault.reason == Reason::Overloaded) {
             return Poll::Ready(shed.clone());
         }
@@ -237,7 +237,7 @@ impl Pipe for Stream {
         Poll::Ready(self.lost(&reset.map_or_else(|error| error, h2::Error::from)))
     }
 
-    fn abort(&mut self, fault: &Fault) {
+    fn abort(&mut self, fault: &ProxyError) {
         // A reset would reach a gRPC caller as "internal", with no cause.
         if self.owes_status && self.fault.is_none() {
             self.send(Part::Trailers(fault.grpc_fields()));

@@ -14,7 +14,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{End, Event, Opening, Session, StreamId};
-use crate::message::{Fault, Head, Part, Reason};
+use crate::message::{Head, Part, ProxyError, Reason};
 use crate::transport::flow::{self, BulkConnection, Reservation, ReservedFor};
 use crate::transport::liveness::TICK;
 use crate::transport::{Pipe, READ_PER_TURN, Receipt, Transport, tls};
@@ -183,7 +183,7 @@ impl Link {
     }
 }
 
-fn lost(error: &io::Error) -> Fault {
+fn lost(error: &io::Error) -> ProxyError {
     if tls::is_certificate_refusal(error) {
         Reason::TlsFailed.because(format_args!("the peer refuses our certificate ({error})"))
     } else {
@@ -198,7 +198,7 @@ impl Stream {
 }
 
 impl Pipe for Stream {
-    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, Fault>> {
+    fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, ProxyError>> {
         self.poll(|session, id| session.poll_part(id, cx.waker()))
     }
 
@@ -219,15 +219,15 @@ impl Pipe for Stream {
         });
     }
 
-    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>> {
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), ProxyError>> {
         self.poll(|session, id| session.poll_sent(id, cx.waker()))
     }
 
-    fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<Fault> {
+    fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<ProxyError> {
         self.poll(|session, id| session.poll_fault(id, cx.waker()))
     }
 
-    fn abort(&mut self, fault: &Fault) {
+    fn abort(&mut self, fault: &ProxyError) {
         if let Some(id) = self.id {
             self.link.with(|session| session.reset(id, fault));
         }

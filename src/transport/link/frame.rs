@@ -1,6 +1,6 @@
 //! Frames: an eight-byte header, then a payload.
 
-use crate::message::{Delivery, Fault, MAX_HEAD_BYTES, Reason};
+use crate::message::{Delivery, MAX_HEAD_BYTES, ProxyError, Reason};
 
 pub const HEADER_BYTES: usize = 8;
 pub const MAX_DATA: usize = 64 * 1024;
@@ -76,13 +76,13 @@ pub fn write(out: &mut Vec<u8>, kind: Kind, last: bool, stream: u32, fill: impl 
 
 const DELIVERIES: [Delivery; 4] = [Delivery::Unseen, Delivery::Stale, Delivery::Uncertain, Delivery::Rejected];
 
-pub fn write_fault(fault: &Fault, out: &mut Vec<u8>) {
+pub fn write_fault(fault: &ProxyError, out: &mut Vec<u8>) {
     out.push(DELIVERIES.iter().position(|delivery| *delivery == fault.delivery).unwrap_or_default() as u8);
     let detail = &fault.detail[..fault.detail.floor_char_boundary(MAX_DETAIL)];
     out.extend([fault.reason.code(), " ", detail].concat().into_bytes());
 }
 
-pub fn parse_fault(payload: &[u8]) -> Option<Fault> {
+pub fn parse_fault(payload: &[u8]) -> Option<ProxyError> {
     let (delivery, text) = payload.split_first()?;
     let (code, detail) = str::from_utf8(text).ok()?.split_once(' ')?;
     let reason = Reason::from_code(code.as_bytes()).unwrap_or(Reason::UpstreamReset);

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::frame::{Header, Kind, MAX_DATA};
-use crate::message::{Fault, Head, Part};
-use crate::transport::Outbox;
+use crate::message::{Head, Part, ProxyError};
+use crate::transport::WriteBuffer;
 use crate::transport::flow::{BulkStream, MIN_WINDOW, RateSample};
 
 /// A whole request that is larger than this is confirmed all the same, so that the caller can drop its copy.
@@ -43,7 +43,7 @@ pub struct StreamState {
     pub is_in_line: bool,
 
     pub asks_for_tunnel: bool,
-    pub fault: Option<Fault>,
+    pub fault: Option<ProxyError>,
     pub waker: Option<Waker>,
 }
 
@@ -191,7 +191,14 @@ impl StreamState {
     }
 
     /// Writes one frame of `bytes`, as far as credit allows, and leaves the rest. Returns whether that was all of them.
-    pub fn write_data(&mut self, id: u32, window: SendWindow, bytes: &mut Bytes, last: bool, out: &mut Outbox) -> bool {
+    pub fn write_data(
+        &mut self,
+        id: u32,
+        window: SendWindow,
+        bytes: &mut Bytes,
+        last: bool,
+        out: &mut WriteBuffer,
+    ) -> bool {
         let length = bytes.len().min(self.send_credit(window)).min(MAX_DATA);
         let is_all = length == bytes.len();
         if length > 0 || is_all {
@@ -204,7 +211,7 @@ impl StreamState {
     }
 
     /// Writes the first waiting frame.
-    pub fn write_next(&mut self, id: u32, window: SendWindow, out: &mut Outbox) {
+    pub fn write_next(&mut self, id: u32, window: SendWindow, out: &mut WriteBuffer) {
         match self.waiting.pop_front() {
             Some(Outgoing::Data { mut bytes, last }) => {
                 if !self.write_data(id, window, &mut bytes, last, out) {
@@ -235,7 +242,7 @@ impl StreamState {
         }
     }
 
-    pub fn fail(&mut self, fault: Fault) {
+    pub fn fail(&mut self, fault: ProxyError) {
         self.fault.get_or_insert(fault);
         self.waiting.clear();
         self.wake();
@@ -247,7 +254,7 @@ impl StreamState {
         }
     }
 
-    pub fn poll_fault(&mut self, waker: &Waker) -> Poll<Fault> {
+    pub fn poll_fault(&mut self, waker: &Waker) -> Poll<ProxyError> {
         self.wait(waker);
         self.fault.clone().map_or(Poll::Pending, Poll::Ready)
     }

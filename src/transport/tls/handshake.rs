@@ -16,7 +16,7 @@ use tokio_rustls::{LazyConfigAcceptor, TlsConnector, TlsStream};
 
 use super::verifier::Verifier;
 use super::{Binding, Credentials, Leaf, PeerCertificate, provider};
-use crate::message::{Fault, Reason};
+use crate::message::{ProxyError, Reason};
 use crate::model::TlsOffer;
 use crate::model::identity::SpiffeId;
 use crate::transport::{Socket, Transport, link};
@@ -26,7 +26,7 @@ pub(super) const HTTP1: &[u8] = b"http/1.1";
 /// How much is encrypted for one write.
 pub(super) const WRITE_BYTES: usize = 256 * 1024;
 
-pub struct Secured {
+pub struct MutualTlsConnection {
     pub transport: Transport,
     pub peer: PeerCertificate,
     /// The certificate that we showed.
@@ -45,7 +45,11 @@ pub struct Dial<'a> {
     pub offer: TlsOffer,
 }
 
-pub async fn connect(socket: Socket, credentials: Arc<Credentials>, dial: Dial<'_>) -> Result<Secured, Fault> {
+pub async fn connect(
+    socket: Socket,
+    credentials: Arc<Credentials>,
+    dial: Dial<'_>,
+) -> Result<MutualTlsConnection, ProxyError> {
     let own = credentials.own().clone();
     let verifier = Verifier::new(credentials, Some(dial.expected.clone()));
     let builder = ClientConfig::builder_with_provider(suites(dial.offer)).with_protocol_versions(&versions(dial.offer));
@@ -63,7 +67,11 @@ pub async fn connect(socket: Socket, credentials: Arc<Credentials>, dial: Dial<'
     secured(stream.into(), own, &verifier)
 }
 
-pub async fn accept(socket: Socket, credentials: Arc<Credentials>, offer: TlsOffer) -> Result<Secured, Fault> {
+pub async fn accept(
+    socket: Socket,
+    credentials: Arc<Credentials>,
+    offer: TlsOffer,
+) -> Result<MutualTlsConnection, ProxyError> {
     let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await.map_err(failure)?;
     let hello = start.client_hello();
     let own = credentials.leaf_for_sni(hello.server_name()).clone();
@@ -84,7 +92,7 @@ pub async fn accept(socket: Socket, credentials: Arc<Credentials>, offer: TlsOff
     secured(stream.into(), own, &verifier)
 }
 
-fn secured(stream: TlsStream<Socket>, own: Leaf, verifier: &Verifier) -> Result<Secured, Fault> {
+fn secured(stream: TlsStream<Socket>, own: Leaf, verifier: &Verifier) -> Result<MutualTlsConnection, ProxyError> {
     let ((_, state), credentials) = (stream.get_ref(), verifier.credentials.clone());
     let peer = verifier.take_accepted().ok_or_else(|| Reason::TlsFailed.because("the peer showed no certificate"))?;
     let link = match (state.alpn_protocol(), state.protocol_version()) {
@@ -92,7 +100,7 @@ fn secured(stream: TlsStream<Socket>, own: Leaf, verifier: &Verifier) -> Result<
         (Some(link::ALPN), _) => return Err(Reason::TlsFailed.because("the link needs TLS 1.3")),
         _ => None,
     };
-    Ok(Secured { transport: Transport::Tls(Box::new(stream)), peer, own, credentials, link })
+    Ok(MutualTlsConnection { transport: Transport::Tls(Box::new(stream)), peer, own, credentials, link })
 }
 
 fn versions(offer: TlsOffer) -> Vec<&'static SupportedProtocolVersion> {
@@ -113,7 +121,7 @@ fn link_name(offer: TlsOffer) -> impl Iterator<Item = &'static [u8]> {
     offer.v1_3.then_some(link::ALPN).into_iter()
 }
 
-pub(super) fn failure(error: io::Error) -> Fault {
+pub(super) fn failure(error: io::Error) -> ProxyError {
     match tls_error(&error) {
         Some(rustls::Error::InvalidCertificate(CertificateError::Other(why))) => {
             Reason::TlsFailed.because(format_args!("the peer's certificate is refused: {}", why.0))

@@ -10,7 +10,7 @@ use tokio_rustls::TlsStream;
 use webpki::EndEntityCert;
 
 use super::{Credentials, Leaf, PeerCertificate, Role, Untrusted, provider};
-use crate::message::{Fault, Reason};
+use crate::message::{ProxyError, Reason};
 use crate::transport::Socket;
 
 /// Longer than the 64 bytes with which anything signed in a TLS handshake begins, so neither can pass for the other.
@@ -30,7 +30,7 @@ pub struct Binding {
 }
 
 impl Binding {
-    pub(super) fn of(stream: &TlsStream<Socket>) -> Result<Self, Fault> {
+    pub(super) fn of(stream: &TlsStream<Socket>) -> Result<Self, ProxyError> {
         let label = b"EXPORTER-pointsman-link";
         let (secret, own_role) = match stream {
             TlsStream::Client(tls) => (tls.get_ref().1.export_keying_material([0; 32], label, None), Role::Client),

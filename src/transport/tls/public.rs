@@ -10,7 +10,7 @@ use tokio_rustls::LazyConfigAcceptor;
 
 use super::handshake::{H2, HTTP1, WRITE_BYTES, failure};
 use super::provider;
-use crate::message::{Fault, Reason};
+use crate::message::{ProxyError, Reason};
 use crate::transport::{Socket, Transport};
 
 /// All workers share its ticket keys, which change every six hours.
@@ -27,7 +27,7 @@ static BASE: LazyLock<Result<ServerConfig, rustls::Error>> = LazyLock::new(|| {
 pub async fn accept_public(
     socket: Socket,
     offers: impl FnOnce(&str) -> Vec<Arc<CertifiedKey>>,
-) -> Result<(Transport, Box<str>), Fault> {
+) -> Result<(Transport, Box<str>), ProxyError> {
     let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await.map_err(failure)?;
     let hello = start.client_hello();
     let name: Box<str> = hello.server_name().unwrap_or_default().trim_end_matches('.').into();

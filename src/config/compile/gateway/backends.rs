@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::Scene;
+use super::Context;
 use super::resources::Slot;
 use crate::config::compile::catalog::Catalog;
-use crate::config::compile::entries::Entries;
+use crate::config::compile::entries::EntryIndex;
 use crate::config::compile::plan::{Plan, plan};
 use crate::model::gateway::*;
 use crate::model::identity::ServiceName;
@@ -34,13 +34,13 @@ pub trait MeshFacts: Copy {
 
 /// The facts as one snapshot has them.
 #[derive(Clone, Copy)]
-pub struct Known<'a> {
-    pub entries: &'a Entries,
+pub struct SnapshotFacts<'a> {
+    pub entries: &'a EntryIndex,
     pub catalog: &'a Catalog,
     pub datacenter: &'a str,
 }
 
-impl Known<'_> {
+impl SnapshotFacts<'_> {
     /// One instance that asks for a sidecar, anywhere in the chain, rules plain text out for all of it.
     pub fn is_plain(self, plan: &Plan) -> bool {
         let groups: Vec<_> = plan.places().filter_map(|resolved| self.catalog.group(&resolved.place.service)).collect();
@@ -48,7 +48,7 @@ impl Known<'_> {
     }
 }
 
-impl MeshFacts for Known<'_> {
+impl MeshFacts for SnapshotFacts<'_> {
     fn has_service(self, service: &ServiceName) -> bool {
         let kinds = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
         self.catalog.group(service).is_some()
@@ -76,7 +76,7 @@ pub fn onward<'a>(service: &ServiceName, reached: impl Iterator<Item = &'a Servi
     others.into_iter().filter(|_| leaves_namespace).cloned().collect()
 }
 
-impl<M: MeshFacts> Scene<'_, M> {
+impl<M: MeshFacts> Context<'_, M> {
     /// `None` if there is no such service. Without a Service object it has one port, 0, which answers to any number.
     pub fn ports(self, service: &ServiceName) -> Option<Vec<ServicePort>> {
         if let Some(declared) = self.resources.service(service) {

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::listeners::Attached;
 use super::resources::Slot;
-use super::{BackendPort, Known, Scene};
+use super::{BackendPort, Context, SnapshotFacts};
 use crate::config::compile::bind::Dialing;
 use crate::config::compile::digest;
 use crate::config::compile::lower::{LoweredBackend, LoweredRule};
@@ -31,9 +31,9 @@ pub struct Binder<'p, 'a> {
 }
 
 impl<'a> Pass<'a> {
-    pub fn scene(&self) -> Scene<'a, Known<'a>> {
+    pub fn scene(&self) -> Context<'a, SnapshotFacts<'a>> {
         let Self { resources, entries, catalog, options, .. } = *self;
-        Scene { resources, mesh: Known { entries, catalog, datacenter: &options.datacenter } }
+        Context { resources, mesh: SnapshotFacts { entries, catalog, datacenter: &options.datacenter } }
     }
 
     /// A table with only the chain of one backend, for [`crate::config::compile::Compiler::supply`].
@@ -75,7 +75,7 @@ impl<'a> Pass<'a> {
         let any_host = Hostname::default();
         let routes = scene.mesh_routes(service, &port, namespace);
         let routes: Vec<_> = routes.into_iter().map(|route| Attached { route, hostnames: vec![&any_host] }).collect();
-        let front = Front { is_tls: false, port: Some(port.port).filter(|port| *port != 0) };
+        let front = ListenerInfo { is_tls: false, port: Some(port.port).filter(|port| *port != 0) };
         let mut binder = Binder { parent: Some(service), dialing: Some(dialing), ..Binder::new(self, caller) };
         (!routes.is_empty()).then(|| binder.chain(service, &routes, front))
     }
@@ -87,7 +87,7 @@ impl<'p, 'a> Binder<'p, 'a> {
     }
 
     /// `attached` has the oldest first, which settles ties.
-    pub fn chain(&mut self, name: &ServiceName, attached: &[Attached], front: Front) -> Arc<Chain> {
+    pub fn chain(&mut self, name: &ServiceName, attached: &[Attached], front: ListenerInfo) -> Arc<Chain> {
         let mut ranked = Vec::new();
         for Attached { route, hostnames } in attached {
             self.inputs.push(digest(&(route.digest(), hostnames)));
@@ -107,7 +107,7 @@ impl<'p, 'a> Binder<'p, 'a> {
         self.pass.remembered(key, || Chain::new(name.clone(), Protocol::Http, routes.collect()))
     }
 
-    fn rule(&mut self, route: &Slot, rule: &LoweredRule, front: Front) -> Rule {
+    fn rule(&mut self, route: &Slot, rule: &LoweredRule, front: ListenerInfo) -> Rule {
         let backend = |backend: &LoweredBackend| {
             let service = referenced(&route.name, &backend.to.namespace, &backend.to.name);
             let mirrors = rule.filters.mirrors.iter().chain(&backend.filters.mirrors).filter_map(|mirror| {

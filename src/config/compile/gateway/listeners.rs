@@ -15,7 +15,7 @@ use crate::routing::Hostname;
 const MAX_LISTENERS: usize = 64;
 const ROUTE_KINDS: [ResourceKind; 2] = [ResourceKind::HttpRoute, ResourceKind::GrpcRoute];
 
-pub struct Served<'a> {
+pub struct ServedGateway<'a> {
     pub slot: &'a Slot,
     /// Why nothing of the Gateway is served.
     pub refusal: Option<Refusal>,
@@ -42,7 +42,7 @@ pub struct Attached<'a> {
     pub hostnames: Vec<&'a Hostname>,
 }
 
-impl<'a> Served<'a> {
+impl<'a> ServedGateway<'a> {
     pub fn new(resources: &'a Resources, slot: &'a Slot, gateway: &'a Gateway) -> Self {
         let listeners = (0..gateway.listeners.len()).map(|index| ServedListener::new(resources, slot, gateway, index));
         let refusal = slot.unreadable("Invalid").or_else(|| refusal(gateway));

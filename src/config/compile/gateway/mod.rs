@@ -5,24 +5,24 @@
 
 mod backends;
 mod bind;
-mod excerpt;
 mod listeners;
 mod parents;
 mod resources;
 mod status;
+mod subset;
 mod table;
 
 use std::sync::Arc;
 
-pub use backends::{BackendPort, Known, MeshFacts, onward};
-pub use excerpt::{Excerpt, RouteSurvey};
-use listeners::Served;
+pub use backends::{BackendPort, MeshFacts, SnapshotFacts, onward};
+use listeners::ServedGateway;
 pub use resources::{Resources, grant_allows};
+pub use subset::{ResourceSubset, RouteAnalyser};
 pub use table::GatewayPurpose;
 
 use super::Compiler;
 use super::catalog::Catalog;
-use super::entries::Entries;
+use super::entries::EntryIndex;
 use crate::model::Snapshot;
 use crate::model::gateway::{Body, Resource, Statuses};
 use crate::model::identity::ServiceName;
@@ -30,7 +30,7 @@ use crate::routing::Chain;
 
 /// All that a decision may look at.
 #[derive(Clone, Copy)]
-pub struct Scene<'a, M> {
+pub struct Context<'a, M> {
     pub resources: &'a Resources,
     pub mesh: M,
 }
@@ -53,11 +53,11 @@ impl Compiler {
 
 /// The conditions of every Gateway of ours and of every route.
 pub fn statuses(snapshot: &Snapshot, datacenter: &str) -> Statuses {
-    let (mut survey, mut entries, mut catalog) = (RouteSurvey::default(), Entries::default(), Catalog::default());
+    let (mut survey, mut entries, mut catalog) = (RouteAnalyser::default(), EntryIndex::default(), Catalog::default());
     survey.update(&snapshot.resources);
     entries.update(&snapshot.entries);
     catalog.update(&snapshot.instances);
-    survey.statuses(Known { entries: &entries, catalog: &catalog, datacenter })
+    survey.statuses(SnapshotFacts { entries: &entries, catalog: &catalog, datacenter })
 }
 
 /// The Gateways that are not another controller's.

@@ -1,11 +1,11 @@
 //! Routes whose parent is a Service.
 
 use super::resources::Slot;
-use super::{MeshFacts, Scene};
+use super::{Context, MeshFacts};
 use crate::model::gateway::*;
 use crate::model::identity::ServiceName;
 
-impl<'a, M: MeshFacts> Scene<'a, M> {
+impl<'a, M: MeshFacts> Context<'a, M> {
     /// The routes that govern a caller's requests to one port, the oldest first.
     pub fn mesh_routes(self, service: &ServiceName, port: &ServicePort, caller_namespace: &str) -> Vec<&'a Slot> {
         let consumers = self.routes_from(caller_namespace, service, port);

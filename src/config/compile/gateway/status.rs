@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::listeners::{Served, ServedListener};
+use super::listeners::{ServedGateway, ServedListener};
 use super::resources::Slot;
-use super::{MeshFacts, Scene};
+use super::{Context, MeshFacts};
 use crate::model::gateway::*;
 use crate::model::{Code, Diagnostic, Severity};
 
 /// What one parent makes of a route.
-struct Verdict<'a> {
+struct ParentResult<'a> {
     parent: &'a ParentRef,
     refusal: Option<Refusal>,
     unresolved: Vec<Refusal>,
@@ -18,9 +18,9 @@ struct Verdict<'a> {
     remark: Option<Refusal>,
 }
 
-impl<'a, M: MeshFacts> Scene<'a, M> {
-    pub fn served(self) -> Vec<Served<'a>> {
-        self.resources.gateways().map(|(slot, gateway)| Served::new(self.resources, slot, gateway)).collect()
+impl<'a, M: MeshFacts> Context<'a, M> {
+    pub fn served(self) -> Vec<ServedGateway<'a>> {
+        self.resources.gateways().map(|(slot, gateway)| ServedGateway::new(self.resources, slot, gateway)).collect()
     }
 
     pub fn statuses(self) -> Statuses {
@@ -30,7 +30,7 @@ impl<'a, M: MeshFacts> Scene<'a, M> {
             RouteStatus { kind: route.kind(), name: route.name.clone(), parents: parents.collect() }
         };
         let routes = self.resources.routes().map(|slot| route(slot)).collect();
-        Statuses { gateways: served.iter().map(Served::status).collect(), routes }
+        Statuses { gateways: served.iter().map(ServedGateway::status).collect(), routes }
     }
 
     /// For a whole set. A set with no service at all is checked for a mesh whose services come from elsewhere.
@@ -53,10 +53,10 @@ impl<'a, M: MeshFacts> Scene<'a, M> {
     }
 
     /// `invalid` is the severity of what is wrong in the route itself. No such problem may hold up other routes.
-    pub fn route_problems(self, route: &Slot, served: &[Served], invalid: Severity) -> Vec<Diagnostic> {
+    pub fn route_problems(self, route: &Slot, served: &[ServedGateway], invalid: Severity) -> Vec<Diagnostic> {
         let own = route.route().diagnostics.iter().cloned();
         let mut found: Vec<_> = own.map(|it| Diagnostic { severity: it.severity.max(invalid), ..it }).collect();
-        for Verdict { refusal, unresolved, remark, .. } in self.verdicts(route, served) {
+        for ParentResult { refusal, unresolved, remark, .. } in self.verdicts(route, served) {
             let unattached = refusal.filter(|refusal| Some(refusal) != route.route().refusal.as_ref());
             found.extend(unattached.map(|refusal| warning(Code::NotAttached, &refusal)));
             found.extend(unresolved.iter().map(|refusal| warning(Code::UnresolvedReference, refusal)));
@@ -66,7 +66,7 @@ impl<'a, M: MeshFacts> Scene<'a, M> {
     }
 
     /// One for each parent that is a Service or among `served`.
-    fn verdicts(self, route: &'a Slot, served: &[Served]) -> impl Iterator<Item = Verdict<'a>> {
+    fn verdicts(self, route: &'a Slot, served: &[ServedGateway]) -> impl Iterator<Item = ParentResult<'a>> {
         route.parents().iter().enumerate().filter_map(move |(index, parent)| {
             let (kind, name) = parent.target(&route.name)?;
             let at_edge = kind == ResourceKind::Gateway;
@@ -81,11 +81,11 @@ impl<'a, M: MeshFacts> Scene<'a, M> {
                 let message = format!("in sidecars this route takes the place of the ServiceRouter {name}");
                 Refusal::new("Accepted", format!("parentRefs[{index}]"), message)
             });
-            Some(Verdict { parent, refusal, unresolved, at_edge, remark })
+            Some(ParentResult { parent, refusal, unresolved, at_edge, remark })
         })
     }
 
-    fn parent_status(self, route: &Slot, verdict: Verdict) -> ParentStatus {
+    fn parent_status(self, route: &Slot, verdict: ParentResult) -> ParentStatus {
         let mut accepted = StatusCondition::unless("Accepted", verdict.refusal.as_ref());
         accepted.message.extend(verdict.remark.map(|remark| remark.message));
         let mut conditions = vec![accepted, StatusCondition::unless("ResolvedRefs", verdict.unresolved.first())];
@@ -109,7 +109,7 @@ impl<'a, M: MeshFacts> Scene<'a, M> {
     }
 }
 
-impl Served<'_> {
+impl ServedGateway<'_> {
     /// `invalid` is the severity of what makes a listener or the whole Gateway unusable.
     pub fn problems(&self, invalid: Severity) -> Vec<Diagnostic> {
         let refused = self.listeners.iter().flat_map(|listener| listener.refusal.iter().chain(&listener.conflict));

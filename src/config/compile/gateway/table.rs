@@ -6,13 +6,13 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use super::bind::Binder;
-use super::listeners::{Served, ServedListener};
+use super::listeners::{ServedGateway, ServedListener};
 use crate::config::compile::entries::mesh_wide;
 use crate::config::compile::pass::Pass;
 use crate::model::gateway::ResourceKind;
 use crate::model::identity::ServiceName;
 use crate::model::{Code, Diagnostic, Kind, Mesh, Severity};
-use crate::routing::{Edge, Front, Listener, Role, Site, Table};
+use crate::routing::{Edge, Listener, ListenerInfo, Role, Table, VirtualHost};
 
 #[derive(Clone, Debug)]
 pub struct GatewayPurpose {
@@ -42,7 +42,7 @@ impl Pass<'_> {
             self.diagnostics.push(self.unknown_gateway(name));
             return table;
         };
-        let served = [Served::new(scene.resources, slot, gateway)];
+        let served = [ServedGateway::new(scene.resources, slot, gateway)];
         let ports = served[0].ports();
         self.diagnostics.extend(served[0].problems(if ports.is_empty() { Severity::Error } else { Severity::Warning }));
         for route in scene.resources.children(ResourceKind::Gateway, name) {
@@ -50,8 +50,8 @@ impl Pass<'_> {
         }
         let mut binder = Binder::new(self, Some(name));
         for (port, listeners) in ports {
-            let front = Front { is_tls: listeners[0].is_tls(), port: Some(port) };
-            let site = |listener: &ServedListener| Site {
+            let front = ListenerInfo { is_tls: listeners[0].is_tls(), port: Some(port) };
+            let site = |listener: &ServedListener| VirtualHost {
                 name: listener.spec.name.clone(),
                 hostname: listener.hostname.clone(),
                 certificates: listener.certificates.clone(),
@@ -82,7 +82,7 @@ impl Pass<'_> {
     }
 }
 
-impl<'a> Served<'a> {
+impl<'a> ServedGateway<'a> {
     /// The valid listeners on each port, the most specific first. One with no certificate still owns its names.
     fn ports(&self) -> BTreeMap<u16, Vec<&ServedListener<'a>>> {
         let mut valid: Vec<_> = self.listeners.iter().filter(|it| it.is_valid() && self.refusal.is_none()).collect();

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::{Lower, Report, count_set, is_foreign, matching};
 use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{
-    self, Declared, Diagnostic, Entry, IntentionSource, JwtRequirement, OBJECT_META, ServiceIntentions, Subject,
-    WILDCARD, is_unset, or,
+    self, Declared, Diagnostic, DiagnosticSubject, Entry, IntentionSource, JwtRequirement, OBJECT_META,
+    ServiceIntentions, WILDCARD, is_unset, or,
 };
 use crate::routing::{Action, Intention, Permission};
 

@@ -19,7 +19,7 @@ pub use defaults::{ProxySettings, protocol, proxy_registration};
 pub use http_route::{LoweredBackend, LoweredRoute, LoweredRule, grpc_route, http_route, listener_hostname};
 pub use intentions::Rules;
 pub use router::{Routes, header_edits};
-pub use splitter::Drawing;
+pub use splitter::SplitPolicy;
 
 use crate::model::pattern::Budget;
 use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Spec, SpecOf, WILDCARD, is_unset};

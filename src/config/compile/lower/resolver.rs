@@ -22,7 +22,7 @@ impl Lower for ServiceResolver {
     type Output = Resolution;
 
     fn lower(&self, entry: &model::Declared<Entry>, report: &mut Report) -> Resolution {
-        let own = Own { entry, resolver: self };
+        let own = ResolverCheck { entry, resolver: self };
         let filter = |(name, subset): (&String, &model::Subset)| {
             let filter = report.within(format_args!("subsets.{name}"), |report| lower_subset(name, subset, report));
             Some((name.clone(), filter?))
@@ -66,12 +66,12 @@ pub fn check_failover_policy(field: &str, policy: &model::FailoverPolicy, report
 }
 
 /// The resolver whose references are being checked.
-struct Own<'a> {
+struct ResolverCheck<'a> {
     entry: &'a Entry,
     resolver: &'a ServiceResolver,
 }
 
-impl Own<'_> {
+impl ResolverCheck<'_> {
     fn check_subset(&self, field: &str, subset: &str, report: &mut Report) {
         if !subset.is_empty() && !self.resolver.subsets.contains_key(subset) {
             let has_time_to_suggest = report.diagnostics.len() < MAX_SUGGESTIONS;

@@ -8,7 +8,7 @@ use crate::routing::Subject;
 
 /// How a leg is drawn.
 #[derive(Clone, Default)]
-pub struct Drawing {
+pub struct SplitPolicy {
     pub sticky: Option<Subject>,
     pub redistribute: bool,
     /// The rollout that sets the weights.
@@ -16,9 +16,9 @@ pub struct Drawing {
 }
 
 impl Lower for ServiceSplitter {
-    type Output = Drawing;
+    type Output = SplitPolicy;
 
-    fn lower(&self, entry: &crate::model::Declared<Entry>, report: &mut Report) -> Drawing {
+    fn lower(&self, entry: &crate::model::Declared<Entry>, report: &mut Report) -> SplitPolicy {
         let mut seen = foldhash::HashSet::default();
         report.each("splits", &self.splits, |split, report| {
             report.require((0..=Split::WHOLE).contains(&split.hundredths()), "weight", "a weight is from 0 to 100");
@@ -36,7 +36,7 @@ impl Lower for ServiceSplitter {
         } else if total != Split::WHOLE {
             report.refuse("splits", format_args!("the weights add up to {}, and must to 100", total as f64 / 100.0));
         }
-        Drawing {
+        SplitPolicy {
             sticky: extensions::sticky(entry, report),
             redistribute: extensions::switch(entry, extensions::REDISTRIBUTE, report),
             rollout: extensions::progress(entry).map(Arc::new),

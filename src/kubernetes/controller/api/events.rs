@@ -8,7 +8,7 @@ use foldhash::HashSet;
 use kube::api::PostParams;
 use serde_json::json;
 
-use super::{api, now, object, promptly, resource};
+use super::{api, now, object, resource, with_timeout};
 use crate::kubernetes::controller::cluster::{Cluster, Pod};
 use crate::kubernetes::controller::{Controller, Name, OWN_NAME};
 
@@ -99,7 +99,7 @@ async fn post(
         "count": 1,
     });
     let event = object(&kind, &format!("{OWN_NAME}.{uid}.{:016x}", fastrand::u64(..)), fields);
-    promptly(api(&controller.client, &kind, Some(&pod.namespace)).create(&PostParams::default(), &event))
+    with_timeout(api(&controller.client, &kind, Some(&pod.namespace)).create(&PostParams::default(), &event))
         .await
         .map(drop)
 }

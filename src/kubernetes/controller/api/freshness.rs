@@ -14,16 +14,16 @@ use serde_json::json;
 use tokio::sync::{Notify, watch};
 
 use super::watch::Watched;
-use super::{CALL_TIMEOUT, api, promptly};
+use super::{CALL_TIMEOUT, api, with_timeout};
 use crate::kubernetes::controller::{Controller, Name, OWN_NAME};
 
 const MARK: &str = "pointsman.dev/watch-mark";
 /// Between two checks. All who ask meanwhile share the next.
-const REST: Duration = Duration::from_millis(200);
+const MIN_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Freshness {
+pub struct WatchFreshness {
     /// The state holds every pod and Service that the API server had by this time. It is sent after each check.
     pub as_of: watch::Sender<Option<Instant>>,
     /// Raised by those who need a later time.
@@ -32,7 +32,7 @@ pub struct Freshness {
     awaited: watch::Sender<Vec<(Watched, Name, String)>>,
 }
 
-impl Freshness {
+impl WatchFreshness {
     /// For a change that a watch has brought, once it is in the state. A list has no order, so its objects do not count.
     pub fn notice(&self, watched: Watched, name: &Name, object: &DynamicObject) {
         let Some(mark) = object.annotations().get(MARK) else { return };
@@ -52,7 +52,7 @@ pub async fn keep(controller: Arc<Controller>) {
                 controller.state().cluster.set_checked(began);
                 controller.state().publish(Instant::now());
                 freshness.as_of.send_replace(Some(began));
-                tokio::time::sleep(REST).await;
+                tokio::time::sleep(MIN_INTERVAL).await;
             }
             Err(error) => {
                 tracing::warn!("cannot tell whether an address is outside the mesh: {error:#}");
@@ -73,7 +73,7 @@ async fn catch_up(controller: &Controller) -> Result<()> {
     for (watched, name) in own {
         // By way of the status, which takes no right to change a spec.
         let objects = api(&controller.client, &watched.resource(), Some(&name.namespace));
-        let marked = promptly(objects.patch_status(&name.name, &PatchParams::default(), &patch)).await;
+        let marked = with_timeout(objects.patch_status(&name.name, &PatchParams::default(), &patch)).await;
         marked.with_context(|| format!("cannot mark the {watched:?} {name}"))?;
     }
     let mut awaited = awaited.subscribe();

@@ -17,13 +17,13 @@ use super::secrets::fingerprint;
 use crate::discovery::feed::Entries;
 use crate::kubernetes::controller::Controller;
 use crate::kubernetes::controller::inject::text;
-use crate::kubernetes::controller::state::Fact;
+use crate::kubernetes::controller::state::Dependency;
 use crate::model::identity::ServiceName;
 use crate::model::{Declared, Entry};
 
 pub const LABEL: &str = "pointsman.dev/last-good-chain";
 const ENTRY_PREFIX: &str = "pointsman-entry-";
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const WRITES_AT_A_TIME: usize = 200;
 /// A chain up to this size is stored whole. Of a larger one, each entry over the second size is stored apart.
 const MAX_WHOLE_CHAIN: usize = 8192;
@@ -122,11 +122,11 @@ fn chain_name(service: &ServiceName) -> String {
 pub async fn keep(controller: Arc<Controller>) {
     let mut unused = HashSet::default();
     for round in 0_u64.. {
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
         if !controller.is_leader.load(SeqCst) {
             if round % 5 == 0 {
                 let mut state = controller.state();
-                let changed = state.chains.defer_to_stored().into_iter().map(Fact::Chain).collect();
+                let changed = state.chains.defer_to_stored().into_iter().map(Dependency::Chain).collect();
                 state.refresh(&changed);
             }
             continue;

@@ -7,14 +7,14 @@ use anyhow::Result;
 use kube::api::{Api, DynamicObject, PostParams};
 use serde_json::{Value, json};
 
-use super::{api, object, promptly, resource};
+use super::{api, object, resource, with_timeout};
 use crate::kubernetes::controller::inject::text;
 use crate::kubernetes::controller::{Controller, OWN_NAME};
 
-const TERM: Duration = Duration::from_secs(10);
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const LEASE_DURATION: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-pub async fn contend(controller: &Controller) {
+pub async fn run_leader_election(controller: &Controller) {
     // Clocks differ, so a term is measured from when we saw the Lease change.
     let mut seen = (Value::Null, Instant::now());
     loop {
@@ -24,7 +24,7 @@ pub async fn contend(controller: &Controller) {
             tracing::info!("this replica {}", if leads { "leads" } else { "no longer leads" });
             controller.status_due.notify_one();
         }
-        tokio::time::sleep(if leads { TERM / 4 } else { LOOK_EVERY }).await;
+        tokio::time::sleep(if leads { LEASE_DURATION / 4 } else { POLL_INTERVAL }).await;
     }
 }
 
@@ -32,29 +32,32 @@ pub async fn contend(controller: &Controller) {
 pub async fn resign(controller: &Controller) {
     controller.is_leader.store(false, SeqCst);
     let leases = leases(controller);
-    if let Ok(mut lease) = promptly(leases.get(OWN_NAME)).await
+    if let Ok(mut lease) = with_timeout(leases.get(OWN_NAME)).await
         && lease.data["spec"]["holderIdentity"] == *controller.settings.pod.name
     {
         lease.data["spec"]["holderIdentity"] = "".into();
         // Failing that, the term runs out.
-        drop(promptly(leases.replace(OWN_NAME, &PostParams::default(), &lease)).await);
+        drop(with_timeout(leases.replace(OWN_NAME, &PostParams::default(), &lease)).await);
     }
 }
 
 async fn claim(controller: &Controller, seen: &mut (Value, Instant)) -> Result<bool> {
     let (leases, me) = (leases(controller), &*controller.settings.pod.name);
     let now = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-    let data = json!({"spec": {"holderIdentity": me, "leaseDurationSeconds": TERM.as_secs(), "renewTime": now}});
-    let Some(lease) = promptly(leases.get_opt(OWN_NAME)).await? else {
-        return promptly(leases.create(&PostParams::default(), &object(&kind(), OWN_NAME, data))).await.map(|_| true);
+    let data =
+        json!({"spec": {"holderIdentity": me, "leaseDurationSeconds": LEASE_DURATION.as_secs(), "renewTime": now}});
+    let Some(lease) = with_timeout(leases.get_opt(OWN_NAME)).await? else {
+        return with_timeout(leases.create(&PostParams::default(), &object(&kind(), OWN_NAME, data)))
+            .await
+            .map(|_| true);
     };
     if seen.0 != lease.data {
         *seen = (lease.data.clone(), Instant::now());
     }
-    if !["", me].contains(&text(&lease.data["spec"]["holderIdentity"])) && seen.1.elapsed() < TERM {
+    if !["", me].contains(&text(&lease.data["spec"]["holderIdentity"])) && seen.1.elapsed() < LEASE_DURATION {
         return Ok(false);
     }
-    promptly(leases.replace(OWN_NAME, &PostParams::default(), &lease.data(data))).await.map(|_| true)
+    with_timeout(leases.replace(OWN_NAME, &PostParams::default(), &lease.data(data))).await.map(|_| true)
 }
 
 fn kind() -> kube::api::ApiResource {

@@ -4,11 +4,11 @@ pub mod events;
 pub mod freshness;
 pub mod last_good;
 pub mod lease;
+mod lenient;
 pub mod records;
 pub mod secrets;
 pub mod status;
 pub mod tokens;
-mod tolerant;
 pub mod watch;
 
 use std::time::{Duration, SystemTime};
@@ -47,13 +47,13 @@ fn config_maps() -> ApiResource {
 /// Writes a ConfigMap with that label in the controller's namespace, or with no `data` deletes it.
 async fn store(controller: &Controller, name: &str, label: &str, data: Option<Value>) -> anyhow::Result<()> {
     let maps = api(&controller.client, &config_maps(), Some(&controller.settings.pod.namespace));
-    let Some(data) = data else { return promptly(maps.delete(name, &DeleteParams::default())).await.map(drop) };
+    let Some(data) = data else { return with_timeout(maps.delete(name, &DeleteParams::default())).await.map(drop) };
     let mut map = object(&config_maps(), name, json!({"data": data}));
     map.labels_mut().insert(label.into(), "true".into());
-    promptly(maps.patch(name, &PatchParams::apply(OWN_NAME).force(), &Patch::Apply(map))).await.map(drop)
+    with_timeout(maps.patch(name, &PatchParams::apply(OWN_NAME).force(), &Patch::Apply(map))).await.map(drop)
 }
 
-pub async fn promptly<T>(call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
+pub async fn with_timeout<T>(call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
     Ok(tokio::time::timeout(CALL_TIMEOUT, call).await??)
 }
 

@@ -16,7 +16,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::json;
 use tokio_rustls::TlsAcceptor;
 
-use super::{api, object, promptly, resource};
+use super::{api, object, resource, with_timeout};
 use crate::kubernetes::controller::{Controller, OWN_NAME, Settings, host_name};
 use crate::pki::{Authority, Credentials};
 use crate::transport::client::{Client, Roots, Tls};
@@ -25,7 +25,7 @@ const SERVING_SECRET: &str = "pointsman-serving";
 const FORMAT_KEY: &str = "pointsman.dev/format";
 const FORMAT: &str = "1";
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-const LOOK_EVERY: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct MeshAuthority {
     pub signer: Authority,
@@ -111,7 +111,7 @@ async fn secret(
     let secrets = api(client, &kind, Some(&settings.pod.namespace));
     let obtain = async {
         if let Some(lifetime) = lifetime
-            && promptly(secrets.get_opt(name)).await?.is_none()
+            && with_timeout(secrets.get_opt(name)).await?.is_none()
         {
             let Credentials { certificate, key } = Authority::generate(&settings.trust_domain, lifetime)?.credentials();
             let data = json!({"type": "kubernetes.io/tls", "stringData": {"tls.crt": certificate, "tls.key": key}});
@@ -122,7 +122,7 @@ async fn secret(
                 created => return Ok(created?),
             }
         }
-        let secret = promptly(secrets.get(name)).await?;
+        let secret = with_timeout(secrets.get(name)).await?;
         let format = secret.annotations().get(FORMAT_KEY).map_or(FORMAT, String::as_str);
         ensure!(format == FORMAT, "it has format {format}, and this release reads format {FORMAT}: upgrade Pointsman");
         Ok(secret)
@@ -142,7 +142,7 @@ pub async fn announce_root(controller: &Controller) -> Result<()> {
     for kind in ["MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"] {
         let kind = resource("admissionregistration.k8s.io/v1", kind, &format!("{}s", kind.to_lowercase()));
         let configurations = api(&controller.client, &kind, None);
-        let Some(mut found) = promptly(configurations.get_opt(OWN_NAME)).await? else { continue };
+        let Some(mut found) = with_timeout(configurations.get_opt(OWN_NAME)).await? else { continue };
         let before = found.data.clone();
         for webhook in found.data["webhooks"].as_array_mut().into_iter().flatten() {
             webhook["clientConfig"]["caBundle"] = bundle.clone();
@@ -174,6 +174,6 @@ pub async fn keep(controller: Arc<Controller>) {
         if let Err(error) = look.await {
             tracing::warn!("the roots stay as they are: {error:#}");
         }
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }

@@ -14,12 +14,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{api, now, promptly};
+use super::{api, now, with_timeout};
 use crate::kubernetes::controller::entries::Key;
-use crate::kubernetes::controller::state::{ProxyRefusals, RefusedEntry, State};
-use crate::kubernetes::controller::verdict::{Condition, Standing, Verdict};
+use crate::kubernetes::controller::state::{ControllerState, ProxyRefusals, RefusedEntry};
+use crate::kubernetes::controller::verdict::{Condition, EntryStatus, StatusReport};
 use crate::kubernetes::controller::{Controller, Name, OWN_NAME, crds};
-use crate::model::{Kind, Subject};
+use crate::model::{DiagnosticSubject, Kind};
 
 /// Where a replica tells the leader how far its own proxies are.
 pub const PATH: &str = "/v1/applied";
@@ -28,11 +28,11 @@ pub const REFUSED_PATH: &str = "/v1/refused";
 /// How often replicas are asked for refusals while nothing is pending, and at most.
 const REFUSALS_INTERVAL: Duration = Duration::from_secs(2);
 const PENDING_REFUSALS_INTERVAL: Duration = Duration::from_millis(250);
-const ASK_EVERY: Duration = Duration::from_millis(25);
+const ACK_POLL_INTERVAL: Duration = Duration::from_millis(25);
 /// Within this time, the proxies' acknowledgements are waited for, so that one write says all.
-const PATIENCE: Duration = Duration::from_secs(1);
+const ACK_TIMEOUT: Duration = Duration::from_secs(1);
 /// Notes depend on Services too, and writes can fail.
-const REVIEW_ALL_EVERY: Duration = Duration::from_secs(10);
+const RESYNC_INTERVAL: Duration = Duration::from_secs(10);
 const OBJECTS_AT_A_TIME: usize = 256;
 const WRITES_AT_ONCE: usize = 8;
 
@@ -48,7 +48,7 @@ pub async fn keep(controller: Arc<Controller>) {
     let (mut reviewed, mut asked_since) = (Instant::now(), HashMap::<Version, Instant>::default());
     let mut refusals_asked = Instant::now();
     loop {
-        let pause = if asked_since.is_empty() { REFUSALS_INTERVAL } else { ASK_EVERY };
+        let pause = if asked_since.is_empty() { REFUSALS_INTERVAL } else { ACK_POLL_INTERVAL };
         drop(tokio::time::timeout(pause, controller.status_due.notified()).await);
         if !controller.is_leader.load(SeqCst) {
             let state = &mut *controller.state();
@@ -56,7 +56,7 @@ pub async fn keep(controller: Arc<Controller>) {
             asked_since.clear();
             continue;
         }
-        let mut review_all = reviewed.elapsed() >= REVIEW_ALL_EVERY;
+        let mut review_all = reviewed.elapsed() >= RESYNC_INTERVAL;
         let is_quiet = asked_since.is_empty() && controller.state().proxy_refusals.is_empty();
         if refusals_asked.elapsed() >= if is_quiet { REFUSALS_INTERVAL } else { PENDING_REFUSALS_INTERVAL } {
             refusals_asked = Instant::now();
@@ -77,8 +77,8 @@ pub async fn keep(controller: Arc<Controller>) {
         }
         let applied = applied_everywhere(&controller, &versions).await;
         let due = versions.into_iter().zip(verdicts).zip(applied).filter_map(|((version, verdict), is_applied)| {
-            let can_wait =
-                matches!(verdict.standing, Standing::InForce { .. }) && asked_since[&version].elapsed() < PATIENCE;
+            let can_wait = matches!(verdict.standing, EntryStatus::InForce { .. })
+                && asked_since[&version].elapsed() < ACK_TIMEOUT;
             let conditions = verdict.conditions(version.generation, is_applied);
             (is_applied || !can_wait).then_some((version, conditions))
         });
@@ -103,7 +103,7 @@ async fn write(controller: &Controller, Version { key, uid, generation }: Versio
     }
     let (kind, name) = &key;
     let objects = api(&controller.client, &crds::resource(*kind), Some(&name.namespace));
-    let outcome = promptly(objects.patch_status(&name.name, &PatchParams::default(), &Patch::Merge(patch))).await;
+    let outcome = with_timeout(objects.patch_status(&name.name, &PatchParams::default(), &Patch::Merge(patch))).await;
     let entries = &mut controller.state().entries;
     match outcome {
         Ok(_) => drop(entries.conditions.entry(key).and_modify(|written| *written = conditions)),
@@ -156,17 +156,17 @@ async fn ask<A: DeserializeOwned>(
     let request = http::Request::post(format!("https://{replica}{path}"))
         .header(http::header::AUTHORIZATION, format!("Bearer {}", controller.serving.replica_token))
         .body(serde_json::to_vec(question)?.into())?;
-    let response = tokio::time::timeout(PATIENCE, controller.serving.client.send(request, 8 << 20)).await??;
+    let response = tokio::time::timeout(ACK_TIMEOUT, controller.serving.client.send(request, 8 << 20)).await??;
     Ok(serde_json::from_slice(response.body())?)
 }
 
-impl State {
+impl ControllerState {
     /// What this replica's proxies have refused. A pod speaks only of its own namespace's entries, or it could keep
     /// another's from ever counting as applied.
     pub fn own_refusals(&self) -> Vec<(RefusedEntry, String)> {
         let mut refusals = std::collections::BTreeMap::new();
-        for (pod, refused) in self.hub.refusals() {
-            let entry = (self.world().settings.home(&pod.namespace).into(), format!("{:.600}", refused.entry));
+        for (pod, refused) in self.subscriptions.refusals() {
+            let entry = (self.render_context().settings.home(&pod.namespace).into(), format!("{:.600}", refused.entry));
             let why = format!("the pod {} refuses it: {:.500}", pod.name, refused.message);
             refusals
                 .entry(entry)
@@ -178,7 +178,7 @@ impl State {
 
     /// For each, whether this replica has it and all of its proxies that use it have put it in force.
     pub fn has_applied(&self, versions: &[Version]) -> Vec<bool> {
-        let lagging = self.hub.lagging();
+        let lagging = self.subscriptions.lagging();
         let refused: ProxyRefusals = self.own_refusals().into_iter().collect();
         let has_applied = |Version { key, uid, generation }: &Version| {
             let object = self.entries.objects.get(key).filter(|it| it.uid == *uid && it.generation >= *generation);
@@ -192,7 +192,7 @@ impl State {
     }
 
     /// Some of the objects whose status is not what it should be in the end.
-    fn outdated(&mut self, review_all: bool) -> Vec<(Version, Verdict)> {
+    fn outdated(&mut self, review_all: bool) -> Vec<(Version, StatusReport)> {
         if review_all {
             self.entries.unsettled.extend(self.entries.objects.keys().cloned());
         }

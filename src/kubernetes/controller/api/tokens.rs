@@ -7,7 +7,7 @@ use kube::api::PostParams;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use super::{api, object, promptly, resource};
+use super::{api, object, resource, with_timeout};
 use crate::discovery::feed::AUDIENCE;
 use crate::kubernetes::controller::cluster::Cluster;
 use crate::kubernetes::controller::inject::{items, text};
@@ -16,12 +16,12 @@ use crate::kubernetes::controller::{Controller, Name};
 /// Reviews under way at once, so that a crowd of callers is not passed on to the API server.
 static REVIEWS: Semaphore = Semaphore::const_new(16);
 
-pub struct Proved {
+pub struct AuthenticatedPod {
     pub name: Name,
     uid: String,
 }
 
-impl Proved {
+impl AuthenticatedPod {
     /// Another pod may have the name by now.
     pub fn is_in(&self, cluster: &Cluster) -> bool {
         cluster.pods.get(&self.name).is_some_and(|pod| pod.uid == self.uid)
@@ -33,12 +33,12 @@ impl Proved {
     }
 }
 
-pub async fn review(controller: &Controller, token: &str) -> Result<Proved> {
+pub async fn review(controller: &Controller, token: &str) -> Result<AuthenticatedPod> {
     ensure!(!token.is_empty(), "a token is needed");
     let reviews = resource("authentication.k8s.io/v1", "TokenReview", "tokenreviews");
     let question = object(&reviews, "", json!({"spec": {"token": token, "audiences": [AUDIENCE]}}));
     let turn = REVIEWS.acquire().await?;
-    let answer = promptly(api(&controller.client, &reviews, None).create(&PostParams::default(), &question)).await;
+    let answer = with_timeout(api(&controller.client, &reviews, None).create(&PostParams::default(), &question)).await;
     drop(turn);
     let status = &answer.context("the token cannot be reviewed")?.data["status"];
     // An authenticator that knows nothing of audiences lists none.
@@ -48,7 +48,7 @@ pub async fn review(controller: &Controller, token: &str) -> Result<Proved> {
     let (namespace, _) = account.and_then(|account| account.split_once(':')).context("it is no ServiceAccount's")?;
     let claim = |name: &str| status["user"]["extra"][format!("authentication.kubernetes.io/{name}")][0].as_str();
     let (name, uid) = claim("pod-name").zip(claim("pod-uid")).context("the token is not bound to a pod")?;
-    let pod = Proved { name: Name::new(namespace, name), uid: uid.into() };
+    let pod = AuthenticatedPod { name: Name::new(namespace, name), uid: uid.into() };
     for _ in 0..20 {
         if pod.has_address_in(&controller.state().cluster) {
             return Ok(pod);

@@ -10,7 +10,7 @@ use kube::api::{Api, ApiResource};
 use kube::runtime::watcher::{Config, Error, Event, watcher};
 use tokio::sync::{Notify, oneshot};
 
-use super::tolerant::Tolerant;
+use super::lenient::LenientObject;
 use super::{last_good, records, resource};
 use crate::kubernetes::controller::{Controller, Name, crds, gateways};
 use crate::model::Kind;
@@ -18,8 +18,8 @@ use crate::model::gateway::ResourceKind;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Changes that come within this time of a publication go out together in the next.
-const GATHER: Duration = Duration::from_millis(10);
-const LONGEST_REST: Duration = Duration::from_millis(200);
+const BATCH_DELAY: Duration = Duration::from_millis(10);
+const MAX_BATCH_DELAY: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Watched {
@@ -105,7 +105,7 @@ async fn follow(controller: Arc<Controller>, watched: Watched, changed: Arc<Noti
     let (resource, mut listed) = (watched.resource(), Some(listed));
     let namespace =
         matches!(watched, Watched::LastGood | Watched::NamespaceRecord).then_some(&*controller.settings.pod.namespace);
-    let objects: Api<Tolerant> = match namespace {
+    let objects: Api<LenientObject> = match namespace {
         Some(namespace) => Api::namespaced_with(controller.client.clone(), namespace, &resource),
         None => Api::all_with(controller.client.clone(), &resource),
     };
@@ -117,7 +117,7 @@ async fn follow(controller: Arc<Controller>, watched: Watched, changed: Arc<Noti
         let is_change = matches!(event, Ok(Event::Apply(_)));
         match event {
             Ok(Event::Init) => unconfirmed.clone_from(&known),
-            Ok(Event::Apply(Tolerant(object)) | Event::InitApply(Tolerant(object))) => {
+            Ok(Event::Apply(LenientObject(object)) | Event::InitApply(LenientObject(object))) => {
                 let name = name(&object);
                 unconfirmed.remove(&name);
                 known.insert(name.clone());
@@ -126,7 +126,7 @@ async fn follow(controller: Arc<Controller>, watched: Watched, changed: Arc<Noti
                     controller.freshness.notice(watched, &name, &object);
                 }
             }
-            Ok(Event::Delete(Tolerant(object))) => {
+            Ok(Event::Delete(LenientObject(object))) => {
                 known.remove(&name(&object));
                 controller.state().observe(watched, name(&object), None);
             }
@@ -170,6 +170,6 @@ async fn publish(controller: Arc<Controller>, changed: Arc<Notify>) {
             controller.freshness.wanted.notify_one();
         }
         // However much is going on, most of the time is left for the proxies.
-        tokio::time::sleep((began.elapsed() * 2).clamp(GATHER, LONGEST_REST)).await;
+        tokio::time::sleep((began.elapsed() * 2).clamp(BATCH_DELAY, MAX_BATCH_DELAY)).await;
     }
 }

@@ -22,7 +22,7 @@ use ranges::Ranges;
 pub use records::NamespaceRecord;
 use records::Records;
 
-use super::state::{Fact, Facts};
+use super::state::{Dependencies, Dependency};
 use super::{Name, Settings};
 use crate::config::compile::DELETION_DELAY;
 use crate::model::identity::ServiceName;
@@ -51,7 +51,7 @@ pub struct Cluster {
     /// When each Service came or changed, until the watch of pods is known to have come as far.
     pub unchecked: HashMap<Name, Instant>,
     /// What has changed since it was last taken.
-    pub changed: Facts,
+    pub changed: Dependencies,
 }
 
 #[derive(Clone, PartialEq)]
@@ -112,7 +112,7 @@ impl Cluster {
         for (name, _) in self.deleted.extract_if(|_, until| *until <= now).collect::<Vec<_>>() {
             self.replace_service(&name, None);
         }
-        self.changed.extend(self.ranges.lapse(now).into_iter().map(Fact::Address));
+        self.changed.extend(self.ranges.lapse(now).into_iter().map(Dependency::Address));
     }
 
     pub fn next_expiry(&self) -> Option<Instant> {
@@ -135,7 +135,8 @@ impl Cluster {
 
     /// All pods that the API server had by that time have been seen.
     pub fn set_checked(&mut self, as_of: Instant) {
-        self.changed.extend(self.unchecked.extract_if(|_, came| *came <= as_of).map(|(name, _)| Fact::Service(name)));
+        self.changed
+            .extend(self.unchecked.extract_if(|_, came| *came <= as_of).map(|(name, _)| Dependency::Service(name)));
     }
 
     /// Whether a Service would join the mesh by the pods that it selects, and has none.
@@ -154,7 +155,7 @@ impl Cluster {
 
     pub fn set_ranges(&mut self, owner: RangeOwner, ranges: Vec<IpNet>) {
         if self.ranges.declare(owner, ranges) {
-            self.changed.insert(Fact::Ranges);
+            self.changed.insert(Dependency::Ranges);
         }
     }
 
@@ -211,10 +212,10 @@ impl Cluster {
                 self.holders.insert(*address, holder.clone());
             }
             if self.ranges.notice(*address, &holder) {
-                self.changed.insert(Fact::Ranges);
+                self.changed.insert(Dependency::Ranges);
             }
         }
-        self.changed.extend(old.into_iter().chain(new).map(Fact::Address));
+        self.changed.extend(old.into_iter().chain(new).map(Dependency::Address));
     }
 
     fn select_anew(&mut self, name: &Name) {
@@ -230,7 +231,7 @@ impl Cluster {
         }
         let touched: BTreeSet<_> = pods.iter().flat_map(|pod| self.relink(pod)).chain([name.clone()]).collect();
         touched.iter().for_each(|service| self.rename(service));
-        self.changed.insert(Fact::Service(name.clone()));
+        self.changed.insert(Dependency::Service(name.clone()));
     }
 
     fn link(&mut self, pod: &Name) {
@@ -253,7 +254,7 @@ impl Cluster {
             self.selected_by.insert(name.clone(), new.clone());
         }
         self.choose_identity(name);
-        self.changed.insert(Fact::Pod(name.clone()));
+        self.changed.insert(Dependency::Pod(name.clone()));
         old.into_iter().chain(new).collect()
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Cluster, Pod, leave};
 use crate::kubernetes::controller::Name;
-use crate::kubernetes::controller::state::Fact;
+use crate::kubernetes::controller::state::Dependency;
 use crate::model::identity::ServiceName;
 
 /// The names of one Service.
@@ -97,15 +97,15 @@ impl Cluster {
         let new = self.services.get(service).filter(|service| !service.is_ignored).map(|_| self.names_of(service));
         let old = self.mesh_names.remove(service);
         if old != new {
-            self.changed.insert(Fact::Service(service.clone()));
+            self.changed.insert(Dependency::Service(service.clone()));
         }
         for name in old.into_iter().flat_map(|names| names.all) {
             leave(&mut self.namesakes, &name, service);
-            self.changed.insert(Fact::Members(name));
+            self.changed.insert(Dependency::Members(name));
         }
         for name in new.iter().flat_map(|names| &names.all) {
             self.namesakes.entry(name.clone()).or_default().insert(service.clone());
-            self.changed.insert(Fact::Members(name.clone()));
+            self.changed.insert(Dependency::Members(name.clone()));
         }
         self.mesh_names.extend(new.map(|names| (service.clone(), names)));
         // A Job comes and goes, and must not leave behind a Service that has no pod with a sidecar to call.

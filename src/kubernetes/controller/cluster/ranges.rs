@@ -11,7 +11,7 @@ use super::Holder;
 use crate::routing::is_private;
 
 /// An address leads to its last holder for a while: nodes drop a Service late, and a pod deleted by force runs on.
-const AFTERLIFE: Duration = Duration::from_secs(60);
+const RELEASED_IP_TTL: Duration = Duration::from_secs(60);
 
 /// What declares a range.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -63,8 +63,8 @@ impl Ranges {
 
     pub fn vacate(&mut self, address: IpAddr, now: Instant) {
         if !self.is_declared(address) {
-            self.vacated.insert(address, now + AFTERLIFE);
-            self.lapsing.push_back((now + AFTERLIFE, address));
+            self.vacated.insert(address, now + RELEASED_IP_TTL);
+            self.lapsing.push_back((now + RELEASED_IP_TTL, address));
         }
     }
 
@@ -130,9 +130,9 @@ mod tests {
     fn an_address_stays_reserved_for_a_while_after_its_last_holder() {
         let (mut ranges, address, start) = (Ranges::default(), IpAddr::from([10, 0, 0, 1]), Instant::now());
         ranges.vacate(address, start);
-        ranges.vacate(address, start + AFTERLIFE / 2);
-        assert!(ranges.lapse(start + AFTERLIFE).is_empty() && ranges.is_reserved(address));
-        assert_eq!(ranges.lapse(start + AFTERLIFE * 2), [address]);
+        ranges.vacate(address, start + RELEASED_IP_TTL / 2);
+        assert!(ranges.lapse(start + RELEASED_IP_TTL).is_empty() && ranges.is_reserved(address));
+        assert_eq!(ranges.lapse(start + RELEASED_IP_TTL * 2), [address]);
         assert!(!ranges.is_reserved(address) && ranges.next_lapse().is_none());
     }
 }

@@ -24,8 +24,8 @@ pub use workload::{GatewayTemplate, MANAGED, deployments};
 use super::Name;
 use super::api::resource;
 use super::limits::{self, Quota};
-use super::state::{Fact, Facts};
-use crate::config::compile::{EntryCost, RouteSurvey};
+use super::state::{Dependencies, Dependency};
+use crate::config::compile::{EntryCost, RouteAnalyser};
 use crate::config::read::{Format, read};
 use crate::model::gateway::{Body, CONTROLLER_NAME, GROUP, Resource, ResourceKind};
 use crate::model::identity::DEFAULT_NAMESPACE;
@@ -39,8 +39,8 @@ pub const KINDS: [ResourceKind; 5] = {
 
 #[derive(Default)]
 pub struct Gateways {
-    objects: BTreeMap<(ResourceKind, Name), Object>,
-    survey: RouteSurvey,
+    objects: BTreeMap<(ResourceKind, Name), GatewayApiObject>,
+    survey: RouteAnalyser,
     is_stale: bool,
     /// The Services that are the parent of some route.
     routed: HashSet<Name>,
@@ -62,7 +62,7 @@ pub struct Gateways {
     secret_named: Arc<Notify>,
 }
 
-struct Object {
+struct GatewayApiObject {
     resource: Arc<Declared<Resource>>,
     uid: String,
     generation: i64,
@@ -95,7 +95,7 @@ impl Gateways {
             note(&mut self.services, name, object);
         }
         let key = (kind, name.clone());
-        let (old, mut new) = (self.objects.remove(&key), object.and_then(|object| Object::of(kind, object)));
+        let (old, mut new) = (self.objects.remove(&key), object.and_then(|object| GatewayApiObject::of(kind, object)));
         let old_cost = old.as_ref().and_then(|old| old.cost);
         let new_cost = new.as_ref().and_then(|new| new.cost).filter(|cost| Some(*cost) != old_cost);
         let check = |cost: EntryCost| {
@@ -120,7 +120,7 @@ impl Gateways {
         note(&mut self.deployments, name, object);
     }
 
-    pub fn commit(&mut self, changed: &mut Facts) {
+    pub fn commit(&mut self, changed: &mut Dependencies) {
         self.review_due = true;
         if !self.is_stale {
             return;
@@ -132,17 +132,19 @@ impl Gateways {
         let resources: Vec<_> = others.chain(self.in_force.values()).cloned().collect();
         self.survey.update(&resources);
         let routed: HashSet<_> = self.survey.routed_services().cloned().collect();
-        changed.extend(routed.symmetric_difference(&self.routed).cloned().map(Fact::Routed).chain([Fact::Routes]));
+        changed.extend(
+            routed.symmetric_difference(&self.routed).cloned().map(Dependency::Routed).chain([Dependency::Routes]),
+        );
         self.routed = routed;
     }
 
-    fn of_kind(&self, kind: ResourceKind) -> impl Iterator<Item = (&Name, &Object)> {
+    fn of_kind(&self, kind: ResourceKind) -> impl Iterator<Item = (&Name, &GatewayApiObject)> {
         let from = self.objects.range((kind, Name::new("", ""))..);
         from.take_while(move |(key, _)| key.0 == kind).map(|((_, name), object)| (name, object))
     }
 
     /// Of a GatewayClass or a Gateway.
-    fn is_ours(&self, object: &Object) -> bool {
+    fn is_ours(&self, object: &GatewayApiObject) -> bool {
         match &object.resource.body {
             Body::GatewayClass(class) => class.controller_name == CONTROLLER_NAME,
             Body::Gateway(gateway) => self.class(&gateway.gateway_class_name).is_some_and(|class| self.is_ours(class)),
@@ -150,7 +152,7 @@ impl Gateways {
         }
     }
 
-    fn class(&self, name: &str) -> Option<&Object> {
+    fn class(&self, name: &str) -> Option<&GatewayApiObject> {
         self.objects.get(&(ResourceKind::GatewayClass, Name::new("", name)))
     }
 }
@@ -160,7 +162,7 @@ fn note(running: &mut HashMap<Name, Running>, name: &Name, object: Option<&Dynam
     running.extend(object.and_then(Running::of).map(|ours| (name.clone(), ours)));
 }
 
-impl Object {
+impl GatewayApiObject {
     /// Keeps what its status needs, and drops what is costly to hold.
     fn refuse(&mut self, cause: String) {
         let resource = Arc::make_mut(&mut self.resource);

@@ -12,16 +12,16 @@ use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams};
 use serde_json::{Value, json};
 
 use super::workload::{Running, deployments, manifests};
-use super::{Gateways, Object, api_resource};
-use crate::kubernetes::controller::api::{api, promptly};
+use super::{GatewayApiObject, Gateways, api_resource};
+use crate::kubernetes::controller::api::{api, with_timeout};
 use crate::kubernetes::controller::{Controller, Name, OWN_NAME};
 use crate::model::gateway::*;
 
-const REST: Duration = Duration::from_millis(200);
+const MIN_INTERVAL: Duration = Duration::from_millis(200);
 /// After a write that failed, and for a kind whose CRD is not there yet.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// Undoes changes by hand to the fields that we own.
-const APPLY_EVERY: Duration = Duration::from_secs(60);
+const RESYNC_INTERVAL: Duration = Duration::from_secs(60);
 const WRITES_AT_ONCE: usize = 8;
 
 /// The last attempt to run a Gateway.
@@ -46,7 +46,7 @@ pub async fn keep(controller: Arc<Controller>) {
     let (mut applied, mut reviewed, mut class_tried) = (HashMap::default(), Instant::now(), None::<Instant>);
     let mut cost = Duration::ZERO;
     loop {
-        tokio::time::sleep(REST.max(std::mem::take(&mut cost) * 10)).await;
+        tokio::time::sleep(MIN_INTERVAL.max(std::mem::take(&mut cost) * 10)).await;
         let is_due = std::mem::take(&mut controller.state().gateways.review_due) || reviewed.elapsed() >= RETRY_AFTER;
         if !is_due || !controller.is_leader.load(SeqCst) {
             continue;
@@ -82,7 +82,7 @@ fn review(controller: &Controller, applied: &mut HashMap<Name, Applied>) -> Work
     if gateways.is_stale {
         return Work::default();
     }
-    let statuses = gateways.survey.statuses(&state.world());
+    let statuses = gateways.survey.statuses(&state.render_context());
     applied.retain(|name, _| statuses.gateways.iter().any(|gateway| gateway.name == *name));
     for (name, object) in gateways.of_kind(ResourceKind::GatewayClass).filter(|(_, it)| gateways.is_ours(it)) {
         let Body::GatewayClass(class) = &object.resource.body else { continue };
@@ -103,7 +103,7 @@ fn review(controller: &Controller, applied: &mut HashMap<Name, Applied>) -> Work
 
 impl Gateways {
     /// Its Service and its Deployment.
-    fn running(&self, name: &Name, gateway: &Object) -> [Option<&Running>; 2] {
+    fn running(&self, name: &Name, gateway: &GatewayApiObject) -> [Option<&Running>; 2] {
         [&self.services, &self.deployments].map(|all| all.get(name).filter(|running| running.owner == gateway.uid))
     }
 }
@@ -128,7 +128,7 @@ impl Work {
             let manifests = manifests(controller, object, gateway, &ports);
             let is_whole = service.and(deployment).is_some();
             let is_current = |last: &Applied| {
-                let patience = if is_whole && last.failure.is_none() { APPLY_EVERY } else { RETRY_AFTER };
+                let patience = if is_whole && last.failure.is_none() { RESYNC_INTERVAL } else { RETRY_AFTER };
                 last.manifests == manifests && last.at.elapsed() < patience
             };
             if !applied.is_some_and(is_current) {
@@ -150,7 +150,7 @@ impl Work {
     }
 
     /// It holds only for the version that it was made from, so it cannot undo another controller's write.
-    fn set_status(&mut self, name: &Name, object: &Object, status: Value) {
+    fn set_status(&mut self, name: &Name, object: &GatewayApiObject, status: Value) {
         if !object.has_status(&status) {
             let patch = json!({"metadata": {"resourceVersion": object.version}, "status": status});
             self.statuses.push((object.resource.kind(), name.clone(), patch));
@@ -160,7 +160,7 @@ impl Work {
 
 async fn write_status(controller: &Controller, (kind, name, patch): (ResourceKind, Name, Value)) {
     let objects = api(&controller.client, &api_resource(kind), kind.is_namespaced().then_some(&*name.namespace));
-    let outcome = promptly(objects.patch_status(&name.name, &PatchParams::default(), &Patch::Merge(patch))).await;
+    let outcome = with_timeout(objects.patch_status(&name.name, &PatchParams::default(), &Patch::Merge(patch))).await;
     report(&format!("write the status of {kind} {name}"), unless_overtaken(outcome));
 }
 
@@ -168,7 +168,9 @@ async fn create_class(controller: &Controller) -> Result<()> {
     let resource = api_resource(ResourceKind::GatewayClass);
     let class = DynamicObject::new(&controller.settings.gateways.gateway_class, &resource);
     let class = class.data(json!({"spec": {"controllerName": CONTROLLER_NAME}}));
-    unless_overtaken(promptly(api(&controller.client, &resource, None).create(&PostParams::default(), &class)).await)
+    unless_overtaken(
+        with_timeout(api(&controller.client, &resource, None).create(&PostParams::default(), &class)).await,
+    )
 }
 
 fn workload_apis(controller: &Controller, name: &Name) -> [kube::Api<DynamicObject>; 2] {
@@ -179,27 +181,28 @@ fn workload_apis(controller: &Controller, name: &Name) -> [kube::Api<DynamicObje
 async fn apply(controller: &Controller, name: &Name, uid: &str, manifests: &[Value; 2]) -> Result<()> {
     let (apis, mut is_new) = (workload_apis(controller, name), false);
     for (objects, manifest) in apis.iter().zip(manifests) {
-        let found = promptly(objects.get_opt(&name.name)).await?;
+        let found = with_timeout(objects.get_opt(&name.name)).await?;
         let kind = manifest["kind"].as_str().unwrap_or_default();
         ensure!(found.iter().all(|it| is_owned(it, uid)), "another {kind} has the Gateway's name: rename one of them");
         is_new = found.is_none();
     }
     for (objects, manifest) in apis.iter().zip(manifests) {
         let applied =
-            promptly(objects.patch(&name.name, &PatchParams::apply(OWN_NAME).force(), &Patch::Apply(manifest))).await;
+            with_timeout(objects.patch(&name.name, &PatchParams::apply(OWN_NAME).force(), &Patch::Apply(manifest)))
+                .await;
         applied.with_context(|| format!("its {} is refused", manifest["kind"].as_str().unwrap_or_default()))?;
     }
     if is_new {
         let scale = Patch::Merge(json!({"spec": {"replicas": controller.settings.gateways.gateway_replicas}}));
-        promptly(apis[1].patch(&name.name, &PatchParams::default(), &scale)).await?;
+        with_timeout(apis[1].patch(&name.name, &PatchParams::default(), &scale)).await?;
     }
     Ok(())
 }
 
 async fn stop(controller: &Controller, name: &Name, uid: &str) -> Result<()> {
     for objects in workload_apis(controller, name) {
-        if promptly(objects.get_opt(&name.name)).await?.is_some_and(|found| is_owned(&found, uid)) {
-            unless_overtaken(promptly(objects.delete(&name.name, &DeleteParams::background())).await)?;
+        if with_timeout(objects.get_opt(&name.name)).await?.is_some_and(|found| is_owned(&found, uid)) {
+            unless_overtaken(with_timeout(objects.delete(&name.name, &DeleteParams::background())).await)?;
         }
     }
     Ok(())

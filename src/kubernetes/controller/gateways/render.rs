@@ -1,18 +1,18 @@
 //! The routes that a gateway or a sidecar is told of.
 
 use super::workload::GATEWAY_LABEL;
-use crate::config::compile::{Excerpt, MeshFacts};
+use crate::config::compile::{MeshFacts, ResourceSubset};
 use crate::discovery::feed::Routes;
 use crate::kubernetes::controller::Name;
-use crate::kubernetes::controller::render::World;
-use crate::kubernetes::controller::state::Fact;
+use crate::kubernetes::controller::render::RenderContext;
+use crate::kubernetes::controller::state::Dependency;
 use crate::model::Kind;
 use crate::model::identity::ServiceName;
 
-impl World<'_> {
+impl RenderContext<'_> {
     /// A pod gets only a Gateway of its own namespace, whose certificates it could mount or has been granted anyway.
-    pub fn gateway(&self, pod: &Name, facts: &mut Vec<Fact>) -> Option<Routes> {
-        facts.extend([Fact::Routes, Fact::Pod(pod.clone())]);
+    pub fn gateway(&self, pod: &Name, facts: &mut Vec<Dependency>) -> Option<Routes> {
+        facts.extend([Dependency::Routes, Dependency::Pod(pod.clone())]);
         let name = self.gateway_of(pod)?;
         let excerpt = self.gateways.survey.for_gateway(&name, self)?;
         Some(self.routes_of(name, pod, &excerpt, facts))
@@ -28,8 +28,8 @@ impl World<'_> {
     }
 
     /// Those that govern a pod's calls to a service of the mesh.
-    pub fn mesh_routes(&self, service: &ServiceName, pod: &Name, facts: &mut Vec<Fact>) -> Option<Routes> {
-        facts.extend([Fact::Routes, Fact::Members(service.clone())]);
+    pub fn mesh_routes(&self, service: &ServiceName, pod: &Name, facts: &mut Vec<Dependency>) -> Option<Routes> {
+        facts.extend([Dependency::Routes, Dependency::Members(service.clone())]);
         let excerpt =
             |(name, _): (&Name, _)| Some((name.clone(), self.gateways.survey.for_caller(name, &pod.namespace, self)?));
         let (parent, excerpt) = self.cluster.named(service).find_map(excerpt)?;
@@ -37,19 +37,21 @@ impl World<'_> {
     }
 
     /// Whether a route from any namespace has one of the service's Services as its parent.
-    pub fn has_routes(&self, service: &ServiceName, facts: &mut Vec<Fact>) -> bool {
-        facts.push(Fact::Members(service.clone()));
-        facts.extend(self.cluster.named(service).map(|(name, _)| Fact::Routed(name.clone())));
+    pub fn has_routes(&self, service: &ServiceName, facts: &mut Vec<Dependency>) -> bool {
+        facts.push(Dependency::Members(service.clone()));
+        facts.extend(self.cluster.named(service).map(|(name, _)| Dependency::Routed(name.clone())));
         self.cluster.named(service).any(|(name, _)| self.gateways.routed.contains(name))
     }
 
-    fn routes_of(&self, parent: Name, pod: &Name, excerpt: &Excerpt, facts: &mut Vec<Fact>) -> Routes {
-        facts.extend(excerpt.backends.iter().map(|backend| Fact::Service(backend.service.clone())));
+    fn routes_of(&self, parent: Name, pod: &Name, excerpt: &ResourceSubset, facts: &mut Vec<Dependency>) -> Routes {
+        facts.extend(excerpt.backends.iter().map(|backend| Dependency::Service(backend.service.clone())));
         let backends = excerpt.backends.iter().map(|backend| (backend.clone(), self.in_mesh(&backend.service)));
         for service in excerpt.onward.keys() {
-            facts.push(Fact::Service(service.clone()));
+            facts.push(Dependency::Service(service.clone()));
             let chain = self.chain(&self.in_mesh(service), facts);
-            facts.extend(chain.services.into_iter().map(Fact::Members).filter(|_| !excerpt.onward[service].is_empty()));
+            facts.extend(
+                chain.services.into_iter().map(Dependency::Members).filter(|_| !excerpt.onward[service].is_empty()),
+            );
         }
         let onward = excerpt.onward.clone().into_iter().filter(|(_, onward)| !onward.is_empty()).collect();
         Routes { parent, caller: pod.clone(), resources: excerpt.resources(), backends: backends.collect(), onward }
@@ -61,7 +63,7 @@ impl World<'_> {
     }
 }
 
-impl MeshFacts for &World<'_> {
+impl MeshFacts for &RenderContext<'_> {
     fn has_service(self, _: &Name) -> bool {
         false
     }

@@ -10,12 +10,12 @@ use kube::api::DynamicObject;
 
 use super::{Gateways, api_resource};
 use crate::config::compile::grant_allows;
-use crate::kubernetes::controller::api::{api, promptly};
+use crate::kubernetes::controller::api::{api, with_timeout};
 use crate::kubernetes::controller::{Controller, Name};
 use crate::model::gateway::{Body, Resource, ResourceKind};
 use crate::model::referenced;
 
-const LOOK_EVERY: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// Where there are more, they take turns.
 const READS_IN_A_LOOK: usize = 20;
 const READS_AT_ONCE: usize = 8;
@@ -44,7 +44,7 @@ pub async fn start(controller: &Arc<Controller>) {
 }
 
 async fn keep(controller: Arc<Controller>) {
-    let (named, mut next_look) = (controller.state().gateways.secret_named.clone(), Instant::now() + LOOK_EVERY);
+    let (named, mut next_look) = (controller.state().gateways.secret_named.clone(), Instant::now() + POLL_INTERVAL);
     loop {
         drop(tokio::time::timeout_at(next_look.into(), named.notified()).await);
         let looks_again = Instant::now() >= next_look;
@@ -52,7 +52,7 @@ async fn keep(controller: Arc<Controller>) {
             named.notify_one();
         }
         if looks_again {
-            next_look = Instant::now() + LOOK_EVERY;
+            next_look = Instant::now() + POLL_INTERVAL;
         }
         let mut state = controller.state();
         if state.gateways.is_stale {
@@ -75,7 +75,7 @@ async fn read(controller: &Controller, looks_again: bool) -> bool {
 
 async fn get(controller: &Controller, name: &Name) -> anyhow::Result<Option<DynamicObject>> {
     let secrets = api(&controller.client, &api_resource(ResourceKind::Secret), Some(&name.namespace));
-    Ok(promptly(secrets.get_opt(&name.name)).await?.filter(|secret| secret.data["type"] == "kubernetes.io/tls"))
+    Ok(with_timeout(secrets.get_opt(&name.name)).await?.filter(|secret| secret.data["type"] == "kubernetes.io/tls"))
 }
 
 impl Gateways {
@@ -187,7 +187,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::kubernetes::controller::state::Facts;
+    use crate::kubernetes::controller::state::Dependencies;
     use crate::model::gateway::CONTROLLER_NAME;
 
     /// Each names the Secret of its own name.
@@ -216,7 +216,7 @@ mod tests {
         gateways.note_secret(name(1), Ok(None));
         let mut lacking_after = |found| {
             gateways.note_secret(name(0), found);
-            gateways.commit(&mut Facts::default());
+            gateways.commit(&mut Dependencies::default());
             assert!(!gateways.is_stale);
             Vec::from_iter(gateways.lacking_secrets.clone())
         };

@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::Object;
+use super::GatewayApiObject;
 use crate::kubernetes::controller::api::now;
 use crate::kubernetes::controller::inject::{items, text};
 use crate::model::gateway::*;
 
 const FEATURES: [&str; 5] = ["GRPCRoute", "Gateway", "HTTPRoute", "Mesh", "ReferenceGrant"];
 
-impl Object {
+impl GatewayApiObject {
     pub(super) fn class_status(&self, class: &GatewayClass) -> Value {
         let why = "no kind of parameters is supported";
         let refusal = class.parameters_ref.as_ref().map(|_| Refusal::new("InvalidParameters", "parametersRef", why));

@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject};
 use serde_json::{Value, json};
 
-use super::Object;
+use super::GatewayApiObject;
 use crate::kubernetes::capture::METRICS_PORT;
 use crate::kubernetes::capture::annotations::PREFIX;
 use crate::kubernetes::controller::api::resource;
@@ -82,7 +82,12 @@ impl Running {
 }
 
 /// The Service comes first, so that pods have their identity from the start.
-pub fn manifests(controller: &Controller, object: &Object, gateway: &Gateway, ports: &BTreeSet<u16>) -> [Value; 2] {
+pub fn manifests(
+    controller: &Controller,
+    object: &GatewayApiObject,
+    gateway: &Gateway,
+    ports: &BTreeSet<u16>,
+) -> [Value; 2] {
     let (template, name) = (&controller.settings.gateways, &object.resource.name);
     let (key, manager) = MANAGED.split_once('=').unwrap_or_default();
     let selector = json!({GATEWAY_LABEL: name.name, key: manager});

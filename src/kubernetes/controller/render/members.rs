@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::World;
+use super::RenderContext;
 use crate::discovery::feed::{Member, Members, Port};
 use crate::kubernetes::capture::MESH_PORT;
 use crate::kubernetes::controller::Name;
 use crate::kubernetes::controller::cluster::Pod;
-use crate::kubernetes::controller::state::Fact;
+use crate::kubernetes::controller::state::Dependency;
 use crate::model::identity::ServiceName;
 use crate::model::{AppPort, CheckState, Connect, Instance, Labels, Node, Registration};
 
@@ -23,9 +23,9 @@ pub struct Memberships {
     pub unselected: Option<ServiceName>,
 }
 
-impl World<'_> {
-    pub fn members(&self, name: &ServiceName, facts: &mut Vec<Fact>) -> Members {
-        facts.push(Fact::Members(name.clone()));
+impl RenderContext<'_> {
+    pub fn members(&self, name: &ServiceName, facts: &mut Vec<Dependency>) -> Members {
+        facts.push(Dependency::Members(name.clone()));
         let (ports, mut pods) = (self.ports(name), BTreeMap::new());
         for (pod_name, pod) in self.cluster.members_of(name).filter(|(_, pod)| !pod.addresses.is_empty()) {
             let new = || Member {
@@ -44,7 +44,7 @@ impl World<'_> {
 
     /// What EndpointSlices list besides pods. An address of the cluster's is not theirs to give, or they could lead a
     /// route into a namespace that has granted nothing.
-    fn outsiders(&self, name: &ServiceName, ports: &[Port], facts: &mut Vec<Fact>) -> Vec<Member> {
+    fn outsiders(&self, name: &ServiceName, ports: &[Port], facts: &mut Vec<Dependency>) -> Vec<Member> {
         let by_hand = self.cluster.named(name).filter(|(_, service)| service.selector.is_empty());
         let listed = by_hand.flat_map(|(service, _)| self.cluster.slices_of(service)).flat_map(|slice| {
             let target = |port: &Port| Some(slice.ports.iter().find(|(name, _)| *name == port.name)?.1);
@@ -60,19 +60,21 @@ impl World<'_> {
         };
         let listed: BTreeMap<_, _> = listed.collect();
         // An address may become the cluster's after it was listed.
-        facts.extend(listed.keys().copied().map(Fact::Address).chain((!listed.is_empty()).then_some(Fact::Ranges)));
+        facts.extend(
+            listed.keys().copied().map(Dependency::Address).chain((!listed.is_empty()).then_some(Dependency::Ranges)),
+        );
         listed.into_iter().filter(|(address, _)| is_outside(*address)).map(member).collect()
     }
 
     /// The services whose identities a pod holds.
-    pub fn memberships(&self, name: &Name, facts: &mut Vec<Fact>) -> Memberships {
-        facts.push(Fact::Pod(name.clone()));
+    pub fn memberships(&self, name: &Name, facts: &mut Vec<Dependency>) -> Memberships {
+        facts.push(Dependency::Pod(name.clone()));
         let Some(pod) = self.cluster.pods.get(name) else { return Memberships::default() };
         let mut services: Vec<(ServiceName, Vec<AppPort>)> = Vec::new();
         for selecting in self.cluster.services_of(name) {
             let Some(service) = self.cluster.member_name(selecting, name, pod) else { continue };
             if services.iter().all(|(known, _)| *known != service) {
-                facts.extend(self.cluster.named(&service).map(|(namesake, _)| Fact::Service(namesake.clone())));
+                facts.extend(self.cluster.named(&service).map(|(namesake, _)| Dependency::Service(namesake.clone())));
                 let ports = self.ports(&service);
                 let targets = self.targets(&service, &ports, name, pod).into_iter().zip(ports);
                 let served =

@@ -10,19 +10,19 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use super::chains::Chains;
 use super::cluster::{Cluster, Holder};
-use super::entries::Entries;
+use super::entries::EntryStore;
 use super::gateways::Gateways;
-use super::state::Fact;
+use super::state::Dependency;
 use super::{Name, Settings};
-use crate::discovery::feed::{Chain, Document, Occupant, Topic};
+use crate::discovery::feed::{AddressOwner, Chain, Document, Topic};
 use crate::model::Kind;
 use crate::model::identity::ServiceName;
 
-pub struct World<'a> {
+pub struct RenderContext<'a> {
     pub settings: &'a Settings,
     pub cluster: &'a Cluster,
     pub chains: &'a Chains,
-    pub entries: &'a Entries,
+    pub entries: &'a EntryStore,
     pub gateways: &'a Gateways,
 }
 
@@ -30,10 +30,10 @@ pub struct Rendered {
     pub json: Arc<RawValue>,
     pub implies: Vec<Topic>,
     /// It is rendered again when one of these changes.
-    pub facts: Vec<Fact>,
+    pub facts: Vec<Dependency>,
 }
 
-impl World<'_> {
+impl RenderContext<'_> {
     /// Whether each pod gets a document of its own for this topic.
     pub fn is_personal(topic: &Topic) -> bool {
         matches!(topic, Topic::Own | Topic::Gateway | Topic::Routes(_))
@@ -44,10 +44,10 @@ impl World<'_> {
         let document = match topic {
             Topic::Own => Document::Own(pod.and_then(|pod| self.own(pod, &mut facts)).unwrap_or_default()),
             Topic::Ranges => {
-                facts.push(Fact::Ranges);
+                facts.push(Dependency::Ranges);
                 Document::Ranges(self.cluster.ranges.all())
             }
-            Topic::Address(address) => Document::Address(self.occupant(*address, &mut facts)),
+            Topic::Address(address) => Document::Address(self.address_owner(*address, &mut facts)),
             Topic::Chain(service) => Document::Chain(self.chain(service, &mut facts)),
             Topic::Gateway => Document::Routes(pod.and_then(|pod| self.gateway(pod, &mut facts))),
             Topic::Routes(service) => Document::Routes(pod.and_then(|pod| self.mesh_routes(service, pod, &mut facts))),
@@ -57,13 +57,13 @@ impl World<'_> {
         Rendered { json, implies: document.implies(), facts }
     }
 
-    pub fn chain(&self, service: &ServiceName, facts: &mut Vec<Fact>) -> Chain {
+    pub fn chain(&self, service: &ServiceName, facts: &mut Vec<Dependency>) -> Chain {
         let routed = self.has_routes(service, facts).then(|| service.clone());
         let mut chain = Chain { entries: Vec::new(), services: [service.clone()].into(), routed };
-        facts.push(Fact::Chain(service.clone()));
+        facts.push(Dependency::Chain(service.clone()));
         if let Some((tracked_as, closure)) = self.chains.in_force(service) {
-            facts.push(Fact::Chain(tracked_as.clone()));
-            facts.extend(closure.entries.iter().map(|entry| Fact::Entry(entry.kind(), entry.name.clone())));
+            facts.push(Dependency::Chain(tracked_as.clone()));
+            facts.extend(closure.entries.iter().map(|entry| Dependency::Entry(entry.kind(), entry.name.clone())));
             chain.entries.clone_from(&closure.entries);
             chain.services.extend(closure.services.iter().filter(|_| tracked_as == service).cloned());
         }
@@ -77,39 +77,40 @@ impl World<'_> {
             Some(Holder::Pod(_)) => false,
             None => true,
         };
-        is_vacant && matches!(self.occupant(address, &mut Vec::new()), Occupant::Outside | Occupant::Routed(_))
+        is_vacant
+            && matches!(self.address_owner(address, &mut Vec::new()), AddressOwner::Outside | AddressOwner::Routed(_))
     }
 
     /// Whether a Service is at the address whose pods may be on their way here, so that only a check can settle it.
     pub fn awaits_check(&self, address: IpAddr) -> bool {
         matches!(self.cluster.holders.get(&address), Some(Holder::Service(_)))
-            && self.occupant(address, &mut Vec::new()) == Occupant::Unknown
+            && self.address_owner(address, &mut Vec::new()) == AddressOwner::Unknown
     }
 
-    fn occupant(&self, address: IpAddr, facts: &mut Vec<Fact>) -> Occupant {
-        facts.extend([Fact::Address(address), Fact::Ranges]);
+    fn address_owner(&self, address: IpAddr, facts: &mut Vec<Dependency>) -> AddressOwner {
+        facts.extend([Dependency::Address(address), Dependency::Ranges]);
         match self.cluster.holders.get(&address) {
             Some(Holder::Service(service)) => match self.meshed_service(service, facts) {
-                Some(meshed @ Occupant::Service(_)) => meshed,
+                Some(meshed @ AddressOwner::Service(_)) => meshed,
                 _ if self.cluster.unchecked.contains_key(service) && self.cluster.lacks_pods(service) => {
-                    Occupant::Unknown
+                    AddressOwner::Unknown
                 }
-                other => other.unwrap_or(Occupant::Outside),
+                other => other.unwrap_or(AddressOwner::Outside),
             },
-            Some(Holder::Pod(pod)) => self.meshed_pod(pod, facts).unwrap_or(Occupant::Outside),
-            None if self.cluster.ranges.is_reserved(address) => Occupant::Unknown,
-            None => Occupant::Outside,
+            Some(Holder::Pod(pod)) => self.meshed_pod(pod, facts).unwrap_or(AddressOwner::Outside),
+            None if self.cluster.ranges.is_reserved(address) => AddressOwner::Unknown,
+            None => AddressOwner::Outside,
         }
     }
 
     /// A Service joins the mesh when its first pod with a sidecar is ready, so that none of its callers is left with
     /// no instance on the way, and then it stays. One without pods is in the mesh if entries say where its traffic goes.
-    fn meshed_service(&self, service: &Name, facts: &mut Vec<Fact>) -> Option<Occupant> {
-        facts.push(Fact::Service(service.clone()));
+    fn meshed_service(&self, service: &Name, facts: &mut Vec<Dependency>) -> Option<AddressOwner> {
+        facts.push(Dependency::Service(service.clone()));
         let name = self.cluster.mesh_name(service)?;
-        facts.extend([Fact::Members(name.clone()), Fact::Chain(name.clone())]);
+        facts.extend([Dependency::Members(name.clone()), Dependency::Chain(name.clone())]);
         let pods = || self.cluster.members_of(name);
-        let is_routed = |(_, chain): (_, &crate::config::compile::Closure)| {
+        let is_routed = |(_, chain): (_, &crate::config::compile::ChainInputs)| {
             let routing = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
             chain.entries.iter().any(|entry| routing.contains(&entry.kind()))
         };
@@ -121,16 +122,16 @@ impl World<'_> {
             }
             None => self.chains.in_force(name).is_some_and(is_routed),
         };
-        let routed = || self.has_routes(name, facts).then(|| Occupant::Routed(name.clone()));
-        is_meshed.then(|| Occupant::Service(name.clone())).or_else(routed)
+        let routed = || self.has_routes(name, facts).then(|| AddressOwner::Routed(name.clone()));
+        is_meshed.then(|| AddressOwner::Service(name.clone())).or_else(routed)
     }
 
-    fn meshed_pod(&self, name: &Name, facts: &mut Vec<Fact>) -> Option<Occupant> {
+    fn meshed_pod(&self, name: &Name, facts: &mut Vec<Dependency>) -> Option<AddressOwner> {
         let services = self.memberships(name, facts).services;
         let pod = self.cluster.pods.get(name).filter(|pod| pod.asks_for_sidecar)?;
         let served = services.iter().filter(|_| pod.has_sidecar);
         let ports = served.flat_map(|(service, ports)| ports.iter().map(|port| (port.port, service.clone())));
-        Some(Occupant::Pod {
+        Some(AddressOwner::Pod {
             name: name.name.to_string(),
             sidecar: *pod.addresses.first()?,
             ports: ports.collect(),

@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use super::World;
-use crate::discovery::feed::{Entries, Own, Served};
+use super::RenderContext;
+use crate::discovery::feed::{Entries, PodConfig, ServedService};
 use crate::kubernetes::capture::MESH_PORT;
 use crate::kubernetes::controller::Name;
 use crate::kubernetes::controller::cluster::Pod;
-use crate::kubernetes::controller::state::Fact;
+use crate::kubernetes::controller::state::Dependency;
 use crate::model::identity::ServiceName;
 use crate::model::*;
 
 const PERMISSIVE: &str = "permissive";
 
-impl World<'_> {
-    pub(super) fn own(&self, name: &Name, facts: &mut Vec<Fact>) -> Option<Own> {
+impl RenderContext<'_> {
+    pub(super) fn own(&self, name: &Name, facts: &mut Vec<Dependency>) -> Option<PodConfig> {
         let memberships = self.memberships(name, facts);
         let pod = self.cluster.pods.get(name)?;
         let served = |(service, ports)| self.served(&service, ports, name, pod, facts);
@@ -22,13 +22,13 @@ impl World<'_> {
         if let Some((service, served)) = memberships.unselected.as_ref().zip(services.last_mut()) {
             self.close_unless_named(service, served, facts);
         }
-        facts.push(Fact::Ranges);
+        facts.push(Dependency::Ranges);
         let placed = |upstream: &Upstream| Upstream {
             destination_namespace: self.settings.home(or(&upstream.destination_namespace, &name.namespace)).into(),
             ..upstream.clone()
         };
         let mesh = spec::<Mesh>(&services.first()?.entries);
-        Some(Own {
+        Some(PodConfig {
             mesh_only: mesh.is_some_and(|mesh| mesh.transparent_proxy.mesh_destinations_only),
             services,
             upstreams: pod.registered.upstreams.iter().map(placed).collect(),
@@ -47,8 +47,8 @@ impl World<'_> {
     }
 
     /// In a namespace that has intentions, leaving a Service must not take a pod out from under them.
-    fn close_unless_named(&self, service: &ServiceName, served: &mut Served, facts: &mut Vec<Fact>) {
-        facts.push(Fact::Intentions(service.namespace.clone()));
+    fn close_unless_named(&self, service: &ServiceName, served: &mut ServedService, facts: &mut Vec<Dependency>) {
+        facts.push(Dependency::Intentions(service.namespace.clone()));
         let is_named = self.chains.survey.entry(Kind::ServiceIntentions, service).is_some();
         if is_named || !self.entries.has_intentions(&service.namespace) {
             return;
@@ -65,8 +65,8 @@ impl World<'_> {
         ports: Vec<AppPort>,
         name: &Name,
         pod: &Pod,
-        facts: &mut Vec<Fact>,
-    ) -> Served {
+        facts: &mut Vec<Dependency>,
+    ) -> ServedService {
         let governing = [
             (Kind::ServiceDefaults, service.clone()),
             (Kind::ProxyDefaults, "global".into()),
@@ -76,8 +76,10 @@ impl World<'_> {
             (Kind::ServiceIntentions, ServiceName::new(WILDCARD, WILDCARD)),
         ];
         let chain = self.chains.in_force(service);
-        facts.extend(governing.iter().map(|(kind, name)| Fact::Entry(*kind, name.clone())));
-        facts.extend([service].into_iter().chain(chain.map(|(tracked_as, _)| tracked_as)).cloned().map(Fact::Chain));
+        facts.extend(governing.iter().map(|(kind, name)| Dependency::Entry(*kind, name.clone())));
+        facts.extend(
+            [service].into_iter().chain(chain.map(|(tracked_as, _)| tracked_as)).cloned().map(Dependency::Chain),
+        );
         let settled = |(kind, name): &(Kind, ServiceName)| {
             let is_it = |entry: &&Arc<Declared<Entry>>| entry.kind() == *kind && entry.name == *name;
             let newest = self.chains.survey.entry(*kind, name)?;
@@ -101,7 +103,13 @@ impl World<'_> {
         let sidecar_service = Some(Box::new(Registration { port: MESH_PORT, proxy, ..Registration::default() }));
         let connect = Connect { sidecar_service, native: false };
         let service = Registration { id, name, namespace, connect, ..Registration::default() };
-        Served { instance: Instance { service, ..Instance::default() }, ports, entries, deleted_intentions, permissive }
+        ServedService {
+            instance: Instance { service, ..Instance::default() },
+            ports,
+            entries,
+            deleted_intentions,
+            permissive,
+        }
     }
 }
 

@@ -9,11 +9,11 @@ use crate::discovery::feed::Document;
 
 const SERVICE_ADDRESS: [u8; 4] = [10, 96, 0, 7];
 
-fn state() -> State {
-    State::new(Arc::new(crate::kubernetes::controller::outside::settings()))
+fn state() -> ControllerState {
+    ControllerState::new(Arc::new(crate::kubernetes::controller::outside::settings()))
 }
 
-fn see(state: &mut State, watched: Watched, name: &str, mut object: Value) {
+fn see(state: &mut ControllerState, watched: Watched, name: &str, mut object: Value) {
     object["metadata"]["name"] = name.into();
     object["metadata"]["namespace"] = "default".into();
     object["metadata"]["uid"] = name.into();
@@ -21,7 +21,7 @@ fn see(state: &mut State, watched: Watched, name: &str, mut object: Value) {
     state.publish_everything();
 }
 
-fn delete(state: &mut State, watched: Watched, name: &str) {
+fn delete(state: &mut ControllerState, watched: Watched, name: &str) {
     state.observe(watched, Name::new("default", name), None);
     state.publish_everything();
 }
@@ -43,15 +43,15 @@ fn pod(app: &str) -> Value {
 }
 
 /// The pod's names in the mesh. It calls out as the first.
-fn names(state: &State, pod: &str) -> Vec<String> {
-    let memberships = state.world().memberships(&Name::new("default", pod), &mut Vec::new());
+fn names(state: &ControllerState, pod: &str) -> Vec<String> {
+    let memberships = state.render_context().memberships(&Name::new("default", pod), &mut Vec::new());
     memberships.services.iter().map(|(name, _)| name.name.to_string()).collect()
 }
 
-fn is_in_mesh(state: &State) -> bool {
-    let rendered = state.world().render(&Topic::Address(SERVICE_ADDRESS.into()), None);
+fn is_in_mesh(state: &ControllerState) -> bool {
+    let rendered = state.render_context().render(&Topic::Address(SERVICE_ADDRESS.into()), None);
     let document = serde_json::from_str(rendered.json.get()).unwrap();
-    matches!(document, Document::Address(crate::discovery::feed::Occupant::Service(_)))
+    matches!(document, Document::Address(crate::discovery::feed::AddressOwner::Service(_)))
 }
 
 #[test]

@@ -9,8 +9,8 @@ mod templates;
 use std::fmt::Display;
 use std::time::Duration;
 
-use super::{Course, Plan, Sides};
-use crate::model::argo::{AnalysisTemplate, Manifests, Object, Rollout};
+use super::{Plan, Sides, StepList};
+use crate::model::argo::{AnalysisTemplate, ArgoObject, Manifests, Rollout};
 use crate::model::identity::ServiceName;
 use crate::model::{Code, Declared, Diagnostic, Labels};
 
@@ -29,8 +29,8 @@ pub struct Overrides {
 }
 
 struct Lowering<'a> {
-    rollout: &'a Declared<Object<Rollout>>,
-    templates: &'a [Declared<Object<AnalysisTemplate>>],
+    rollout: &'a Declared<ArgoObject<Rollout>>,
+    templates: &'a [Declared<ArgoObject<AnalysisTemplate>>],
     overrides: &'a Overrides,
     plan: Plan,
     /// The arguments that some template declares.
@@ -80,8 +80,8 @@ pub fn is_name(text: &str) -> bool {
 
 impl<'a> Lowering<'a> {
     fn new(
-        rollout: &'a Declared<Object<Rollout>>,
-        templates: &'a [Declared<Object<AnalysisTemplate>>],
+        rollout: &'a Declared<ArgoObject<Rollout>>,
+        templates: &'a [Declared<ArgoObject<AnalysisTemplate>>],
         overrides: &'a Overrides,
     ) -> Self {
         let spec = &rollout.spec;
@@ -92,7 +92,7 @@ impl<'a> Lowering<'a> {
             service_is_implied: false,
             sides: Sides { stable: String::new(), canary: String::new(), are_subsets: false },
             canary_filter: None,
-            course: Course {
+            course: StepList {
                 steps: Vec::new(),
                 routes: Vec::new(),
                 deadline: Duration::from_secs(deadline.unwrap_or(DEFAULT_DEADLINE_SECONDS).into()).into(),

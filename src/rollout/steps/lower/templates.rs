@@ -2,14 +2,14 @@
 
 use super::metric::MetricLowering;
 use super::{Lowering, invalid};
-use crate::model::argo::{Analysis, AnalysisTemplate, Object, TemplateReference};
+use crate::model::argo::{Analysis, AnalysisTemplate, ArgoObject, TemplateReference};
 use crate::model::pattern::Pattern;
 use crate::model::{Code, Declared, Diagnostic};
 use crate::rollout::steps::Metric;
 
 const MAX_METRICS: usize = 50;
 
-pub(super) type Template = Declared<Object<AnalysisTemplate>>;
+pub(super) type Template = Declared<ArgoObject<AnalysisTemplate>>;
 
 impl<'a> Lowering<'a> {
     /// Only a background analysis may be endless.

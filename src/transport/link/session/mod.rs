@@ -13,8 +13,8 @@ use foldhash::HashMap;
 use self::flow_control::FlowControl;
 use super::frame::{self, Header, Kind};
 use super::stream::{Phase, StreamState};
-use crate::message::{Delivery, Fault, Head, Reason};
-use crate::transport::Outbox;
+use crate::message::{Delivery, Head, ProxyError, Reason};
+use crate::transport::WriteBuffer;
 use crate::transport::flow::BulkConnection;
 use crate::transport::liveness::Liveness;
 
@@ -40,7 +40,7 @@ pub struct Session {
     bulk: BulkConnection,
     /// Beyond this much unwritten output, streams wait in line.
     output_limit: usize,
-    pub output: Outbox,
+    pub output: WriteBuffer,
     /// Streams with a frame that they may write, served in turn.
     line: VecDeque<StreamId>,
     /// The frame whose payload is arriving, with `length` counting down for data.
@@ -55,7 +55,7 @@ pub struct Session {
     notice: Notice,
     /// No stream is opened any more, and the link closes after its last.
     going_away: bool,
-    closed: Option<Fault>,
+    closed: Option<ProxyError>,
 }
 
 #[derive(Debug)]
@@ -63,7 +63,7 @@ pub enum Event {
     Opened {
         id: StreamId,
         opening: Opening,
-        request: Result<Head, Fault>,
+        request: Result<Head, ProxyError>,
     },
     /// The peer's notice, its silence or the link's fitness for new streams has changed.
     Standing,
@@ -101,7 +101,7 @@ impl Session {
             window_has_grown: false,
             bulk: BulkConnection::default(),
             output_limit: send::MAX_OUTPUT_LIMIT,
-            output: Outbox::default(),
+            output: WriteBuffer::default(),
             line: VecDeque::new(),
             frame: None,
             partial: Vec::new(),
@@ -172,7 +172,7 @@ impl Session {
     }
 
     /// Fails every stream. Those of which nothing has left are still safe to send elsewhere.
-    pub fn close(&mut self, fault: Fault) {
+    pub fn close(&mut self, fault: ProxyError) {
         for stream in self.streams.values_mut().filter(|stream| !stream.is_finished()) {
             stream.fail(match self.end {
                 End::Caller if stream.is_announced => fault.clone(),
@@ -201,7 +201,7 @@ impl Session {
         self.streams.is_empty().then_some(self.idle_since)
     }
 
-    pub fn closed(&self) -> Option<&Fault> {
+    pub fn closed(&self) -> Option<&ProxyError> {
         self.closed.as_ref()
     }
 
@@ -210,7 +210,7 @@ impl Session {
         self.going_away && self.streams.is_empty()
     }
 
-    fn write_reset(&mut self, id: StreamId, fault: &Fault) {
+    fn write_reset(&mut self, id: StreamId, fault: &ProxyError) {
         frame::write(self.output.tail(), Kind::Reset, false, id, |out| frame::write_fault(fault, out));
     }
 

@@ -3,7 +3,7 @@
 use std::task::{Poll, Waker};
 
 use super::{End, Event, Notice, Opening, Session, StreamId};
-use crate::message::{Fault, Head, Length, Part, Reason};
+use crate::message::{Head, Length, Part, ProxyError, Reason};
 use crate::transport::flow::{self, BulkConnection, MAX_WINDOW};
 use crate::transport::http1::head::{self, Parsed};
 use crate::transport::link::frame::{self, HEADER_BYTES, Header, Kind, MAX_DATA, MAX_PAYLOAD};
@@ -26,7 +26,7 @@ impl Session {
         }
     }
 
-    pub fn poll_part(&mut self, id: StreamId, waker: &Waker) -> Poll<Result<Part, Fault>> {
+    pub fn poll_part(&mut self, id: StreamId, waker: &Waker) -> Poll<Result<Part, ProxyError>> {
         let Some(stream) = self.streams.get_mut(&id) else { return Poll::Pending };
         let unread_before = stream.unread;
         let Some(part) = stream.take_part() else { return stream.poll_fault(waker).map(Err) };
@@ -38,7 +38,7 @@ impl Session {
         Poll::Ready(Ok(part))
     }
 
-    pub fn poll_fault(&mut self, id: StreamId, waker: &Waker) -> Poll<Fault> {
+    pub fn poll_fault(&mut self, id: StreamId, waker: &Waker) -> Poll<ProxyError> {
         self.streams.get_mut(&id).map_or(Poll::Pending, |stream| stream.poll_fault(waker))
     }
 
@@ -223,7 +223,7 @@ impl Session {
 }
 
 /// On the link the frames, and not the fields, say whether a body follows.
-fn whole_head(parsed: Result<Option<Parsed>, Fault>, text: &[u8], last: bool) -> Result<Head, Fault> {
+fn whole_head(parsed: Result<Option<Parsed>, ProxyError>, text: &[u8], last: bool) -> Result<Head, ProxyError> {
     let parsed = parsed?.filter(|parsed| parsed.size == text.len());
     let mut head = parsed.ok_or_else(|| Reason::BadRequest.because("a frame does not hold exactly one head"))?.head;
     head.length = match head.length {

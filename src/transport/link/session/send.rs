@@ -3,7 +3,7 @@
 use std::task::{Poll, Waker};
 
 use super::{Event, Opening, Session, StreamId};
-use crate::message::{Fault, Head, Part, Reason};
+use crate::message::{Head, Part, ProxyError, Reason};
 use crate::transport::Receipt;
 use crate::transport::flow::BulkConnection;
 use crate::transport::http1::head;
@@ -87,7 +87,7 @@ impl Session {
     }
 
     /// Ready when the stream has nothing waiting.
-    pub fn poll_sent(&mut self, id: StreamId, waker: &Waker) -> Poll<Result<(), Fault>> {
+    pub fn poll_sent(&mut self, id: StreamId, waker: &Waker) -> Poll<Result<(), ProxyError>> {
         let Some(stream) = self.streams.get_mut(&id) else { return Poll::Ready(Ok(())) };
         match &stream.fault {
             Some(fault) => Poll::Ready(Err(fault.clone())),
@@ -113,7 +113,7 @@ impl Session {
         self.output_limit = limit.clamp(MIN_OUTPUT_LIMIT, MAX_OUTPUT_LIMIT);
     }
 
-    pub fn reset(&mut self, id: StreamId, fault: &Fault) {
+    pub fn reset(&mut self, id: StreamId, fault: &ProxyError) {
         let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.fault.is_none()) else { return };
         stream.fail(fault.clone());
         if stream.is_announced {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{End, Event, Session, StreamId};
-use crate::message::{Delivery, Fault, Reason};
+use crate::message::{Delivery, ProxyError, Reason};
 use crate::transport::link::frame::Kind;
 use crate::transport::liveness::{Silence, TICK};
 
@@ -121,7 +121,7 @@ impl Session {
         let waiting = self.streams.iter().filter(|(_, stream)| !stream.is_answered);
         let waiting: Vec<(StreamId, bool)> = waiting.map(|(id, stream)| (*id, stream.is_announced)).collect();
         for (id, has_left) in waiting {
-            let fault = Fault::from(Reason::PeerSilent);
+            let fault = ProxyError::from(Reason::PeerSilent);
             self.reset(id, &if has_left { fault } else { fault.with_delivery(Delivery::Unseen) });
         }
     }

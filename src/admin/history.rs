@@ -8,13 +8,13 @@ use crate::proxy::Proxy;
 use crate::telemetry::History;
 
 #[derive(Default)]
-pub struct Recall {
+pub struct DashboardHistory {
     pub history: History,
     /// The last problems with the configuration, and when they were last seen.
     pub last_problems: Option<(Vec<String>, Instant)>,
 }
 
-impl Recall {
+impl DashboardHistory {
     /// To be called once in each [`History::STEP`].
     pub fn advance(&mut self, proxy: &Proxy, now: Instant) {
         let metrics = &proxy.telemetry.metrics;

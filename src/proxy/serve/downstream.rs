@@ -4,28 +4,28 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
-use super::Outsider;
-use crate::message::Fault;
+use super::ExternalClient;
+use crate::message::ProxyError;
 use crate::model::address::Address;
 use crate::model::identity::{ServiceName, SpiffeId};
 use crate::proxy::Phase;
-use crate::proxy::listen::{self, Arrival};
+use crate::proxy::listen::{self, AcceptInfo};
 use crate::proxy::worker::{ConnectionMeter, Counted, Worker};
 use crate::routing::Role;
-use crate::telemetry::{Direction, Occurrence};
-use crate::transport::tls::Secured;
+use crate::telemetry::{Direction, MetricEvent};
+use crate::transport::tls::MutualTlsConnection;
 
 /// Another proxy's idle connection is closed this long before its certificate ends, so that no request meets the end.
 const BEFORE_EXPIRY: Duration = Duration::from_secs(2);
 
-pub struct Origin {
+pub struct Downstream {
     pub worker: Rc<Worker>,
-    arrival: Arrival,
+    arrival: AcceptInfo,
     pub direction: Direction,
     /// `Some` if a drain closes this connection.
     front: Option<Counted>,
     pub mesh: Option<Box<MeshCaller>>,
-    pub outsider: Option<Box<Outsider>>,
+    pub outsider: Option<Box<ExternalClient>>,
 }
 
 /// A caller that has shown a certificate.
@@ -42,8 +42,8 @@ pub struct MeshCaller {
     retires: Option<SystemTime>,
 }
 
-impl Origin {
-    pub fn new(worker: Rc<Worker>, arrival: Arrival, role: &Role) -> Self {
+impl Downstream {
+    pub fn new(worker: Rc<Worker>, arrival: AcceptInfo, role: &Role) -> Self {
         let direction =
             if matches!(role, Role::Inbound(_) | Role::Exposed(_)) { Direction::Inbound } else { Direction::Outbound };
         let front = listen::faces_callers(&worker, role).then(|| worker.front_connections.enter());
@@ -83,8 +83,8 @@ impl Origin {
     }
 
     /// Counts and logs what ends a connection outside any exchange.
-    pub fn refuse(&self, fault: &Fault) {
-        self.worker.bare_meter(self.direction).count(Occurrence::Error(fault.reason));
+    pub fn refuse(&self, fault: &ProxyError) {
+        self.worker.bare_meter(self.direction).count(MetricEvent::Error(fault.reason));
         self.worker.log(fault, &format_args!("{} calling {}", self.remote(), self.listener()));
     }
 
@@ -101,7 +101,7 @@ impl Origin {
     }
 }
 
-impl Drop for Origin {
+impl Drop for Downstream {
     fn drop(&mut self) {
         self.connections().open.dec();
         self.worker.note_freed_memory();
@@ -109,7 +109,7 @@ impl Drop for Origin {
 }
 
 impl MeshCaller {
-    pub fn of(Secured { peer, own, link, .. }: &Secured) -> Self {
+    pub fn of(MutualTlsConnection { peer, own, link, .. }: &MutualTlsConnection) -> Self {
         Self {
             description: format!("By={};Hash={};URI={}", own.id, peer.fingerprint(), peer.id),
             id: peer.id.clone(),

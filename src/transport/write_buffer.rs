@@ -24,7 +24,7 @@ thread_local! {
 
 /// Holds no memory while it is empty.
 #[derive(Default)]
-pub struct Outbox {
+pub struct WriteBuffer {
     sealed: VecDeque<Bytes>,
     sealed_bytes: usize,
     tail: Vec<u8>,
@@ -33,7 +33,7 @@ pub struct Outbox {
     written: u64,
 }
 
-impl Outbox {
+impl WriteBuffer {
     /// The end of the queue, to append to.
     pub fn tail(&mut self) -> &mut Vec<u8> {
         if self.tail.capacity() == 0 {

@@ -7,23 +7,23 @@ use anstyle::Style;
 
 use super::super::inspect::output::{BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, paint};
 use crate::model::GoDuration;
-use crate::rollout::steps::{Measurement, Phase, Record, Release, State, Step, Verdict};
+use crate::rollout::steps::{AnalysisResult, Measurement, Phase, Record, Release, RolloutState, Step};
 use crate::rollout::{Observer, now};
 
 const BAR_WIDTH: usize = 20;
 /// Proxies that take less than this are not worth a line.
 const NOTABLE_WAIT: Duration = Duration::from_secs(3);
 
-pub struct Narrator {
+pub struct ProgressPrinter {
     began: Instant,
-    last: Option<State>,
+    last: Option<RolloutState>,
     told_wait: Option<String>,
     tells_steps: bool,
     /// What wipes the moving line. Empty where there is none.
     erase: &'static str,
 }
 
-impl Narrator {
+impl ProgressPrinter {
     pub fn new() -> Self {
         let erase = if stderr().is_terminal() { "\r\x1b[K" } else { "" };
         Self { began: Instant::now(), last: None, told_wait: None, tells_steps: true, erase }
@@ -46,7 +46,7 @@ impl Narrator {
         stderr().write_all(self.erase.as_bytes()).and_then(|()| anstream::stderr().write_all(text.as_bytes())).ok();
     }
 
-    fn tell(&self, state: &State) {
+    fn tell(&self, state: &RolloutState) {
         let (release, before) = (&state.release, self.last.as_ref().map(|last| &last.release));
         if before.is_none() {
             let [stable, canary] = [&state.revision.selects, &release.canary].map(|it| paint(STRONG, it));
@@ -69,8 +69,8 @@ impl Narrator {
     }
 }
 
-impl Observer for Narrator {
-    fn state(&mut self, state: &State) {
+impl Observer for ProgressPrinter {
+    fn state(&mut self, state: &RolloutState) {
         if self.tells_steps {
             self.tell(state);
         }
@@ -90,13 +90,13 @@ impl Observer for Narrator {
     }
 }
 
-impl Drop for Narrator {
+impl Drop for ProgressPrinter {
     fn drop(&mut self) {
         self.redraw("");
     }
 }
 
-fn headline(state: &State) -> Option<String> {
+fn headline(state: &RolloutState) -> Option<String> {
     let (release, steps) = (&state.release, state.release.course.steps.len());
     Some(match (release.phase, release.current()) {
         _ if release.lacks_its_traffic() => return None,
@@ -115,7 +115,7 @@ fn headline(state: &State) -> Option<String> {
 }
 
 /// The canary's share as a bar, and what is left of a pause.
-pub fn gauge(state: &State) -> String {
+pub fn gauge(state: &RolloutState) -> String {
     let (release, weight) = (&state.release, state.traffic().weight);
     let filled = (weight / 100.0 * BAR_WIDTH as f64).ceil() as usize;
     let bar = ["█".repeat(filled.min(BAR_WIDTH)), "░".repeat(BAR_WIDTH.saturating_sub(filled))].concat();
@@ -138,10 +138,10 @@ pub fn measured(Measurement { verdict, value, .. }: &Measurement) -> String {
     format!("{} {}", paint(style_of(*verdict), verdict), paint(PLAIN, value))
 }
 
-pub fn style_of(verdict: Verdict) -> Style {
+pub fn style_of(verdict: AnalysisResult) -> Style {
     match verdict {
-        Verdict::Successful => GOOD,
-        Verdict::Inconclusive => DOUBTFUL,
-        Verdict::Error | Verdict::Failed => BAD,
+        AnalysisResult::Successful => GOOD,
+        AnalysisResult::Inconclusive => DOUBTFUL,
+        AnalysisResult::Error | AnalysisResult::Failed => BAD,
     }
 }

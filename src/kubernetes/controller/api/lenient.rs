@@ -11,22 +11,22 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 #[derive(Clone, Debug)]
-pub struct Tolerant(pub DynamicObject);
+pub struct LenientObject(pub DynamicObject);
 
 /// What is left of an object that nests too deeply, as its free-form fields and their `managedFields` can.
 #[derive(Deserialize)]
-struct Shallow<'a> {
+struct TruncatedObject<'a> {
     #[serde(borrow)]
     metadata: BTreeMap<String, &'a RawValue>,
     #[serde(default)]
     status: Option<&'a RawValue>,
 }
 
-impl<'de> Deserialize<'de> for Tolerant {
+impl<'de> Deserialize<'de> for LenientObject {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let raw = Box::<RawValue>::deserialize(from)?;
         let shallow = |_| {
-            let Shallow { metadata, status } = serde_json::from_str(raw.get())?;
+            let TruncatedObject { metadata, status } = serde_json::from_str(raw.get())?;
             let read = |raw: &RawValue| serde_json::from_str::<Value>(raw.get()).unwrap_or_default();
             let metadata: BTreeMap<_, _> = metadata.into_iter().map(|(key, value)| (key, read(value))).collect();
             serde_json::from_value(
@@ -37,7 +37,7 @@ impl<'de> Deserialize<'de> for Tolerant {
     }
 }
 
-impl Resource for Tolerant {
+impl Resource for LenientObject {
     type DynamicType = ApiResource;
     type Scope = kube::core::DynamicResourceScope;
 

@@ -4,24 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::resources::Slot;
-use super::{BackendPort, MeshFacts, Resources, Scene, Served};
+use super::{BackendPort, Context, MeshFacts, Resources, ServedGateway};
 use crate::model::gateway::{Resource, ResourceKind, Statuses};
 use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Declared, referenced};
 
 /// All Gateway API objects of a cluster.
 #[derive(Default)]
-pub struct RouteSurvey(Resources);
+pub struct RouteAnalyser(Resources);
 
 #[derive(Default)]
-pub struct Excerpt {
+pub struct ResourceSubset {
     resources: BTreeMap<(ResourceKind, ServiceName), Arc<Declared<Resource>>>,
     pub backends: BTreeSet<BackendPort>,
     /// At a gateway, each Service that a route names, with its [`MeshFacts::onward_services`].
     pub onward: BTreeMap<ServiceName, Vec<ServiceName>>,
 }
 
-impl RouteSurvey {
+impl RouteAnalyser {
     pub fn update(&mut self, resources: &[Arc<Declared<Resource>>]) {
         self.0.update(resources);
     }
@@ -36,15 +36,15 @@ impl RouteSurvey {
     }
 
     pub fn statuses(&self, mesh: impl MeshFacts) -> Statuses {
-        Scene { resources: &self.0, mesh }.statuses()
+        Context { resources: &self.0, mesh }.statuses()
     }
 
     /// Of Secrets it holds only those that the Gateway may use.
-    pub fn for_gateway(&self, name: &ServiceName, mesh: impl MeshFacts) -> Option<Excerpt> {
-        let (scene, mut excerpt) = (Scene { resources: &self.0, mesh }, Excerpt::default());
+    pub fn for_gateway(&self, name: &ServiceName, mesh: impl MeshFacts) -> Option<ResourceSubset> {
+        let (scene, mut excerpt) = (Context { resources: &self.0, mesh }, ResourceSubset::default());
         let (slot, gateway) = self.0.gateways().find(|(slot, _)| slot.name == *name)?;
         excerpt.add(slot);
-        for listener in Served::new(&self.0, slot, gateway).listeners {
+        for listener in ServedGateway::new(&self.0, slot, gateway).listeners {
             for to in listener.spec.tls.iter().flat_map(|tls| &tls.certificate_refs) {
                 let secret = referenced(name, &to.namespace, &to.name);
                 self.0.grants(&secret.namespace).for_each(|grant| excerpt.add(grant));
@@ -57,8 +57,8 @@ impl RouteSurvey {
     }
 
     /// `None` if no route on the Service bears on callers in that namespace.
-    pub fn for_caller(&self, service: &ServiceName, namespace: &str, mesh: impl MeshFacts) -> Option<Excerpt> {
-        let (scene, mut excerpt) = (Scene { resources: &self.0, mesh }, Excerpt::default());
+    pub fn for_caller(&self, service: &ServiceName, namespace: &str, mesh: impl MeshFacts) -> Option<ResourceSubset> {
+        let (scene, mut excerpt) = (Context { resources: &self.0, mesh }, ResourceSubset::default());
         for port in scene.ports(service)? {
             scene
                 .mesh_routes(service, &port, namespace)
@@ -71,7 +71,7 @@ impl RouteSurvey {
     }
 }
 
-impl Excerpt {
+impl ResourceSubset {
     pub fn resources(&self) -> Vec<Arc<Declared<Resource>>> {
         self.resources.values().cloned().collect()
     }
@@ -80,7 +80,7 @@ impl Excerpt {
         self.resources.insert((slot.kind(), slot.name.clone()), slot.in_force.clone());
     }
 
-    fn add_route(&mut self, scene: Scene<impl MeshFacts>, route: &Slot, at_edge: bool) {
+    fn add_route(&mut self, scene: Context<impl MeshFacts>, route: &Slot, at_edge: bool) {
         let resources = scene.resources;
         self.add(route);
         let namespace = ServiceName::new(DEFAULT_NAMESPACE, &route.name.namespace);

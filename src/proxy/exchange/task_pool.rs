@@ -5,26 +5,26 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
-use crate::message::{Fault, Head};
-use crate::proxy::serve::Origin;
+use crate::message::{Head, ProxyError};
+use crate::proxy::serve::Downstream;
 use crate::transport::Pipe;
 
 pub struct Job<Stream> {
-    pub origin: Rc<Origin>,
+    pub origin: Rc<Downstream>,
     pub stream: Stream,
-    pub request: Result<Head, Fault>,
+    pub request: Result<Head, ProxyError>,
     pub port: u16,
 }
 
 /// Those that wait, the most recently busy last.
-pub struct Runners<Stream>(RefCell<Vec<Rc<Berth<Stream>>>>);
+pub struct TaskPool<Stream>(RefCell<Vec<Rc<IdleTask<Stream>>>>);
 
-struct Berth<Stream> {
+struct IdleTask<Stream> {
     job: Cell<Option<Job<Stream>>>,
     waker: Cell<Option<Waker>>,
 }
 
-impl<Stream: Pipe + 'static> Runners<Stream> {
+impl<Stream: Pipe + 'static> TaskPool<Stream> {
     pub fn new() -> Rc<Self> {
         Rc::new(Self(RefCell::default()))
     }
@@ -32,18 +32,18 @@ impl<Stream: Pipe + 'static> Runners<Stream> {
     pub fn start(self: &Rc<Self>, job: Job<Stream>) {
         let waiting = self.0.borrow_mut().pop();
         match waiting {
-            Some(berth) => berth.rouse(Some(job)),
+            Some(berth) => berth.wake(Some(job)),
             None => drop(tokio::task::spawn_local(self.clone().run_all(job))),
         }
     }
 
     /// Ends those that wait.
-    pub fn dismiss(&self) {
-        self.0.take().into_iter().for_each(|berth| berth.rouse(None));
+    pub fn shrink(&self) {
+        self.0.take().into_iter().for_each(|berth| berth.wake(None));
     }
 
     async fn run_all(self: Rc<Self>, first: Job<Stream>) {
-        let berth = Rc::new(Berth { job: Cell::new(Some(first)), waker: Cell::new(None) });
+        let berth = Rc::new(IdleTask { job: Cell::new(Some(first)), waker: Cell::new(None) });
         while let Some(Job { origin, mut stream, mut request, port }) = poll_fn(|cx| berth.poll_job(cx.waker())).await {
             // Passed on, a flood of cancelled streams would make the application close the connection that all callers share.
             if let Poll::Ready(fault) = poll_fn(|cx| Poll::Ready(stream.poll_cancelled(cx))).await {
@@ -55,8 +55,8 @@ impl<Stream: Pipe + 'static> Runners<Stream> {
     }
 }
 
-impl<Stream> Berth<Stream> {
-    fn rouse(&self, job: Option<Job<Stream>>) {
+impl<Stream> IdleTask<Stream> {
+    fn wake(&self, job: Option<Job<Stream>>) {
         self.job.set(job);
         self.waker.take().into_iter().for_each(Waker::wake);
     }

@@ -8,7 +8,7 @@ use super::Fields;
 pub const REASON_HEADER: &str = "pointsman-reason";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fault {
+pub struct ProxyError {
     pub reason: Reason,
     pub delivery: Delivery,
     /// What to answer. It is the reason's, except for an injected fault and a target that is too long.
@@ -87,12 +87,12 @@ impl Reason {
         Self::ALL.iter().copied().find(|reason| reason.code().as_bytes() == code)
     }
 
-    pub fn because(self, detail: impl fmt::Display) -> Fault {
-        Fault { detail: detail.to_string().into(), ..self.into() }
+    pub fn because(self, detail: impl fmt::Display) -> ProxyError {
+        ProxyError { detail: detail.to_string().into(), ..self.into() }
     }
 }
 
-impl Fault {
+impl ProxyError {
     pub fn may_have_been_seen(&self) -> bool {
         matches!(self.delivery, Delivery::Stale | Delivery::Uncertain)
     }
@@ -124,17 +124,17 @@ impl Fault {
     }
 }
 
-impl From<Reason> for Fault {
+impl From<Reason> for ProxyError {
     fn from(reason: Reason) -> Self {
         Self { reason, delivery: reason.delivery(), status: reason.status(), detail: Box::default() }
     }
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for ProxyError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let detail = if self.detail.is_empty() { self.reason.meaning() } else { &self.detail };
         write!(f, "{}: {detail}", self.reason.code())
     }
 }
 
-impl std::error::Error for Fault {}
+impl std::error::Error for ProxyError {}

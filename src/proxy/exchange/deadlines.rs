@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use crate::message::{Fault, Reason};
+use crate::message::{ProxyError, Reason};
 use crate::routing::{Route, Timeouts};
 
 /// After one side has shut its direction, this much silence means that the pair was abandoned.
 const HALF_CLOSED_SILENCE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
-pub struct Clock {
+pub struct Deadlines {
     timeouts: Timeouts,
     request_deadline: Option<Instant>,
     idle_deadline: Option<Instant>,
@@ -24,7 +24,7 @@ pub struct Clock {
     timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl Clock {
+impl Deadlines {
     pub fn start(&mut self, route: &Route) {
         (self.timeouts, self.attempt_timeout) = (route.timeouts, route.retry.attempt_timeout);
     }
@@ -72,7 +72,7 @@ impl Clock {
         self.idle_deadline = None;
     }
 
-    pub fn poll_expired(&mut self, cx: &mut Context, waits_for_caller: bool) -> Poll<Fault> {
+    pub fn poll_expired(&mut self, cx: &mut Context, waits_for_caller: bool) -> Poll<ProxyError> {
         let idle = self.timeouts.idle.or(self.caller_patience.filter(|_| waits_for_caller));
         self.idle_deadline = idle.and_then(|idle| self.idle_deadline.or_else(|| Instant::now().checked_add(idle)));
         let Some(deadline) =

@@ -15,11 +15,11 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::Peer;
-use super::pool::Terms;
-use crate::message::{Fault, Reason};
+use super::pool::TlsValidity;
+use crate::message::{ProxyError, Reason};
 use crate::proxy::trust;
 use crate::proxy::worker::Worker;
-use crate::routing::{Reach, Target};
+use crate::routing::{Connectivity, Target};
 use crate::transport::liveness::{Silence, TICK};
 
 /// How long a request may wait for its response, with nothing else from the peer, before a handshake is tried.
@@ -32,7 +32,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// What all exchanges with one peer know of it.
 #[derive(Default)]
-pub struct Pulse {
+pub struct PeerLiveness {
     heard: Cell<Option<Instant>>,
     /// What the handshake that is under way has found so far, and when.
     silence: Cell<Option<(Instant, Silence)>>,
@@ -40,7 +40,7 @@ pub struct Pulse {
     changed: Notify,
 }
 
-impl Pulse {
+impl PeerLiveness {
     pub fn hear(&self) {
         self.heard.set(Some(Instant::now()));
     }
@@ -50,10 +50,10 @@ impl Pulse {
     }
 }
 
-type Watch = Pin<Box<dyn Future<Output = Fault>>>;
+type Watch = Pin<Box<dyn Future<Output = ProxyError>>>;
 
 /// One exchange's watch over its peer.
-pub struct Vigil {
+pub struct LivenessWatch {
     subject: Subject,
     is_established: bool,
     watch: Option<Watch>,
@@ -67,8 +67,8 @@ pub(super) struct Subject {
     pub target: Arc<Target>,
 }
 
-impl Vigil {
-    pub(super) fn over(subject: Subject, terms: Rc<Terms>) -> Box<Self> {
+impl LivenessWatch {
+    pub(super) fn over(subject: Subject, terms: Rc<TlsValidity>) -> Box<Self> {
         let worker = subject.worker.clone();
         let trust = Box::pin(async move {
             // The pool has just checked, and most exchanges end sooner.
@@ -89,7 +89,7 @@ impl Vigil {
         self.watch = None;
     }
 
-    pub fn poll_dead(&mut self, cx: &mut Context) -> Poll<Fault> {
+    pub fn poll_dead(&mut self, cx: &mut Context) -> Poll<ProxyError> {
         if let Poll::Ready(fault) = self.trust.as_mut().poll(cx) {
             return Poll::Ready(fault);
         }
@@ -98,7 +98,7 @@ impl Vigil {
 }
 
 impl Subject {
-    async fn watch(self, is_established: bool) -> Fault {
+    async fn watch(self, is_established: bool) -> ProxyError {
         let pulse = &self.peer.pulse;
         let (interval, fails_at) = match is_established {
             true => (ESTABLISHED_INTERVAL, Silence::FailAll),
@@ -108,7 +108,7 @@ impl Subject {
             let since = Instant::now();
             sleep(interval).await;
             // A TCP proxy passes each connection on, and databases hold empty ones against their callers.
-            if !self.target.protocol.is_http() && self.peer.health.reach() != Reach::Silent {
+            if !self.target.protocol.is_http() && self.peer.health.reach() != Connectivity::Silent {
                 continue;
             }
             while !pulse.was_heard_after(since) {
@@ -116,14 +116,14 @@ impl Subject {
                     return Reason::PeerSilent.into();
                 }
                 if !pulse.is_knocking.replace(true) {
-                    spawn_local(self.clone().knock());
+                    spawn_local(self.clone().probe());
                 }
                 pulse.changed.notified().await;
             }
         }
     }
 
-    async fn knock(self) {
+    async fn probe(self) {
         let pulse = &self.peer.pulse;
         tokio::select! {
             biased;
