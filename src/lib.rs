@@ -14,7 +14,7 @@ pub mod config;
 
 pub mod transport;
 
-pub mod telemetry;
+pub(crate) mod telemetry;
 
 pub mod proxy;
 
@@ -24,6 +24,6 @@ pub mod rollout;
 
 pub mod kubernetes;
 
-pub mod admin;
+pub(crate) mod admin;
 
 pub mod cli;

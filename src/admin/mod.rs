@@ -28,7 +28,7 @@ use crate::telemetry::History;
 use history::DashboardHistory;
 use scrape::EndpointGauges;
 
-pub const USUAL_ADMIN_PORT: u16 = 19000;
+pub(crate) const USUAL_ADMIN_PORT: u16 = 19000;
 const MAX_CONNECTIONS: usize = 256;
 const MAX_QUESTION_BYTES: usize = 256 * 1024;
 const READ_TIMEOUT: Duration = Duration::from_secs(30);

@@ -19,7 +19,7 @@ pub struct EndpointGauges {
     families: Vec<MetricFamily>,
 }
 
-pub fn render(proxy: &Proxy, census: &mut EndpointGauges) -> prometheus::Result<String> {
+pub(crate) fn render(proxy: &Proxy, census: &mut EndpointGauges) -> prometheus::Result<String> {
     let mut families = proxy.telemetry.metrics.gather();
     if let Some(table) = proxy.live.table.get() {
         census.refresh(&table, &proxy.live.health, Instant::now())?;

@@ -15,7 +15,7 @@ pub struct ConsulFlags {
 }
 
 impl ConsulFlags {
-    pub fn is_named_by_flag(&self) -> bool {
+    pub(crate) fn is_named_by_flag(&self) -> bool {
         self.consul.is_some() && self.consul != std::env::var("POINTSMAN_CONSUL").ok()
     }
 

@@ -73,7 +73,7 @@ pub enum Kind {
 }
 
 impl ProxyFlags {
-    pub fn at_edge(self, edge: EdgeOptions) -> Self {
+    pub(crate) fn at_edge(self, edge: EdgeOptions) -> Self {
         Self { edge: Some(edge), ..self }
     }
 

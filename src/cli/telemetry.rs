@@ -75,7 +75,7 @@ fn configured(logs: &AccessLogs, format: Option<LogFormat>) -> (LogSink, LogForm
 }
 
 /// The service that spans are filed under.
-pub fn own_name(live: &Live) -> String {
+pub(crate) fn own_name(live: &Live) -> String {
     live.table.get().and_then(|table| table.caller.as_ref().map(ToString::to_string)).unwrap_or("pointsman".into())
 }
 

@@ -2,5 +2,5 @@
 //! says what that table does with a request.
 
 pub mod compile;
-pub mod explain;
+pub(crate) mod explain;
 pub mod read;

@@ -11,7 +11,7 @@ use crate::proxy::live::Live;
 const LAST_PART: u32 = 10;
 const WARNING_INTERVAL: Duration = Duration::from_secs(3600);
 
-pub async fn warn_of_expiry(live: Arc<Live>) {
+pub(crate) async fn warn_of_expiry(live: Arc<Live>) {
     let mut changes = live.credentials.subscribe();
     loop {
         let (now, mut pause) = (SystemTime::now(), WARNING_INTERVAL);

@@ -20,7 +20,12 @@ pub fn start(paths: Vec<PathBuf>, options: Options, live: Arc<Live>) -> anyhow::
 }
 
 /// Starts the certificates too, since the files say which one to read, and it says which datacenter this is.
-pub fn start_sidecar(paths: Vec<PathBuf>, certs: &Path, mut options: Options, live: Arc<Live>) -> anyhow::Result<()> {
+pub(crate) fn start_sidecar(
+    paths: Vec<PathBuf>,
+    certs: &Path,
+    mut options: Options,
+    live: Arc<Live>,
+) -> anyhow::Result<()> {
     follow(paths, live.clone(), |snapshot| {
         // Without an instance, the compiler says why.
         let Some(instance) = compile::own_instance(snapshot, &options) else { return Ok(options) };

@@ -1,10 +1,10 @@
 //! Where a running proxy gets its table and its certificates. Each source publishes to [`crate::proxy::live::Live`].
 
-pub mod certs;
+pub(crate) mod certs;
 pub mod consul;
-pub mod expiry;
-pub mod feed;
+pub(crate) mod expiry;
+pub(crate) mod feed;
 pub mod files;
-pub mod pod;
+pub(crate) mod pod;
 mod publisher;
 mod watch;

@@ -29,7 +29,7 @@ impl Publisher {
     }
 
     /// Logs new warnings, and publishes what `adapt` makes of a new table. Errors are left to the caller.
-    pub fn put_in_force(&mut self, compiled: Compiled, adapt: impl FnOnce(Arc<Table>) -> Arc<Table>) {
+    pub(crate) fn put_in_force(&mut self, compiled: Compiled, adapt: impl FnOnce(Arc<Table>) -> Arc<Table>) {
         let is_new = |warning: &&Diagnostic| !warning.is_error() && self.diagnostics.binary_search(warning).is_err();
         compiled.diagnostics.iter().filter(is_new).for_each(|warning| tracing::warn!("{warning}"));
         self.diagnostics = compiled.diagnostics;

@@ -2,6 +2,6 @@
 
 pub mod capture;
 #[cfg(feature = "kubernetes")]
-pub mod controller;
+pub(crate) mod controller;
 #[cfg(feature = "kubernetes")]
-pub mod rollout_store;
+pub(crate) mod rollout_store;

@@ -83,7 +83,7 @@ reasons! {
 }
 
 impl Reason {
-    pub fn from_code(code: &[u8]) -> Option<Self> {
+    pub(crate) fn from_code(code: &[u8]) -> Option<Self> {
         Self::ALL.iter().copied().find(|reason| reason.code().as_bytes() == code)
     }
 
@@ -111,7 +111,7 @@ impl ProxyError {
     }
 
     /// The end of a gRPC call, for its head or its trailers.
-    pub fn grpc_fields(&self) -> Fields {
+    pub(crate) fn grpc_fields(&self) -> Fields {
         let mut fields = Fields::default();
         fields.append(REASON_HEADER, self.reason.code());
         fields.append("grpc-status", self.grpc_status().to_string());
@@ -119,7 +119,7 @@ impl ProxyError {
         fields
     }
 
-    pub fn with_delivery(self, delivery: Delivery) -> Self {
+    pub(crate) fn with_delivery(self, delivery: Delivery) -> Self {
         Self { delivery, ..self }
     }
 }

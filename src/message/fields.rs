@@ -41,7 +41,7 @@ pub enum Known {
 
 impl Known {
     /// The fields that describe one connection and must not travel further.
-    pub const HOP_BY_HOP: [Self; 6] =
+    pub(crate) const HOP_BY_HOP: [Self; 6] =
         [Self::TransferEncoding, Self::Connection, Self::KeepAlive, Self::ProxyConnection, Self::Te, Self::Upgrade];
 
     /// `name` must be free of control characters.
@@ -74,26 +74,26 @@ impl Known {
         }
     }
 
-    pub fn is_hop_by_hop(self) -> bool {
+    pub(crate) fn is_hop_by_hop(self) -> bool {
         Self::HOP_BY_HOP.contains(&self)
     }
 
     /// Whether only the proxy may write the field, since message boundaries depend on it.
-    pub fn is_framing(self) -> bool {
+    pub(crate) fn is_framing(self) -> bool {
         self.is_hop_by_hop() || self == Self::ContentLength
     }
 }
 
 impl Fields {
     /// Starts anew with a copy of `text`, whose fields are then marked with [`Fields::mark`].
-    pub fn cover(&mut self, text: &[u8], count: usize) {
+    pub(crate) fn cover(&mut self, text: &[u8], count: usize) {
         self.clear();
         self.reserve(text.len(), count);
         self.bytes.extend_from_slice(text);
     }
 
     /// Leaves room for the few fields that the proxy adds.
-    pub fn reserve(&mut self, bytes: usize, count: usize) {
+    pub(crate) fn reserve(&mut self, bytes: usize, count: usize) {
         self.bytes.reserve_exact(bytes + 320);
         self.lines.reserve_exact(count + 2);
     }
@@ -147,7 +147,7 @@ impl Fields {
         self.retain(|candidate, _| !candidate.eq_ignore_ascii_case(name.as_ref()));
     }
 
-    pub fn remove_known(&mut self, known: Known) {
+    pub(crate) fn remove_known(&mut self, known: Known) {
         if self.may_have(known) {
             self.lines.retain(|line| line.known != known);
             self.seen &= !(1 << known as u16);
@@ -167,7 +167,7 @@ impl Fields {
         self.lines.iter().filter(named).map(|line| line.value(&self.bytes))
     }
 
-    pub fn known_values(&self, known: Known) -> impl Iterator<Item = &[u8]> {
+    pub(crate) fn known_values(&self, known: Known) -> impl Iterator<Item = &[u8]> {
         let lines = if self.may_have(known) { &self.lines[..] } else { &[] };
         lines.iter().filter(move |line| line.known == known).map(|line| line.value(&self.bytes))
     }
@@ -201,7 +201,7 @@ impl Fields {
     }
 
     /// Writes each field as a line of HTTP/1.1.
-    pub fn write_lines(&self, out: &mut Vec<u8>) {
+    pub(crate) fn write_lines(&self, out: &mut Vec<u8>) {
         self.write_after(0..0, out);
     }
 
@@ -217,7 +217,7 @@ impl Fields {
         out.extend_from_slice(self.text(&run));
     }
 
-    pub fn may_have(&self, known: Known) -> bool {
+    pub(crate) fn may_have(&self, known: Known) -> bool {
         self.seen & 1 << known as u16 != 0
     }
 

@@ -54,7 +54,7 @@ impl Head {
     }
 
     /// Frees what this thread has kept of its dropped heads.
-    pub fn free_spares() {
+    pub(crate) fn free_spares() {
         SPARES.take();
     }
 
@@ -76,20 +76,20 @@ impl Head {
         Self::request(b"CONNECT", b"/", Fields::default())
     }
 
-    pub fn set_request_line(&mut self, method: &[u8], target: &[u8]) {
+    pub(crate) fn set_request_line(&mut self, method: &[u8], target: &[u8]) {
         let start = self.fields.keep_text([method, b" ", target, VERSION_AFTER_TARGET]).start as usize;
         self.mark_request_line(start..start + method.len(), target.len());
     }
 
     /// `status` must have three digits.
-    pub fn set_status_line(&mut self, status: u16, phrase: &[u8]) {
+    pub(crate) fn set_status_line(&mut self, status: u16, phrase: &[u8]) {
         let digits = [status / 100, status / 10, status].map(|number| b'0' + (number % 10) as u8);
         let start = self.fields.keep_text([VERSION_BEFORE_STATUS, &digits, b" ", phrase, b"\r\n"]).start;
         self.mark_status_line(start, status, phrase.len());
     }
 
     /// Takes the line that a parser found in `text`, which the fields cover, and respells it only if it must.
-    pub fn adopt_request_line(&mut self, text: &[u8], method: Range<usize>, target: Range<usize>) {
+    pub(crate) fn adopt_request_line(&mut self, text: &[u8], method: Range<usize>, target: Range<usize>) {
         if text[method.end..target.start] == *b" " && text[target.end..].starts_with(VERSION_AFTER_TARGET) {
             self.mark_request_line(method, target.len());
         } else {
@@ -98,7 +98,7 @@ impl Head {
     }
 
     /// As [`Head::adopt_request_line`].
-    pub fn adopt_status_line(&mut self, text: &[u8], status: u16, phrase: &[u8]) {
+    pub(crate) fn adopt_status_line(&mut self, text: &[u8], status: u16, phrase: &[u8]) {
         let rest = text.get(BEFORE_PHRASE..).filter(|rest| rest.as_ptr() == phrase.as_ptr());
         if text.starts_with(VERSION_BEFORE_STATUS) && rest.is_some_and(|rest| rest[phrase.len()..].starts_with(b"\r\n"))
         {
@@ -121,7 +121,7 @@ impl Head {
     }
 
     /// Writes the first line and the fields as HTTP/1.1.
-    pub fn write_lines(&self, out: &mut Vec<u8>) {
+    pub(crate) fn write_lines(&self, out: &mut Vec<u8>) {
         self.fields.write_after(self.line.clone(), out);
     }
 
@@ -130,7 +130,7 @@ impl Head {
         self.status
     }
 
-    pub fn is_tcp(&self) -> bool {
+    pub(crate) fn is_tcp(&self) -> bool {
         self.method() == b"CONNECT"
     }
 
@@ -152,7 +152,7 @@ impl Head {
     }
 
     /// Replaces the path and keeps the query.
-    pub fn set_path(&mut self, path: &[u8]) {
+    pub(crate) fn set_path(&mut self, path: &[u8]) {
         let target = [path, &self.target()[self.path().len()..]].concat();
         let method = self.method().to_vec();
         self.set_request_line(&method, &target);
@@ -164,7 +164,7 @@ impl Head {
         query.split(|byte| *byte == b'&').filter(|pair| !pair.is_empty()).map(split_pair)
     }
 
-    pub fn cookies(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+    pub(crate) fn cookies(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
         self.fields.values("cookie").flat_map(|line| line.split(|byte| *byte == b';')).map(|pair| {
             let (name, value) = split_pair(pair.trim_ascii());
             (name, value.strip_prefix(b"\"").and_then(|inner| inner.strip_suffix(b"\"")).unwrap_or(value))
@@ -200,20 +200,20 @@ impl Head {
     }
 
     /// Whether a 101 may answer this request.
-    pub fn asks_for_tunnel(&self) -> bool {
+    pub(crate) fn asks_for_tunnel(&self) -> bool {
         self.fields.known(Known::Upgrade).is_some() || self.is_tcp()
     }
 
-    pub fn opens_tunnel(&self) -> bool {
+    pub(crate) fn opens_tunnel(&self) -> bool {
         self.status == 101
     }
 
     /// Whether another response head follows this one.
-    pub fn is_interim(&self) -> bool {
+    pub(crate) fn is_interim(&self) -> bool {
         matches!(self.status, 100 | 102..=199)
     }
 
-    pub fn is_whole_message(&self) -> bool {
+    pub(crate) fn is_whole_message(&self) -> bool {
         self.length == Length::Empty && !matches!(self.status, 100..=199)
     }
 }

@@ -11,7 +11,7 @@ pub use fields::{Fields, Known, list_items};
 pub use head::{Head, Length};
 
 /// The largest head or trailer section on any hop and in any protocol.
-pub const MAX_HEAD_BYTES: usize = 96 * 1024;
+pub(crate) const MAX_HEAD_BYTES: usize = 96 * 1024;
 pub const MAX_FIELDS: usize = 1024;
 
 /// A piece of a request or a response, in the order in which it travels.

@@ -175,7 +175,7 @@ impl Split {
 }
 
 impl LoadBalancer {
-    pub fn is_hash_based(&self) -> bool {
+    pub(crate) fn is_hash_based(&self) -> bool {
         matches!(&*self.policy, "ring_hash" | "maglev")
     }
 }

@@ -182,7 +182,7 @@ records! { "camelCase";
 
 impl UpstreamConfig {
     /// Lays `upper` over these settings. A block replaces the whole block.
-    pub fn overlay(&mut self, upper: &Self) {
+    pub(crate) fn overlay(&mut self, upper: &Self) {
         if !upper.protocol.is_empty() {
             self.protocol.clone_from(&upper.protocol);
         }
@@ -196,7 +196,7 @@ impl UpstreamConfig {
 
 impl EnvoyExtension {
     /// Whether traffic that it would have refused gets through without it.
-    pub fn restricts_access(&self) -> bool {
+    pub(crate) fn restricts_access(&self) -> bool {
         self.required || ["auth", "rbac", "jwt"].iter().any(|word| self.name.contains(word))
     }
 }

@@ -90,11 +90,11 @@ impl Diagnostic {
     }
 
     /// Adds the likely name as a hint, if one of `known` is close to what was written.
-    pub fn suggest<'a>(self, written: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+    pub(crate) fn suggest<'a>(self, written: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
         Self { hint: did_you_mean(written, known).or(self.hint), ..self }
     }
 
-    pub fn is_error(&self) -> bool {
+    pub(crate) fn is_error(&self) -> bool {
         self.severity == Severity::Error
     }
 
@@ -128,7 +128,7 @@ impl fmt::Display for Code {
 }
 
 /// Text from a file, made safe for one line of a log or a terminal.
-pub fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
         if c.is_control() { safe.extend(c.escape_default()) } else { safe.push(c) }
@@ -136,12 +136,12 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-pub fn did_you_mean<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
+pub(crate) fn did_you_mean<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
     likely(written, known).map(|name| format!("did you mean `{name}`?"))
 }
 
 /// The one of `known` that `written` is most likely a misspelling of.
-pub fn likely<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub(crate) fn likely<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let fold = |text: &str| text.to_lowercase().replace(['_', '-'], "");
     // Edit distances are costly, and a tenant decides how long and how many the names are.
     const MAX_LENGTH: usize = 128;

@@ -21,7 +21,7 @@ impl GoDuration {
     pub const NAME: &str = "GoDuration";
 
     /// `None` if it is unset or negative.
-    pub fn positive(self) -> Option<Duration> {
+    pub(crate) fn positive(self) -> Option<Duration> {
         (self.0 > 0).then(|| Duration::from_nanos(self.0.unsigned_abs()))
     }
 }

@@ -8,7 +8,7 @@ use super::*;
 use crate::model::identity::ServiceName;
 
 /// The name that stands for every service, subset or namespace.
-pub const WILDCARD: &str = "*";
+pub(crate) const WILDCARD: &str = "*";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -39,12 +39,12 @@ macro_rules! kinds {
             }
 
             /// As Consul's own files and API spell it.
-            pub fn native_name(self) -> &'static str {
+            pub(crate) fn native_name(self) -> &'static str {
                 match self { $(Kind::$kind => $native,)* }
             }
 
             /// Reads a spec of this kind.
-            pub fn deserialize_spec<'de, D: serde::Deserializer<'de>>(self, from: D) -> Result<Spec, D::Error> {
+            pub(crate) fn deserialize_spec<'de, D: serde::Deserializer<'de>>(self, from: D) -> Result<Spec, D::Error> {
                 match self { $(Kind::$kind => Deserialize::deserialize(from).map(Spec::$kind),)* }
             }
         }
@@ -83,7 +83,7 @@ pub trait SpecOf {
 
 impl Kind {
     /// The name that the only entry of a mesh-wide kind must have.
-    pub fn fixed_name(self) -> Option<&'static str> {
+    pub(crate) fn fixed_name(self) -> Option<&'static str> {
         match self {
             Kind::ProxyDefaults => Some("global"),
             Kind::Mesh => Some("mesh"),
@@ -109,7 +109,7 @@ impl DiagnosticSubject for Entry {
 }
 
 /// The service that a reference means when it is written beside `base`: what it leaves out carries over.
-pub fn referenced(base: &ServiceName, namespace: &str, name: &str) -> ServiceName {
+pub(crate) fn referenced(base: &ServiceName, namespace: &str, name: &str) -> ServiceName {
     let keep = |written: &str, base: &Arc<str>| if written.is_empty() { base.clone() } else { written.into() };
     ServiceName { namespace: keep(namespace, &base.namespace), name: keep(name, &base.name) }
 }

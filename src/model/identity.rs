@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub const DEFAULT_NAMESPACE: &str = "default";
-pub const DEFAULT_DATACENTER: &str = "dc1";
+pub(crate) const DEFAULT_NAMESPACE: &str = "default";
+pub(crate) const DEFAULT_DATACENTER: &str = "dc1";
 const DEFAULT_PARTITION: &str = "default";
 
 /// A service: `name` in the default namespace, `namespace/name` elsewhere.
@@ -69,12 +69,12 @@ pub struct InvalidSpiffeId(String);
 
 impl SpiffeId {
     /// The ID of another service of the same mesh.
-    pub fn sibling(&self, service: &ServiceName, datacenter: &str) -> Self {
+    pub(crate) fn sibling(&self, service: &ServiceName, datacenter: &str) -> Self {
         Self { service: service.clone(), datacenter: datacenter.into(), ..self.clone() }
     }
 
     /// The server name that Consul's proxies send when they dial this service.
-    pub fn sni(&self, subset: &str) -> String {
+    pub(crate) fn sni(&self, subset: &str) -> String {
         let Self { trust_domain, partition, datacenter, service: ServiceName { namespace, name } } = self;
         let dot = if subset.is_empty() { "" } else { "." };
         match partition {

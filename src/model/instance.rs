@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::{DiagnosticSubject, Expose, FreeForm, GoDuration, Labels, Mode, TransparentProxy, UpstreamConfig, or};
 use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 
-pub const LOOPBACK: &str = "127.0.0.1";
-pub const PROXY_KIND: &str = "connect-proxy";
+pub(crate) const LOOPBACK: &str = "127.0.0.1";
+pub(crate) const PROXY_KIND: &str = "connect-proxy";
 
 records! { "PascalCase";
     pub struct Instance {
@@ -184,18 +184,18 @@ impl Status {
 
 impl Instance {
     /// The service that it serves. A proxy that is registered on its own serves its destination.
-    pub fn service_name(&self) -> ServiceName {
+    pub(crate) fn service_name(&self) -> ServiceName {
         ServiceName::new(or(&self.service.namespace, DEFAULT_NAMESPACE), self.bare_service_name())
     }
 
-    pub fn bare_service_name(&self) -> &str {
+    pub(crate) fn bare_service_name(&self) -> &str {
         match &self.service.proxy {
             Some(proxy) if self.is_proxy() => &proxy.destination_service_name,
             _ => &self.service.name,
         }
     }
 
-    pub fn is_proxy(&self) -> bool {
+    pub(crate) fn is_proxy(&self) -> bool {
         self.service.kind == PROXY_KIND
     }
 
@@ -204,7 +204,7 @@ impl Instance {
     }
 
     /// Whether `--for ID` means this instance: by its own id or its sidecar's, or as the one that it fronts.
-    pub fn answers_to(&self, id: &str) -> bool {
+    pub(crate) fn answers_to(&self, id: &str) -> bool {
         let fronts = |sidecar: &Registration| sidecar.proxy.as_ref().is_some_and(|p| p.destination_service_id == id);
         self.service.id == id || self.sidecar().is_some_and(|sidecar| sidecar.id == id || fronts(sidecar))
     }
@@ -214,7 +214,7 @@ impl Instance {
     }
 
     /// Where it takes mutual TLS, if anywhere.
-    pub fn mesh_address(&self) -> Option<(&str, u16)> {
+    pub(crate) fn mesh_address(&self) -> Option<(&str, u16)> {
         let listener = self.sidecar().or(self.service.connect.native.then_some(&self.service))?;
         Some((or(&listener.address, self.host()), listener.port))
     }
@@ -225,7 +225,7 @@ impl Instance {
     }
 
     /// Where the application itself listens.
-    pub fn application_address(&self) -> (&str, u16) {
+    pub(crate) fn application_address(&self) -> (&str, u16) {
         match &self.service.proxy {
             Some(proxy) if self.is_proxy() => (self.host(), proxy.local_service_port),
             _ => (self.host(), self.service.port),
@@ -247,7 +247,7 @@ impl Instance {
     }
 
     /// The checks that its definition asks for, its sidecar's included.
-    pub fn check_definitions(&self) -> impl Iterator<Item = &CheckDefinition> {
+    pub(crate) fn check_definitions(&self) -> impl Iterator<Item = &CheckDefinition> {
         let sidecar = self.service.connect.sidecar_service.as_deref();
         [Some(&self.service), sidecar].into_iter().flatten().flat_map(Registration::check_definitions)
     }
@@ -264,15 +264,15 @@ impl DiagnosticSubject for Instance {
 }
 
 impl Registration {
-    pub fn check_definitions(&self) -> impl Iterator<Item = &CheckDefinition> {
+    pub(crate) fn check_definitions(&self) -> impl Iterator<Item = &CheckDefinition> {
         self.check.as_deref().into_iter().chain(&self.checks)
     }
 
-    pub fn passing_weight(&self) -> u16 {
+    pub(crate) fn passing_weight(&self) -> u16 {
         self.weights.as_ref().and_then(|weights| weights.passing).unwrap_or(1)
     }
 
-    pub fn warning_weight(&self) -> u16 {
+    pub(crate) fn warning_weight(&self) -> u16 {
         self.weights.as_ref().and_then(|weights| weights.warning).unwrap_or(1)
     }
 }
@@ -284,7 +284,7 @@ impl CheckDefinition {
     }
 
     /// Its types as Consul names them. A valid check has one.
-    pub fn types(&self) -> impl Iterator<Item = &'static str> + use<> {
+    pub(crate) fn types(&self) -> impl Iterator<Item = &'static str> + use<> {
         let types = [
             ("http", !self.http.is_empty()),
             ("tcp", !self.tcp.is_empty()),

@@ -3,7 +3,7 @@
 use super::HeaderMatch;
 
 /// The key in an entry's `meta` under which the controller names the object that the intentions came from.
-pub const OBJECT_META: &str = "k8s-object";
+pub(crate) const OBJECT_META: &str = "k8s-object";
 
 records! { "camelCase";
     pub struct ServiceIntentions {

@@ -22,7 +22,7 @@ mod diagnostic;
 mod duration;
 mod entry;
 pub mod filter;
-pub mod gateway;
+pub(crate) mod gateway;
 pub mod identity;
 mod instance;
 mod intentions;
@@ -42,7 +42,7 @@ pub use duration::*;
 pub use entry::*;
 pub use instance::*;
 pub use intentions::*;
-pub use last_good::*;
+pub(crate) use last_good::in_force;
 pub use origin::*;
 pub use progress::*;
 pub use tls::*;
@@ -66,7 +66,7 @@ pub type Labels = BTreeMap<String, String>;
 /// A map whose keys Consul does not fix.
 pub type FreeForm = serde_json::Map<String, serde_json::Value>;
 
-pub fn is_unset<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_unset<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 

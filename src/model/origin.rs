@@ -31,12 +31,12 @@ impl<T: DiagnosticSubject> Declared<T> {
         Self { value, origin: Origin::default(), diagnostics: Vec::new() }
     }
 
-    pub fn has_errors(&self) -> bool {
+    pub(crate) fn has_errors(&self) -> bool {
         self.diagnostics.iter().any(Diagnostic::is_error)
     }
 
     /// Completes a diagnostic whose field is relative to this value.
-    pub fn locate(&self, diagnostic: Diagnostic) -> Diagnostic {
+    pub(crate) fn locate(&self, diagnostic: Diagnostic) -> Diagnostic {
         let field = self.origin.spell(&diagnostic.field);
         self.claim(Diagnostic { line: self.origin.line_of(&field), field, ..diagnostic })
     }
@@ -73,7 +73,7 @@ impl Origin {
     }
 
     /// Whether it came from the API server, and not from a file.
-    pub fn is_cluster_object(&self) -> bool {
+    pub(crate) fn is_cluster_object(&self) -> bool {
         self.kubernetes && self.file.is_none()
     }
 

@@ -22,9 +22,9 @@ pub struct Progress {
 
 impl Progress {
     /// The annotation, or key of `Meta`, that holds it as JSON.
-    pub const KEY: &str = "pointsman-rollout";
+    pub(crate) const KEY: &str = "pointsman-rollout";
 
-    pub fn is_under_way(&self) -> bool {
+    pub(crate) fn is_under_way(&self) -> bool {
         matches!(&*self.phase, "Progressing" | "Paused")
     }
 }

@@ -1,7 +1,7 @@
 //! What a proxy offers in the handshakes of one direction.
 
 /// The TLS 1.2 suites that we have. Those of TLS 1.3 are not up for choice.
-pub const CIPHER_SUITES: [&str; 6] = [
+pub(crate) const CIPHER_SUITES: [&str; 6] = [
     "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256",
     "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384",
     "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256",
@@ -18,11 +18,11 @@ pub struct TlsOffer {
 }
 
 impl TlsOffer {
-    pub fn v1_2(&self) -> bool {
+    pub(crate) fn v1_2(&self) -> bool {
         self.v1_2_suites.contains(&true)
     }
 
-    pub fn has_v1_2_suite(&self, name: &str) -> bool {
+    pub(crate) fn has_v1_2_suite(&self, name: &str) -> bool {
         CIPHER_SUITES.into_iter().zip(self.v1_2_suites).any(|suite| suite == (name, true))
     }
 }

@@ -75,7 +75,7 @@ impl Authority {
         self.not_after.into()
     }
 
-    pub fn has_expired(&self) -> bool {
+    pub(crate) fn has_expired(&self) -> bool {
         self.expires() <= SystemTime::now()
     }
 
@@ -119,13 +119,13 @@ impl Authority {
     }
 
     /// Whether the leaf bears this root's signature, expired or not.
-    pub fn has_signed(&self, leaf: &Leaf) -> bool {
+    pub(crate) fn has_signed(&self, leaf: &Leaf) -> bool {
         let (Ok(leaf), Ok(root)) = (parse(leaf.der()), parse(&self.root)) else { return false };
         leaf.verify_signature(Some(root.public_key())).is_ok()
     }
 
     /// Fails if sidecars would refuse this root's leaves, as they do under a name constraint on URIs.
-    pub fn prove_usable(&self, id: &SpiffeId) -> Result<()> {
+    pub(crate) fn prove_usable(&self, id: &SpiffeId) -> Result<()> {
         let leaf = Leaf::from_pem(self.issue(id, BACKDATING)?.certificate.as_bytes())?;
         let mut roots = RootCertStore::empty();
         roots.add(self.root.clone())?;

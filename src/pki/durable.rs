@@ -11,8 +11,8 @@ use tempfile::{NamedTempFile, TempPath};
 
 use super::folder::cannot;
 
-pub const SECRET: u32 = 0o600;
-pub const PUBLIC: u32 = 0o644;
+pub(crate) const SECRET: u32 = 0o600;
+pub(crate) const PUBLIC: u32 = 0o644;
 /// A file system commits the syncs that wait at the same time together.
 const WRITERS: usize = 32;
 /// Bounds the temporary files that a crash leaves behind.

@@ -39,11 +39,11 @@ impl Folder {
         Ok(Self { certs: certs.to_owned(), private })
     }
 
-    pub fn roots_path(&self) -> PathBuf {
+    pub(crate) fn roots_path(&self) -> PathBuf {
         self.certs.join("ca.pem")
     }
 
-    pub fn state_path(&self) -> PathBuf {
+    pub(crate) fn state_path(&self) -> PathBuf {
         self.private.join("authority.json")
     }
 

@@ -35,7 +35,7 @@ impl Leaf {
         Ok(Self { id, expires: expires.into(), lifetime, public_key: parsed.public_key().raw.to_vec(), der })
     }
 
-    pub fn has_expired(&self) -> bool {
+    pub(crate) fn has_expired(&self) -> bool {
         self.expires < SystemTime::now()
     }
 

@@ -4,7 +4,7 @@ mod authority;
 mod durable;
 mod folder;
 mod leaf;
-pub mod pem;
+pub(crate) mod pem;
 mod rotation;
 mod state;
 

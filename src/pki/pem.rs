@@ -14,7 +14,7 @@ pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> 
 }
 
 /// Joins a chain with the key that belongs to it. The error is about the key.
-pub fn with_key(chain: Vec<CertificateDer<'static>>, key: &[u8]) -> Result<Arc<CertifiedKey>, String> {
+pub(crate) fn with_key(chain: Vec<CertificateDer<'static>>, key: &[u8]) -> Result<Arc<CertifiedKey>, String> {
     // The parser's own errors quote the line that they stopped at.
     let key = PrivateKeyDer::from_pem_slice(without_bom(key)).map_err(|_| "no PEM private key was found")?;
     match CertifiedKey::from_der(chain, key, &rustls::crypto::aws_lc_rs::default_provider()) {

@@ -46,7 +46,7 @@ impl Folder {
         Ok(state.incoming.map(|_| Stage::Add).or(state.outgoing.map(|_| Stage::Reissue)))
     }
 
-    pub fn signers(&self) -> Result<Vec<(PathBuf, Leaf, Signer)>> {
+    pub(crate) fn signers(&self) -> Result<Vec<(PathBuf, Leaf, Signer)>> {
         let (_lock, state) = self.open()?;
         let signing = state.signing.authority()?;
         let outgoing = state.outgoing.as_ref().map(Credentials::authority).transpose()?;
@@ -64,7 +64,7 @@ impl Folder {
     }
 
     /// Run again, it puts back a new root that `ca.pem` has lost, and replaces one that has expired.
-    pub fn add_root(&self, lifetime: Duration) -> Result<()> {
+    pub(crate) fn add_root(&self, lifetime: Duration) -> Result<()> {
         let (_lock, mut state) = self.open()?;
         if self.trusts(Some(&state.signing))? && !self.trusts(state.outgoing.as_ref())? {
             // The old root is retired already, so there is no going back to it.
@@ -104,7 +104,7 @@ impl Folder {
     /// Each leaf keeps its key, so that only one file changes, and gets its first lifetime anew.
     ///
     /// One that has expired stays so, or whoever still holds its key would be let in again.
-    pub fn reissue_leaves(&self) -> Result<Reissued> {
+    pub(crate) fn reissue_leaves(&self) -> Result<Reissued> {
         let (_lock, mut state) = self.open()?;
         if let Some(incoming) = state.incoming.take() {
             state.outgoing = Some(std::mem::replace(&mut state.signing, incoming));
@@ -129,7 +129,7 @@ impl Folder {
         Ok(Reissued { signed: files.into_iter().map(|file| file.path).collect(), expired, cut_short })
     }
 
-    pub fn retire_root(&self) -> Result<()> {
+    pub(crate) fn retire_root(&self) -> Result<()> {
         let (_lock, mut state) = self.open()?;
         ensure!(state.incoming.is_none(), "the leaves still need the old root: run the stage `reissue` first");
         let (old, _) = self.old_and_new_root(&state)?;

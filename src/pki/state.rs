@@ -28,7 +28,7 @@ impl CaState {
         Self { format: FORMAT, trust_domain, datacenter, signing, incoming: None, outgoing: None }
     }
 
-    pub fn from_json(json: &[u8]) -> Result<Self> {
+    pub(crate) fn from_json(json: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             format: u32,

@@ -48,7 +48,7 @@ struct Acceptor {
     refuse_at_once_until: Cell<Instant>,
 }
 
-pub async fn keep_listeners(worker: Rc<Worker>, others: Vec<UnboundedSender<Handoff>>) {
+pub(crate) async fn keep_listeners(worker: Rc<Worker>, others: Vec<UnboundedSender<Handoff>>) {
     let dealer = Rc::new(Acceptor {
         worker: worker.clone(),
         others,
@@ -83,7 +83,7 @@ pub async fn keep_listeners(worker: Rc<Worker>, others: Vec<UnboundedSender<Hand
 }
 
 /// Whether a drain closes the listener. A sidecar's application keeps its way out until the end.
-pub fn faces_callers(worker: &Worker, role: &Role) -> bool {
+pub(crate) fn faces_callers(worker: &Worker, role: &Role) -> bool {
     !worker.proxy.options.is_sidecar || matches!(role, Role::Inbound(_))
 }
 

@@ -54,7 +54,7 @@ impl<T> Published<T> {
         self.published_at.send_replace(SystemTime::now());
     }
 
-    pub fn published_at(&self) -> SystemTime {
+    pub(crate) fn published_at(&self) -> SystemTime {
         *self.published_at.borrow()
     }
 
@@ -81,7 +81,7 @@ impl OnDemandRequests {
         }
     }
 
-    pub fn give_up_on(&self, address: IpAddr) {
+    pub(crate) fn give_up_on(&self, address: IpAddr) {
         let mut unanswered = self.unanswered.lock().unwrap_or_else(PoisonError::into_inner);
         if unanswered.len() >= Self::MAX_WAITING {
             unanswered.clear();
@@ -89,7 +89,7 @@ impl OnDemandRequests {
         unanswered.insert(address);
     }
 
-    pub fn was_given_up(&self, address: IpAddr) -> bool {
+    pub(crate) fn was_given_up(&self, address: IpAddr) -> bool {
         self.unanswered.lock().unwrap_or_else(PoisonError::into_inner).contains(&address)
     }
 
@@ -101,7 +101,7 @@ impl OnDemandRequests {
 }
 
 impl Signal {
-    pub fn raise(&self) {
+    pub(crate) fn raise(&self) {
         self.0.send_replace(());
     }
 

@@ -22,7 +22,7 @@ const MAX_HOPS: u8 = 12;
 const MAX_SERVICES_PER_LISTENER: usize = 4;
 
 /// The hop count that a request should carry onwards, if it has been through the mesh before.
-pub fn next_hop_count(request: &Head) -> Result<Option<u8>, ProxyError> {
+pub(crate) fn next_hop_count(request: &Head) -> Result<Option<u8>, ProxyError> {
     let hops: u8 = match request.fields.known(Known::Hops) {
         Some(count) => str::from_utf8(count).ok().and_then(|count| count.parse().ok()).unwrap_or(0),
         None if request.fields.known(Known::ClientCert).is_some() => 0,
@@ -34,7 +34,7 @@ pub fn next_hop_count(request: &Head) -> Result<Option<u8>, ProxyError> {
     Ok(Some(hops + 1))
 }
 
-pub fn set_hop_count(request: &mut Head, hops: u8) {
+pub(crate) fn set_hop_count(request: &mut Head, hops: u8) {
     request.fields.set(HOPS_HEADER, hops.to_string());
 }
 
@@ -78,7 +78,7 @@ impl ListenerNames {
 }
 
 /// Looks the address up without connecting to it, since a connection to a TCP listener would continue the loop.
-pub async fn listener_at(address: &Address, target: &TargetSpec) -> ListenerKind {
+pub(crate) async fn listener_at(address: &Address, target: &TargetSpec) -> ListenerKind {
     let spellings: Vec<Address> = match address {
         Address::Host(host, port) => {
             let found = tokio::net::lookup_host((&**host, *port)).await;

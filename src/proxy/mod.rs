@@ -7,7 +7,7 @@
 //! 3. `exchange` routes or authorises it, makes attempts, and relays the bodies.
 //! 4. `upstream` picks an instance and lends a connection to it.
 
-pub mod checks;
+pub(crate) mod checks;
 mod clients;
 mod exchange;
 mod listen;
@@ -131,7 +131,7 @@ impl Proxy {
     }
 
     /// Sends callers away and goes on serving, for a process that will be told to stop later.
-    pub fn begin_drain(&self) {
+    pub(crate) fn begin_drain(&self) {
         self.phase.send_if_modified(|phase| {
             let was_serving = *phase == Phase::Serving;
             *phase = Phase::Draining.max(*phase);

@@ -19,7 +19,7 @@ const CLOCK_POLL_INTERVAL: Duration = Duration::from_secs(60);
 /// Checking a proof costs as much as a handshake, so a peer gets only so many.
 const MIN_PROOF_INTERVAL: Duration = Duration::from_millis(100);
 /// How long streams may go on under a name that this instance no longer has. No new deny would reach them.
-pub const FORMER_IDENTITY_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const FORMER_IDENTITY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What the handshake of a link established.
 pub struct LinkTrust {

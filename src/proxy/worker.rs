@@ -23,7 +23,7 @@ use crate::routing::{Access, Table};
 use crate::telemetry::{Direction, Meter};
 use crate::transport::{http2, link};
 
-pub const DRAIN_POLL: Duration = Duration::from_millis(20);
+pub(crate) const DRAIN_POLL: Duration = Duration::from_millis(20);
 /// Tasks that run between two looks at the sockets. More makes for larger batches on the link.
 const TASKS_PER_TURN: u32 = 512;
 const RETURN_MEMORY: Duration = Duration::from_secs(1);
@@ -142,7 +142,7 @@ impl Worker {
     }
 
     /// For what fails before it has a target.
-    pub fn bare_meter(&self, direction: Direction) -> Rc<Meter> {
+    pub(crate) fn bare_meter(&self, direction: Direction) -> Rc<Meter> {
         let create = || self.proxy.telemetry.metrics.meter(direction, String::new(), String::new());
         self.bare_meters[direction as usize].get_or_init(|| Rc::new(create())).clone()
     }
@@ -168,14 +168,14 @@ impl Worker {
         }
     }
 
-    pub fn note_freed_memory(&self) {
+    pub(crate) fn note_freed_memory(&self) {
         if !self.has_freed.replace(true) {
             self.freed.notify_one();
         }
     }
 
     /// Has all workers close their idle connections, and gives them the time to.
-    pub async fn wait_for_idle_to_close(&self) {
+    pub(crate) async fn wait_for_idle_to_close(&self) {
         self.proxy.close_idle.raise();
         tokio::time::sleep(BRIEFLY_IDLE).await;
     }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::now;
 use crate::rollout::steps::{Lease, RolloutState};
 
-pub const HEARTBEAT: Duration = Duration::from_secs(2);
-pub const LEASE_DURATION: Duration = Duration::from_secs(10);
+pub(crate) const HEARTBEAT: Duration = Duration::from_secs(2);
+pub(crate) const LEASE_DURATION: Duration = Duration::from_secs(10);
 
 pub fn own() -> Lease {
     Lease { host: kernel("hostname"), pid: std::process::id(), pid_space: pid_space(), nonce: fastrand::u32(..) }

@@ -13,7 +13,7 @@ mod rewrite;
 mod rivals;
 mod start;
 pub mod steps;
-pub mod store;
+pub(crate) mod store;
 
 use std::pin::Pin;
 use std::time::SystemTime;

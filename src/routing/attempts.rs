@@ -48,12 +48,12 @@ pub enum RetryDecision {
 
 impl Attempts {
     /// Whether the failure speaks against the instance, so that the request should not return to it.
-    pub fn is_refusal(fault: &ProxyError) -> bool {
+    pub(crate) fn is_refusal(fault: &ProxyError) -> bool {
         fault.delivery == Delivery::Unseen && !matches!(fault.reason, Reason::StaleConnection | Reason::RefusedStream)
     }
 
     /// Whether the next attempt should avoid pooled connections.
-    pub fn needs_new_connection(&self) -> bool {
+    pub(crate) fn needs_new_connection(&self) -> bool {
         self.stale_resends > 0
     }
 

@@ -46,7 +46,7 @@ impl Capture {
     }
 
     /// For when no answer comes. `None` where the address may be the cluster's, and nothing but an answer will do.
-    pub fn way_without_asking(&self, to: SocketAddr) -> Option<&CaptureAction> {
+    pub(crate) fn way_without_asking(&self, to: SocketAddr) -> Option<&CaptureAction> {
         if self.ranges_are_complete { self.way_by_ranges(to) } else { self.way(to) }
     }
 

@@ -17,13 +17,13 @@ pub struct Cors {
 }
 
 impl Cors {
-    pub fn is_preflight(request: &Head) -> bool {
+    pub(crate) fn is_preflight(request: &Head) -> bool {
         let has = |name| request.fields.values(name).next().is_some();
         request.method() == b"OPTIONS" && has("origin") && has(REQUESTED_METHOD)
     }
 
     /// The filter alone says who is allowed, so what a backend grants is dropped.
-    pub fn grant(&self, request: &Head, response: &mut Fields) {
+    pub(crate) fn grant(&self, request: &Head, response: &mut Fields) {
         let is_grant = |name: &[u8]| name.get(..15).is_some_and(|start| start.eq_ignore_ascii_case(b"access-control-"));
         response.retain(|name, _| !is_grant(name));
         response.append("vary", "Origin");

@@ -31,7 +31,7 @@ pub struct VirtualHost {
 pub struct Hostname(pub String);
 
 impl Edge {
-    pub fn site(&self, hostname: &[u8]) -> Option<&VirtualHost> {
+    pub(crate) fn site(&self, hostname: &[u8]) -> Option<&VirtualHost> {
         self.sites.iter().find(|site| site.hostname.takes(hostname))
     }
 
@@ -51,7 +51,7 @@ impl Edge {
 
 impl Chain {
     /// Refuses a path that an application could read as one which `rule`, having matched it, does not expose.
-    pub fn confirm(&self, request: &Head, rule: &Arc<Rule>) -> Result<(), ProxyError> {
+    pub(crate) fn confirm(&self, request: &Head, rule: &Arc<Rule>) -> Result<(), ProxyError> {
         let meets_rule = |as_read: &Head| {
             let other = self.select(as_read).and_then(|(_, route)| route.rule.as_ref());
             other.is_some_and(|other| Arc::ptr_eq(other, rule))
@@ -62,7 +62,7 @@ impl Chain {
 
 impl Hostname {
     /// `.shop.test` for `*.shop.test`.
-    pub fn wildcard_suffix(&self) -> Option<&str> {
+    pub(crate) fn wildcard_suffix(&self) -> Option<&str> {
         self.0.strip_prefix('*')
     }
 
@@ -80,7 +80,7 @@ impl Hostname {
     }
 
     /// An exact name is above every wildcard, and a longer wildcard above a shorter.
-    pub fn specificity(&self) -> (bool, usize) {
+    pub(crate) fn specificity(&self) -> (bool, usize) {
         (!self.0.is_empty() && self.wildcard_suffix().is_none(), self.0.len())
     }
 }

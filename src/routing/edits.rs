@@ -50,7 +50,7 @@ pub enum InvalidEdit {
 }
 
 impl HeaderEdits {
-    pub fn check_name(name: &str) -> Result<(), InvalidEdit> {
+    pub(crate) fn check_name(name: &str) -> Result<(), InvalidEdit> {
         http::HeaderName::try_from(name).map_err(|_| InvalidEdit::Name(name.into()))?;
         let known = Known::of(name.as_bytes());
         if known.is_framing() || known == Known::Host { Err(InvalidEdit::Reserved(name.into())) } else { Ok(()) }

@@ -102,7 +102,7 @@ impl HealthRegistry {
     }
 
     /// Changes whenever any standing may have, except by the passing of time.
-    pub fn epoch(&self) -> u64 {
+    pub(crate) fn epoch(&self) -> u64 {
         self.epoch.load(SeqCst)
     }
 
@@ -152,27 +152,27 @@ impl Health {
     }
 
     /// Returns whether that was news.
-    pub fn set_reach(&self, reach: Connectivity) -> bool {
+    pub(crate) fn set_reach(&self, reach: Connectivity) -> bool {
         self.update(|state| state.reach = reach)
     }
 
     /// Returns whether that was news.
-    pub fn set_checks(&self, status: Status) -> bool {
+    pub(crate) fn set_checks(&self, status: Status) -> bool {
         self.update(|state| state.checks = status)
     }
 
     /// Returns whether that was news.
-    pub fn set_unreachable_ports(&self, ports: Vec<u16>) -> bool {
+    pub(crate) fn set_unreachable_ports(&self, ports: Vec<u16>) -> bool {
         self.update(|state| state.unreachable_ports = ports)
     }
 
     /// Whether neither connections nor the instance's own sidecar have said anything against it.
-    pub fn has_no_known_problem(&self) -> bool {
+    pub(crate) fn has_no_known_problem(&self) -> bool {
         let state = lock(&self.state);
         state.reach == Connectivity::Reachable && state.checks == Status::Passing && state.unreachable_ports.is_empty()
     }
 
-    pub fn record_success(&self) {
+    pub(crate) fn record_success(&self) {
         if self.failures_in_a_row.load(Relaxed) != 0 {
             self.failures_in_a_row.store(0, Relaxed);
         }

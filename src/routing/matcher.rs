@@ -68,7 +68,7 @@ pub enum Miss<'a> {
 
 impl Matcher {
     /// Compiles its patterns now, so that no request has to.
-    pub fn prepare(&self) {
+    pub(crate) fn prepare(&self) {
         if let PathMatch::Regex(pattern) = &self.path {
             pattern.prepare();
         }
@@ -83,7 +83,7 @@ impl Matcher {
         self.miss(request).is_none()
     }
 
-    pub fn miss(&self, request: &Head) -> Option<Miss<'_>> {
+    pub(crate) fn miss(&self, request: &Head) -> Option<Miss<'_>> {
         if !self.path.matches(request.path(), self.path_ignores_case) {
             return Some(Miss::Path);
         }

@@ -50,11 +50,11 @@ impl RetryOn {
 }
 
 impl RetryPolicy {
-    pub fn is_active(&self) -> bool {
+    pub(crate) fn is_active(&self) -> bool {
         self.retries > 0 && !self.on.is_empty()
     }
 
-    pub fn covers_response(&self, response: &Head) -> bool {
+    pub(crate) fn covers_response(&self, response: &Head) -> bool {
         if response.fields.values("x-envoy-ratelimited").next().is_some() {
             return self.on.contains(&RetryOn::RateLimited);
         }
@@ -69,7 +69,7 @@ impl RetryPolicy {
     }
 
     /// A fault also meets the conditions on the status with which it would be answered.
-    pub fn covers_fault(&self, fault: &ProxyError) -> bool {
+    pub(crate) fn covers_fault(&self, fault: &ProxyError) -> bool {
         if fault.delivery == Delivery::Rejected {
             return fault.reason == Reason::RateLimited && self.on.contains(&RetryOn::RateLimited);
         }

@@ -138,7 +138,7 @@ impl Route {
     }
 
     /// The path that the upstream gets, if the route changes it.
-    pub fn rewritten_path(&self, request: &Head) -> Option<Vec<u8>> {
+    pub(crate) fn rewritten_path(&self, request: &Head) -> Option<Vec<u8>> {
         let replacement = self.prefix_rewrite.as_ref()?;
         let rest = request.path().get(self.matcher.path.literal().len()..)?;
         let slash = if replacement.starts_with('/') { "" } else { "/" };
@@ -173,7 +173,7 @@ impl WeightedTarget {
 }
 
 impl Share {
-    pub fn includes(self, random: u64) -> bool {
+    pub(crate) fn includes(self, random: u64) -> bool {
         unit_interval(random) < self.0
     }
 }

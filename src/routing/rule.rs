@@ -75,7 +75,7 @@ pub struct Answer {
 }
 
 impl Rule {
-    pub fn draw_backend(&self, random: u64) -> Option<usize> {
+    pub(crate) fn draw_backend(&self, random: u64) -> Option<usize> {
         draw_weighted(self.backends.iter().map(|backend| backend.weight).enumerate(), random)
     }
 
@@ -101,11 +101,11 @@ impl Rule {
         self.backends[backend].chain.as_ref().map(Ok).map_err(|why| Reason::InvalidBackend.because(why))
     }
 
-    pub fn edits_responses(&self, backend: Option<usize>) -> bool {
+    pub(crate) fn edits_responses(&self, backend: Option<usize>) -> bool {
         self.filters_for(backend).any(|filter| matches!(filter, Filter::ResponseHeaders(_) | Filter::Cors(_)))
     }
 
-    pub fn edit_response(&self, backend: Option<usize>, request: &Head, response: &mut Fields) {
+    pub(crate) fn edit_response(&self, backend: Option<usize>, request: &Head, response: &mut Fields) {
         for filter in self.filters_for(backend) {
             match filter {
                 Filter::ResponseHeaders(edits) => apply(edits, response),

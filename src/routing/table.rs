@@ -105,7 +105,7 @@ impl Table {
     }
 
     /// The chain for a host name such as `my-app`, `my-app.shop.svc.cluster.local` or `my-app.service.consul`.
-    pub fn chain_for_host(&self, hostname: &str) -> Option<&Arc<Chain>> {
+    pub(crate) fn chain_for_host(&self, hostname: &str) -> Option<&Arc<Chain>> {
         let find = |hostname: &str| {
             let mut labels = hostname.split('.');
             let (name, second) = (labels.next()?, labels.next());

@@ -156,7 +156,7 @@ impl TargetSpec {
 
 impl Target {
     /// Equal for equal targets within one process. Workers find their state for a target by it.
-    pub fn fingerprint(&self) -> u64 {
+    pub(crate) fn fingerprint(&self) -> u64 {
         self.fingerprint
     }
 }
@@ -186,11 +186,11 @@ impl Endpoint {
 }
 
 impl Protocol {
-    pub fn is_http(self) -> bool {
+    pub(crate) fn is_http(self) -> bool {
         self != Self::Tcp
     }
 
-    pub fn is_http2(self) -> bool {
+    pub(crate) fn is_http2(self) -> bool {
         matches!(self, Self::Http2 | Self::Grpc)
     }
 

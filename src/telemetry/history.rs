@@ -30,7 +30,7 @@ pub struct Traffic {
 }
 
 impl History {
-    pub const STEP: Duration = Duration::from_secs(2);
+    pub(crate) const STEP: Duration = Duration::from_secs(2);
     pub const STEPS: u32 = 150;
 
     /// Ends a step.

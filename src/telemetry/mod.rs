@@ -47,7 +47,7 @@ pub struct Report<'a> {
 
 impl Telemetry {
     /// Whether anyone reads more of a [`Report`] than the metrics do.
-    pub fn wants_details(&self) -> bool {
+    pub(crate) fn wants_details(&self) -> bool {
         self.access_log.is_on() || self.tracer.is_some()
     }
 

@@ -77,7 +77,7 @@ impl Tracer {
     }
 
     /// Sends spans in batches for as long as it is polled. `service` names the sender.
-    pub async fn export(&self, service: impl Fn() -> String) {
+    pub(crate) async fn export(&self, service: impl Fn() -> String) {
         let mut was_failing = false;
         loop {
             self.has_spans.notified().await;

@@ -17,7 +17,7 @@ pub enum Transport {
 
 impl Transport {
     /// Whatever has arrived. Empty at a clean end of input.
-    pub fn poll_chunk(&mut self, cx: &mut Context) -> Poll<io::Result<BytesMut>> {
+    pub(crate) fn poll_chunk(&mut self, cx: &mut Context) -> Poll<io::Result<BytesMut>> {
         if let Self::Plain(socket) = self {
             return socket.poll_chunk(cx);
         }
@@ -32,7 +32,7 @@ impl Transport {
     }
 
     /// Lends what has arrived to `consume`, and returns its length.
-    pub fn poll_read_with(&mut self, cx: &mut Context, consume: impl FnOnce(&[u8])) -> Poll<io::Result<usize>> {
+    pub(crate) fn poll_read_with(&mut self, cx: &mut Context, consume: impl FnOnce(&[u8])) -> Poll<io::Result<usize>> {
         match self {
             Self::Plain(socket) => socket.poll_receive(cx, |arrived| {
                 consume(arrived);
@@ -48,7 +48,7 @@ impl Transport {
         }
     }
 
-    pub fn poll_write(&mut self, write_buffer: &mut WriteBuffer, cx: &mut Context) -> Poll<io::Result<()>> {
+    pub(crate) fn poll_write(&mut self, write_buffer: &mut WriteBuffer, cx: &mut Context) -> Poll<io::Result<()>> {
         match self {
             Self::Plain(socket) => write_buffer.poll_write(socket, cx),
             Self::Tls(tls) => write_buffer.poll_write(&mut **tls, cx),
@@ -56,7 +56,7 @@ impl Transport {
     }
 
     /// Ends our direction and leaves the other open.
-    pub fn poll_shutdown(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+    pub(crate) fn poll_shutdown(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         match self {
             Self::Plain(socket) => Pin::new(socket).poll_shutdown(cx),
             Self::Tls(tls) => Pin::new(&mut **tls).poll_shutdown(cx),
@@ -82,7 +82,7 @@ impl Transport {
         }
     }
 
-    pub fn is_tls(&self) -> bool {
+    pub(crate) fn is_tls(&self) -> bool {
         matches!(self, Self::Tls(_))
     }
 }

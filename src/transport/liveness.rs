@@ -66,12 +66,12 @@ impl Liveness {
         was_in_doubt
     }
 
-    pub fn note_use(&mut self) {
+    pub(crate) fn note_use(&mut self) {
         self.used = true;
     }
 
     /// Whether the link has been used since the last tick.
-    pub fn is_in_use(&self) -> bool {
+    pub(crate) fn is_in_use(&self) -> bool {
         self.used
     }
 
@@ -80,12 +80,12 @@ impl Liveness {
         self.is_warm && self.silence == Silence::Brief
     }
 
-    pub fn has_ever_heard(&self) -> bool {
+    pub(crate) fn has_ever_heard(&self) -> bool {
         self.has_ever_heard
     }
 
     /// Whether the peer has been heard since the last tick.
-    pub fn has_just_heard(&self) -> bool {
+    pub(crate) fn has_just_heard(&self) -> bool {
         self.heard
     }
 
@@ -93,11 +93,11 @@ impl Liveness {
         self.silence
     }
 
-    pub fn needs_ticks(&self) -> bool {
+    pub(crate) fn needs_ticks(&self) -> bool {
         self.is_warm || self.used || self.silent_ticks > 0
     }
 
-    pub fn needs_ping(&self) -> bool {
+    pub(crate) fn needs_ping(&self) -> bool {
         self.silent_ticks >= PING_AFTER
     }
 

@@ -5,7 +5,7 @@ mod connection;
 mod descriptors;
 pub mod flow;
 pub mod http1;
-pub mod http2;
+pub(crate) mod http2;
 pub mod link;
 mod listener;
 pub mod liveness;

@@ -83,7 +83,7 @@ impl Socket {
         Ok(socket)
     }
 
-    pub fn descriptor_pressure(&self) -> DescriptorPressure {
+    pub(crate) fn descriptor_pressure(&self) -> DescriptorPressure {
         DescriptorPressure::at(self.options().as_raw_fd())
     }
 
@@ -97,7 +97,7 @@ impl Socket {
         flow::usage().read_size(self.received())
     }
 
-    pub fn detach(self) -> io::Result<DetachedSocket> {
+    pub(crate) fn detach(self) -> io::Result<DetachedSocket> {
         match self.stream {
             Stream::Tcp(stream) => stream.into_std().map(DetachedSocket::Tcp),
             Stream::Unix(stream) => stream.into_std().map(DetachedSocket::Unix),
@@ -109,12 +109,16 @@ impl Socket {
     }
 
     /// Whatever has arrived. Empty at the end of input.
-    pub fn poll_chunk(&mut self, cx: &mut Context) -> Poll<io::Result<BytesMut>> {
+    pub(crate) fn poll_chunk(&mut self, cx: &mut Context) -> Poll<io::Result<BytesMut>> {
         self.poll_receive(cx, |arrived| keep(arrived, 0))
     }
 
     /// Lends what has arrived to `consume`.
-    pub fn poll_receive<T>(&self, cx: &mut Context, consume: impl FnOnce(&mut Vec<u8>) -> T) -> Poll<io::Result<T>> {
+    pub(crate) fn poll_receive<T>(
+        &self,
+        cx: &mut Context,
+        consume: impl FnOnce(&mut Vec<u8>) -> T,
+    ) -> Poll<io::Result<T>> {
         if self.has_unread_input.get() {
             ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
         } else {
@@ -156,7 +160,7 @@ impl Socket {
     }
 
     /// Says what has happened since the last call, without reading, and has the task woken by the next event.
-    pub fn watch_input(&self, cx: &mut Context) -> InputEvent {
+    pub(crate) fn watch_input(&self, cx: &mut Context) -> InputEvent {
         let mut event = InputEvent::None;
         with_stream!(&self.stream, stream => while let Poll::Ready(ready) = stream.poll_read_ready(cx) {
             // Sockets are not registered for urgent data, so only a close satisfies this interest.
@@ -171,24 +175,24 @@ impl Socket {
     }
 
     /// How many bytes wait in the kernel.
-    pub fn unread_bytes(&self) -> u32 {
+    pub(crate) fn unread_bytes(&self) -> u32 {
         rustix::io::ioctl_fionread(&*self.options()).map_or(0, |bytes| bytes as u32)
     }
 
     /// Acknowledges what has arrived now, and not with our next write.
-    pub fn acknowledge(&self) {
+    pub(crate) fn acknowledge(&self) {
         // A Unix socket refuses, and has no need.
         #[cfg(target_os = "linux")]
         let _ = self.options().set_tcp_quickack(true);
     }
 
     /// Asks the kernel itself, which may know of a close that the event loop has not heard of yet.
-    pub fn is_quiet(&self) -> bool {
+    pub(crate) fn is_quiet(&self) -> bool {
         self.options().peek(&mut [MaybeUninit::uninit()]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 
     /// A reset is a close that the peer cannot take for the end of a message.
-    pub fn set_close_is_reset(&self, is_reset: bool) {
+    pub(crate) fn set_close_is_reset(&self, is_reset: bool) {
         // This fails only on a socket that is broken already.
         if self.close_is_reset.replace(is_reset) != is_reset {
             let _ = self.options().set_linger(is_reset.then_some(Duration::ZERO));
@@ -196,7 +200,7 @@ impl Socket {
     }
 
     /// Promises a close right after what is written next, so that the kernel sends both in one packet.
-    pub fn expect_close(&self) {
+    pub(crate) fn expect_close(&self) {
         #[cfg(target_os = "linux")]
         self.send_flags.set(SendFlags::MORE);
     }
@@ -312,7 +316,7 @@ pub enum DetachedSocket {
 }
 
 impl DetachedSocket {
-    pub fn attach(self) -> io::Result<Socket> {
+    pub(crate) fn attach(self) -> io::Result<Socket> {
         Ok(match self {
             Self::Tcp(stream) => Stream::Tcp(TcpStream::from_std(stream)?).into(),
             Self::Unix(stream) => Stream::Unix(UnixStream::from_std(stream)?).into(),

@@ -70,7 +70,7 @@ impl WriteBuffer {
     }
 
     /// Ready when everything has been written and flushed.
-    pub fn poll_write(&mut self, io: &mut (impl AsyncWrite + Unpin), cx: &mut Context) -> Poll<io::Result<()>> {
+    pub(crate) fn poll_write(&mut self, io: &mut (impl AsyncWrite + Unpin), cx: &mut Context) -> Poll<io::Result<()>> {
         while !self.is_empty() {
             let count = if self.sealed.is_empty() {
                 ready!(Pin::new(&mut *io).poll_write(cx, &self.tail))?

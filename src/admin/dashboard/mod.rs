@@ -14,7 +14,7 @@ use crate::telemetry::{Direction, Flow, History};
 use views::View;
 
 /// The page loads only its own files, and the browser refuses to make markup of any string.
-pub const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+pub(crate) const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
 /// Its type and contents.

@@ -8,7 +8,7 @@ use crate::telemetry::{Flow, History, MetricEvent, Metrics, Traffic};
 const RECENT: u32 = 5;
 
 /// Of these flows together, now. What cannot be said without traffic is null.
-pub fn figures(history: &History, flows: &[Flow]) -> Value {
+pub(crate) fn figures(history: &History, flows: &[Flow]) -> Value {
     let traffic: Traffic = flows.iter().flat_map(|flow| history.steps(flow, RECENT)).sum();
     let (finished, time) = (f64::from(traffic.finished), History::STEP * history.length().clamp(1, RECENT));
     json!({

@@ -10,13 +10,13 @@ use regex::{Captures, Regex};
 use serde::Deserialize;
 
 pub const SPLITTER: &str = "splitter.yaml";
-pub const CANARY: ExampleFiles = &[
+pub(crate) const CANARY: ExampleFiles = &[
     ("defaults.yaml", include_str!("../../../config/canary/defaults.yaml")),
     ("resolver.yaml", include_str!("../../../config/canary/resolver.yaml")),
     ("router.yaml", include_str!("../../../config/canary/router.yaml")),
     (SPLITTER, include_str!("../../../config/canary/splitter.yaml")),
 ];
-pub const RELEASE: ExampleFiles = &[
+pub(crate) const RELEASE: ExampleFiles = &[
     ("mesh.yaml", include_str!("../../../config/release/mesh.yaml")),
     ("rollout.yaml", include_str!("../../../config/release/rollout.yaml")),
 ];
@@ -69,7 +69,7 @@ impl Example {
 }
 
 /// That port of loopback, or else any.
-pub fn reserve(port: u16) -> Result<TcpListener> {
+pub(crate) fn reserve(port: u16) -> Result<TcpListener> {
     let listener = TcpListener::bind(&[port, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..]);
     listener.context("cannot listen on loopback")
 }

@@ -91,7 +91,7 @@ impl Mesh {
     }
 
     /// Only `web`'s sidecar matters: the others may be stopped, to see what happens.
-    pub fn check_running(&mut self) -> Result<()> {
+    pub(crate) fn check_running(&mut self) -> Result<()> {
         self.sidecars[0].check_running()
     }
 }

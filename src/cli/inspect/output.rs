@@ -7,12 +7,12 @@ use serde::Serialize;
 
 use crate::model::{Diagnostic, printable};
 
-pub const PLAIN: Style = Style::new();
-pub const STRONG: Style = Style::new().bold();
-pub const FAINT: Style = Style::new().dimmed();
-pub const GOOD: Style = AnsiColor::Green.on_default();
-pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
-pub const BAD: Style = AnsiColor::Red.on_default();
+pub(crate) const PLAIN: Style = Style::new();
+pub(crate) const STRONG: Style = Style::new().bold();
+pub(crate) const FAINT: Style = Style::new().dimmed();
+pub(crate) const GOOD: Style = AnsiColor::Green.on_default();
+pub(crate) const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+pub(crate) const BAD: Style = AnsiColor::Red.on_default();
 
 #[derive(clap::Args)]
 pub struct Format {
@@ -22,7 +22,7 @@ pub struct Format {
 }
 
 /// All text from files and proxies passes through here, so that none of it can steer the terminal.
-pub fn paint(style: Style, text: impl ToString) -> String {
+pub(crate) fn paint(style: Style, text: impl ToString) -> String {
     format!("{style}{}{style:#}", printable(&text.to_string()))
 }
 
@@ -30,7 +30,7 @@ pub fn print(text: &str) -> io::Result<()> {
     anstream::stdout().write_all(text.as_bytes())
 }
 
-pub fn print_json(value: &impl Serialize) -> io::Result<()> {
+pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     serde_json::to_writer_pretty(&mut out, value)?;
     writeln!(out).and_then(|()| out.flush())

@@ -30,7 +30,7 @@ impl ProgressPrinter {
     }
 
     /// It speaks only of what holds things up.
-    pub fn of_trouble() -> Self {
+    pub(crate) fn of_trouble() -> Self {
         let mut narrator = Self::new();
         (narrator.tells_steps, narrator.erase) = (false, "");
         narrator
@@ -115,7 +115,7 @@ fn headline(state: &RolloutState) -> Option<String> {
 }
 
 /// The canary's share as a bar, and what is left of a pause.
-pub fn gauge(state: &RolloutState) -> String {
+pub(crate) fn gauge(state: &RolloutState) -> String {
     let (release, weight) = (&state.release, state.traffic().weight);
     let filled = (weight / 100.0 * BAR_WIDTH as f64).ceil() as usize;
     let bar = ["█".repeat(filled.min(BAR_WIDTH)), "░".repeat(BAR_WIDTH.saturating_sub(filled))].concat();
@@ -130,7 +130,7 @@ pub fn gauge(state: &RolloutState) -> String {
     format!("{bar} {weight}% to {}{left}", paint(PLAIN, &state.sides.canary))
 }
 
-pub fn title(record: &Record) -> String {
+pub(crate) fn title(record: &Record) -> String {
     paint(PLAIN, &record.metric) + if record.dry_run { " (dry run)" } else { "" }
 }
 
@@ -138,7 +138,7 @@ pub fn measured(Measurement { verdict, value, .. }: &Measurement) -> String {
     format!("{} {}", paint(style_of(*verdict), verdict), paint(PLAIN, value))
 }
 
-pub fn style_of(verdict: AnalysisResult) -> Style {
+pub(crate) fn style_of(verdict: AnalysisResult) -> Style {
     match verdict {
         AnalysisResult::Successful => GOOD,
         AnalysisResult::Inconclusive => DOUBTFUL,

@@ -14,12 +14,12 @@ use crate::rollout::{Observer, Rollout, has_runner};
 const NO_RUNNER: &str = "nothing is running it; `pointsman rollout start` goes on from here";
 
 /// Prints where the release stands. It fails if that is an abort, or an end that the proxies do not have.
-pub fn conclude(state: &RolloutState) -> Result<ExitCode> {
+pub(crate) fn conclude(state: &RolloutState) -> Result<ExitCode> {
     confirm(state)?;
     Ok(if state.release.phase == Phase::Degraded { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-pub fn confirm(state: &RolloutState) -> Result<()> {
+pub(crate) fn confirm(state: &RolloutState) -> Result<()> {
     let unattended = if is_unattended(state) { paint(DOUBTFUL, NO_RUNNER) + "\n" } else { String::new() };
     output::print(&format!("{}\n{unattended}", summary(state)))?;
     match state.release.waiting.as_ref().filter(|_| state.is_over()) {

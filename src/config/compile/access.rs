@@ -82,7 +82,7 @@ impl DeletedIntentions {
     }
 
     /// When [`DeletedIntentions::update`] is next due, even if nothing changes.
-    pub fn next_expiry(&self) -> Option<Instant> {
+    pub(crate) fn next_expiry(&self) -> Option<Instant> {
         self.deleted.first().map(|(until, _)| *until)
     }
 }

@@ -31,7 +31,7 @@ impl Dialing {
         protocol(&self.config.protocol, &mut Report::default())
     }
 
-    pub fn protocol_over(&self, planned: Protocol) -> Protocol {
+    pub(crate) fn protocol_over(&self, planned: Protocol) -> Protocol {
         let protocol = self.protocol().unwrap_or(planned);
         if self.at_least_http && !protocol.is_http() { Protocol::Http } else { protocol }
     }
@@ -153,7 +153,7 @@ impl Binder<'_> {
 }
 
 /// Where callers reach the instance, or why they cannot.
-pub fn dialled_address(instance: &Instance, plain: bool) -> Result<Address, &'static str> {
+pub(crate) fn dialled_address(instance: &Instance, plain: bool) -> Result<Address, &'static str> {
     let socket = &instance.service.socket_path;
     match if plain { Some(instance.application_address()) } else { instance.mesh_address() } {
         None => Err("it has no sidecar"),

@@ -44,7 +44,7 @@ impl Catalog {
         self.0.get(service)
     }
 
-    pub fn members(&self, service: &ServiceName) -> &[Member] {
+    pub(crate) fn members(&self, service: &ServiceName) -> &[Member] {
         self.group(service).map_or(&[], |group| &group.members)
     }
 
@@ -99,7 +99,7 @@ impl Group {
     }
 
     /// An instance whose definition is invalid may have meant to.
-    pub fn asks_for_sidecar(&self) -> bool {
+    pub(crate) fn asks_for_sidecar(&self) -> bool {
         self.declared.iter().any(|instance| instance.mesh_address().is_some() || instance.has_errors())
     }
 
@@ -109,7 +109,7 @@ impl Group {
 }
 
 /// The first of each identity. The others are reported.
-pub fn distinct<'a>(instances: &'a [Member], diagnostics: &mut Vec<Diagnostic>) -> Vec<&'a Member> {
+pub(crate) fn distinct<'a>(instances: &'a [Member], diagnostics: &mut Vec<Diagnostic>) -> Vec<&'a Member> {
     let mut seen = HashMap::default();
     let mut is_first = |instance: &&'a Member| {
         let first: &Member = seen.entry(instance.identity()).or_insert(*instance);
@@ -145,7 +145,7 @@ fn join_proxies(instances: Vec<&Member>) -> Vec<Member> {
 }
 
 /// What an instance's own registration says of its proxy.
-pub fn registered_settings(instance: &Member) -> (ProxySettings, Vec<Diagnostic>) {
+pub(crate) fn registered_settings(instance: &Member) -> (ProxySettings, Vec<Diagnostic>) {
     let mut report = Report::default();
     let proxy = instance.sidecar().and_then(|sidecar| sidecar.proxy.as_deref());
     let settings = proxy.map(|proxy| proxy_registration(proxy, &mut report)).unwrap_or_default();

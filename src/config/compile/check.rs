@@ -75,7 +75,10 @@ fn protocol_of(entries: &EntryIndex, entry: &Entry) -> Option<Protocol> {
     deciding.map_or(Some(Protocol::Tcp), |(_, layer)| layer.protocol)
 }
 
-pub fn permissions_without_http(intentions: &Found<ServiceIntentions>, protocol: Protocol) -> Option<Diagnostic> {
+pub(crate) fn permissions_without_http(
+    intentions: &Found<ServiceIntentions>,
+    protocol: Protocol,
+) -> Option<Diagnostic> {
     let index = intentions.sources.iter().position(|source| !protocol.is_http() && !source.permissions.is_empty())?;
     let entry = &intentions.slot.entry;
     let cause = format!("permissions need http, http2 or grpc, but {} speaks tcp", entry.name);
@@ -102,7 +105,7 @@ fn lint_routes(router: &Found<ServiceRouter>, found: &mut Vec<Diagnostic>) {
 }
 
 /// Whether `wide` is sure to match whatever `narrow` does.
-pub fn covers(wide: &Matcher, narrow: &Matcher) -> bool {
+pub(crate) fn covers(wide: &Matcher, narrow: &Matcher) -> bool {
     let keeps_case = wide.path_ignores_case || !narrow.path_ignores_case;
     let by_path = match (&wide.path, &narrow.path) {
         (PathMatch::Any, _) => true,

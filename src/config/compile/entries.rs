@@ -33,7 +33,7 @@ pub struct Found<T: Lower> {
 }
 
 /// The key of the one ProxyDefaults or Mesh.
-pub fn mesh_wide(kind: Kind) -> ServiceName {
+pub(crate) fn mesh_wide(kind: Kind) -> ServiceName {
     kind.fixed_name().unwrap_or_default().into()
 }
 
@@ -54,7 +54,7 @@ impl EntryIndex {
         self.slots = grouped.into_iter().map(slot).collect();
     }
 
-    pub fn set_deleted_intentions(&mut self, deleted: &[Arc<Declared<Entry>>]) {
+    pub(crate) fn set_deleted_intentions(&mut self, deleted: &[Arc<Declared<Entry>>]) {
         self.deleted_intentions = deleted.iter().map(|entry| Slot::new(entry.clone(), Vec::new())).collect();
     }
 
@@ -67,7 +67,7 @@ impl EntryIndex {
         self.slots.insert((entry.kind(), entry.name.clone()), Slot::new(entry, Vec::new()));
     }
 
-    pub fn slot(&self, key: &Key) -> Option<&Arc<Slot>> {
+    pub(crate) fn slot(&self, key: &Key) -> Option<&Arc<Slot>> {
         self.slots.get(key)
     }
 
@@ -89,11 +89,11 @@ impl Slot {
         self.digest.get_or_init(|| digest_and_length(&self.entry.value)).0
     }
 
-    pub fn json_bytes(&self) -> usize {
+    pub(crate) fn json_bytes(&self) -> usize {
         self.digest.get_or_init(|| digest_and_length(&self.entry.value)).1
     }
 
-    pub fn pattern_bytes(&self) -> usize {
+    pub(crate) fn pattern_bytes(&self) -> usize {
         self.lowered().pattern_bytes
     }
 
@@ -102,7 +102,7 @@ impl Slot {
     }
 
     /// The other entries of the same kind and name, each as if it were the only one.
-    pub fn duplicates<T: Lower>(&self) -> impl Iterator<Item = Found<T>> {
+    pub(crate) fn duplicates<T: Lower>(&self) -> impl Iterator<Item = Found<T>> {
         self.duplicates.iter().filter_map(|entry| Found::new(&Self::new(entry.clone(), Vec::new())))
     }
 

@@ -154,7 +154,7 @@ pub fn instances(snapshot: &Snapshot, service: &ServiceName) -> (Vec<Arc<Declare
 }
 
 /// The instance that a sidecar stands in front of.
-pub fn own_instance(snapshot: &Snapshot, options: &Options) -> Option<Arc<Declared<Instance>>> {
+pub(crate) fn own_instance(snapshot: &Snapshot, options: &Options) -> Option<Arc<Declared<Instance>>> {
     let Purpose::Sidecar { id } = &options.purpose else { return None };
     let mut catalog = Catalog::default();
     catalog.update(&snapshot.instances);

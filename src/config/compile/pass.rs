@@ -64,7 +64,7 @@ impl<'a> Pass<'a> {
     }
 
     /// A pass with the same inputs and last good entries, whose work leaves no trace in this one.
-    pub fn scratch(&self) -> Self {
+    pub(crate) fn scratch(&self) -> Self {
         let before = Memory { entries: self.before.entries.clone(), ..Memory::default() };
         Self { before, ..Self::new(self.options, self.entries, self.catalog, self.resources) }
     }
@@ -150,7 +150,7 @@ impl<'a> Pass<'a> {
     }
 
     /// The same chain as last time, if `key`, the digest of all that goes into it, is the same.
-    pub fn remembered(&mut self, key: u64, build: impl FnOnce() -> Chain) -> Arc<Chain> {
+    pub(crate) fn remembered(&mut self, key: u64, build: impl FnOnce() -> Chain) -> Arc<Chain> {
         let kept = self.before.chains.remove(&key);
         self.after.chains.entry(key).or_insert_with(|| kept.unwrap_or_else(|| Arc::new(build()))).clone()
     }
@@ -180,7 +180,7 @@ impl<'a> Pass<'a> {
     }
 
     /// The service's ServiceDefaults over the ProxyDefaults.
-    pub fn central_settings(&mut self, service: &ServiceName) -> (ProxySettings, [Option<u64>; 2]) {
+    pub(crate) fn central_settings(&mut self, service: &ServiceName) -> (ProxySettings, [Option<u64>; 2]) {
         let own = self.settled::<ServiceDefaults>(service).map(|found| (found.lowered, found.slot.digest()));
         let global = self.settled::<ProxyDefaults>(&mesh_wide(Kind::ProxyDefaults));
         let layers = [own, global.map(|found| (found.lowered, found.slot.digest()))];
@@ -194,7 +194,7 @@ impl<'a> Pass<'a> {
     }
 
     /// What the caller's ServiceDefaults says of one upstream.
-    pub fn upstream_config(&mut self, caller: &ServiceName, upstream: &ServiceName) -> UpstreamConfig {
+    pub(crate) fn upstream_config(&mut self, caller: &ServiceName, upstream: &ServiceName) -> UpstreamConfig {
         let mut config = UpstreamConfig::default();
         if let Some(defaults) = self.settled::<ServiceDefaults>(caller) {
             let UpstreamConfigs { defaults, overrides } = &defaults.upstream_config;
@@ -206,7 +206,7 @@ impl<'a> Pass<'a> {
     }
 
     /// What is wrong with these intentions is for the callees' sidecars to report.
-    pub fn add_callee_access(&mut self, table: &mut Table) {
+    pub(crate) fn add_callee_access(&mut self, table: &mut Table) {
         let reported = self.diagnostics.len();
         let targets = table.chains.values().flat_map(|chain| chain.targets());
         for service in targets.map(|target| &target.service).collect::<BTreeSet<_>>() {
@@ -227,7 +227,7 @@ pub fn unknown_service(service: &ServiceName, known: &BTreeSet<ServiceName>) -> 
 }
 
 /// Whether two tables share all their parts.
-pub fn is_same(old: &Table, new: &Table) -> bool {
+pub(crate) fn is_same(old: &Table, new: &Table) -> bool {
     fn parts(table: &Table) -> impl Iterator<Item = *const ()> {
         let listened = table.listeners.iter().flat_map(|listener| match &listener.role {
             Role::Upstream(chain) | Role::Exposed(chain) => vec![Arc::as_ptr(chain).cast()],

@@ -83,12 +83,12 @@ impl Attempt {
     }
 
     /// Whether planning again would give the same.
-    pub fn is_current(&self, entries: &EntryIndex) -> bool {
+    pub(crate) fn is_current(&self, entries: &EntryIndex) -> bool {
         are_current(&self.inputs, entries)
     }
 }
 
-pub fn are_current(inputs: &Inputs, entries: &EntryIndex) -> bool {
+pub(crate) fn are_current(inputs: &Inputs, entries: &EntryIndex) -> bool {
     inputs.iter().all(|(key, then)| match (then, entries.slot(key)) {
         (Some(then), Some(now)) => Arc::ptr_eq(then, now) || (then.digest() == now.digest() && now.is_valid()),
         (then, now) => then.is_none() && now.is_none(),

@@ -51,7 +51,7 @@ impl Pass<'_> {
         Some(table)
     }
 
-    pub fn lone_upstream(&mut self, caller: &ServiceName, upstream: &Upstream) -> Table {
+    pub(crate) fn lone_upstream(&mut self, caller: &ServiceName, upstream: &Upstream) -> Table {
         let (mut instance, mut table) = (Instance::default(), Table::default());
         (instance.service.namespace, instance.service.name) = (caller.namespace.to_string(), caller.name.to_string());
         // Any port will do, since the listener is dropped.
@@ -79,7 +79,7 @@ impl Pass<'_> {
     }
 
     /// The service that one of the instance's upstreams names, and the chain to it.
-    pub fn upstream_chain(&mut self, instance: &Instance, upstream: &Upstream) -> (ServiceName, Arc<Chain>) {
+    pub(crate) fn upstream_chain(&mut self, instance: &Instance, upstream: &Upstream) -> (ServiceName, Arc<Chain>) {
         let caller = instance.service_name();
         let service = referenced(&caller, &upstream.destination_namespace, &upstream.destination_name);
         let datacenter = match (&*upstream.destination_peer, &*upstream.destination_partition) {
@@ -145,7 +145,7 @@ pub fn upstreams(instance: &Instance) -> impl Iterator<Item = &Upstream> {
 }
 
 /// Where the sidecar listens for the upstream, if anywhere.
-pub fn upstream_address(upstream: &Upstream) -> Option<Address> {
+pub(crate) fn upstream_address(upstream: &Upstream) -> Option<Address> {
     match (&*upstream.local_bind_socket_path, upstream.local_bind_port) {
         ("", 0) => None,
         ("", port) => Some(Address::new(or(&upstream.local_bind_address, LOOPBACK), port)),
@@ -158,17 +158,17 @@ fn inbound_host<'a>(instance: &'a Instance, settings: &'a ProxySettings) -> &'a 
 }
 
 /// Where the sidecar listens for mutual TLS.
-pub fn inbound_address(instance: &Instance, settings: &ProxySettings) -> Address {
+pub(crate) fn inbound_address(instance: &Instance, settings: &ProxySettings) -> Address {
     let (_, port) = instance.mesh_address().unwrap_or_default();
     Address::new(inbound_host(instance, settings), settings.bind_port.unwrap_or(port))
 }
 
-pub fn application_host(instance: &Instance) -> &str {
+pub(crate) fn application_host(instance: &Instance) -> &str {
     or(proxy_of(instance).map_or("", |proxy| &proxy.local_service_address), LOOPBACK)
 }
 
 /// Where the sidecar dials its application. `None` for an application that only makes calls.
-pub fn application_address(instance: &Instance) -> Option<Address> {
+pub(crate) fn application_address(instance: &Instance) -> Option<Address> {
     let own_port = if instance.is_proxy() { 0 } else { instance.service.port };
     let (socket, port) = proxy_of(instance).map_or(("", 0), |p| (&*p.local_service_socket_path, p.local_service_port));
     match (socket, port, &*instance.service.socket_path, own_port) {

@@ -69,14 +69,14 @@ impl ChainAnalyser {
     }
 
     /// The error, if adding the entry would take its service's chain past a limit.
-    pub fn limit_passed_by(&self, entry: &Arc<Declared<Entry>>, datacenter: &str) -> Option<Diagnostic> {
+    pub(crate) fn limit_passed_by(&self, entry: &Arc<Declared<Entry>>, datacenter: &str) -> Option<Diagnostic> {
         let mut entries = self.0.clone();
         entries.insert(entry.clone());
         plan(&entries, &entry.name, datacenter, false).errors.into_iter().find(|error| error.code == Code::Limit)
     }
 
     /// The error, if the service's intentions need another protocol than this.
-    pub fn unenforceable(&self, service: &ServiceName, protocol: Protocol) -> Option<Diagnostic> {
+    pub(crate) fn unenforceable(&self, service: &ServiceName, protocol: Protocol) -> Option<Diagnostic> {
         permissions_without_http(&self.0.get(service)?, protocol)
     }
 
@@ -97,7 +97,7 @@ impl ChainAnalyser {
     }
 
     /// Whether working it out again would give the same.
-    pub fn is_current(&self, closure: &ChainInputs) -> bool {
+    pub(crate) fn is_current(&self, closure: &ChainInputs) -> bool {
         are_current(&closure.inputs, &self.0)
     }
 }

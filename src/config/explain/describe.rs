@@ -85,7 +85,7 @@ fn subject(subject: &Subject) -> String {
 }
 
 /// What the request has in place of what a matcher wants.
-pub fn miss(matcher: &Matcher, miss: Miss, request: &Head) -> String {
+pub(crate) fn miss(matcher: &Matcher, miss: Miss, request: &Head) -> String {
     let whole = |is_regex| if is_regex { ", and a regular expression must cover all of it" } else { "" };
     match miss {
         Miss::Path => {
@@ -164,7 +164,7 @@ pub fn share(rule: &Rule, backend: &Backend) -> f64 {
 }
 
 /// Such as `listener web (HTTP, port 80, *.shop.test)`.
-pub fn site(edge: &Edge, site: &VirtualHost) -> String {
+pub(crate) fn site(edge: &Edge, site: &VirtualHost) -> String {
     let (protocol, port) = (if edge.front.is_tls { "HTTPS" } else { "HTTP" }, edge.front.port.unwrap_or_default());
     format!("listener {} ({protocol}, port {port}, {})", site.name, crate::model::or(&site.hostname.0, "any host"))
 }

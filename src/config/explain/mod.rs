@@ -1,6 +1,6 @@
 //! Why a request goes where it goes. The answer comes from the code that routes real requests.
 
-pub mod describe;
+pub(crate) mod describe;
 mod explanation;
 mod question;
 mod rule;

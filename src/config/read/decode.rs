@@ -61,7 +61,7 @@ impl<'f> Reading<'f> {
     }
 
     /// `elsewhere` are keys of `node` that the caller reads itself.
-    pub fn decode_with<T>(
+    pub(crate) fn decode_with<T>(
         &mut self,
         path: &str,
         node: Option<&Node>,
@@ -76,7 +76,7 @@ impl<'f> Reading<'f> {
     }
 
     /// Refuses the keys of `node` that are not among `known`, or that stand twice.
-    pub fn allow_only(&mut self, node: &Node, known: &'static [&'static str]) {
+    pub(crate) fn allow_only(&mut self, node: &Node, known: &'static [&'static str]) {
         self.path.clear();
         Decoder { reading: self, nodes: smallvec![node], elsewhere: &[] }.fields("", known);
     }

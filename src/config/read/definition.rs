@@ -27,11 +27,11 @@ const AGENT_KEYS: [&str; 9] = [
 /// An agent's own settings, by which a file that defines no service is still known for an agent's.
 const AGENT_SETTINGS: [&str; 8] = ["data_dir", "server", "retry_join", "bind_addr", "ports", "acl", "tls", "encrypt"];
 
-pub fn is_agent_file(node: &Node) -> bool {
+pub(crate) fn is_agent_file(node: &Node) -> bool {
     AGENT_KEYS.iter().chain(&AGENT_SETTINGS).any(|key| node.get(key).is_some())
 }
 
-pub fn health_reply(file: &File, node: &Node, found: &mut Snapshot) {
+pub(crate) fn health_reply(file: &File, node: &Node, found: &mut Snapshot) {
     let mut reading = Reading::new(file, Code::InvalidInstance);
     reading.unknown_fields = Severity::Warning;
     let instance: Instance = reading.decode("", Some(node));
@@ -39,7 +39,7 @@ pub fn health_reply(file: &File, node: &Node, found: &mut Snapshot) {
     declare(reading, node, instance, unnamed.into_iter().collect(), found);
 }
 
-pub fn agent_file(file: &File, document: &Node, found: &mut Snapshot) {
+pub(crate) fn agent_file(file: &File, document: &Node, found: &mut Snapshot) {
     let all = |keys: &'static [&str]| {
         let pairs = document.pairs().iter().filter(|(key, _)| keys.iter().any(|known| same_key(key, known)));
         pairs.flat_map(|(_, node)| node.items())

@@ -17,7 +17,7 @@ const OTHER_CONSUL_KINDS: &str = "ingress-gateway terminating-gateway exported-s
     control-plane-request-limit peering-acceptor peering-dialer registration gateway-class-config gateway-policy \
     mesh-service route-auth-filter route-retry-filter route-timeout-filter";
 
-pub fn read_all(file: &File, documents: &[Node]) -> Snapshot {
+pub(crate) fn read_all(file: &File, documents: &[Node]) -> Snapshot {
     let mut found = Snapshot::default();
     documents.iter().for_each(|document| read(file, document, &mut found));
     found

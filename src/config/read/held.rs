@@ -19,7 +19,7 @@ pub struct HeldContents {
 
 impl HeldContents {
     /// Adds to a new reading what is held. `broken` is each file that does not parse, and whether it has just changed.
-    pub fn add_to(&mut self, all: &mut Snapshot, broken: Vec<(PathBuf, bool)>) {
+    pub(crate) fn add_to(&mut self, all: &mut Snapshot, broken: Vec<(PathBuf, bool)>) {
         let has_new_suspect = broken.iter().any(|(_, has_changed)| *has_changed);
         let suspects = broken.into_iter().filter(|(path, has_changed)| *has_changed || self.suspects.contains(path));
         self.suspects = suspects.map(|(path, _)| path).collect();

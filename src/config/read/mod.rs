@@ -26,7 +26,7 @@ pub use tree::same_key;
 use crate::model::{Code, Diagnostic, Severity, Snapshot};
 use tree::{Lines, Node, SyntaxError};
 
-pub const MAX_FILE_BYTES: u64 = 64 << 20;
+pub(crate) const MAX_FILE_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {

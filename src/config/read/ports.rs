@@ -15,7 +15,7 @@ type HostPort = (String, u16);
 pub struct SidecarPorts(HashMap<[String; 4], HostPort>);
 
 impl SidecarPorts {
-    pub fn assign(&mut self, instances: &mut [Arc<Declared<Instance>>]) {
+    pub(crate) fn assign(&mut self, instances: &mut [Arc<Declared<Instance>>]) {
         let lacks_port = |instance: &Declared<Instance>| {
             !instance.has_errors() && instance.service.connect.sidecar_service.as_ref().is_some_and(|it| it.port == 0)
         };

@@ -16,7 +16,7 @@ use crate::model::{Code, Declared, Diagnostic, Snapshot, or};
 const VERSIONS: [&str; 3] = ["v1", "v1beta1", "v1alpha2"];
 
 /// `None` for a kind that we do not read.
-pub fn kind_of(node: &Node) -> Option<ResourceKind> {
+pub(crate) fn kind_of(node: &Node) -> Option<ResourceKind> {
     let group = node.text_of("apiVersion").rsplit_once('/').map_or("", |(group, _)| group);
     let is_it = |kind: &ResourceKind| kind.group() == group && kind.name().eq_ignore_ascii_case(node.text_of("kind"));
     ResourceKind::ALL.iter().copied().find(is_it)

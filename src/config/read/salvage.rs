@@ -9,7 +9,13 @@ use crate::model::{Code, Declared, Entry, Kind, Severity, Snapshot, Spec};
 type Entries = Vec<Arc<Declared<Entry>>>;
 
 /// All intentions that can be read of a file. `whole` is the reading of all of it, and `before` what it last held.
-pub fn readable_intentions(name: &str, format: Format, bytes: &[u8], whole: &Snapshot, before: &Entries) -> Entries {
+pub(crate) fn readable_intentions(
+    name: &str,
+    format: Format,
+    bytes: &[u8],
+    whole: &Snapshot,
+    before: &Entries,
+) -> Entries {
     let has_syntax_error = whole.diagnostics.iter().any(|problem| problem.code == Code::Syntax);
     let documents = match format {
         Format::Yaml if has_syntax_error && whole.entries.is_empty() => each_document(name, bytes),
@@ -39,7 +45,7 @@ fn without_sources(old: &Declared<Entry>) -> Option<Arc<Declared<Entry>>> {
 }
 
 /// Replaces the intentions in `entries` that have the same destinations as `new` ones, and adds the others.
-pub fn overlay(entries: &mut Entries, new: Entries) {
+pub(crate) fn overlay(entries: &mut Entries, new: Entries) {
     let destinations: foldhash::HashSet<&ServiceName> = new.iter().map(|entry| &entry.name).collect();
     entries.retain(|old| old.kind() != Kind::ServiceIntentions || !destinations.contains(&old.name));
     entries.extend(new);

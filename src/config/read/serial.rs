@@ -39,7 +39,7 @@ pub fn json(text: &str) -> Result<Vec<Node<'_>>, SyntaxError> {
 }
 
 /// JSON with blanks in place of its comments, so that offsets stay.
-pub fn without_comments(text: &str) -> Cow<'_, str> {
+pub(crate) fn without_comments(text: &str) -> Cow<'_, str> {
     let (bytes, mut kept, mut at, mut quoted) = (text.as_bytes(), String::new(), 0, false);
     while at < bytes.len() {
         let end = |mark: &str, extra| text[at..].find(mark).map_or(text.len(), |length| at + length + extra);
@@ -78,7 +78,7 @@ fn refuse_deep_brackets(text: &str) -> Result<(), SyntaxError> {
     Ok(())
 }
 
-pub fn too_deep() -> String {
+pub(crate) fn too_deep() -> String {
     format!("nested deeper than the limit of {MAX_DEPTH} levels")
 }
 

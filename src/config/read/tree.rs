@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use crate::model::Code;
 
-pub const MAX_DEPTH: usize = 64;
+pub(crate) const MAX_DEPTH: usize = 64;
 
 #[derive(Clone, Debug)]
 pub struct Node<'a> {
@@ -64,11 +64,11 @@ impl<'a> Node<'a> {
         }
     }
 
-    pub fn text_of(&self, field: &str) -> &str {
+    pub(crate) fn text_of(&self, field: &str) -> &str {
         self.get(field).and_then(Self::text).unwrap_or_default()
     }
 
-    pub fn describe(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         match (&self.value, self.text()) {
             (_, Some(text)) => format!("`{text:.40}`"),
             (Value::List(_), _) => "a list".into(),

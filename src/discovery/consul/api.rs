@@ -100,7 +100,7 @@ impl Call {
     }
 
     /// `None` is the agent's own.
-    pub fn in_datacenter(self, datacenter: Option<&str>) -> Self {
+    pub(crate) fn in_datacenter(self, datacenter: Option<&str>) -> Self {
         datacenter.into_iter().fold(self, |call, datacenter| call.with("dc", datacenter))
     }
 
@@ -132,12 +132,12 @@ impl Reply {
     }
 
     /// Whether Consul itself says that there is no such thing, and not something in front of it.
-    pub fn is_absence(&self) -> bool {
+    pub(crate) fn is_absence(&self) -> bool {
         self.status == StatusCode::NOT_FOUND && self.index().is_some()
     }
 
     /// Whether this Consul is older than the kind of entry that was asked for.
-    pub fn is_unknown_kind(&self) -> bool {
+    pub(crate) fn is_unknown_kind(&self) -> bool {
         !self.status.is_success() && self.says("invalid config entry kind")
     }
 

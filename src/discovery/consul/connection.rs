@@ -26,7 +26,7 @@ enum Token {
 
 impl Connection {
     /// `address` is `HOST:PORT`, or a URL with the scheme `http`, `https` or `unix`.
-    pub fn from_environment(address: &str) -> Result<Self> {
+    pub(crate) fn from_environment(address: &str) -> Result<Self> {
         for name in ["CONSUL_NAMESPACE", "CONSUL_PARTITION"] {
             ensure!(variable(name).is_none_or(|value| value == "default"), "{name}: only `default` is supported");
         }

@@ -73,7 +73,7 @@ pub fn intentions(list: &Value) -> Result<Snapshot, Error> {
 }
 
 /// The id of the sidecar that `--for` means: its own, that of the instance it fronts, or else that one's name.
-pub fn sidecar_id(reply: &Reply, wanted: &str) -> Result<String, Error> {
+pub(crate) fn sidecar_id(reply: &Reply, wanted: &str) -> Result<String, Error> {
     let services: JsonObject = reply.json()?;
     let sidecars = || services.values().filter(|service| service["Kind"] == PROXY_KIND);
     let text = |service: &Value, field| service.pointer(field).and_then(Value::as_str).unwrap_or_default().to_owned();
@@ -92,7 +92,7 @@ pub fn sidecar_id(reply: &Reply, wanted: &str) -> Result<String, Error> {
 }
 
 /// Our own registration, as an instance that takes no traffic: the catalog has the one that does, with its health.
-pub fn registration(reply: &Reply) -> Result<Snapshot, Error> {
+pub(crate) fn registration(reply: &Reply) -> Result<Snapshot, Error> {
     let mut service: JsonObject = reply.json()?;
     service.remove("Datacenter");
     let no_traffic = json!({"CheckID": "own-registration", "Status": "critical"});

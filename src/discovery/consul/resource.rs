@@ -65,11 +65,11 @@ impl Resource {
     }
 
     /// Whether the agent answers by itself, without the servers.
-    pub fn is_agents_own(&self) -> bool {
+    pub(crate) fn is_agents_own(&self) -> bool {
         matches!(self, Self::Registration(_) | Self::Leaf(_) | Self::Roots)
     }
 
-    pub fn is_remote(&self) -> bool {
+    pub(crate) fn is_remote(&self) -> bool {
         matches!(self, Self::Instances(Instances { remote: Some(_), .. }))
     }
 }

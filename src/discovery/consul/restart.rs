@@ -26,21 +26,21 @@ pub struct AgentRestartGrace {
 
 impl AgentRestartGrace {
     /// Whether the same reply may come to mean something else as time passes.
-    pub fn is_holding(&self) -> bool {
+    pub(crate) fn is_holding(&self) -> bool {
         !self.held.is_empty() || self.back_since.is_some()
     }
 
-    pub fn note_outage(&mut self) {
+    pub(crate) fn note_outage(&mut self) {
         (self.was_away, self.back_since) = (true, None);
     }
 
     /// An agent that leaves takes its instances out of the catalog before it stops answering. `registered` are the
     /// services of our own, by id.
-    pub fn note_registered(&mut self, registered: &serde_json::Value) {
+    pub(crate) fn note_registered(&mut self, registered: &serde_json::Value) {
         self.was_away |= self.last.iter().any(|instance| registered.get(&instance.service.id).is_some());
     }
 
-    pub fn has_instances(&self) -> bool {
+    pub(crate) fn has_instances(&self) -> bool {
         !self.last.is_empty()
     }
 
@@ -78,7 +78,7 @@ impl AgentRestartGrace {
 }
 
 /// An alias that fails for a check with no output. That may be a probe which has not run, or a TTL that was failed.
-pub fn hides_its_cause(check: &CheckState) -> bool {
+pub(crate) fn hides_its_cause(check: &CheckState) -> bool {
     check.r#type == "alias" && check.status == "critical" && check.output.ends_with("failing: ")
 }
 

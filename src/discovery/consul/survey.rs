@@ -55,7 +55,7 @@ impl ConsulSnapshot {
     }
 
     /// Adds the intentions of each service that it holds, and the default policy.
-    pub async fn with_intentions(mut self, api: &Api) -> Result<Self> {
+    pub(crate) async fn with_intentions(mut self, api: &Api) -> Result<Self> {
         let (services, mut destinations) = (compile::services(&self.snapshot), BTreeMap::new());
         for service in &services {
             let reply = async { api.send(Resource::Intentions(service.name.clone()).call()).await?.success()?.whole() };

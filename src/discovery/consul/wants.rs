@@ -12,7 +12,7 @@ use crate::routing::Action;
 pub type FetchedResources = BTreeMap<Resource, Arc<Data>>;
 
 /// The one service that every catalog has.
-pub const CONSUL: &str = "consul";
+pub(crate) const CONSUL: &str = "consul";
 /// Each query holds a connection, and an agent allows a host only 200. Past this many entries of one kind, the whole
 /// kind is read with one query.
 const MAX_SINGLE_ENTRIES: usize = 8;
@@ -78,7 +78,7 @@ impl WantedResources {
     }
 
     /// Not an entry that is about to come with its whole kind.
-    pub fn to_read<'a>(&'a self, known: &'a FetchedResources) -> impl Iterator<Item = &'a Resource> {
+    pub(crate) fn to_read<'a>(&'a self, known: &'a FetchedResources) -> impl Iterator<Item = &'a Resource> {
         self.resources.keys().filter(|resource| known.contains_key(resource) || !is_covered(resource, &self.resources))
     }
 
@@ -92,7 +92,7 @@ impl WantedResources {
     }
 
     /// `None` for peers, partitions and namespaces, which are out of reach.
-    pub fn instances_of(&self, service: &ServiceName, datacenter: &str) -> Option<Resource> {
+    pub(crate) fn instances_of(&self, service: &ServiceName, datacenter: &str) -> Option<Resource> {
         let remote = (self.datacenter.as_deref()? != datacenter).then(|| datacenter.into());
         let instances = Instances { service: service.name.clone(), remote, plain: self.plain };
         (!datacenter.contains(':') && &*service.namespace == DEFAULT_NAMESPACE)

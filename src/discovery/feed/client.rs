@@ -184,7 +184,7 @@ impl View {
         if let Document::Routes(routes) = self.get(topic)? { routes.as_ref() } else { None }
     }
 
-    pub fn members(&self, service: &ServiceName) -> Option<&Members> {
+    pub(crate) fn members(&self, service: &ServiceName) -> Option<&Members> {
         if let Document::Members(members) = self.get(&Topic::Members(service.clone()))? { Some(members) } else { None }
     }
 }

@@ -146,7 +146,7 @@ pub struct Member {
 
 impl Document {
     /// The topics that must come with it.
-    pub fn implies(&self) -> Vec<Topic> {
+    pub(crate) fn implies(&self) -> Vec<Topic> {
         match self {
             Self::Own(own) => own.upstreams.iter().map(|upstream| Topic::Chain(destination(upstream))).collect(),
             Self::Address(AddressOwner::Service(service) | AddressOwner::Routed(service)) => {
@@ -173,7 +173,7 @@ pub fn destination(upstream: &Upstream) -> ServiceName {
 
 impl Diagnostic {
     /// Whether it warns that a setting for captured traffic has no effect, which is so only outside Kubernetes.
-    pub fn is_moot_in_pods(&self) -> bool {
+    pub(crate) fn is_moot_in_pods(&self) -> bool {
         let field = self.field.trim_start_matches("spec.");
         self.code == Code::Unsupported && ["mode", "mutualTLSMode", "transparentProxy"].contains(&field)
     }

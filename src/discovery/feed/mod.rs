@@ -18,15 +18,15 @@ pub use lines::Lines;
 
 pub const PATH: &str = "/v1/feed";
 /// The value of `Upgrade`. Either end ignores fields that it does not know, so only a change of meaning needs another.
-pub const PROTOCOL: &str = "pointsman-feed/1";
+pub(crate) const PROTOCOL: &str = "pointsman-feed/1";
 /// What a pod's token must be made for, so that it opens nothing else.
-pub const AUDIENCE: &str = "pointsman";
+pub(crate) const AUDIENCE: &str = "pointsman";
 /// The controller sends an update at least this often, if only an empty one.
-pub const HEARTBEAT: Duration = Duration::from_secs(5);
+pub(crate) const HEARTBEAT: Duration = Duration::from_secs(5);
 /// How long either end waits for the other.
-pub const FEED_TIMEOUT: Duration = Duration::from_secs(15);
-pub const MAX_WANTED: usize = 4096;
-pub const MAX_REFUSALS: usize = 32;
+pub(crate) const FEED_TIMEOUT: Duration = Duration::from_secs(15);
+pub(crate) const MAX_WANTED: usize = 4096;
+pub(crate) const MAX_REFUSALS: usize = 32;
 
 /// From the proxy.
 #[derive(Debug, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 mod compilers;
 mod gateway;
-pub mod ports;
+pub(crate) mod ports;
 mod routes;
 mod table;
 

@@ -1,7 +1,7 @@
 //! A sidecar's place in a pod: what the pod asks for, the rules that capture its traffic, and the kubelet's probes.
 
 pub mod annotations;
-pub mod hooks;
+pub(crate) mod hooks;
 mod netlink;
 mod rules;
 
@@ -10,14 +10,14 @@ pub use rules::Exemptions;
 pub use crate::discovery::pod::ports::{INBOUND_PORT, MESH_PORT, OUTBOUND_PORT};
 
 /// The sidecar runs as this user and group. Only connections with both are taken for its own, and not captured.
-pub const SIDECAR_USER: u32 = 5995;
+pub(crate) const SIDECAR_USER: u32 = 5995;
 /// Unlike the user, since images give both one number. Below 65536, where a pod's user namespace ends.
-pub const SIDECAR_GROUP: u32 = 60817;
+pub(crate) const SIDECAR_GROUP: u32 = 60817;
 /// `/ready` and `/metrics`.
-pub const METRICS_PORT: u16 = 20200;
+pub(crate) const METRICS_PORT: u16 = 20200;
 /// The application's probes.
-pub const PROBE_PORT: u16 = 20300;
+pub(crate) const PROBE_PORT: u16 = 20300;
 /// On loopback: the calls that start a drain or wait for the sidecar.
-pub const LIFECYCLE_PORT: u16 = 20600;
+pub(crate) const LIFECYCLE_PORT: u16 = 20600;
 /// The ports that take traffic from outside the pod as it is.
-pub const OPEN_PORTS: [u16; 3] = [MESH_PORT, METRICS_PORT, PROBE_PORT];
+pub(crate) const OPEN_PORTS: [u16; 3] = [MESH_PORT, METRICS_PORT, PROBE_PORT];

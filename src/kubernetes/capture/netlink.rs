@@ -58,7 +58,7 @@ impl Rule {
         self.load(field).equals(value)
     }
 
-    pub fn when_masked(self, field: Field, mask: &[u8], value: &[u8]) -> Self {
+    pub(crate) fn when_masked(self, field: Field, mask: &[u8], value: &[u8]) -> Self {
         let registers = [number(1, REGISTER), number(2, REGISTER), number(3, mask.len() as u32)].concat();
         self.load(field).then("bitwise", &[registers, data(4, mask), data(5, &vec![0; mask.len()])]).equals(value)
     }
@@ -102,7 +102,7 @@ impl Rule {
 
 impl Batch {
     /// Begins with an empty table of that name. Only one that exists can be deleted, hence the three steps.
-    pub fn replacing(table: &'static str) -> Self {
+    pub(crate) fn replacing(table: &'static str) -> Self {
         let steps = [(NEW_TABLE, CREATE), (DELETE_TABLE, 0), (NEW_TABLE, CREATE)];
         Self { table, messages: steps.map(|(kind, flags)| (kind, flags, text(1, table))).into() }
     }
@@ -114,7 +114,7 @@ impl Batch {
         self.messages.extend(rules.map(|each| (NEW_RULE, CREATE | APPEND, rule(each))));
     }
 
-    pub fn commit(self) -> io::Result<()> {
+    pub(crate) fn commit(self) -> io::Result<()> {
         let mut bytes = message(BATCH_BEGIN, 0, 0, NFTABLES, &[]);
         for (index, (kind, flags, attributes)) in self.messages.iter().enumerate() {
             // Errors are reported unasked and in order, so the first reply tells all.

@@ -53,7 +53,7 @@ struct Usage {
     destinations: usize,
 }
 
-pub fn any_service() -> ServiceName {
+pub(crate) fn any_service() -> ServiceName {
     WILDCARD.into()
 }
 
@@ -98,7 +98,7 @@ impl Chains {
     }
 
     /// Whether [`Chains::update`] has work left.
-    pub fn has_backlog(&self) -> bool {
+    pub(crate) fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
     }
 
@@ -173,13 +173,13 @@ impl Chains {
     }
 
     /// The chain, and the name under which its changes are reported.
-    pub fn in_force(&self, service: &ServiceName) -> Option<(&ServiceName, &ChainInputs)> {
+    pub(crate) fn in_force(&self, service: &ServiceName) -> Option<(&ServiceName, &ChainInputs)> {
         let found = self.tracked.get_key_value(service).or_else(|| self.tracked.get_key_value(&any_service()));
         found.map(|(name, tracked)| (name, &*tracked.in_force))
     }
 
     /// Why the service is not on its newest chain. Empty if it is.
-    pub fn errors_of(&self, service: &ServiceName) -> &[Diagnostic] {
+    pub(crate) fn errors_of(&self, service: &ServiceName) -> &[Diagnostic] {
         self.tracked.get(service).map_or(&[], |tracked| &tracked.newest.errors)
     }
 
@@ -191,7 +191,7 @@ impl Chains {
         })
     }
 
-    pub fn set_stored(&mut self, service: ServiceName, entries: Option<Entries>) {
+    pub(crate) fn set_stored(&mut self, service: ServiceName, entries: Option<Entries>) {
         self.tracked.entry(service.clone()).and_modify(|tracked| tracked.is_stored = false);
         match entries {
             Some(entries) => drop(self.stored.insert(service, entries)),
@@ -200,7 +200,7 @@ impl Chains {
     }
 
     /// What the API server should hold and does not. `None` is a record to delete.
-    pub fn unstored(&mut self) -> impl Iterator<Item = (ServiceName, Option<Entries>)> {
+    pub(crate) fn unstored(&mut self) -> impl Iterator<Item = (ServiceName, Option<Entries>)> {
         for (service, tracked) in self.tracked.iter_mut().filter(|(_, tracked)| !tracked.is_stored) {
             tracked.is_stored =
                 self.stored.get(service).is_some_and(|stored| are_same(stored, &tracked.in_force.entries));
@@ -212,7 +212,7 @@ impl Chains {
     }
 
     /// Replicas may differ on which state was the last good one. Once the leader has had time to write, its view holds.
-    pub fn defer_to_stored(&mut self) -> Vec<ServiceName> {
+    pub(crate) fn defer_to_stored(&mut self) -> Vec<ServiceName> {
         let broken = self.tracked.iter_mut().filter(|(_, tracked)| !tracked.newest.errors.is_empty());
         let old = broken.filter_map(|(service, it)| std::mem::replace(&mut it.is_old, true).then(|| service.clone()));
         let mut services: Vec<_> = old.collect();

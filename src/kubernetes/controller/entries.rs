@@ -232,7 +232,7 @@ impl EntryStore {
     }
 
     /// The cause, if the object would take its namespace past a limit.
-    pub fn check_quota(&self, key: &Key, object: &EntryObject) -> Result<(), String> {
+    pub(crate) fn check_quota(&self, key: &Key, object: &EntryObject) -> Result<(), String> {
         let quota = if key.0 == Kind::ServiceIntentions { &self.intentions_quota } else { &self.routing_quota };
         let old = self.newest(key).map(|old| old.cost);
         if old == Some(object.cost) { Ok(()) } else { quota.check(&key.1.namespace, old, object.cost) }
@@ -263,27 +263,27 @@ impl EntryStore {
     }
 
     /// Whether any intentions govern a service of that namespace of the mesh, or did moments ago.
-    pub fn has_intentions(&self, namespace: &str) -> bool {
+    pub(crate) fn has_intentions(&self, namespace: &str) -> bool {
         let governed = self.governing.keys().filter(|(kind, _)| *kind == Kind::ServiceIntentions).map(|(_, name)| name);
         let mut all = governed.chain(self.deleted_intentions.entries().map(|entry| &entry.name));
         all.any(|destination| *destination.namespace == *namespace)
     }
 
-    pub fn is_waiting(&self, key: &Key) -> bool {
+    pub(crate) fn is_waiting(&self, key: &Key) -> bool {
         self.waiting.contains_key(key)
     }
 
     /// Has the next `commit` take in every change that waits.
-    pub fn make_due(&mut self) {
+    pub(crate) fn make_due(&mut self) {
         self.busy.clear();
     }
 
-    pub fn next_commit(&self) -> Option<Instant> {
+    pub(crate) fn next_commit(&self) -> Option<Instant> {
         self.busy.values().map(due).chain(self.deleted_intentions.next_expiry()).min()
     }
 
     /// Takes in the changes that are due, and returns what they govern or governed.
-    pub fn commit(&mut self, now: Instant) -> HashSet<(Kind, ServiceName)> {
+    pub(crate) fn commit(&mut self, now: Instant) -> HashSet<(Kind, ServiceName)> {
         self.busy.retain(|_, times| due(times) > now);
         let mut changed = HashSet::default();
         for (key, new) in self.waiting.extract_if(|(_, name), _| !self.busy.contains_key(name)) {
@@ -317,11 +317,11 @@ impl EntryStore {
         }
     }
 
-    pub fn in_force(&self) -> Vec<Arc<Declared<Entry>>> {
+    pub(crate) fn in_force(&self) -> Vec<Arc<Declared<Entry>>> {
         self.governing.values().filter_map(|key| self.objects.get(key)?.entry.clone().ok()).collect()
     }
 
-    pub fn unsettle(&mut self, service: &ServiceName) {
+    pub(crate) fn unsettle(&mut self, service: &ServiceName) {
         let keys = Kind::ALL.iter().filter_map(|kind| self.governing.get(&(*kind, service.clone())));
         self.unsettled.extend(keys.cloned());
     }
@@ -333,7 +333,7 @@ impl EntryStore {
     }
 
     /// Why the object does not count, if another governs the same.
-    pub fn rival(&self, key: &Key, entry: &Entry) -> Option<Refusal> {
+    pub(crate) fn rival(&self, key: &Key, entry: &Entry) -> Option<Refusal> {
         let (kind, other) = self.governing.get(&(key.0, entry.name.clone())).filter(|other| *other != key)?;
         let Name { namespace, name } = other;
         let message = format!("the {kind} {name} in {namespace} already governs {}: merge the two", entry.name);

@@ -12,12 +12,12 @@ const MAX_NAMESPACE_PATTERNS_MIB: usize = 64;
 /// A small object costs more to hold than its JSON, so each counts as this much at least.
 const MIN_OBJECT_BYTES: usize = 512;
 /// For the entries that a namespace's chains are made of. An entry counts once for each chain that uses it.
-pub const MAX_NAMESPACE_CHAINS_MIB: usize = 64;
+pub(crate) const MAX_NAMESPACE_CHAINS_MIB: usize = 64;
 /// For all the chains of a namespace, valid or not. It bounds the time that they take a replica which starts.
-pub const MAX_NAMESPACE_DESTINATIONS: usize = 1_000_000;
+pub(crate) const MAX_NAMESPACE_DESTINATIONS: usize = 1_000_000;
 
 /// The cause, if an object of that many bytes of JSON is too large to be read.
-pub fn check_size(json_bytes: usize) -> Result<(), String> {
+pub(crate) fn check_size(json_bytes: usize) -> Result<(), String> {
     match json_bytes > MAX_OBJECT_KIB << 10 {
         true => Err(format!("it is {} KiB as JSON, over the limit of {MAX_OBJECT_KIB} KiB", json_bytes >> 10)),
         false => Ok(()),

@@ -8,12 +8,12 @@
 mod api;
 mod chains;
 mod cluster;
-pub mod crds;
+pub(crate) mod crds;
 mod entries;
 mod gateways;
-pub mod inject;
+pub(crate) mod inject;
 mod limits;
-pub mod outside;
+pub(crate) mod outside;
 mod render;
 mod server;
 mod session;
@@ -164,6 +164,6 @@ impl Settings {
 }
 
 /// The name by which the cluster reaches a controller in that namespace.
-pub fn host_name(namespace: &str) -> String {
+pub(crate) fn host_name(namespace: &str) -> String {
     format!("{OWN_NAME}.{namespace}.svc")
 }

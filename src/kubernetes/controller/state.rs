@@ -139,7 +139,7 @@ impl ControllerState {
     }
 
     /// Puts all that has been seen in force without waiting, for a replica that is starting.
-    pub fn publish_everything(&mut self) {
+    pub(crate) fn publish_everything(&mut self) {
         self.entries.make_due();
         self.publish(Instant::now());
         while self.chains.has_backlog() {
@@ -148,13 +148,13 @@ impl ControllerState {
     }
 
     /// When `publish` will have something to do, even if nothing more changes.
-    pub fn next_due(&self) -> Option<Instant> {
+    pub(crate) fn next_due(&self) -> Option<Instant> {
         let backlog = self.chains.has_backlog().then(Instant::now);
         [self.entries.next_commit(), self.cluster.next_expiry(), backlog].into_iter().flatten().min()
     }
 
     /// Whether some proxy holds an address that only a check of the watches can settle.
-    pub fn awaits_check(&self) -> bool {
+    pub(crate) fn awaits_check(&self) -> bool {
         let services = self.cluster.unchecked.keys().filter_map(|name| self.cluster.services.get(name));
         let mut addresses = services.flat_map(|service| &service.addresses);
         addresses.any(|address| {
@@ -162,7 +162,7 @@ impl ControllerState {
         })
     }
 
-    pub fn refresh(&mut self, changed: &Dependencies) {
+    pub(crate) fn refresh(&mut self, changed: &Dependencies) {
         if !changed.is_empty() {
             let (render_context, subscriptions) = self.parts();
             subscriptions.refresh(changed, &render_context);
@@ -182,7 +182,7 @@ impl ControllerState {
         )
     }
 
-    pub fn render_context(&self) -> RenderContext<'_> {
+    pub(crate) fn render_context(&self) -> RenderContext<'_> {
         RenderContext {
             settings: &self.settings,
             cluster: &self.cluster,

@@ -45,11 +45,11 @@ struct Subscriber {
 }
 
 impl SubscriptionCache {
-    pub fn readers_in(&self, pod: &Name) -> usize {
+    pub(crate) fn readers_in(&self, pod: &Name) -> usize {
         self.readers.values().filter(|reader| reader.pod == *pod).count()
     }
 
-    pub fn is_held(&self, topic: &Topic) -> bool {
+    pub(crate) fn is_held(&self, topic: &Topic) -> bool {
         self.pages.contains_key(&(topic.clone(), None))
     }
 
@@ -70,7 +70,7 @@ impl SubscriptionCache {
         }
     }
 
-    pub fn refresh(&mut self, changed: &Dependencies, render_context: &RenderContext) {
+    pub(crate) fn refresh(&mut self, changed: &Dependencies, render_context: &RenderContext) {
         let stale = self.pages.iter_mut().filter(|(_, page)| page.rendered.facts.iter().any(|it| changed.contains(it)));
         for ((topic, pod), page) in stale {
             let old = std::mem::replace(&mut page.rendered, render_context.render(topic, pod.as_ref()));
@@ -118,11 +118,11 @@ impl SubscriptionCache {
         update
     }
 
-    pub fn acknowledge(&mut self, id: SubscriberId) {
+    pub(crate) fn acknowledge(&mut self, id: SubscriberId) {
         self.readers.entry(id).and_modify(|reader| reader.applied = reader.sent);
     }
 
-    pub fn set_refused(&mut self, id: SubscriberId, refused: Vec<Refused>) {
+    pub(crate) fn set_refused(&mut self, id: SubscriberId, refused: Vec<Refused>) {
         self.readers.entry(id).and_modify(|reader| reader.refused = refused);
     }
 
@@ -132,7 +132,7 @@ impl SubscriptionCache {
     }
 
     /// The entries in the pages that some proxy has yet to put in force.
-    pub fn lagging(&self) -> HashSet<(Kind, &ServiceName)> {
+    pub(crate) fn lagging(&self) -> HashSet<(Kind, &ServiceName)> {
         let lags = |page: &&CachedResource| {
             page.readers.iter().filter_map(|id| self.readers.get(id)).any(|reader| reader.applied < page.revision)
         };

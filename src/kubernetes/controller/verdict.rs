@@ -9,7 +9,7 @@ use crate::model::{Diagnostic, DiagnosticSubject, Entry, Kind, Spec, WILDCARD, r
 
 const MAX_MESSAGE_CHARACTERS: usize = 4000;
 /// The condition of intentions whose message is their destination. Consul's CRDs would drop a field of our own.
-pub const GOVERNS: &str = "Governs";
+pub(crate) const GOVERNS: &str = "Governs";
 
 /// The fields that Consul's own CRDs keep too, without the time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -169,11 +169,11 @@ impl ControllerState {
 }
 
 /// Without the subject, which the reader is looking at.
-pub fn sentence(problem: &Diagnostic) -> String {
+pub(crate) fn sentence(problem: &Diagnostic) -> String {
     Diagnostic { subject: String::new(), ..problem.clone() }.to_string()
 }
 
-pub fn sentences(problems: &[Diagnostic]) -> String {
+pub(crate) fn sentences(problems: &[Diagnostic]) -> String {
     let distinct: std::collections::BTreeSet<_> = problems.iter().map(sentence).collect();
     Vec::from_iter(distinct).join("; ")
 }

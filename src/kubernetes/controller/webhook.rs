@@ -34,7 +34,7 @@ pub fn inject(controller: &Controller, mut review: Value) -> Value {
 }
 
 /// Refuses only what is wrong whatever else there is, or past a limit, so that entries can be applied in any order.
-pub fn validate(controller: &Controller, review: &RawValue) -> Value {
+pub(crate) fn validate(controller: &Controller, review: &RawValue) -> Value {
     answer_review(review, |request| examine(controller, request))
 }
 

@@ -44,7 +44,7 @@ impl Filter {
         Self::parse_within(text, &Budget::default())
     }
 
-    pub fn parse_within(text: &str, budget: &Budget) -> Result<Self, InvalidFilter> {
+    pub(crate) fn parse_within(text: &str, budget: &Budget) -> Result<Self, InvalidFilter> {
         parse::parse(text)?.try_map(&|test| Test::bind(test, budget)).map(Self)
     }
 
@@ -138,7 +138,7 @@ pub fn flag(text: &str) -> Option<bool> {
 }
 
 /// The text between two double quotes, with Go's escapes resolved. The error is the offset of a bad escape.
-pub fn unescape(quoted: &str) -> Result<String, usize> {
+pub(crate) fn unescape(quoted: &str) -> Result<String, usize> {
     let mut bytes = Vec::with_capacity(quoted.len());
     let mut rest = quoted;
     while let Some((plain, escape)) = rest.split_once('\\') {

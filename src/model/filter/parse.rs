@@ -39,7 +39,7 @@ impl<T> Expression<T> {
         }
     }
 
-    pub fn try_map<U, E>(self, map: &impl Fn(T) -> Result<U, E>) -> Result<Expression<U>, E> {
+    pub(crate) fn try_map<U, E>(self, map: &impl Fn(T) -> Result<U, E>) -> Result<Expression<U>, E> {
         let each = |parts: Vec<Self>| parts.into_iter().map(|part| part.try_map(map)).collect::<Result<_, E>>();
         Ok(match self {
             Self::Any(parts) => Expression::Any(each(parts)?),

@@ -88,7 +88,7 @@ impl Selector {
 }
 
 impl Value<'_> {
-    pub fn operators(self) -> &'static str {
+    pub(crate) fn operators(self) -> &'static str {
         match self {
             Self::Text(_) => "is text and takes ==, !=, in, contains and matches",
             Self::Integer(_) | Self::Flag(_) => "takes == and !=",

@@ -15,9 +15,9 @@ pub use status::*;
 use super::{DiagnosticSubject, Labels};
 use crate::model::identity::ServiceName;
 
-pub const GROUP: &str = "gateway.networking.k8s.io";
+pub(crate) const GROUP: &str = "gateway.networking.k8s.io";
 /// What a GatewayClass of ours names.
-pub const CONTROLLER_NAME: &str = "pointsman.dev/gateway";
+pub(crate) const CONTROLLER_NAME: &str = "pointsman.dev/gateway";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Resource {
@@ -45,7 +45,7 @@ macro_rules! resource_kinds {
                 match self { $(Self::$kind => $name,)* }
             }
 
-            pub fn deserialize_body<'de, D: serde::Deserializer<'de>>(self, from: D) -> Result<Body, D::Error> {
+            pub(crate) fn deserialize_body<'de, D: serde::Deserializer<'de>>(self, from: D) -> Result<Body, D::Error> {
                 match self { $(Self::$kind => Deserialize::deserialize(from).map(Body::$kind),)* }
             }
         }
@@ -125,7 +125,7 @@ impl ResourceKind {
         if matches!(self, Self::Namespace | Self::Service | Self::Secret) { "" } else { GROUP }
     }
 
-    pub fn is_namespaced(self) -> bool {
+    pub(crate) fn is_namespaced(self) -> bool {
         !matches!(self, Self::GatewayClass | Self::Namespace)
     }
 }

@@ -180,7 +180,7 @@ impl ParentRef {
     }
 
     /// Whether it means the listener or Service port of this name and number.
-    pub fn covers(&self, name: &str, port: u16) -> bool {
+    pub(crate) fn covers(&self, name: &str, port: u16) -> bool {
         (self.section_name.is_empty() || self.section_name == name) && (self.port == 0 || self.port == port)
     }
 }

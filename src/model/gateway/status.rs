@@ -6,10 +6,10 @@ use super::{ParentRef, ResourceKind, RouteKind};
 use crate::model::identity::ServiceName;
 
 /// True if some backend of the route is reached without mutual TLS.
-pub const PLAIN_TEXT: &str = "pointsman.dev/PlainText";
-pub const PARTIALLY_INVALID: &str = "PartiallyInvalid";
+pub(crate) const PLAIN_TEXT: &str = "pointsman.dev/PlainText";
+pub(crate) const PARTIALLY_INVALID: &str = "PartiallyInvalid";
 /// Those that are left out when they do not hold.
-pub const OCCASIONAL_CONDITIONS: [&str; 2] = [PLAIN_TEXT, PARTIALLY_INVALID];
+pub(crate) const OCCASIONAL_CONDITIONS: [&str; 2] = [PLAIN_TEXT, PARTIALLY_INVALID];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Statuses {

@@ -14,7 +14,7 @@ use regex::{Regex, RegexBuilder};
 use regex_syntax::ast::{self, AssertionKind, Ast, ClassPerl, ClassPerlKind, ClassSetItem};
 use regex_syntax::hir::literal::Extractor;
 
-pub const MAX_PATTERN_BYTES: usize = 4096;
+pub(crate) const MAX_PATTERN_BYTES: usize = 4096;
 const MAX_COMPILED_MIB: usize = 4;
 const DEFAULT_BUDGET_MIB: usize = 128;
 
@@ -37,11 +37,11 @@ pub struct Pattern {
 }
 
 impl Budget {
-    pub fn of_mib(limit_mib: usize) -> Self {
+    pub(crate) fn of_mib(limit_mib: usize) -> Self {
         Self { limit_mib, spent: Cell::new(0) }
     }
 
-    pub fn spent(&self) -> usize {
+    pub(crate) fn spent(&self) -> usize {
         self.spent.get()
     }
 
@@ -75,12 +75,12 @@ impl Pattern {
         Self::whole_within(source, &Budget::default())
     }
 
-    pub fn whole_within(source: &str, budget: &Budget) -> Result<Self, InvalidPattern> {
+    pub(crate) fn whole_within(source: &str, budget: &Budget) -> Result<Self, InvalidPattern> {
         Self::check(source, &format!(r"\A(?:{})\z", translate(source)?), budget)
     }
 
     /// A pattern that may match anywhere, as in filters.
-    pub fn search(source: &str, budget: &Budget) -> Result<Self, InvalidPattern> {
+    pub(crate) fn search(source: &str, budget: &Budget) -> Result<Self, InvalidPattern> {
         Self::check(source, &translate(source)?, budget)
     }
 
@@ -104,7 +104,7 @@ impl Pattern {
     }
 
     /// Compiles it now, so that no request has to.
-    pub fn prepare(&self) {
+    pub(crate) fn prepare(&self) {
         self.regex();
     }
 

@@ -17,7 +17,7 @@ const UNICODE_CLASS: usize = 8 << 10;
 const ALL_CHARACTERS: usize = 1 << 20;
 
 /// A lower bound that is known before the classes are looked up, which is the costly step.
-pub fn of_syntax(ast: &Ast) -> usize {
+pub(crate) fn of_syntax(ast: &Ast) -> usize {
     let Ok(classes) = ast::visit(ast, WideClasses::default());
     match classes.ignores_case {
         true => BASE + classes.folded_characters,

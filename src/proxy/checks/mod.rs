@@ -1,6 +1,6 @@
 //! Runs the health checks of the current table, and records their results in [`Live::health`].
 
-pub mod probe;
+pub(crate) mod probe;
 mod verdict;
 
 use std::collections::HashMap;

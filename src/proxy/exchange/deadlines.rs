@@ -29,16 +29,16 @@ impl Deadlines {
         (self.timeouts, self.attempt_timeout) = (route.timeouts, route.retry.attempt_timeout);
     }
 
-    pub fn attempt_began(&mut self) {
+    pub(crate) fn attempt_began(&mut self) {
         self.attempt_deadline = self.attempt_timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     }
 
-    pub fn attempt_ended(&mut self) {
+    pub(crate) fn attempt_ended(&mut self) {
         self.attempt_deadline = None;
     }
 
     /// Runs the request timeout during a wait that keeps the body from being read. Returns when the wait began.
-    pub fn wait_began(&mut self) -> Instant {
+    pub(crate) fn wait_began(&mut self) -> Instant {
         let now = Instant::now();
         if let Some(timeout) = self.timeouts.request {
             self.request_deadline = now.checked_add(timeout);
@@ -47,32 +47,32 @@ impl Deadlines {
     }
 
     /// The time that a request has waited comes off what it has once its body is complete.
-    pub fn wait_ended(&mut self, began: Instant) {
+    pub(crate) fn wait_ended(&mut self, began: Instant) {
         if let Some(timeout) = &mut self.timeouts.request {
             *timeout = timeout.saturating_sub(began.elapsed());
             self.request_deadline = None;
         }
     }
 
-    pub fn request_ended(&mut self) {
+    pub(crate) fn request_ended(&mut self) {
         if let Some(timeout) = self.timeouts.request.take() {
             self.request_deadline = Instant::now().checked_add(timeout);
         }
     }
 
-    pub fn tunnel_opened(&mut self) {
+    pub(crate) fn tunnel_opened(&mut self) {
         (self.timeouts.request, self.request_deadline, self.attempt_deadline) = (None, None, None);
     }
 
-    pub fn half_closed(&mut self) {
+    pub(crate) fn half_closed(&mut self) {
         self.timeouts.idle.get_or_insert(HALF_CLOSED_SILENCE);
     }
 
-    pub fn data_moved(&mut self) {
+    pub(crate) fn data_moved(&mut self) {
         self.idle_deadline = None;
     }
 
-    pub fn poll_expired(&mut self, cx: &mut Context, waits_for_caller: bool) -> Poll<ProxyError> {
+    pub(crate) fn poll_expired(&mut self, cx: &mut Context, waits_for_caller: bool) -> Poll<ProxyError> {
         let idle = self.timeouts.idle.or(self.caller_patience.filter(|_| waits_for_caller));
         self.idle_deadline = idle.and_then(|idle| self.idle_deadline.or_else(|| Instant::now().checked_add(idle)));
         let Some(deadline) =

@@ -50,7 +50,7 @@ impl Flow {
     }
 
     /// Readies the flow for a new sink, which has been given what the last one had.
-    pub fn start_over(&mut self) {
+    pub(crate) fn start_over(&mut self) {
         self.is_unflushed = true;
         self.is_blocked = false;
         self.blocked_since = None;
@@ -58,12 +58,12 @@ impl Flow {
     }
 
     /// How long the sink has kept the source waiting, in all.
-    pub fn time_blocked(&self) -> Duration {
+    pub(crate) fn time_blocked(&self) -> Duration {
         self.blocked_before + self.blocked_since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     /// Goes on until the source or the sink would block, or `inspect` keeps a part.
-    pub fn pump(
+    pub(crate) fn pump(
         &mut self,
         source: &mut dyn Pipe,
         sink: &mut dyn Pipe,
@@ -100,7 +100,7 @@ impl Flow {
     }
 
     /// Passes on what a source sent before it was reset. Ready when there is no more, or the sink takes no more.
-    pub fn poll_last_bytes(&mut self, source: &mut dyn Pipe, sink: &mut dyn Pipe, cx: &mut Context) -> Poll<()> {
+    pub(crate) fn poll_last_bytes(&mut self, source: &mut dyn Pipe, sink: &mut dyn Pipe, cx: &mut Context) -> Poll<()> {
         // The end of the data is the reset, which must not pass for a half-close.
         let only_data = |part: Part| (!part.is_last()).then_some(part);
         if !self.has_source_failed && matches!(self.pump(source, sink, cx, false, only_data), Err(Broken::Sink(_))) {

@@ -70,11 +70,11 @@ impl<'a> Relay<'a> {
         }
     }
 
-    pub fn has_whole_request(&self) -> bool {
+    pub(crate) fn has_whole_request(&self) -> bool {
         self.upload.is_done
     }
 
-    pub fn can_start_over(&self) -> bool {
+    pub(crate) fn can_start_over(&self) -> bool {
         !self.is_over && self.replay.is_intact()
     }
 
@@ -99,7 +99,7 @@ impl<'a> Relay<'a> {
     }
 
     /// Relays the request, whose head `upstream` has been given, until the final head of a response comes.
-    pub fn response_head(&mut self, upstream: &mut dyn Pipe) -> impl Future<Output = Result<Head, ProxyError>> {
+    pub(crate) fn response_head(&mut self, upstream: &mut dyn Pipe) -> impl Future<Output = Result<Head, ProxyError>> {
         for part in self.replay.parts() {
             upstream.send(part.clone());
         }
@@ -162,7 +162,7 @@ impl<'a> Relay<'a> {
     }
 
     /// A caller or an application may write and then close with a reset. Its peer still gets those bytes.
-    pub async fn pass_on_last_bytes(&mut self, upstream: &mut dyn Pipe, fault: &ProxyError) {
+    pub(crate) async fn pass_on_last_bytes(&mut self, upstream: &mut dyn Pipe, fault: &ProxyError) {
         let passed_on = poll_fn(|cx| match fault.reason {
             Reason::CallerGone => self.upload.poll_last_bytes(self.caller, upstream, cx),
             Reason::UpstreamReset => self.download.poll_last_bytes(upstream, self.caller, cx),
@@ -181,7 +181,7 @@ impl<'a> Relay<'a> {
     }
 
     /// How long the response has waited for the caller to read it.
-    pub fn time_unread(&self) -> Duration {
+    pub(crate) fn time_unread(&self) -> Duration {
         self.download.time_blocked()
     }
 

@@ -48,7 +48,7 @@ impl Replay {
         }
     }
 
-    pub fn keep_until(&mut self, until: KeepUntil) {
+    pub(crate) fn keep_until(&mut self, until: KeepUntil) {
         self.keep_until = until;
     }
 
@@ -69,7 +69,7 @@ impl Replay {
     }
 
     /// Counts the body against the budget, or gives it up if it is no longer needed or there is no room.
-    pub fn review(&mut self, receipt: impl FnOnce() -> Receipt) {
+    pub(crate) fn review(&mut self, receipt: impl FnOnce() -> Receipt) {
         if self.is_lost || self.bytes <= MIN_WINDOW {
             return;
         }
@@ -89,7 +89,7 @@ impl Replay {
         }
     }
 
-    pub fn response_began(&mut self) {
+    pub(crate) fn response_began(&mut self) {
         self.is_answered = true;
         if self.on_complete.is_none() {
             self.forget();
@@ -100,7 +100,7 @@ impl Replay {
         &self.parts
     }
 
-    pub fn is_intact(&self) -> bool {
+    pub(crate) fn is_intact(&self) -> bool {
         !self.is_lost && self.keep_until != KeepUntil::Never
     }
 

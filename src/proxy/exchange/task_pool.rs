@@ -38,7 +38,7 @@ impl<Stream: Pipe + 'static> TaskPool<Stream> {
     }
 
     /// Ends those that wait.
-    pub fn shrink(&self) {
+    pub(crate) fn shrink(&self) {
         self.0.take().into_iter().for_each(|berth| berth.wake(None));
     }
 

@@ -62,7 +62,7 @@ impl Downstream {
     }
 
     /// Whether the caller should be asked not to use the connection again.
-    pub fn is_retiring(&self) -> bool {
+    pub(crate) fn is_retiring(&self) -> bool {
         self.front.is_some() && self.worker.phase.get() != Phase::Serving
             || self.time_until(Phase::Draining) == Some(Duration::ZERO)
     }

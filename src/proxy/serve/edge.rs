@@ -54,13 +54,13 @@ pub async fn serve(mut origin: Downstream, socket: Socket, is_tls: bool) {
 }
 
 impl ExternalClient {
-    pub fn activity(&self) -> Activity<'_> {
+    pub(crate) fn activity(&self) -> Activity<'_> {
         self.exchanges.update(|count| count + 1);
         Activity(self)
     }
 
     /// Runs `work` until the connection has had no exchange for the idle timeout and `grace`.
-    pub async fn until_idle(&self, grace: Duration, work: impl Future<Output = ()>) {
+    pub(crate) async fn until_idle(&self, grace: Duration, work: impl Future<Output = ()>) {
         let limit = self.idle_timeout + grace;
         let idle = || if self.exchanges.get() == 0 { self.idle_since.get().elapsed() } else { Duration::ZERO };
         // One timer for the connection, so that requests touch none.

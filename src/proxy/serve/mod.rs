@@ -37,7 +37,7 @@ pub fn spawn(worker: &Rc<Worker>, socket: Socket, arrival: AcceptInfo) {
 }
 
 /// The protocol comes from configuration and never from a caller's bytes, so that a server can speak first.
-pub fn speaks_plain_http(role: &Role) -> bool {
+pub(crate) fn speaks_plain_http(role: &Role) -> bool {
     match role {
         Role::Upstream(chain) => chain.protocol.is_http(),
         Role::Exposed(_) | Role::ByHost => true,

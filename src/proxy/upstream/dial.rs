@@ -85,7 +85,7 @@ impl Peer {
     }
 
     /// Whether the instance's address is a Pointsman's plain-text listener.
-    pub fn is_proxy(&self) -> bool {
+    pub(crate) fn is_proxy(&self) -> bool {
         self.dials.listener.get().is_some_and(|(_, kind)| kind != ListenerKind::Application)
     }
 

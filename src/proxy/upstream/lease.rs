@@ -52,7 +52,7 @@ impl Choice {
     }
 
     /// `None` if there would be a wait, for a turn or for a connection.
-    pub fn lease_at_once(
+    pub(crate) fn lease_at_once(
         &self,
         worker: &Rc<Worker>,
         request: &Head,
@@ -68,7 +68,7 @@ impl Choice {
         Ok(self.peer().pool.take(self.need(request, fresh), now).map(|channel| self.lend(channel, turn)))
     }
 
-    pub async fn wait_for_turn(&self, request: &Head) -> Result<Permit, ProxyError> {
+    pub(crate) async fn wait_for_turn(&self, request: &Head) -> Result<Permit, ProxyError> {
         let mut turn = self.turn()?;
         let Some(connections) = self.connections(request) else { return Ok(turn) };
         turn.connection = connections.clone().try_acquire_owned().ok();
@@ -107,7 +107,7 @@ impl Choice {
     }
 
     /// Whether the application gets the request in HTTP/2.
-    pub fn speaks_http2(&self, request: &Head) -> bool {
+    pub(crate) fn speaks_http2(&self, request: &Head) -> bool {
         // A route can send gRPC to an application that has declared no protocol.
         let protocol = self.state.target.protocol;
         (protocol.is_http2() || (!protocol.is_http() && request.is_grpc())) && !request.asks_for_tunnel()
@@ -156,7 +156,7 @@ impl Lease {
     }
 
     /// Records that the head of a response has come.
-    pub fn record_response(&mut self) {
+    pub(crate) fn record_response(&mut self) {
         self.unanswered = None;
         if !matches!(self.channel, Channel::Link(_)) && !self.peer.is_own_application {
             self.peer.pulse.hear();
@@ -164,7 +164,7 @@ impl Lease {
     }
 
     /// After one stale connection, the others that are idle are probably stale too.
-    pub fn record_fault(&self, fault: &ProxyError) {
+    pub(crate) fn record_fault(&self, fault: &ProxyError) {
         if fault.reason == Reason::StaleConnection && self.peer.is_own_application {
             self.peer.pool.close_idle_http1(Duration::ZERO, Instant::now());
         }

@@ -47,11 +47,11 @@ impl SharedLimits {
         limits
     }
 
-    pub fn admit_connection(&self, service: &LocalService) -> Result<Option<ConcurrencyPermit>, ProxyError> {
+    pub(crate) fn admit_connection(&self, service: &LocalService) -> Result<Option<ConcurrencyPermit>, ProxyError> {
         hold_inbound(&self.connections, service)
     }
 
-    pub fn admit_request(
+    pub(crate) fn admit_request(
         &self,
         service: &LocalService,
         request: &Head,

@@ -35,7 +35,7 @@ impl Links {
     }
 
     /// The link for the next stream: one that answers, with the least bulk, and with windows that no stall has shrunk.
-    pub fn best(&self) -> Option<Link> {
+    pub(crate) fn best(&self) -> Option<Link> {
         let rank = |link: &&Link| {
             let session = link.session();
             let is_in_doubt = session.is_silent() || !session.has_ever_heard();
@@ -50,24 +50,24 @@ impl Links {
     }
 
     /// Whether the instance has been heard lately on a link that takes streams.
-    pub fn has_live_link(&self) -> bool {
+    pub(crate) fn has_live_link(&self) -> bool {
         self.0.borrow().iter().any(|link| link.session().takes_streams() && link.session().is_vouched_for())
     }
 
-    pub fn needs_spare(&self) -> bool {
+    pub(crate) fn needs_spare(&self) -> bool {
         let links = self.0.borrow();
         (1..MAX_SHARED_FOR_BULK).contains(&links.len()) && links.iter().all(|link| link.session().bulk_streams() > 0)
     }
 
-    pub fn carries_bulk(&self) -> bool {
+    pub(crate) fn carries_bulk(&self) -> bool {
         self.0.borrow().iter().any(|link| link.session().bulk_streams() > 0)
     }
 
-    pub fn ping_all(&self) {
+    pub(crate) fn ping_all(&self) {
         self.0.borrow().iter().for_each(|link| link.with(|session| session.ping()));
     }
 
-    pub fn close_idle(&self, idle_for: Duration) {
+    pub(crate) fn close_idle(&self, idle_for: Duration) {
         let links = self.0.borrow();
         let idle = links.iter().filter(|link| link.session().has_ever_heard() && link.is_idle_for(idle_for));
         idle.for_each(|link| link.with(|session| session.go_away()));

@@ -45,7 +45,7 @@ impl PeerLiveness {
         self.heard.set(Some(Instant::now()));
     }
 
-    pub fn was_heard_after(&self, time: Instant) -> bool {
+    pub(crate) fn was_heard_after(&self, time: Instant) -> bool {
         self.heard.get() >= Some(time)
     }
 }
@@ -84,12 +84,12 @@ impl LivenessWatch {
         self.watch = None;
     }
 
-    pub fn response_began(&mut self) {
+    pub(crate) fn response_began(&mut self) {
         self.is_established = true;
         self.watch = None;
     }
 
-    pub fn poll_dead(&mut self, cx: &mut Context) -> Poll<ProxyError> {
+    pub(crate) fn poll_dead(&mut self, cx: &mut Context) -> Poll<ProxyError> {
         if let Poll::Ready(fault) = self.trust.as_mut().poll(cx) {
             return Poll::Ready(fault);
         }

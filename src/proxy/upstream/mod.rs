@@ -58,7 +58,7 @@ impl Upstreams {
     }
 
     /// An instance of the leg's first target that has one in rotation, else one that is only under suspicion.
-    pub fn choose(
+    pub(crate) fn choose(
         &self,
         worker: &Worker,
         leg: &WeightedTarget,
@@ -77,7 +77,7 @@ impl Upstreams {
     }
 
     /// Whether any instance of the leg is in rotation and has not refused.
-    pub fn has_instance(
+    pub(crate) fn has_instance(
         &self,
         worker: &Worker,
         leg: &WeightedTarget,
@@ -88,12 +88,12 @@ impl Upstreams {
         leg.targets().any(|target| self.of(worker, target).has_instance(worker, refused, now))
     }
 
-    pub fn close_idle_connections(&self, now: Instant) {
+    pub(crate) fn close_idle_connections(&self, now: Instant) {
         self.peers.borrow().values().for_each(|peer| peer.pool.close_all_idle(now));
     }
 
     /// Forgets what the table no longer has. Exchanges that are under way keep what they hold.
-    pub fn keep_only(&self, table: &Table) {
+    pub(crate) fn keep_only(&self, table: &Table) {
         let mut fingerprints = HashSet::default();
         let targets: Vec<_> = table.targets().filter(|target| fingerprints.insert(target.fingerprint())).collect();
         self.by_fingerprint.borrow_mut().retain(|fingerprint, _| fingerprints.contains(fingerprint));
@@ -108,13 +108,13 @@ impl Upstreams {
 
 impl Worker {
     /// Whether the last connection to the service's application failed.
-    pub fn is_application_down(&self, service: &LocalService) -> bool {
+    pub(crate) fn is_application_down(&self, service: &LocalService) -> bool {
         let is_down = |peer: &Rc<Peer>| peer.health.reach() != Connectivity::Reachable;
         service.route.targets().any(|target| self.upstreams.of(self, target).peers.iter().any(is_down))
     }
 
     /// The result of the checks that this sidecar runs on its own application.
-    pub fn own_status(&self, service: &LocalService) -> Status {
+    pub(crate) fn own_status(&self, service: &LocalService) -> Status {
         let checked =
             service.route.targets().filter(|target| target.endpoints.iter().any(|app| !app.checks.is_empty()));
         checked.map(|target| self.upstreams.of(self, target).worst_checks()).max().unwrap_or_default()

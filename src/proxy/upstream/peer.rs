@@ -119,7 +119,12 @@ impl Peer {
     }
 
     /// Takes the instance for silent, and returns `true`, unless it has been heard on any connection after `since`.
-    pub fn suspect_unless_heard(self: &Rc<Self>, worker: &Rc<Worker>, target: &Arc<Target>, since: Instant) -> bool {
+    pub(crate) fn suspect_unless_heard(
+        self: &Rc<Self>,
+        worker: &Rc<Worker>,
+        target: &Arc<Target>,
+        since: Instant,
+    ) -> bool {
         // An application that is slow to accept is busy, and its pooled connections are all the more useful.
         if self.is_own_application || self.pool.links.has_live_link() || self.pulse.was_heard_after(since) {
             return false;

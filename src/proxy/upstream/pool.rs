@@ -71,13 +71,13 @@ pub struct Need {
 
 impl Need {
     /// For a connection that no request is waiting for.
-    pub fn for_probe(target: &Target) -> Self {
+    pub(crate) fn for_probe(target: &Target) -> Self {
         Self { http2: target.protocol.is_http2(), fresh: true, is_resend: false, can_resend: false, app_port: 0 }
     }
 }
 
 impl Pool {
-    pub const SHORTEST_SWEEP: Duration = BRIEFLY_IDLE;
+    pub(crate) const SHORTEST_SWEEP: Duration = BRIEFLY_IDLE;
 
     pub fn take(&self, need: Need, now: Instant) -> Option<Channel> {
         if !self.links.is_empty() {
@@ -99,16 +99,16 @@ impl Pool {
     }
 
     /// Exchanges that are under way keep their connections.
-    pub fn forget_all_but_links(&self) {
+    pub(crate) fn forget_all_but_links(&self) {
         drop((self.http2.take(), self.idle.take()));
     }
 
-    pub fn add_http2(&self, client: Pooled<http2::Client>) {
+    pub(crate) fn add_http2(&self, client: Pooled<http2::Client>) {
         self.http2.borrow_mut().push(client);
     }
 
     /// Whether every shared connection carries bulk, and there may be one more.
-    pub fn needs_spare(&self, now: Instant) -> bool {
+    pub(crate) fn needs_spare(&self, now: Instant) -> bool {
         let clients = self.http2.borrow();
         let carries_bulk = |client: &Pooled<http2::Client>| client.connection.bulk_streams(now) > 0;
         self.links.needs_spare()
@@ -121,24 +121,24 @@ impl Pool {
     }
 
     /// Frees one of the application's threads before a new connection asks for one.
-    pub fn close_oldest_idle(&self) {
+    pub(crate) fn close_oldest_idle(&self) {
         let mut idle = self.idle.borrow_mut();
         if !idle.is_empty() {
             idle.remove(0);
         }
     }
 
-    pub fn close_idle_http1(&self, idle_for: Duration, now: Instant) {
+    pub(crate) fn close_idle_http1(&self, idle_for: Duration, now: Instant) {
         self.idle.borrow_mut().retain(|pooled| now < pooled.idle_since + idle_for);
     }
 
-    pub fn close_all_idle(&self, now: Instant) {
+    pub(crate) fn close_all_idle(&self, now: Instant) {
         self.close_idle_http1(BRIEFLY_IDLE, now);
         self.close_idle_shared(BRIEFLY_IDLE, now);
     }
 
     /// Closes what has been idle too long, and says when to call again. `None` if nothing is left.
-    pub fn sweep(&self, now: Instant) -> Option<Duration> {
+    pub(crate) fn sweep(&self, now: Instant) -> Option<Duration> {
         let mut idle = self.idle.borrow_mut();
         if self.last_swept.get().is_none_or(|last| now >= last + HTTP1_SWEEP) {
             self.last_swept.set(Some(now));
@@ -185,7 +185,7 @@ impl<C> Pooled<C> {
 
 impl Channel {
     /// `Some` towards a proxy of another make.
-    pub fn terms(&self) -> Option<&Rc<TlsValidity>> {
+    pub(crate) fn terms(&self) -> Option<&Rc<TlsValidity>> {
         match self {
             Self::Link(_) => None,
             Self::Http1(pooled) => pooled.terms.as_ref(),

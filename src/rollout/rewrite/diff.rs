@@ -46,7 +46,7 @@ pub fn edits(old: &Declared<Entry>, new: &Entry) -> Vec<Edit> {
     differ.edits
 }
 
-pub fn is_free_form(field: &str) -> bool {
+pub(crate) fn is_free_form(field: &str) -> bool {
     FREE_FORM.contains(&field)
 }
 

@@ -206,7 +206,7 @@ impl Text<'_> {
     }
 
     /// Also skips comments.
-    pub fn skip_blanks(self, mut at: usize) -> usize {
+    pub(crate) fn skip_blanks(self, mut at: usize) -> usize {
         loop {
             at = match self.text.as_bytes()[at..] {
                 [b' ' | b'\t' | b'\n', ..] => at + 1,
@@ -240,11 +240,11 @@ impl Text<'_> {
         [span.start].into_iter().chain(later)
     }
 
-    pub fn line_start(self, at: usize) -> usize {
+    pub(crate) fn line_start(self, at: usize) -> usize {
         self.text[..at].rfind('\n').map_or(0, |end| end + 1)
     }
 
-    pub fn line_end(self, at: usize) -> usize {
+    pub(crate) fn line_end(self, at: usize) -> usize {
         self.text[at..].find('\n').map_or(self.text.len(), |length| at + length)
     }
 

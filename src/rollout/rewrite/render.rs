@@ -13,7 +13,7 @@ pub struct Writer {
 }
 
 /// Fields as Consul's own form spells them. `is_free` says that the keys of `value` are no fields.
-pub fn capitalised(value: &Value, is_free: bool) -> Value {
+pub(crate) fn capitalised(value: &Value, is_free: bool) -> Value {
     let pair = |(key, inner): (&String, &Value)| {
         (if is_free { key.clone() } else { capital(key) }, capitalised(inner, !is_free && is_free_form(key)))
     };
@@ -24,7 +24,7 @@ pub fn capitalised(value: &Value, is_free: bool) -> Value {
     }
 }
 
-pub fn capital(field: &str) -> String {
+pub(crate) fn capital(field: &str) -> String {
     field.chars().take(1).map(|c| c.to_ascii_uppercase()).chain(field.chars().skip(1)).collect()
 }
 
@@ -36,7 +36,7 @@ impl Writer {
         format!("{key}{}{}", if self.format == Format::Hcl { " =" } else { ":" }, self.after_key(value))
     }
 
-    pub fn after_key(self, value: &Value) -> String {
+    pub(crate) fn after_key(self, value: &Value) -> String {
         if self.is_nested(value) {
             indented(&format!("\n{}", self.value(value)), 2)
         } else {
@@ -48,7 +48,7 @@ impl Writer {
         if self.is_block { format!("- {}", indented(&self.value(value), 2)) } else { self.value(value) }
     }
 
-    pub fn is_nested(self, value: &Value) -> bool {
+    pub(crate) fn is_nested(self, value: &Value) -> bool {
         let length = value.as_object().map(|fields| fields.len()).or(value.as_array().map(Vec::len));
         self.is_block && length > Some(0)
     }

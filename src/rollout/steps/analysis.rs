@@ -119,12 +119,12 @@ impl Metric {
     }
 
     /// Places a diagnostic at this metric.
-    pub fn locate(&self, Diagnostic { cause, hint, .. }: Diagnostic) -> Diagnostic {
+    pub(crate) fn locate(&self, Diagnostic { cause, hint, .. }: Diagnostic) -> Diagnostic {
         Diagnostic { cause: mask(&cause, &self.secrets), hint, ..self.place.clone() }
     }
 }
 
-pub fn mask(text: &str, secrets: &[String]) -> String {
+pub(crate) fn mask(text: &str, secrets: &[String]) -> String {
     // A value is trimmed where it is used, and one secret may hold another.
     let mut secrets: Vec<_> = secrets.iter().map(|secret| secret.trim().trim_end_matches('/')).collect();
     secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
@@ -176,13 +176,13 @@ impl Record {
     }
 
     /// Whether its latest word on the canary is based on data.
-    pub fn has_seen_data(&self) -> bool {
+    pub(crate) fn has_seen_data(&self) -> bool {
         let is_data = |last: &Measurement| matches!(last.verdict, AnalysisResult::Successful | AnalysisResult::Failed);
         self.dry_run || self.outcome.is_some() || self.recent.last().is_some_and(is_data)
     }
 
     /// The worst that the records have come to, and why, if it is no success.
-    pub fn objection<'a>(records: impl IntoIterator<Item = &'a Self>) -> Option<(AnalysisResult, String)> {
+    pub(crate) fn objection<'a>(records: impl IntoIterator<Item = &'a Self>) -> Option<(AnalysisResult, String)> {
         let worst = records.into_iter().filter(|record| !record.dry_run).max_by_key(|record| record.outcome)?;
         let (name, last) = (&worst.metric, &worst.recent.last()?.value);
         let times = |count: u32| if count == 1 { "once".into() } else { format!("{count} times") };

@@ -159,7 +159,7 @@ impl Found {
         }
     }
 
-    pub fn weight_of(&self, service: &ServiceName, sides: &Sides, side: &str) -> f64 {
+    pub(crate) fn weight_of(&self, service: &ServiceName, sides: &Sides, side: &str) -> f64 {
         let splits = self.spec::<ServiceSplitter>().into_iter().flat_map(|splitter| &splitter.splits);
         splits.filter(|split| sides.is_split_to(side, service, split)).map(|split| split.weight).sum()
     }

@@ -61,7 +61,7 @@ impl Condition {
     }
 
     /// Whether its author thought of the gap that `data` has.
-    pub fn speaks_of(&self, data: &Data) -> bool {
+    pub(crate) fn speaks_of(&self, data: &Data) -> bool {
         let words: &[&str] = if data.numbers().is_empty() { &["len(", "[]"] } else { &["isNaN"] };
         words.iter().any(|word| self.text.replace(' ', "").contains(word))
     }
@@ -124,14 +124,14 @@ fn functions() -> Environment<'static> {
 }
 
 impl Data {
-    pub fn numbers(&self) -> &[f64] {
+    pub(crate) fn numbers(&self) -> &[f64] {
         match self {
             Self::Number(number) => std::slice::from_ref(number),
             Self::List(numbers) => numbers,
         }
     }
 
-    pub fn has_gap(&self) -> bool {
+    pub(crate) fn has_gap(&self) -> bool {
         self.numbers().is_empty() || self.numbers().iter().any(|number| number.is_nan())
     }
 }

@@ -212,7 +212,7 @@ impl RolloutState {
     }
 
     /// The revision that an undo would bring back: by default the one before the current.
-    pub fn undo_target(&self, number: Option<u32>) -> Result<&Revision, String> {
+    pub(crate) fn undo_target(&self, number: Option<u32>) -> Result<&Revision, String> {
         if !self.is_over() {
             return Err("a release is under way; `rollout abort` ends it".into());
         }

@@ -124,7 +124,7 @@ impl RolloutState {
     }
 
     /// Whether it needs its plan, and so a runner, to go on.
-    pub fn needs_runner(&self) -> bool {
+    pub(crate) fn needs_runner(&self) -> bool {
         matches!(self.release.phase, Phase::Starting | Phase::Stepping) && !self.release.skips_steps
     }
 
@@ -164,14 +164,14 @@ impl RolloutState {
     }
 
     /// What the user has made stable by hand is a revision too.
-    pub fn find_stable(&mut self, selects: String, now: Timestamp) {
+    pub(crate) fn find_stable(&mut self, selects: String, now: Timestamp) {
         if selects != self.revision.selects {
             self.revise(selects, Revision::FOUND.into(), now);
         }
     }
 
     /// Whether parking explains that filter of the canary. Stable may have been changed by hand since.
-    pub fn is_parking(&self, [stable, canary]: &[String; 2]) -> bool {
+    pub(crate) fn is_parking(&self, [stable, canary]: &[String; 2]) -> bool {
         canary == stable || *canary == self.revision.selects
     }
 
@@ -192,7 +192,7 @@ impl Release {
     pub(super) const STARTS_PAUSED: &str = "the Rollout says `paused: true`";
 
     /// Whether it is held without the traffic of its step, which then has yet to begin.
-    pub fn lacks_its_traffic(&self) -> bool {
+    pub(crate) fn lacks_its_traffic(&self) -> bool {
         self.overwritten.is_some() || self.held.as_deref() == Some(Self::STARTS_PAUSED)
     }
 

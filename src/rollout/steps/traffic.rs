@@ -56,7 +56,7 @@ impl RolloutState {
     }
 
     /// States that between them need every kind of edit which this release may make.
-    pub fn stages(&self) -> Vec<Self> {
+    pub(crate) fn stages(&self) -> Vec<Self> {
         let routes = self.release.course.steps.iter().enumerate().filter(|(_, step)| matches!(step, Step::Route(_)));
         let steps = [0].into_iter().chain(routes.map(|(index, _)| index)).map(|index| (Phase::Stepping, index));
         let ends = [Phase::Aborting, Phase::Starting, Phase::Adopting, Phase::Resetting].map(|phase| (phase, 0));
@@ -70,7 +70,7 @@ impl RolloutState {
     }
 
     /// The entries that it writes. In this order, no state between two writes sends a request astray.
-    pub fn governed(&self) -> [(Kind, ServiceName); 3] {
+    pub(crate) fn governed(&self) -> [(Kind, ServiceName); 3] {
         self.sides.governed(&self.service)
     }
 
@@ -80,7 +80,7 @@ impl RolloutState {
     }
 
     /// Whether these entries still send the traffic where it was put.
-    pub fn is_kept_by(&self, found: &Found) -> bool {
+    pub(crate) fn is_kept_by(&self, found: &Found) -> bool {
         let effect = |mut entry: Entry| {
             entry.meta.remove(Progress::KEY);
             if let Spec::ServiceSplitter(splitter) = &mut entry.spec {
@@ -93,7 +93,7 @@ impl RolloutState {
     }
 
     /// The resolver without the parking of an abort, if that still stands.
-    pub fn unparked(&self, resolver: &Entry) -> Entry {
+    pub(crate) fn unparked(&self, resolver: &Entry) -> Entry {
         let with = |canary| self.with(Traffic { stable: None, canary, ..self.traffic() }, resolver);
         let parkings = [Canary::Parked, Canary::Selects(self.revision.selects.clone())];
         let mut parkings = parkings.into_iter().take(if self.sides.are_subsets { 2 } else { 1 });
@@ -155,7 +155,7 @@ impl Traffic {
 }
 
 impl Sides {
-    pub fn governed(&self, service: &ServiceName) -> [(Kind, ServiceName); 3] {
+    pub(crate) fn governed(&self, service: &ServiceName) -> [(Kind, ServiceName); 3] {
         let resolved = referenced(service, "", self.destination(&self.canary).0);
         [
             (Kind::ServiceSplitter, service.clone()),

@@ -42,7 +42,7 @@ impl Consul {
     }
 
     /// The rollout that last set out to move that service. Old Consuls have no `Meta` in which its splitter could say so.
-    pub async fn claimant(&self, service: &ServiceName) -> Result<Versioned<Option<String>>> {
+    pub(crate) async fn claimant(&self, service: &ServiceName) -> Result<Versioned<Option<String>>> {
         let Versioned { value, version } = self.load(&claim_name(service)).await?;
         let claim: Value = serde_json::from_slice(&value).unwrap_or_default();
         Ok(Versioned { value: claim["rollout"].as_str().map(Into::into), version })
@@ -80,7 +80,7 @@ impl Consul {
     }
 
     /// Entries have had `Meta` since Consul 1.8.4. A write whose condition cannot hold tells, and changes nothing.
-    pub async fn keeps_meta(&self, service: &ServiceName) -> Result<bool> {
+    pub(crate) async fn keeps_meta(&self, service: &ServiceName) -> Result<bool> {
         if let Some(known) = self.keeps_meta.get() {
             return Ok(known);
         }

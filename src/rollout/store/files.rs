@@ -104,7 +104,7 @@ impl Files {
     }
 
     /// Whether a new file can be made for that entry.
-    pub fn check_room(&self, entry: &Entry, document: &Document) -> Result<()> {
+    pub(crate) fn check_room(&self, entry: &Entry, document: &Document) -> Result<()> {
         let needed = format!("this needs a {} for {}", entry.kind(), entry.name);
         ensure!(self.paths.iter().any(|path| path.is_dir()), "{needed}; write one, or give --config a folder for it");
         let (is_taken, snapshot) = (Path::new(&document.place).exists(), self.snapshot());

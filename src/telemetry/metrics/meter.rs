@@ -68,16 +68,16 @@ impl Meter {
         }
     }
 
-    pub fn count_duration(&self, duration: Duration) {
+    pub(crate) fn count_duration(&self, duration: Duration) {
         self.counts.durations[bucket_of(duration)].add(1);
         self.counts.microseconds.add(duration.as_micros() as u64);
     }
 
-    pub fn count_request_bytes(&self, bytes: usize) {
+    pub(crate) fn count_request_bytes(&self, bytes: usize) {
         self.counts.request_bytes.add(bytes as u64);
     }
 
-    pub fn count_response_bytes(&self, bytes: usize) {
+    pub(crate) fn count_response_bytes(&self, bytes: usize) {
         self.counts.response_bytes.add(bytes as u64);
     }
 }
@@ -91,7 +91,7 @@ impl Deref for Meter {
 }
 
 impl Counts {
-    pub fn add_to(&self, totals: &mut Totals) {
+    pub(crate) fn add_to(&self, totals: &mut Totals) {
         totals.request_bytes += self.request_bytes.get();
         totals.response_bytes += self.response_bytes.get();
         totals.microseconds += self.microseconds.get();

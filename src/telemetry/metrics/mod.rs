@@ -91,7 +91,7 @@ impl Metrics {
         }
     }
 
-    pub fn gather(&self) -> Vec<MetricFamily> {
+    pub(crate) fn gather(&self) -> Vec<MetricFamily> {
         let mut families = families::Families::default();
         self.read(|flow, totals| families.add(flow, &totals));
         families.finish().chain(self.connections_opened.collect()).chain(self.connections_open.collect()).collect()

@@ -57,7 +57,7 @@ impl Reservation {
     }
 
     /// Reserves `bytes` for as long as they exist, for those that are handed to a library's queue.
-    pub fn attach_to(bytes: Bytes) -> Bytes {
+    pub(crate) fn attach_to(bytes: Bytes) -> Bytes {
         let mut reservation = Self::new(ReservedFor::Queue);
         reservation.resize(bytes.len());
         Bytes::from_owner(ReservedBytes { bytes, _reservation: reservation })

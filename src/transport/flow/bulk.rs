@@ -30,7 +30,7 @@ pub enum BulkStream {
 }
 
 impl BulkConnection {
-    pub fn is_large(bytes: usize) -> bool {
+    pub(crate) fn is_large(bytes: usize) -> bool {
         bytes >= LARGE_PIECE
     }
 

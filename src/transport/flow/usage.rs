@@ -46,12 +46,12 @@ impl Usage {
     }
 
     /// The most that one connection may reserve for a window that follows its path.
-    pub fn growth_limit(&self) -> usize {
+    pub(crate) fn growth_limit(&self) -> usize {
         self.free() / (self.holders + 2)
     }
 
     /// How much of a body may leave before the callee confirms it. That much must be kept, in case it is refused.
-    pub fn unconfirmed_limit(&self) -> usize {
+    pub(crate) fn unconfirmed_limit(&self) -> usize {
         ((self.limit / 2).saturating_sub(self.copies) / 16).clamp(MIN_WINDOW, MAX_UNCONFIRMED)
     }
 
@@ -69,7 +69,7 @@ impl Usage {
     /// Whether a stream that has `unread` bytes must be reset, since the process would otherwise run out of memory.
     ///
     /// Only peers that ignore smaller windows, or that have saved up old credit, can overrun the budget this far.
-    pub fn must_shed(&self, unread: usize) -> bool {
+    pub(crate) fn must_shed(&self, unread: usize) -> bool {
         unread > 8 * MIN_WINDOW && self.used / 2 > self.limit.max(DEFAULT_BUDGET)
     }
 

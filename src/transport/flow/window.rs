@@ -130,7 +130,7 @@ impl ReceiveWindow {
     ///
     /// Once the rate is steady that is one and a half times the bandwidth-delay product. More would only queue in the
     /// network, ahead of everybody's small requests.
-    pub fn demand(&self, now: Duration) -> usize {
+    pub(crate) fn demand(&self, now: Duration) -> usize {
         let round_trip = self.round_trip.unwrap_or(ASSUMED_ROUND_TRIP);
         let burst = self.burst.get(now);
         let sustained = if burst > 0 { self.sustained.bytes } else { 0 };

@@ -109,7 +109,7 @@ fn trailers(input: &mut BytesMut, searched: &mut usize) -> Result<Option<Part>, 
 }
 
 /// Looks only at what is new since the last call, so that a trickle of bytes costs linear time.
-pub fn has_blank_line(text: &[u8], searched: &mut usize) -> bool {
+pub(crate) fn has_blank_line(text: &[u8], searched: &mut usize) -> bool {
     let new = &text[searched.saturating_sub(2)..];
     *searched = text.len();
     memchr::memchr_iter(b'\n', new).any(|at| matches!(new[at + 1..], [b'\n', ..] | [b'\r', b'\n', ..]))

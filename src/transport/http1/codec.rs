@@ -202,14 +202,14 @@ impl Codec {
     }
 
     /// From here on, bytes pass as they are.
-    pub fn open_tunnel(&mut self) {
+    pub(crate) fn open_tunnel(&mut self) {
         self.exchange.reading = Progress::Body(Decoder::UntilClose);
         self.exchange.writing = Progress::Body(Encoder::UntilClose);
         self.exchange.is_tunnel = true;
         self.close = true;
     }
 
-    pub fn is_tunnel(&self) -> bool {
+    pub(crate) fn is_tunnel(&self) -> bool {
         self.exchange.is_tunnel
     }
 
@@ -224,24 +224,24 @@ impl Codec {
         reusable
     }
 
-    pub fn close_after_exchange(&mut self) {
+    pub(crate) fn close_after_exchange(&mut self) {
         self.close = true;
     }
 
-    pub fn will_close(&self) -> bool {
+    pub(crate) fn will_close(&self) -> bool {
         self.close || self.exchange.reading == Progress::Broken
     }
 
-    pub fn has_read_all(&self) -> bool {
+    pub(crate) fn has_read_all(&self) -> bool {
         self.exchange.reading == Progress::Done
     }
 
-    pub fn has_written_all(&self) -> bool {
+    pub(crate) fn has_written_all(&self) -> bool {
         self.exchange.writing == Progress::Done
     }
 
     /// Whether only the end of our direction can end the message that is being written.
-    pub fn writes_until_close(&self) -> bool {
+    pub(crate) fn writes_until_close(&self) -> bool {
         self.exchange.writing == Progress::Body(Encoder::UntilClose)
     }
 
@@ -250,11 +250,11 @@ impl Codec {
         &self.input
     }
 
-    pub fn take_input(&mut self) -> BytesMut {
+    pub(crate) fn take_input(&mut self) -> BytesMut {
         std::mem::take(&mut self.input)
     }
 
-    pub fn keep_alive_hint(&self) -> Option<Duration> {
+    pub(crate) fn keep_alive_hint(&self) -> Option<Duration> {
         self.keep_alive
     }
 

@@ -28,7 +28,7 @@ impl Departure {
         self.unread = None;
     }
 
-    pub fn needs_unread_count(&self) -> bool {
+    pub(crate) fn needs_unread_count(&self) -> bool {
         self.unread.is_none()
     }
 
@@ -45,7 +45,7 @@ impl Departure {
         *self.close.get_or_insert(if is_prompt { CallerClose::HalfClosed } else { CallerClose::Left })
     }
 
-    pub fn record_reset(&mut self) {
+    pub(crate) fn record_reset(&mut self) {
         self.close = Some(CallerClose::Left);
     }
 

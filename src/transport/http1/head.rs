@@ -38,7 +38,7 @@ pub struct Hop {
 }
 
 /// `None` if the text is incomplete.
-pub fn parse_request(text: &[u8]) -> Result<Option<Parsed>, ProxyError> {
+pub(crate) fn parse_request(text: &[u8]) -> Result<Option<Parsed>, ProxyError> {
     read_request::<USUAL_FIELDS>(text, text).or_else(|_| parse_unusual_request(text))
 }
 
@@ -100,7 +100,7 @@ fn upgrades_to_http(fields: &Fields) -> bool {
 }
 
 /// What holds for a request in any protocol.
-pub fn check_request(request: &Head) -> Result<(), ProxyError> {
+pub(crate) fn check_request(request: &Head) -> Result<(), ProxyError> {
     if request.is_tcp() {
         return Err(Reason::Unsupported.because("CONNECT is not supported"));
     }
@@ -129,7 +129,7 @@ fn take_authority(target: &[u8], fields: &mut Fields) -> Result<Vec<u8>, &'stati
 }
 
 /// Makes `Host` of an authority, unless they disagree.
-pub fn adopt_authority(authority: &[u8], fields: &mut Fields) -> Result<(), &'static str> {
+pub(crate) fn adopt_authority(authority: &[u8], fields: &mut Fields) -> Result<(), &'static str> {
     fn bare(host: &[u8]) -> &[u8] {
         host.strip_suffix(b":80").unwrap_or(host)
     }
@@ -142,7 +142,7 @@ pub fn adopt_authority(authority: &[u8], fields: &mut Fields) -> Result<(), &'st
 }
 
 /// `None` if the text is incomplete. Whether the response can have a body at all depends on the request too.
-pub fn parse_response(text: &[u8]) -> Result<Option<Parsed>, ProxyError> {
+pub(crate) fn parse_response(text: &[u8]) -> Result<Option<Parsed>, ProxyError> {
     read_response::<USUAL_FIELDS>(text, false).or_else(|_| parse_unusual_response(text))
 }
 
@@ -193,7 +193,7 @@ fn unfolded(value: &[u8]) -> Vec<u8> {
 }
 
 /// The trailers and their size, or `None` if the text is incomplete.
-pub fn parse_trailers(text: &[u8]) -> Result<Option<(Fields, usize)>, &'static str> {
+pub(crate) fn parse_trailers(text: &[u8]) -> Result<Option<(Fields, usize)>, &'static str> {
     let mut slots = vec![httparse::EMPTY_HEADER; memchr::memchr_iter(b'\n', text).take(MAX_FIELDS).count()];
     let parsed = httparse::parse_headers(text, &mut slots).map_err(|_| "the trailers are malformed")?;
     let Status::Complete((size, headers)) = parsed else { return Ok(None) };
@@ -205,7 +205,7 @@ pub fn parse_trailers(text: &[u8]) -> Result<Option<(Fields, usize)>, &'static s
 }
 
 /// Some applications merge trailers into the head, where these would override what was checked.
-pub fn clean_trailers(trailers: &mut Fields) {
+pub(crate) fn clean_trailers(trailers: &mut Fields) {
     let names_caller = |name: &[u8]| {
         let letters: Vec<u8> =
             name.iter().filter(|byte| byte.is_ascii_alphanumeric()).map(u8::to_ascii_lowercase).collect();
@@ -277,7 +277,7 @@ fn take_hop(fields: &mut Fields, is_1_0: bool) -> Result<(Hop, Option<u64>), &'s
     Ok((Hop { is_1_0, close: close || is_1_0 && !keep_alive, chunked, keep_alive: hint }, length))
 }
 
-pub fn content_length(fields: &Fields) -> Result<Option<u64>, &'static str> {
+pub(crate) fn content_length(fields: &Fields) -> Result<Option<u64>, &'static str> {
     let mut length = None;
     for value in fields.known_values(Known::ContentLength) {
         let value = decimal(value).ok_or("Content-Length is not a number")?;

@@ -81,16 +81,16 @@ impl Connection {
     }
 
     /// For a caller that turns out to speak HTTP/2.
-    pub fn into_transport(mut self) -> (Transport, BytesMut) {
+    pub(crate) fn into_transport(mut self) -> (Transport, BytesMut) {
         (self.transport, self.codec.take_input())
     }
 
-    pub fn keep_alive_hint(&self) -> Option<Duration> {
+    pub(crate) fn keep_alive_hint(&self) -> Option<Duration> {
         self.codec.keep_alive_hint()
     }
 
     /// Whether the connection has carried an earlier exchange.
-    pub fn is_reused(&self) -> bool {
+    pub(crate) fn is_reused(&self) -> bool {
         self.written_before > 0
     }
 
@@ -101,13 +101,13 @@ impl Connection {
     }
 
     /// Whether an idle connection has neither closed nor spoken. `ask_kernel` costs a system call and is exact.
-    pub fn is_still_idle(&mut self, ask_kernel: bool) -> bool {
+    pub(crate) fn is_still_idle(&mut self, ask_kernel: bool) -> bool {
         let heard = self.transport.poll_read_with(&mut Context::from_waker(Waker::noop()), |_| ()).is_ready();
         !heard && (!ask_kernel || self.transport.socket().is_quiet())
     }
 
     /// Ends a server's exchange that [`Connection::restart`] could not, and says whether the connection lives on.
-    pub async fn wind_up(&mut self) -> bool {
+    pub(crate) async fn wind_up(&mut self) -> bool {
         if self.write_fault.is_some() || !self.codec.has_written_all() {
             return false;
         }

@@ -58,7 +58,7 @@ impl Batch {
         .await
     }
 
-    pub fn read_this_turn(&self) -> usize {
+    pub(crate) fn read_this_turn(&self) -> usize {
         self.0.borrow().read_this_turn
     }
 

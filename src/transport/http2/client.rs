@@ -69,7 +69,7 @@ impl Client {
         self.has_room().then(|| Stream::unopened(self.shared.clone(), self.used.replace(true), self.totals.clone()))
     }
 
-    pub fn has_room(&self) -> bool {
+    pub(crate) fn has_room(&self) -> bool {
         self.streams() < self.max_streams.get()
     }
 
@@ -83,7 +83,7 @@ impl Client {
     }
 
     /// Whether the connection has ended or been told to go away.
-    pub fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         let ready = self.shared.sender.clone().poll_ready(&mut Context::from_waker(Waker::noop()));
         matches!(ready, Poll::Ready(Err(_)))
     }

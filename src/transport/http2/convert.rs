@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Ur
 use crate::message::{Fields, Head, Known, Length, MAX_FIELDS, MAX_HEAD_BYTES, ProxyError, Reason};
 use crate::transport::http1::head::{adopt_authority, check_request, clean_trailers, content_length};
 
-pub fn request_head(request: &request::Parts, has_body: bool) -> Result<Head, ProxyError> {
+pub(crate) fn request_head(request: &request::Parts, has_body: bool) -> Result<Head, ProxyError> {
     let bad = |why: &str| Reason::BadRequest.because(why);
     let target = request.uri.path_and_query().map_or("", PathAndQuery::as_str);
     let authority = request.uri.authority().map(Authority::as_str);
@@ -30,7 +30,7 @@ pub fn request_head(request: &request::Parts, has_body: bool) -> Result<Head, Pr
     Ok(head)
 }
 
-pub fn response_head(response: &response::Parts, has_body: bool) -> Result<Head, ProxyError> {
+pub(crate) fn response_head(response: &response::Parts, has_body: bool) -> Result<Head, ProxyError> {
     let bad = |why: &str| Reason::BadResponse.because(why);
     if response.status == StatusCode::SWITCHING_PROTOCOLS {
         return Err(bad("HTTP/2 has no 101"));
@@ -96,7 +96,7 @@ pub fn response(head: &Head) -> Result<Response<()>, http::Error> {
     Ok(response)
 }
 
-pub fn header_map(fields: &Fields, is_request: bool) -> Result<HeaderMap, http::Error> {
+pub(crate) fn header_map(fields: &Fields, is_request: bool) -> Result<HeaderMap, http::Error> {
     let mut headers = HeaderMap::try_with_capacity(fields.len())?;
     for (name, value, known) in fields.iter() {
         let belongs = match known {

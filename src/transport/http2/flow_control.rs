@@ -109,7 +109,7 @@ impl FlowControl {
         }
     }
 
-    pub fn stream_window(&self) -> u32 {
+    pub(crate) fn stream_window(&self) -> u32 {
         self.announced as u32
     }
 
@@ -189,7 +189,7 @@ impl FlowControl {
 
 impl StreamTotals {
     /// Records that the bytes which one stream holds for its reader have changed from `before` to `after`.
-    pub fn record_held(&self, before: usize, after: usize) {
+    pub(crate) fn record_held(&self, before: usize, after: usize) {
         if before == after {
             return;
         }
@@ -200,7 +200,7 @@ impl StreamTotals {
         self.driver.take().into_iter().for_each(Waker::wake);
     }
 
-    pub fn record_data(&self, stream: &mut BulkStream, bytes: usize) {
+    pub(crate) fn record_data(&self, stream: &mut BulkStream, bytes: usize) {
         if BulkConnection::is_large(bytes) {
             self.bulk.borrow_mut().record(stream, bytes, self.began.elapsed());
         }

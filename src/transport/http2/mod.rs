@@ -12,7 +12,7 @@ pub use server::Server;
 pub use stream::Stream;
 
 /// How every cleartext HTTP/2 connection begins, and no HTTP/1 request does.
-pub const PREFACE_START: &[u8] = b"PRI * ";
+pub(crate) const PREFACE_START: &[u8] = b"PRI * ";
 
 /// A stream takes more to send once less than this waits in h2's queue.
 const SEND_BUFFER: usize = 2 * crate::transport::flow::MIN_WINDOW;

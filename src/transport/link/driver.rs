@@ -63,7 +63,7 @@ impl Link {
     }
 
     /// Whether the link has had no stream for `time`.
-    pub fn is_idle_for(&self, time: Duration) -> bool {
+    pub(crate) fn is_idle_for(&self, time: Duration) -> bool {
         self.session().idle_since().is_some_and(|since| self.0.began.elapsed() >= since + time)
     }
 

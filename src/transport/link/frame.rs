@@ -2,10 +2,10 @@
 
 use crate::message::{Delivery, MAX_HEAD_BYTES, ProxyError, Reason};
 
-pub const HEADER_BYTES: usize = 8;
-pub const MAX_DATA: usize = 64 * 1024;
+pub(crate) const HEADER_BYTES: usize = 8;
+pub(crate) const MAX_DATA: usize = 64 * 1024;
 /// A head may grow on its way, by header modifiers and by respelling.
-pub const MAX_PAYLOAD: usize = 2 * MAX_HEAD_BYTES;
+pub(crate) const MAX_PAYLOAD: usize = 2 * MAX_HEAD_BYTES;
 const LAST: u8 = 0x80;
 const MAX_DETAIL: usize = 512;
 
@@ -76,13 +76,13 @@ pub fn write(out: &mut Vec<u8>, kind: Kind, last: bool, stream: u32, fill: impl 
 
 const DELIVERIES: [Delivery; 4] = [Delivery::Unseen, Delivery::Stale, Delivery::Uncertain, Delivery::Rejected];
 
-pub fn write_fault(fault: &ProxyError, out: &mut Vec<u8>) {
+pub(crate) fn write_fault(fault: &ProxyError, out: &mut Vec<u8>) {
     out.push(DELIVERIES.iter().position(|delivery| *delivery == fault.delivery).unwrap_or_default() as u8);
     let detail = &fault.detail[..fault.detail.floor_char_boundary(MAX_DETAIL)];
     out.extend([fault.reason.code(), " ", detail].concat().into_bytes());
 }
 
-pub fn parse_fault(payload: &[u8]) -> Option<ProxyError> {
+pub(crate) fn parse_fault(payload: &[u8]) -> Option<ProxyError> {
     let (delivery, text) = payload.split_first()?;
     let (code, detail) = str::from_utf8(text).ok()?.split_once(' ')?;
     let reason = Reason::from_code(code.as_bytes()).unwrap_or(Reason::UpstreamReset);

@@ -92,7 +92,7 @@ impl StreamState {
         }
     }
 
-    pub fn receive_response(&mut self, head: Head) -> Result<(), Violation> {
+    pub(crate) fn receive_response(&mut self, head: Head) -> Result<(), Violation> {
         if self.receiving != Phase::Head {
             return Err("a head out of order");
         }
@@ -113,7 +113,7 @@ impl StreamState {
         Ok(())
     }
 
-    pub fn begin_data(&mut self, length: usize, largest_window: usize) -> Result<(), Violation> {
+    pub(crate) fn begin_data(&mut self, length: usize, largest_window: usize) -> Result<(), Violation> {
         if self.receiving != Phase::Body {
             return Err("data outside a body");
         }
@@ -127,7 +127,7 @@ impl StreamState {
     }
 
     /// `left` more bytes of the frame will follow.
-    pub fn receive_data(&mut self, bytes: &[u8], left: usize, last: bool) {
+    pub(crate) fn receive_data(&mut self, bytes: &[u8], left: usize, last: bool) {
         self.arriving.reserve(bytes.len() + left);
         self.arriving.extend_from_slice(bytes);
         self.unread += bytes.len() as u32;
@@ -137,7 +137,7 @@ impl StreamState {
         }
     }
 
-    pub fn receive_ending(&mut self, part: Part) -> Result<(), Violation> {
+    pub(crate) fn receive_ending(&mut self, part: Part) -> Result<(), Violation> {
         match (&part, self.receiving) {
             (Part::Trailers(_), Phase::Body) => self.receiving = Phase::Done,
             (Part::Hangup, Phase::Done) if !self.hung_up => self.hung_up = true,
@@ -156,7 +156,7 @@ impl StreamState {
         self.inbox.push(Part::Data { bytes: std::mem::take(&mut self.arriving).into(), last });
     }
 
-    pub fn take_part(&mut self) -> Option<Part> {
+    pub(crate) fn take_part(&mut self) -> Option<Part> {
         if self.inbox.is_empty() && !self.arriving.is_empty() {
             self.seal(false);
         }
@@ -169,7 +169,7 @@ impl StreamState {
     }
 
     /// The credit that is now due to the peer. A callee's first credit comes early, since it confirms the request.
-    pub fn take_credit(&mut self, window: usize) -> Option<u32> {
+    pub(crate) fn take_credit(&mut self, window: usize) -> Option<u32> {
         let due_at = match self.receiving {
             Phase::Body if self.is_confirmed => (window / 8).max(MIN_WINDOW / 2) as u32,
             Phase::Body => MIN_WINDOW as u32,
@@ -184,14 +184,14 @@ impl StreamState {
     }
 
     /// Drops what the reader has not taken.
-    pub fn discard_unread(&mut self) {
+    pub(crate) fn discard_unread(&mut self) {
         self.inbox.clear();
         self.arriving = Vec::new();
         self.unread = 0;
     }
 
     /// Writes one frame of `bytes`, as far as credit allows, and leaves the rest. Returns whether that was all of them.
-    pub fn write_data(
+    pub(crate) fn write_data(
         &mut self,
         id: u32,
         window: SendWindow,
@@ -211,7 +211,7 @@ impl StreamState {
     }
 
     /// Writes the first waiting frame.
-    pub fn write_next(&mut self, id: u32, window: SendWindow, out: &mut WriteBuffer) {
+    pub(crate) fn write_next(&mut self, id: u32, window: SendWindow, out: &mut WriteBuffer) {
         match self.waiting.pop_front() {
             Some(Outgoing::Data { mut bytes, last }) => {
                 if !self.write_data(id, window, &mut bytes, last, out) {
@@ -235,7 +235,7 @@ impl StreamState {
         self.sent_last && self.waiting.is_empty() && self.receiving == Phase::Done
     }
 
-    pub fn can_write(&self, window: SendWindow) -> bool {
+    pub(crate) fn can_write(&self, window: SendWindow) -> bool {
         match self.waiting.front() {
             Some(Outgoing::Data { bytes, .. }) => self.send_credit(window) > 0 || bytes.is_empty(),
             next => next.is_some(),
@@ -248,7 +248,7 @@ impl StreamState {
         self.wake();
     }
 
-    pub fn wake(&mut self) {
+    pub(crate) fn wake(&mut self) {
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }

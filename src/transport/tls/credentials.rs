@@ -76,7 +76,7 @@ impl Credentials {
     }
 
     /// Adds a certificate for callers that ask for another of this instance's services.
-    pub fn with_leaf(mut self, mut leaf: Leaf) -> Self {
+    pub(crate) fn with_leaf(mut self, mut leaf: Leaf) -> Self {
         let path_end = self.path_end(&leaf.key.cert, Role::Server, SystemTime::now());
         leaf.not_after = leaf.not_after.min(path_end.unwrap_or(leaf.not_after));
         self.leaves.push(leaf);
@@ -101,7 +101,7 @@ impl Credentials {
     }
 
     /// What a peer with the same roots would hold against our own certificates.
-    pub fn self_check(&self, now: SystemTime) -> Result<(), Untrusted> {
+    pub(crate) fn self_check(&self, now: SystemTime) -> Result<(), Untrusted> {
         self.leaves.iter().try_for_each(|leaf| self.verify(&leaf.key.cert, Role::Server, now).map(drop))
     }
 
@@ -119,11 +119,11 @@ impl Credentials {
     }
 
     /// Judges again a certificate that was accepted earlier. It may now have another path, with another end.
-    pub fn verify_again(&self, peer: &PeerCertificate, now: SystemTime) -> Result<PeerCertificate, Untrusted> {
+    pub(crate) fn verify_again(&self, peer: &PeerCertificate, now: SystemTime) -> Result<PeerCertificate, Untrusted> {
         self.verify(&peer.chain, peer.role, now)
     }
 
-    pub fn has_same_roots(&self, other: &Self) -> bool {
+    pub(crate) fn has_same_roots(&self, other: &Self) -> bool {
         self.roots == other.roots && self.root_ends == other.root_ends
     }
 
@@ -158,19 +158,19 @@ impl Leaf {
         Ok(Self { id, not_before, not_after, key: with_key(chain, key).map_err(InvalidCredentials::Key)? })
     }
 
-    pub fn is_same(&self, other: &Self) -> bool {
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
         self.key.cert == other.key.cert
     }
 }
 
 impl PeerCertificate {
     /// When a connection that cannot show a renewal should take no more requests. Its streams keep the other half.
-    pub fn halfway_to_expiry(&self) -> SystemTime {
+    pub(crate) fn halfway_to_expiry(&self) -> SystemTime {
         self.verified_at + self.not_after.duration_since(self.verified_at).unwrap_or_default() / 2
     }
 
     /// The SHA-256 of the leaf, in hex.
-    pub fn fingerprint(&self) -> String {
+    pub(crate) fn fingerprint(&self) -> String {
         let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.chain[0]);
         digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
     }

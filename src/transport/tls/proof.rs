@@ -39,7 +39,7 @@ impl Binding {
         Ok(Self { secret: secret.map_err(|error| Reason::TlsFailed.because(error))?, own_role })
     }
 
-    pub fn prove(&self, leaf: &Leaf) -> Option<Vec<u8>> {
+    pub(crate) fn prove(&self, leaf: &Leaf) -> Option<Vec<u8>> {
         let signer = leaf.key.key.choose_scheme(&SCHEMES)?;
         let (scheme, signature) = (signer.scheme().to_array(), signer.sign(&self.message(self.own_role)).ok()?);
         let mut proof = Vec::new();

@@ -26,7 +26,7 @@ impl Verifier {
         Arc::new(Self { credentials, expected, accepted: Mutex::default() })
     }
 
-    pub fn take_accepted(&self) -> Option<PeerCertificate> {
+    pub(crate) fn take_accepted(&self) -> Option<PeerCertificate> {
         self.accepted.lock().ok()?.take()
     }
 

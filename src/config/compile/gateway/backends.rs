@@ -42,7 +42,7 @@ pub struct SnapshotFacts<'a> {
 
 impl SnapshotFacts<'_> {
     /// One instance that asks for a sidecar, anywhere in the chain, rules plain text out for all of it.
-    pub fn is_plain(self, plan: &Plan) -> bool {
+    pub(crate) fn is_plain(self, plan: &Plan) -> bool {
         let groups: Vec<_> = plan.places().filter_map(|resolved| self.catalog.group(&resolved.place.service)).collect();
         !groups.is_empty() && !groups.iter().any(|group| group.asks_for_sidecar())
     }
@@ -85,12 +85,12 @@ impl<M: MeshFacts> Context<'_, M> {
         self.mesh.has_service(service).then(|| vec![ServicePort::default()])
     }
 
-    pub fn onward_services(self, backend: &ServiceName) -> Vec<ServiceName> {
+    pub(crate) fn onward_services(self, backend: &ServiceName) -> Vec<ServiceName> {
         self.resources.supplied_onward.get(backend).cloned().unwrap_or_else(|| self.mesh.onward_services(backend))
     }
 
     /// A gateway needs a grant for wherever a backend's chain leads, or a redirect could publish another namespace.
-    pub fn permit_onward(
+    pub(crate) fn permit_onward(
         self,
         route: &Slot,
         backend: &ServiceName,
@@ -102,7 +102,13 @@ impl<M: MeshFacts> Context<'_, M> {
             .map_err(|refusal| Refusal { message: format!("{}, to which {backend} leads", refusal.message), ..refusal })
     }
 
-    pub fn resolve(self, route: &Slot, to: &ObjectRef, field: &str, at_edge: bool) -> Result<BackendPort, Refusal> {
+    pub(crate) fn resolve(
+        self,
+        route: &Slot,
+        to: &ObjectRef,
+        field: &str,
+        at_edge: bool,
+    ) -> Result<BackendPort, Refusal> {
         if !to.group.is_empty() || or(&to.kind, "Service") != "Service" {
             return Err(Refusal::new("InvalidKind", field, "a backend must be a Service"));
         }
@@ -130,7 +136,7 @@ impl<M: MeshFacts> Context<'_, M> {
 
 impl Slot {
     /// The backends and mirrors of its valid rules, each with its field.
-    pub fn references(&self) -> impl Iterator<Item = (&ObjectRef, &str)> {
+    pub(crate) fn references(&self) -> impl Iterator<Item = (&ObjectRef, &str)> {
         self.route().rules.iter().flat_map(|rule| {
             let mirrors = rule.all_filters().flat_map(|filters| &filters.mirrors);
             let backends = rule.backends.iter().map(|backend| (&backend.to, &*backend.field));

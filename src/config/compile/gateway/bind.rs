@@ -31,13 +31,13 @@ pub struct Binder<'p, 'a> {
 }
 
 impl<'a> Pass<'a> {
-    pub fn scene(&self) -> Context<'a, SnapshotFacts<'a>> {
+    pub(crate) fn scene(&self) -> Context<'a, SnapshotFacts<'a>> {
         let Self { resources, entries, catalog, options, .. } = *self;
         Context { resources, mesh: SnapshotFacts { entries, catalog, datacenter: &options.datacenter } }
     }
 
     /// A table with only the chain of one backend, for [`crate::config::compile::Compiler::supply`].
-    pub fn lone_backend(&mut self, caller: &ServiceName, to: &BackendPort, plain: bool) -> Table {
+    pub(crate) fn lone_backend(&mut self, caller: &ServiceName, to: &BackendPort, plain: bool) -> Table {
         let config = self.upstream_config(caller, &to.service);
         let chain = self.backend_chain(to, config, Some(plain));
         Table { chains: [(to.service.clone(), chain)].into(), ..Table::default() }
@@ -53,7 +53,7 @@ impl<'a> Pass<'a> {
     }
 
     /// The chain of the routes on a Service port, if it has any. `port` is a name, a number, or empty for the first.
-    pub fn mesh_chain(
+    pub(crate) fn mesh_chain(
         &mut self,
         caller: Option<&ServiceName>,
         service: &ServiceName,

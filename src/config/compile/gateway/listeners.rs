@@ -58,7 +58,7 @@ impl<'a> ServedGateway<'a> {
         served
     }
 
-    pub fn refusal_of(&self, route: &Slot, parent: usize) -> Option<&Refusal> {
+    pub(crate) fn refusal_of(&self, route: &Slot, parent: usize) -> Option<&Refusal> {
         self.unattached.get(&(std::ptr::from_ref(route), parent))
     }
 
@@ -149,7 +149,7 @@ impl<'a> ServedListener<'a> {
         listener
     }
 
-    pub fn is_tls(&self) -> bool {
+    pub(crate) fn is_tls(&self) -> bool {
         self.spec.protocol == "HTTPS"
     }
 
@@ -157,7 +157,7 @@ impl<'a> ServedListener<'a> {
         self.refusal.is_none() && self.conflict.is_none()
     }
 
-    pub fn is_programmed(&self) -> bool {
+    pub(crate) fn is_programmed(&self) -> bool {
         self.is_valid() && self.is_tls() != self.certificates.is_empty()
     }
 

@@ -45,7 +45,7 @@ pub struct Backends {
 
 impl Compiler {
     /// For a source that compiles each backend's chain apart. They count from the next `compile` on.
-    pub fn supply(&mut self, backends: Backends) {
+    pub(crate) fn supply(&mut self, backends: Backends) {
         self.resources.supplied = backends.chains.into_iter().collect();
         self.resources.supplied_onward = backends.onward.into_iter().collect();
     }

@@ -7,7 +7,12 @@ use crate::model::identity::ServiceName;
 
 impl<'a, M: MeshFacts> Context<'a, M> {
     /// The routes that govern a caller's requests to one port, the oldest first.
-    pub fn mesh_routes(self, service: &ServiceName, port: &ServicePort, caller_namespace: &str) -> Vec<&'a Slot> {
+    pub(crate) fn mesh_routes(
+        self,
+        service: &ServiceName,
+        port: &ServicePort,
+        caller_namespace: &str,
+    ) -> Vec<&'a Slot> {
         let consumers = self.routes_from(caller_namespace, service, port);
         if consumers.is_empty() { self.routes_from(&service.namespace, service, port) } else { consumers }
     }
@@ -28,7 +33,7 @@ impl<'a, M: MeshFacts> Context<'a, M> {
         routes
     }
 
-    pub fn mesh_refusal(self, route: &Slot, index: usize, service: &ServiceName) -> Option<Refusal> {
+    pub(crate) fn mesh_refusal(self, route: &Slot, index: usize, service: &ServiceName) -> Option<Refusal> {
         let refuse = |reason, why: &str| {
             Some(Refusal::new(reason, format!("parentRefs[{index}]"), format!("the Service {service} {why}")))
         };

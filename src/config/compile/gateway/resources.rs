@@ -83,7 +83,7 @@ impl Resources {
     }
 
     /// The oldest first.
-    pub fn children(&self, kind: ResourceKind, name: &ServiceName) -> &[Arc<Slot>] {
+    pub(crate) fn children(&self, kind: ResourceKind, name: &ServiceName) -> &[Arc<Slot>] {
         self.children.get(&(kind, name.clone())).map_or(&[], Vec::as_slice)
     }
 
@@ -92,7 +92,7 @@ impl Resources {
         self.children.keys().filter(move |(found, _)| *found == kind).map(|(_, name)| name)
     }
 
-    pub fn grants<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Arc<Slot>> {
+    pub(crate) fn grants<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Arc<Slot>> {
         self.of_kind(ResourceKind::ReferenceGrant, namespace)
     }
 
@@ -115,7 +115,7 @@ impl Resources {
     }
 
     /// With the one that Kubernetes gives every namespace.
-    pub fn namespace_labels(&self, namespace: &str) -> Labels {
+    pub(crate) fn namespace_labels(&self, namespace: &str) -> Labels {
         let found = self.get(ResourceKind::Namespace, &ServiceName::new(DEFAULT_NAMESPACE, namespace));
         let mut labels = match found.map(|slot| &slot.body) {
             Some(Body::Namespace(namespace)) => namespace.labels.clone(),
@@ -126,7 +126,13 @@ impl Resources {
     }
 
     /// Refuses a reference into another namespace that no ReferenceGrant there allows.
-    pub fn permit(&self, from: &Resource, kind: ResourceKind, to: &ServiceName, field: &str) -> Result<(), Refusal> {
+    pub(crate) fn permit(
+        &self,
+        from: &Resource,
+        kind: ResourceKind,
+        to: &ServiceName,
+        field: &str,
+    ) -> Result<(), Refusal> {
         let allows = |slot: &Arc<Slot>| grant_allows(slot, from, kind, to);
         if from.name.namespace == to.namespace || self.grants(&to.namespace).any(allows) {
             return Ok(());
@@ -210,7 +216,7 @@ impl Slot {
     }
 
     /// A renewal that went wrong leaves the one before it.
-    pub fn certificate_in_force(&self) -> Option<Arc<CertifiedKey>> {
+    pub(crate) fn certificate_in_force(&self) -> Option<Arc<CertifiedKey>> {
         self.certificate().as_ref().ok().or(self.earlier_certificate.as_ref()).cloned()
     }
 }

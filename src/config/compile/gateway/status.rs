@@ -53,7 +53,7 @@ impl<'a, M: MeshFacts> Context<'a, M> {
     }
 
     /// `invalid` is the severity of what is wrong in the route itself. No such problem may hold up other routes.
-    pub fn route_problems(self, route: &Slot, served: &[ServedGateway], invalid: Severity) -> Vec<Diagnostic> {
+    pub(crate) fn route_problems(self, route: &Slot, served: &[ServedGateway], invalid: Severity) -> Vec<Diagnostic> {
         let own = route.route().diagnostics.iter().cloned();
         let mut found: Vec<_> = own.map(|it| Diagnostic { severity: it.severity.max(invalid), ..it }).collect();
         for ParentResult { refusal, unresolved, remark, .. } in self.verdicts(route, served) {

@@ -26,12 +26,12 @@ impl RouteAnalyser {
         self.0.update(resources);
     }
 
-    pub fn set_unread_secrets(&mut self, reasons: impl IntoIterator<Item = (ServiceName, String)>) {
+    pub(crate) fn set_unread_secrets(&mut self, reasons: impl IntoIterator<Item = (ServiceName, String)>) {
         self.0.unread_secrets = reasons.into_iter().collect();
     }
 
     /// The Services that some route names as its parent.
-    pub fn routed_services(&self) -> impl Iterator<Item = &ServiceName> {
+    pub(crate) fn routed_services(&self) -> impl Iterator<Item = &ServiceName> {
         self.0.parents(ResourceKind::Service)
     }
 
@@ -40,7 +40,7 @@ impl RouteAnalyser {
     }
 
     /// Of Secrets it holds only those that the Gateway may use.
-    pub fn for_gateway(&self, name: &ServiceName, mesh: impl MeshFacts) -> Option<ResourceSubset> {
+    pub(crate) fn for_gateway(&self, name: &ServiceName, mesh: impl MeshFacts) -> Option<ResourceSubset> {
         let (scene, mut excerpt) = (Context { resources: &self.0, mesh }, ResourceSubset::default());
         let (slot, gateway) = self.0.gateways().find(|(slot, _)| slot.name == *name)?;
         excerpt.add(slot);
@@ -57,7 +57,12 @@ impl RouteAnalyser {
     }
 
     /// `None` if no route on the Service bears on callers in that namespace.
-    pub fn for_caller(&self, service: &ServiceName, namespace: &str, mesh: impl MeshFacts) -> Option<ResourceSubset> {
+    pub(crate) fn for_caller(
+        &self,
+        service: &ServiceName,
+        namespace: &str,
+        mesh: impl MeshFacts,
+    ) -> Option<ResourceSubset> {
         let (scene, mut excerpt) = (Context { resources: &self.0, mesh }, ResourceSubset::default());
         for port in scene.ports(service)? {
             scene

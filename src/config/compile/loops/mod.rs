@@ -20,7 +20,7 @@ use routes::leads_to;
 
 impl Pass<'_> {
     /// Builds the table of `local` or a gateway, leaving out and reporting each instance that is the proxy itself.
-    pub fn without_self_calls(&mut self, build: impl Fn(&mut Self) -> Table) -> Table {
+    pub(crate) fn without_self_calls(&mut self, build: impl Fn(&mut Self) -> Table) -> Table {
         let table = build(self);
         let mut reported = HashSet::default();
         for listener in &table.listeners {

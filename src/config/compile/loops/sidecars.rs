@@ -57,7 +57,7 @@ type HostListeners<'a> = HashMap<(Host<'a>, Address), (&'a Member, &'a Upstream)
 
 impl<'a> Pass<'a> {
     /// Every loop among the sidecars of the catalog.
-    pub fn sidecar_loops(&mut self) -> Vec<Diagnostic> {
+    pub(crate) fn sidecar_loops(&mut self) -> Vec<Diagnostic> {
         let mut errors = Vec::new();
         let sidecars = self.sidecars(|sidecar, settings| errors.extend(sidecar.dials_own_inbound(settings)));
         errors.extend(looping(self.forwarders(&sidecars)).iter().map(Forwarder::error));
@@ -65,7 +65,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Reports the loops that this instance's application address or listeners close. Returns whether there is one.
-    pub fn report_loops_of(&mut self, instance: &'a Member) -> bool {
+    pub(crate) fn report_loops_of(&mut self, instance: &'a Member) -> bool {
         // Other sidecars' chains, and what is wrong with them, are no part of this proxy.
         let mut scratch = self.scratch();
         let settings = registered_settings(instance).0.over(scratch.central_settings(&instance.service_name()).0);

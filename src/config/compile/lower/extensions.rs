@@ -7,11 +7,11 @@ use super::{Report, invalid};
 use crate::model::{Entry, GoDuration, Kind, Progress, Reference};
 use crate::routing::{InjectedFault, Route, Share, Subject};
 
-pub const STICKY: &str = "pointsman-sticky";
-pub const REDISTRIBUTE: &str = "pointsman-redistribute";
-pub const MIRROR: &str = "pointsman-mirror";
-pub const FAULT: &str = "pointsman-fault";
-pub const FORWARD_ADDRESS: &str = "pointsman-forward-address";
+pub(crate) const STICKY: &str = "pointsman-sticky";
+pub(crate) const REDISTRIBUTE: &str = "pointsman-redistribute";
+pub(crate) const MIRROR: &str = "pointsman-mirror";
+pub(crate) const FAULT: &str = "pointsman-fault";
+pub(crate) const FORWARD_ADDRESS: &str = "pointsman-forward-address";
 
 const KEYS: [(&str, Kind); 6] = [
     (STICKY, Kind::ServiceSplitter),
@@ -30,7 +30,7 @@ pub struct MirrorRule {
     pub routes: Range<usize>,
 }
 
-pub fn refuse_unknown(entry: &Entry, report: &mut Report) {
+pub(crate) fn refuse_unknown(entry: &Entry, report: &mut Report) {
     for key in entry.meta.keys().filter(|key| key.to_ascii_lowercase().starts_with("pointsman")) {
         let problem = match KEYS.iter().find(|(known, _)| is_key(key, known)) {
             Some((_, kind)) if *kind == entry.kind() => continue,
@@ -79,7 +79,7 @@ pub fn mirrors(entry: &Entry, routes: usize, report: &mut Report) -> Vec<MirrorR
     })
 }
 
-pub fn add_faults(entry: &Entry, routes: &mut [Route], report: &mut Report) {
+pub(crate) fn add_faults(entry: &Entry, routes: &mut [Route], report: &mut Report) {
     rules(entry, FAULT, &["delay", "status"], routes.len(), report, |rule, report| {
         let delay =
             rule.read("delay", "a duration such as 200ms", report, |text| text.parse::<GoDuration>().ok()?.positive());

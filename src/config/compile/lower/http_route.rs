@@ -47,7 +47,7 @@ pub struct LoweredRule {
 
 impl LoweredRule {
     /// Its own, and those of its backends.
-    pub fn all_filters(&self) -> impl Iterator<Item = &Filters> {
+    pub(crate) fn all_filters(&self) -> impl Iterator<Item = &Filters> {
         [&self.filters].into_iter().chain(self.backends.iter().map(|backend| &backend.filters))
     }
 }

@@ -7,7 +7,7 @@ use crate::model::pattern::Pattern;
 use crate::model::{Code, Diagnostic, HeaderMatch, HttpMatch, QueryMatch};
 use crate::routing::{Condition, Matcher, PathMatch, Subject, Test};
 
-pub const METHODS: [&str; 9] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "CONNECT", "OPTIONS", "TRACE"];
+pub(crate) const METHODS: [&str; 9] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "CONNECT", "OPTIONS", "TRACE"];
 
 pub fn matcher(http: &HttpMatch, report: &mut Report) -> Matcher {
     let path = path(&http.path_exact, &http.path_prefix, &http.path_regex, report);

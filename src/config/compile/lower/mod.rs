@@ -150,7 +150,7 @@ impl Report {
 
 const NO_EFFECT: &str = "it has no effect";
 
-pub fn is_foreign(partition: &str) -> bool {
+pub(crate) fn is_foreign(partition: &str) -> bool {
     !matches!(partition, "" | "default")
 }
 

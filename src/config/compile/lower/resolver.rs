@@ -54,12 +54,12 @@ fn lower_subset(name: &str, subset: &model::Subset, report: &mut Report) -> Opti
     Filter::parse_within(&subset.filter, &report.patterns).map_err(|error| report.add("filter", refuse(error))).ok()
 }
 
-pub fn check_locality(locality: &model::Mode, report: &mut Report) {
+pub(crate) fn check_locality(locality: &model::Mode, report: &mut Report) {
     report.one_of("prioritizeByLocality.mode", &locality.mode, ["none", "failover"]);
     report.unsupported("prioritizeByLocality", &(locality.mode == "failover"), NO_EFFECT);
 }
 
-pub fn check_failover_policy(field: &str, policy: &model::FailoverPolicy, report: &mut Report) {
+pub(crate) fn check_failover_policy(field: &str, policy: &model::FailoverPolicy, report: &mut Report) {
     report.one_of(&format!("{field}.mode"), &policy.mode, ["sequential", "order-by-locality"]);
     let by_locality = policy.mode == "order-by-locality" || !policy.regions.is_empty();
     report.unsupported(field, &by_locality, "targets are tried in the order written");

@@ -23,7 +23,7 @@ pub enum PodWarning {
 }
 
 impl PodWarning {
-    pub fn all_of(cluster: &Cluster, name: &Name, pod: &Pod) -> impl Iterator<Item = Self> + use<> {
+    pub(crate) fn all_of(cluster: &Cluster, name: &Name, pod: &Pod) -> impl Iterator<Item = Self> + use<> {
         let is_running = !pod.addresses.is_empty();
         [
             (Self::SidecarMissing, pod.asks_for_sidecar && !pod.has_sidecar),

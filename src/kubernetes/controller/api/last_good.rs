@@ -21,7 +21,7 @@ use crate::kubernetes::controller::state::Dependency;
 use crate::model::identity::ServiceName;
 use crate::model::{Declared, Entry};
 
-pub const LABEL: &str = "pointsman.dev/last-good-chain";
+pub(crate) const LABEL: &str = "pointsman.dev/last-good-chain";
 const ENTRY_PREFIX: &str = "pointsman-entry-";
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const WRITES_AT_A_TIME: usize = 200;

@@ -14,7 +14,7 @@ use crate::kubernetes::controller::{Controller, OWN_NAME};
 const LEASE_DURATION: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-pub async fn run_leader_election(controller: &Controller) {
+pub(crate) async fn run_leader_election(controller: &Controller) {
     // Clocks differ, so a term is measured from when we saw the Lease change.
     let mut seen = (Value::Null, Instant::now());
     loop {
@@ -29,7 +29,7 @@ pub async fn run_leader_election(controller: &Controller) {
 }
 
 /// Lets another replica take over at once.
-pub async fn resign(controller: &Controller) {
+pub(crate) async fn resign(controller: &Controller) {
     controller.is_leader.store(false, SeqCst);
     let leases = leases(controller);
     if let Ok(mut lease) = with_timeout(leases.get(OWN_NAME)).await

@@ -1,15 +1,15 @@
 //! All dealings with the API server. Objects are plain JSON here, and only the fields that matter are read.
 
-pub mod events;
-pub mod freshness;
-pub mod last_good;
-pub mod lease;
+pub(crate) mod events;
+pub(crate) mod freshness;
+pub(crate) mod last_good;
+pub(crate) mod lease;
 mod lenient;
-pub mod records;
-pub mod secrets;
-pub mod status;
-pub mod tokens;
-pub mod watch;
+pub(crate) mod records;
+pub(crate) mod secrets;
+pub(crate) mod status;
+pub(crate) mod tokens;
+pub(crate) mod watch;
 
 use std::time::{Duration, SystemTime};
 
@@ -53,7 +53,7 @@ async fn store(controller: &Controller, name: &str, label: &str, data: Option<Va
     with_timeout(maps.patch(name, &PatchParams::apply(OWN_NAME).force(), &Patch::Apply(map))).await.map(drop)
 }
 
-pub async fn with_timeout<T>(call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
+pub(crate) async fn with_timeout<T>(call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
     Ok(tokio::time::timeout(CALL_TIMEOUT, call).await??)
 }
 

@@ -11,7 +11,7 @@ use crate::kubernetes::controller::Controller;
 use crate::kubernetes::controller::cluster::NamespaceRecord;
 use crate::kubernetes::controller::inject::text;
 
-pub const LABEL: &str = "pointsman.dev/namespace-record";
+pub(crate) const LABEL: &str = "pointsman.dev/namespace-record";
 const NAME_PREFIX: &str = "pointsman-namespace-";
 const FORMAT: &str = "1";
 const WRITE_INTERVAL: Duration = Duration::from_millis(500);

@@ -44,7 +44,7 @@ pub struct Serving {
 }
 
 impl MeshAuthority {
-    pub async fn obtain(client: &kube::Client, settings: &Settings) -> Result<Self> {
+    pub(crate) async fn obtain(client: &kube::Client, settings: &Settings) -> Result<Self> {
         let lifetime = settings.creates_ca.then_some(10 * YEAR);
         let authority = Self::of(&secret(client, settings, &settings.ca_secret, lifetime).await?, settings)?;
         let expires = authority.signer.expires();
@@ -74,7 +74,7 @@ impl MeshAuthority {
 }
 
 impl Serving {
-    pub async fn obtain(client: &kube::Client, settings: &Settings) -> Result<Self> {
+    pub(crate) async fn obtain(client: &kube::Client, settings: &Settings) -> Result<Self> {
         // Running pods hold this root in their specs, so it must outlast them all.
         let secret = secret(client, settings, SERVING_SECRET, Some(50 * YEAR)).await?;
         let (root, root_key) = (field(&secret, "tls.crt")?, field(&secret, "tls.key")?);
@@ -90,13 +90,13 @@ impl Serving {
         Ok(Self { root, acceptor: Arc::new(config).into(), client: Client::new(tls)?, replica_token })
     }
 
-    pub fn is_replica(&self, token: &str) -> bool {
+    pub(crate) fn is_replica(&self, token: &str) -> bool {
         constant_time::verify_slices_are_equal(token.as_bytes(), self.replica_token.as_bytes()).is_ok()
     }
 }
 
 /// The SHA-256 in hex.
-pub fn fingerprint(text: &str) -> String {
+pub(crate) fn fingerprint(text: &str) -> String {
     digest::digest(&digest::SHA256, text.as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
@@ -137,7 +137,7 @@ fn field(secret: &DynamicObject, key: &str) -> Result<String> {
 }
 
 /// Tells the API server which root the webhooks are known by.
-pub async fn announce_root(controller: &Controller) -> Result<()> {
+pub(crate) async fn announce_root(controller: &Controller) -> Result<()> {
     let bundle = json!(ByteString(controller.serving.root.clone().into()));
     for kind in ["MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"] {
         let kind = resource("admissionregistration.k8s.io/v1", kind, &format!("{}s", kind.to_lowercase()));

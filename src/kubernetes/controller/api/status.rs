@@ -24,7 +24,7 @@ use crate::model::{DiagnosticSubject, Kind};
 /// Where a replica tells the leader how far its own proxies are.
 pub const PATH: &str = "/v1/applied";
 /// Where it tells what they have refused.
-pub const REFUSED_PATH: &str = "/v1/refused";
+pub(crate) const REFUSED_PATH: &str = "/v1/refused";
 /// How often replicas are asked for refusals while nothing is pending, and at most.
 const REFUSALS_INTERVAL: Duration = Duration::from_secs(2);
 const PENDING_REFUSALS_INTERVAL: Duration = Duration::from_millis(250);
@@ -163,7 +163,7 @@ async fn ask<A: DeserializeOwned>(
 impl ControllerState {
     /// What this replica's proxies have refused. A pod speaks only of its own namespace's entries, or it could keep
     /// another's from ever counting as applied.
-    pub fn own_refusals(&self) -> Vec<(RefusedEntry, String)> {
+    pub(crate) fn own_refusals(&self) -> Vec<(RefusedEntry, String)> {
         let mut refusals = std::collections::BTreeMap::new();
         for (pod, refused) in self.subscriptions.refusals() {
             let entry = (self.render_context().settings.home(&pod.namespace).into(), format!("{:.600}", refused.entry));
@@ -177,7 +177,7 @@ impl ControllerState {
     }
 
     /// For each, whether this replica has it and all of its proxies that use it have put it in force.
-    pub fn has_applied(&self, versions: &[Version]) -> Vec<bool> {
+    pub(crate) fn has_applied(&self, versions: &[Version]) -> Vec<bool> {
         let lagging = self.subscriptions.lagging();
         let refused: ProxyRefusals = self.own_refusals().into_iter().collect();
         let has_applied = |Version { key, uid, generation }: &Version| {

@@ -33,7 +33,7 @@ impl AuthenticatedPod {
     }
 }
 
-pub async fn review(controller: &Controller, token: &str) -> Result<AuthenticatedPod> {
+pub(crate) async fn review(controller: &Controller, token: &str) -> Result<AuthenticatedPod> {
     ensure!(!token.is_empty(), "a token is needed");
     let reviews = resource("authentication.k8s.io/v1", "TokenReview", "tokenreviews");
     let question = object(&reviews, "", json!({"spec": {"token": token, "audiences": [AUDIENCE]}}));

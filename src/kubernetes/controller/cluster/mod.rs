@@ -86,7 +86,7 @@ impl Cluster {
         }
     }
 
-    pub fn set_pod(&mut self, name: &Name, pod: Option<Pod>) {
+    pub(crate) fn set_pod(&mut self, name: &Name, pod: Option<Pod>) {
         let new = pod.as_ref().map(|pod| pod.addresses.clone());
         let Some(old) = replace(&mut self.pods, name, pod) else { return };
         // A StatefulSet gives a new pod the name of the last.
@@ -98,7 +98,7 @@ impl Cluster {
     }
 
     /// A deletion takes effect with a later [`Cluster::expire`].
-    pub fn set_service(&mut self, name: &Name, service: Option<Service>, now: Instant) {
+    pub(crate) fn set_service(&mut self, name: &Name, service: Option<Service>, now: Instant) {
         if service.is_none() {
             self.deleted.entry(name.clone()).or_insert(now + DELETION_DELAY);
         } else {
@@ -115,12 +115,12 @@ impl Cluster {
         self.changed.extend(self.ranges.lapse(now).into_iter().map(Dependency::Address));
     }
 
-    pub fn next_expiry(&self) -> Option<Instant> {
+    pub(crate) fn next_expiry(&self) -> Option<Instant> {
         self.deleted.values().copied().chain(self.ranges.next_lapse()).min()
     }
 
     /// Whether any Service of that name has had a ready pod with a sidecar.
-    pub fn has_joined(&self, name: &ServiceName) -> bool {
+    pub(crate) fn has_joined(&self, name: &ServiceName) -> bool {
         self.named(name).any(|(service, _)| self.joined.contains(service))
     }
 
@@ -134,18 +134,18 @@ impl Cluster {
     }
 
     /// All pods that the API server had by that time have been seen.
-    pub fn set_checked(&mut self, as_of: Instant) {
+    pub(crate) fn set_checked(&mut self, as_of: Instant) {
         self.changed
             .extend(self.unchecked.extract_if(|_, came| *came <= as_of).map(|(name, _)| Dependency::Service(name)));
     }
 
     /// Whether a Service would join the mesh by the pods that it selects, and has none.
-    pub fn lacks_pods(&self, name: &Name) -> bool {
+    pub(crate) fn lacks_pods(&self, name: &Name) -> bool {
         let selects = self.services.get(name).is_some_and(|service| !service.selector.is_empty());
         selects && self.mesh_name(name).is_some() && self.pods_of(name).next().is_none()
     }
 
-    pub fn set_slice(&mut self, name: &Name, slice: Option<Slice>) {
+    pub(crate) fn set_slice(&mut self, name: &Name, slice: Option<Slice>) {
         let new = slice.as_ref().map(|slice| slice.service.clone());
         let Some(old) = replace(&mut self.slices, name, slice) else { return };
         for service in old.map(|slice| slice.service).into_iter().chain(new) {
@@ -153,17 +153,17 @@ impl Cluster {
         }
     }
 
-    pub fn set_ranges(&mut self, owner: RangeOwner, ranges: Vec<IpNet>) {
+    pub(crate) fn set_ranges(&mut self, owner: RangeOwner, ranges: Vec<IpNet>) {
         if self.ranges.declare(owner, ranges) {
             self.changed.insert(Dependency::Ranges);
         }
     }
 
-    pub fn services_of(&self, pod: &Name) -> &[Name] {
+    pub(crate) fn services_of(&self, pod: &Name) -> &[Name] {
         self.selected_by.get(pod).map_or(&[], Vec::as_slice)
     }
 
-    pub fn pods_of(&self, service: &Name) -> impl Iterator<Item = (&Name, &Pod)> + use<'_> {
+    pub(crate) fn pods_of(&self, service: &Name) -> impl Iterator<Item = (&Name, &Pod)> + use<'_> {
         self.selected.get(service).into_iter().flatten().filter_map(|pod| self.pods.get_key_value(pod))
     }
 
@@ -173,17 +173,17 @@ impl Cluster {
     }
 
     /// Whether there is no such service, but one of that name in another namespace.
-    pub fn is_only_elsewhere(&self, name: &ServiceName) -> bool {
+    pub(crate) fn is_only_elsewhere(&self, name: &ServiceName) -> bool {
         !self.namesakes.contains_key(name) && self.namesakes.keys().any(|other| other.name == name.name)
     }
 
     /// The slice that makes a pod an endpoint of a Service without a selector.
-    pub fn slice_with(&self, service: &Name, pod: &Pod) -> Option<&Slice> {
+    pub(crate) fn slice_with(&self, service: &Name, pod: &Pod) -> Option<&Slice> {
         let lists = |slice: &&Slice| pod.addresses.iter().any(|address| slice.addresses.contains(address));
         self.slices_of(service).find(lists)
     }
 
-    pub fn slices_of(&self, service: &Name) -> impl Iterator<Item = &Slice> + use<'_> {
+    pub(crate) fn slices_of(&self, service: &Name) -> impl Iterator<Item = &Slice> + use<'_> {
         let name = service.name.clone();
         beside(&self.slices, service).map(|(_, slice)| slice).filter(move |slice| *slice.service == *name)
     }

@@ -28,18 +28,18 @@ pub(super) struct Identity {
 
 impl Cluster {
     /// The name that a Service's address leads to. `None` for a Service that is kept out of the mesh.
-    pub fn mesh_name(&self, service: &Name) -> Option<&ServiceName> {
+    pub(crate) fn mesh_name(&self, service: &Name) -> Option<&ServiceName> {
         self.mesh_names.get(service).map(|names| &names.main)
     }
 
     /// The name that a pod has as a member of a Service. Its own annotation decides, and no other pod's.
-    pub fn member_name(&self, service: &Name, name: &Name, pod: &Pod) -> Option<ServiceName> {
+    pub(crate) fn member_name(&self, service: &Name, name: &Name, pod: &Pod) -> Option<ServiceName> {
         let main = self.mesh_name(service)?;
         Some(if pod.has_sidecar { self.own_name(service, name, pod) } else { main.clone() })
     }
 
     /// The pods behind a name of the mesh. One that several of its Services select comes once for each.
-    pub fn members_of<'a>(&'a self, name: &'a ServiceName) -> impl Iterator<Item = (&'a Name, &'a Pod)> {
+    pub(crate) fn members_of<'a>(&'a self, name: &'a ServiceName) -> impl Iterator<Item = (&'a Name, &'a Pod)> {
         self.named(name).flat_map(move |(service, _)| {
             self.pods_of(service)
                 .filter(move |(pod_name, pod)| self.member_name(service, pod_name, pod).as_ref() == Some(name))
@@ -47,14 +47,14 @@ impl Cluster {
     }
 
     /// The Service that a pod calls out as. It may no longer select the pod.
-    pub fn identity_of(&self, pod: &Name) -> Option<&Name> {
+    pub(crate) fn identity_of(&self, pod: &Name) -> Option<&Name> {
         self.identities.get(pod)?.current.as_ref()
     }
 
     /// The name that a pod has under a Service, whether or not that still selects it.
     ///
     /// As in Consul, a `connect-service` that is not the name of one of the pod's Services replaces their names.
-    pub fn own_name(&self, service: &Name, name: &Name, pod: &Pod) -> ServiceName {
+    pub(crate) fn own_name(&self, service: &Name, name: &Name, pod: &Pod) -> ServiceName {
         let alias = match &pod.registered.services[..] {
             [alias] if self.services_of(name).iter().all(|service| *service.name != **alias) => alias,
             _ => &*service.name,
@@ -63,7 +63,7 @@ impl Cluster {
     }
 
     /// Whether several Services select the pod and nothing says which it calls out as.
-    pub fn is_ambiguous(&self, name: &Name, pod: &Pod) -> bool {
+    pub(crate) fn is_ambiguous(&self, name: &Name, pod: &Pod) -> bool {
         pod.has_sidecar && pod.registered.services.is_empty() && self.services_of(name).len() > 1
     }
 

@@ -61,19 +61,19 @@ impl Ranges {
         !self.is_declared(address) && self.inferred.insert(around)
     }
 
-    pub fn vacate(&mut self, address: IpAddr, now: Instant) {
+    pub(crate) fn vacate(&mut self, address: IpAddr, now: Instant) {
         if !self.is_declared(address) {
             self.vacated.insert(address, now + RELEASED_IP_TTL);
             self.lapsing.push_back((now + RELEASED_IP_TTL, address));
         }
     }
 
-    pub fn next_lapse(&self) -> Option<Instant> {
+    pub(crate) fn next_lapse(&self) -> Option<Instant> {
         self.lapsing.front().map(|(at, _)| *at)
     }
 
     /// Returns the addresses that other machines may have from now on.
-    pub fn lapse(&mut self, now: Instant) -> Vec<IpAddr> {
+    pub(crate) fn lapse(&mut self, now: Instant) -> Vec<IpAddr> {
         let due = self.lapsing.partition_point(|(at, _)| *at <= now);
         let is_last = |(at, address): &(Instant, IpAddr)| {
             self.vacated.get(address) == Some(at) && self.vacated.remove(address).is_some()
@@ -82,7 +82,7 @@ impl Ranges {
     }
 
     /// Whether no machine outside the cluster can have the address. In an inferred range one can.
-    pub fn is_reserved(&self, address: IpAddr) -> bool {
+    pub(crate) fn is_reserved(&self, address: IpAddr) -> bool {
         self.is_declared(address) || self.vacated.contains_key(&address)
     }
 
@@ -92,7 +92,7 @@ impl Ranges {
     }
 
     /// Whether nodes declare ranges for pods, something declares those of Services, and no address was seen elsewhere.
-    pub fn are_complete(&self) -> bool {
+    pub(crate) fn are_complete(&self) -> bool {
         let has_owner =
             |is_node: bool| self.by_owner.keys().any(|owner| matches!(owner, RangeOwner::Node(_)) == is_node);
         has_owner(true) && has_owner(false) && self.inferred.is_empty()

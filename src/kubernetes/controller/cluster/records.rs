@@ -23,7 +23,7 @@ pub struct NamespaceRecord {
 pub struct Records(BTreeMap<Arc<str>, NamespaceRecord>);
 
 impl Records {
-    pub fn has_joined(&self, service: &Name) -> bool {
+    pub(crate) fn has_joined(&self, service: &Name) -> bool {
         self.0.get(&service.namespace).is_some_and(|record| record.joined.contains(&service.name))
     }
 
@@ -34,7 +34,7 @@ impl Records {
 
 impl Cluster {
     /// Takes in a stored record. An empty one stands for none.
-    pub fn set_record(&mut self, namespace: &str, record: NamespaceRecord) {
+    pub(crate) fn set_record(&mut self, namespace: &str, record: NamespaceRecord) {
         let old = self.records.0.remove(namespace).unwrap_or_default();
         let anchor = Name::new(namespace, "");
         let services: Vec<_> = record.joined.difference(&old.joined).map(|name| Name::new(namespace, name)).collect();
@@ -49,7 +49,7 @@ impl Cluster {
     }
 
     /// The records that the API server should hold and does not. An empty one is to be deleted.
-    pub fn unstored_records(&self) -> Vec<(Arc<str>, NamespaceRecord)> {
+    pub(crate) fn unstored_records(&self) -> Vec<(Arc<str>, NamespaceRecord)> {
         let mut wanted: BTreeMap<Arc<str>, NamespaceRecord> = BTreeMap::new();
         for service in &self.joined {
             wanted.entry(service.namespace.clone()).or_default().joined.insert(service.name.clone());

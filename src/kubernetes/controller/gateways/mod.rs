@@ -3,9 +3,9 @@
 //! This file keeps the objects, and `secrets` fetches their certificates. `render` makes the feed's documents of them.
 //! On the leader, `reconcile` runs each Gateway's `workload` and writes the `status` of all that is ours.
 
-pub mod reconcile;
+pub(crate) mod reconcile;
 mod render;
-pub mod secrets;
+pub(crate) mod secrets;
 mod status;
 mod workload;
 
@@ -32,7 +32,7 @@ use crate::model::identity::DEFAULT_NAMESPACE;
 use crate::model::{Code, Declared, Diagnostic, Origin, Severity};
 
 /// Those that only Gateway API needs. What others refer to comes first.
-pub const KINDS: [ResourceKind; 5] = {
+pub(crate) const KINDS: [ResourceKind; 5] = {
     use ResourceKind::*;
     [ReferenceGrant, HttpRoute, GrpcRoute, GatewayClass, Gateway]
 };
@@ -73,7 +73,7 @@ struct GatewayApiObject {
     status: Value,
 }
 
-pub fn api_resource(kind: ResourceKind) -> ApiResource {
+pub(crate) fn api_resource(kind: ResourceKind) -> ApiResource {
     let version = match kind {
         // The one version that every release of the CRDs serves.
         ResourceKind::ReferenceGrant => format!("{GROUP}/v1beta1"),
@@ -116,11 +116,11 @@ impl Gateways {
         self.objects.extend(new.map(|new| (key, new)));
     }
 
-    pub fn set_deployment(&mut self, name: &Name, object: Option<&DynamicObject>) {
+    pub(crate) fn set_deployment(&mut self, name: &Name, object: Option<&DynamicObject>) {
         note(&mut self.deployments, name, object);
     }
 
-    pub fn commit(&mut self, changed: &mut Dependencies) {
+    pub(crate) fn commit(&mut self, changed: &mut Dependencies) {
         self.review_due = true;
         if !self.is_stale {
             return;

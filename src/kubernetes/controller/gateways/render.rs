@@ -19,7 +19,7 @@ impl RenderContext<'_> {
     }
 
     /// Whether the pod's Gateway would go out without a certificate that may well exist.
-    pub fn lacks_secret(&self, pod: &Name) -> bool {
+    pub(crate) fn lacks_secret(&self, pod: &Name) -> bool {
         self.gateway_of(pod).is_some_and(|name| self.gateways.lacking_secrets.contains(&name))
     }
 
@@ -28,7 +28,7 @@ impl RenderContext<'_> {
     }
 
     /// Those that govern a pod's calls to a service of the mesh.
-    pub fn mesh_routes(&self, service: &ServiceName, pod: &Name, facts: &mut Vec<Dependency>) -> Option<Routes> {
+    pub(crate) fn mesh_routes(&self, service: &ServiceName, pod: &Name, facts: &mut Vec<Dependency>) -> Option<Routes> {
         facts.extend([Dependency::Routes, Dependency::Members(service.clone())]);
         let excerpt =
             |(name, _): (&Name, _)| Some((name.clone(), self.gateways.survey.for_caller(name, &pod.namespace, self)?));
@@ -37,7 +37,7 @@ impl RenderContext<'_> {
     }
 
     /// Whether a route from any namespace has one of the service's Services as its parent.
-    pub fn has_routes(&self, service: &ServiceName, facts: &mut Vec<Dependency>) -> bool {
+    pub(crate) fn has_routes(&self, service: &ServiceName, facts: &mut Vec<Dependency>) -> bool {
         facts.push(Dependency::Members(service.clone()));
         facts.extend(self.cluster.named(service).map(|(name, _)| Dependency::Routed(name.clone())));
         self.cluster.named(service).any(|(name, _)| self.gateways.routed.contains(name))

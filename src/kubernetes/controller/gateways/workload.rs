@@ -14,7 +14,7 @@ use crate::kubernetes::controller::inject::{Injector, items, object, token_volum
 use crate::kubernetes::controller::{Controller, OWN_NAME};
 use crate::model::gateway::{GROUP, Gateway};
 
-pub const GATEWAY_LABEL: &str = "gateway.networking.k8s.io/gateway-name";
+pub(crate) const GATEWAY_LABEL: &str = "gateway.networking.k8s.io/gateway-name";
 /// Selects what we run.
 pub const MANAGED: &str = "app.kubernetes.io/managed-by=pointsman";
 /// The pod's own listeners have these ports, so a Gateway's listener on one is bound elsewhere.

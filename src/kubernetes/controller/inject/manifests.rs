@@ -11,7 +11,7 @@ const QUOTE_ME: (char, &str) = ('\u{1}', "\"\\x01");
 
 impl Injector<'_> {
     /// Gives the manifests as YAML, and warnings.
-    pub fn inject_all(&self, manifests: &[u8]) -> Result<(String, Vec<String>)> {
+    pub(crate) fn inject_all(&self, manifests: &[u8]) -> Result<(String, Vec<String>)> {
         let (manifests, mut warnings) = (encoding_rs::UTF_8.decode(manifests).0, Vec::new());
         let mut documents = Vec::new();
         for document in serde_yaml::Deserializer::from_str(&manifests) {
@@ -46,7 +46,7 @@ impl Injector<'_> {
     }
 }
 
-pub fn to_yaml(documents: Vec<Value>) -> Result<String> {
+pub(crate) fn to_yaml(documents: Vec<Value>) -> Result<String> {
     let write = |mut document: Value| {
         suit_kubernetes(&mut document);
         Ok(serde_yaml::to_string(&document)?.replace(QUOTE_ME.1, "\""))

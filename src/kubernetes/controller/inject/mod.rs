@@ -2,7 +2,7 @@
 
 mod containers;
 mod hooks;
-pub mod manifests;
+pub(crate) mod manifests;
 
 use std::collections::BTreeSet;
 
@@ -15,10 +15,10 @@ use crate::kubernetes::capture::annotations::{Annotations, PREFIX};
 use crate::kubernetes::capture::{self, SIDECAR_GROUP};
 use crate::model::{Labels, Upstream};
 
-pub const CAPTURE_OFF: &str = "Capture is off, so anyone can reach the application's ports in plain text, past its \
+pub(crate) const CAPTURE_OFF: &str = "Capture is off, so anyone can reach the application's ports in plain text, past its \
     intentions. Bind them to loopback.";
-pub const SIDECAR: &str = "pointsman";
-pub const CAPTURE: &str = "pointsman-capture";
+pub(crate) const SIDECAR: &str = "pointsman";
+pub(crate) const CAPTURE: &str = "pointsman-capture";
 /// Long enough for every caller to have heard that the pod is leaving.
 const LINGER_SECONDS: u64 = 3;
 /// Each gets variables for every upstream, so a short review could otherwise make a huge answer.

@@ -24,7 +24,7 @@ pub struct Memberships {
 }
 
 impl RenderContext<'_> {
-    pub fn members(&self, name: &ServiceName, facts: &mut Vec<Dependency>) -> Members {
+    pub(crate) fn members(&self, name: &ServiceName, facts: &mut Vec<Dependency>) -> Members {
         facts.push(Dependency::Members(name.clone()));
         let (ports, mut pods) = (self.ports(name), BTreeMap::new());
         for (pod_name, pod) in self.cluster.members_of(name).filter(|(_, pod)| !pod.addresses.is_empty()) {
@@ -38,7 +38,7 @@ impl RenderContext<'_> {
         Members { ports, pods, asks_for_sidecar: self.asks_for_sidecar(name) }
     }
 
-    pub fn asks_for_sidecar(&self, name: &ServiceName) -> bool {
+    pub(crate) fn asks_for_sidecar(&self, name: &ServiceName) -> bool {
         self.cluster.has_joined(name) || self.cluster.members_of(name).any(|(_, pod)| pod.asks_for_sidecar)
     }
 
@@ -67,7 +67,7 @@ impl RenderContext<'_> {
     }
 
     /// The services whose identities a pod holds.
-    pub fn memberships(&self, name: &Name, facts: &mut Vec<Dependency>) -> Memberships {
+    pub(crate) fn memberships(&self, name: &Name, facts: &mut Vec<Dependency>) -> Memberships {
         facts.push(Dependency::Pod(name.clone()));
         let Some(pod) = self.cluster.pods.get(name) else { return Memberships::default() };
         let mut services: Vec<(ServiceName, Vec<AppPort>)> = Vec::new();

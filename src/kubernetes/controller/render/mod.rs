@@ -35,11 +35,11 @@ pub struct Rendered {
 
 impl RenderContext<'_> {
     /// Whether each pod gets a document of its own for this topic.
-    pub fn is_personal(topic: &Topic) -> bool {
+    pub(crate) fn is_personal(topic: &Topic) -> bool {
         matches!(topic, Topic::Own | Topic::Gateway | Topic::Routes(_))
     }
 
-    pub fn render(&self, topic: &Topic, pod: Option<&Name>) -> Rendered {
+    pub(crate) fn render(&self, topic: &Topic, pod: Option<&Name>) -> Rendered {
         let mut facts = Vec::new();
         let document = match topic {
             Topic::Own => Document::Own(pod.and_then(|pod| self.own(pod, &mut facts)).unwrap_or_default()),
@@ -71,7 +71,7 @@ impl RenderContext<'_> {
     }
 
     /// Whether the address counts as outside the mesh only for want of a pod or a Service, which may be on its way here.
-    pub fn is_outside_for_now(&self, address: IpAddr) -> bool {
+    pub(crate) fn is_outside_for_now(&self, address: IpAddr) -> bool {
         let is_vacant = match self.cluster.holders.get(&address) {
             Some(Holder::Service(name)) => self.cluster.lacks_pods(name),
             Some(Holder::Pod(_)) => false,
@@ -82,7 +82,7 @@ impl RenderContext<'_> {
     }
 
     /// Whether a Service is at the address whose pods may be on their way here, so that only a check can settle it.
-    pub fn awaits_check(&self, address: IpAddr) -> bool {
+    pub(crate) fn awaits_check(&self, address: IpAddr) -> bool {
         matches!(self.cluster.holders.get(&address), Some(Holder::Service(_)))
             && self.address_owner(address, &mut Vec::new()) == AddressOwner::Unknown
     }

@@ -41,7 +41,7 @@ impl RenderContext<'_> {
     }
 
     /// Whether the entry asks for plain text to be let in, and the Mesh does not allow that.
-    pub fn is_permissive_in_vain(&self, entry: &Entry) -> bool {
+    pub(crate) fn is_permissive_in_vain(&self, entry: &Entry) -> bool {
         let mesh = self.chains.survey.entry(Kind::Mesh, &"mesh".into()).and_then(|mesh| Mesh::of(mesh));
         tls_mode(entry) == Some(PERMISSIVE) && !mesh.is_some_and(|mesh| mesh.allow_enabling_permissive_mutual_tls)
     }

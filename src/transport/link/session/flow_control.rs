@@ -39,7 +39,7 @@ impl FlowControl {
         }
     }
 
-    pub fn receive_window(&self) -> usize {
+    pub(crate) fn receive_window(&self) -> usize {
         self.receive.size()
     }
 
@@ -62,12 +62,12 @@ impl FlowControl {
     }
 
     /// Records that a stream's unread bytes have fallen from `before` to `after`.
-    pub fn record_taken(&mut self, before: u32, after: u32) {
+    pub(crate) fn record_taken(&mut self, before: u32, after: u32) {
         self.unread_bytes -= (before - after) as usize;
         self.stalled_streams -= usize::from(before > 0 && after == 0);
     }
 
-    pub fn reserved_for_window(&self) -> usize {
+    pub(crate) fn reserved_for_window(&self) -> usize {
         self.receive.size().saturating_sub(DEFAULT_WINDOW)
     }
 
@@ -84,7 +84,7 @@ impl Session {
     }
 
     /// The smaller of the two directions' windows.
-    pub fn narrowest_window(&self) -> usize {
+    pub(crate) fn narrowest_window(&self) -> usize {
         self.flow.receive.size().min(self.flow.send.size)
     }
 

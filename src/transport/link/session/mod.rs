@@ -160,7 +160,7 @@ impl Session {
         self.write_control(Kind::Notice, 0, &std::iter::once(flags).chain(ports).collect::<Vec<u8>>());
     }
 
-    pub fn send_proof(&mut self, proof: &[u8]) {
+    pub(crate) fn send_proof(&mut self, proof: &[u8]) {
         self.write_control(Kind::Proof, 0, proof);
     }
 
@@ -197,7 +197,7 @@ impl Session {
     }
 
     /// When the last stream ended, if none is open.
-    pub fn idle_since(&self) -> Option<Duration> {
+    pub(crate) fn idle_since(&self) -> Option<Duration> {
         self.streams.is_empty().then_some(self.idle_since)
     }
 

@@ -108,7 +108,7 @@ impl Session {
     }
 
     /// Records whether the connection took all output at once.
-    pub fn record_write(&mut self, took_all: bool) {
+    pub(crate) fn record_write(&mut self, took_all: bool) {
         let limit = if took_all { self.output_limit * 2 } else { self.output_limit / 2 };
         self.output_limit = limit.clamp(MIN_OUTPUT_LIMIT, MAX_OUTPUT_LIMIT);
     }

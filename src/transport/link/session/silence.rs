@@ -55,7 +55,7 @@ impl Session {
         self.liveness.is_vouched_for()
     }
 
-    pub fn has_ever_heard(&self) -> bool {
+    pub(crate) fn has_ever_heard(&self) -> bool {
         self.liveness.has_ever_heard()
     }
 
@@ -69,7 +69,7 @@ impl Session {
     }
 
     /// Tells both ends what another link has measured. A link that is made beside bulk would measure its queue too.
-    pub fn share_round_trip(&mut self, round_trip: Duration) {
+    pub(crate) fn share_round_trip(&mut self, round_trip: Duration) {
         self.flow.record_round_trip(round_trip);
         let microseconds = u32::try_from(round_trip.as_micros()).unwrap_or(u32::MAX);
         self.write_control(Kind::Heartbeat, 0, &microseconds.to_be_bytes());
