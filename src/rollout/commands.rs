@@ -1,4 +1,5 @@
-//! `promote`, `abort` and `undo`. Each does its own work, so none depends on a runner being alive.
+//! The `promote`, `abort` and `undo` commands. Each updates the state and the config entries itself, so none needs a
+//! live runner.
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -33,8 +34,9 @@ impl Rollout {
                 return Ok(());
             }
             let filters = self.filters(state).await?;
-            let is_stable = |it: &[String; 2]| it[0] == it[1] || state.canary_is_parked && state.is_parking(it);
-            let (canary_is_stable, before) = (filters.as_ref().is_some_and(is_stable), state.clone());
+            let is_stable = |it: &[String; 2]| it[0] == it[1] || (state.canary_is_parked && state.is_parking(it));
+            let canary_is_stable = filters.as_ref().is_some_and(is_stable);
+            let before = state.clone();
             if let Some([stable, _]) = filters.filter(|_| state.is_over()) {
                 state.find_stable(stable, now());
             }
@@ -55,6 +57,7 @@ impl Rollout {
         Ok(())
     }
 
+    /// Applies `change` to the stored state, retrying on a write conflict, then drives as far as needs no runner.
     async fn command(
         &self,
         verb: &str,

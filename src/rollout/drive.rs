@@ -1,4 +1,4 @@
-//! The loop that takes a stored state to its end.
+//! The reconcile loop: writes the config entries for the stored state, runs analyses and advances the release.
 
 use std::time::{Duration, Instant};
 
@@ -11,13 +11,14 @@ use super::{MetricProvider, Observer, Rollout, now};
 use crate::model::Progress;
 use crate::rollout::steps::{Data, Lease, MeasurementId, Phase, Plan, Propagation, RolloutState, Traffic};
 
-/// A runner that gave up would leave the canary unwatched, so it waits this long for a store that is away.
+/// How long a runner retries an unavailable store. It is long because exiting leaves the canary unmonitored.
 const STORE_OUTAGE_TIMEOUT: Duration = Duration::from_secs(600);
-const AFTER_CONFLICT: Duration = Duration::from_millis(20);
+const CONFLICT_RETRY_DELAY: Duration = Duration::from_millis(20);
 
+/// A finished measurement: the query's result or error.
 type Answer = (MeasurementId, Result<Data, String>);
 
-/// What only `start` has.
+/// What `rollout start` has and the other commands lack: the plan, the lease and the metric provider.
 #[derive(Clone, Copy)]
 pub struct Runner<'a> {
     pub plan: &'a Plan,
@@ -25,21 +26,23 @@ pub struct Runner<'a> {
     pub gauge: &'a dyn MetricProvider,
 }
 
+/// The reconcile loop's in-memory state.
 struct Driver<'a> {
     rollout: &'a Rollout,
     runner: Option<Runner<'a>>,
     observer: &'a mut dyn Observer,
     written: Option<(Traffic, Progress)>,
-    /// Whether something was written and the state not yet seen to be still the same.
+    /// Whether entries were written and the stored state has not yet been re-read to confirm that they match it.
     is_unconfirmed: bool,
     moved_at: Instant,
     arrival: Propagation,
-    /// Those being measured, and those whose answer is not stored yet.
+    /// Measurements that are in flight, or whose result is not stored yet.
     tickets: Vec<MeasurementId>,
     measuring: JoinSet<Answer>,
     answers: Vec<Answer>,
 }
 
+/// What the loop does after an iteration: repeat at once, sleep first, or return the state.
 enum Turn {
     Again,
     Rest,
@@ -47,10 +50,12 @@ enum Turn {
 }
 
 impl Rollout {
-    /// Without a runner, it goes only as far as needs none.
+    /// Reconciles until the release ends. Without a runner, it returns at the first phase that needs one.
     pub(super) async fn drive(&self, runner: Option<Runner<'_>>, observer: &mut dyn Observer) -> Result<RolloutState> {
         let (written, is_unconfirmed, tickets, measuring, answers) = Default::default();
-        let (rollout, moved_at, arrival) = (self, Instant::now(), Propagation::Pending(None));
+        let rollout = self;
+        let moved_at = Instant::now();
+        let arrival = Propagation::Pending(None);
         let mut driver = Driver {
             rollout,
             runner,
@@ -63,7 +68,7 @@ impl Rollout {
             measuring,
             answers,
         };
-        let mut outage = None;
+        let mut outage_start = None;
         loop {
             match driver.turn().await {
                 Ok(Turn::Leave(state)) => match (&state.runner, runner) {
@@ -71,12 +76,12 @@ impl Rollout {
                     _ => return Ok(*state),
                 },
                 Ok(Turn::Again) => continue,
-                Ok(Turn::Rest) => outage = None,
+                Ok(Turn::Rest) => outage_start = None,
                 Err(error) if runner.is_none() || driver.written.is_none() => return Err(error),
-                Err(error) => match outage {
+                Err(error) => match outage_start {
                     None => {
                         driver.observer.note(&format!("{error:#}; trying again"));
-                        outage = Some(Instant::now());
+                        outage_start = Some(Instant::now());
                     }
                     Some(since) if since.elapsed() > STORE_OUTAGE_TIMEOUT => return Err(error),
                     Some(_) => {}
@@ -106,7 +111,7 @@ impl Driver<'_> {
         let mut state = stored.clone();
         if !is_written {
             match self.check_and_write(&stored, version.clone()).await {
-                // The analyses go on meanwhile, and may well abort.
+                // Keep running the analyses while the write fails: they may still abort the release.
                 Err(error) if state.release.phase == Phase::Stepping && self.written.is_some() => {
                     self.arrival = Propagation::Pending(Some(format!("{error:#}")));
                 }
@@ -115,17 +120,17 @@ impl Driver<'_> {
         } else if self.arrival != Propagation::Done {
             self.arrival = self.rollout.store.arrival(&state.governed(), self.moved_at.elapsed()).await?;
         }
-        // It was suspended, or cut off from the store.
+        // The lease has expired: this process was suspended, or could not reach the store.
         if let Some(runner) = self.runner.filter(|_| now().since(state.heartbeat) >= LEASE_DURATION) {
             state.take_over(runner.lease.clone(), now());
         }
-        let undecided = state.clone();
+        let previous = state.clone();
         self.decide(&mut state);
-        let is_leaving = (state.release.phase, state.release.step) != (undecided.release.phase, undecided.release.step);
+        let is_leaving = (state.release.phase, state.release.step) != (previous.release.phase, previous.release.step);
         let is_due = is_leaving || now().since(state.heartbeat) >= HEARTBEAT;
         if is_written && is_due && state.release.phase != Phase::Aborting {
-            let reviewed = self.review(&undecided).await?;
-            if reviewed != undecided {
+            let reviewed = self.review(&previous).await?;
+            if reviewed != previous {
                 return self.rollout.save(&reviewed, version).await.map(|_| Turn::Again);
             }
         }
@@ -140,13 +145,13 @@ impl Driver<'_> {
         Ok(if has_changed { Turn::Again } else { Turn::Rest })
     }
 
-    /// What becomes of a state whose entries were written, given what has happened to them and the canary since.
+    /// Returns the state after checking for outside changes to the written entries and, while switching, the canary.
     async fn review(&self, state: &RolloutState) -> Result<RolloutState> {
         let mut state = state.clone();
         if state.release.phase == Phase::Switching {
             self.check_canary(&mut state).await?;
         }
-        // Entries that cannot be read hold up the next write, and must not hold up the analyses.
+        // Ignore a read error: it will block the next write, but must not block the analyses.
         if matches!(state.release.phase, Phase::Stepping | Phase::Switching)
             && let Ok(found) = self.rollout.found(&state.service, &state.sides).await
         {
@@ -173,7 +178,7 @@ impl Driver<'_> {
     async fn write(&mut self, state: &RolloutState) -> Result<Turn> {
         self.is_unconfirmed = true;
         if !self.rollout.apply(state).await? {
-            tokio::time::sleep(AFTER_CONFLICT).await;
+            tokio::time::sleep(CONFLICT_RETRY_DELAY).await;
             return Ok(Turn::Again);
         }
         if self.moves(state) {
@@ -183,14 +188,15 @@ impl Driver<'_> {
         Ok(Turn::Again)
     }
 
-    /// No more traffic goes to a canary that is gone, or is no longer the one that was being judged.
+    /// Aborts the release if the canary has no healthy instance or its filter has changed. During an abort, records the
+    /// current filters instead.
     async fn check_canary(&self, state: &mut RolloutState) -> Result<()> {
         let is_advancing = matches!(state.release.phase, Phase::Stepping | Phase::Switching);
         if !is_advancing && state.release.phase != Phase::Aborting {
             return Ok(());
         }
         let filters = self.rollout.filters(state).await;
-        // Nothing may stand in the way of an abort.
+        // A read error must not block an abort.
         let filters = if is_advancing { filters? } else { filters.unwrap_or_default() };
         let was_parking = filters.as_ref().is_some_and(|filters| state.is_parking(filters));
         let stable = filters.clone().map(|[stable, _]| stable).filter(|_| !is_advancing);
@@ -198,14 +204,14 @@ impl Driver<'_> {
             if is_advancing {
                 state.fail(&format!("the canary's filter was changed to `{canary}` during the release"), now());
             }
-            // Parking overwrites it, and the next start puts it back.
+            // Save the new filter: pinning the canary to stable overwrites it, and the next start restores it.
             if !was_parking {
                 state.release.canary.clone_from(canary);
             }
         } else if is_advancing && self.rollout.healthy(state, &state.release.canary).await? == 0 {
             state.fail("the canary has no healthy instance left", now());
         }
-        // The canary is about to be parked on it, and the next start must be able to tell.
+        // Record stable's filter. The canary is about to be pinned to it, and the next start must recognise that.
         if let Some(stable) = stable {
             state.find_stable(stable, now());
         }
@@ -214,10 +220,10 @@ impl Driver<'_> {
 
     fn decide(&mut self, state: &mut RolloutState) {
         let (plan, now) = (self.runner.map(|runner| runner.plan), now());
-        for (plan, (ticket, answer)) in plan.into_iter().cycle().zip(&self.answers) {
-            state.record(plan, *ticket, answer, now);
+        for (plan, (id, answer)) in plan.into_iter().cycle().zip(&self.answers) {
+            state.record(plan, *id, answer, now);
         }
-        // An analysis step forgets its measurements as it ends.
+        // Report the measurements first: an analysis step clears them when it ends.
         if !self.answers.is_empty() {
             self.observer.state(state);
         }
@@ -226,12 +232,12 @@ impl Driver<'_> {
 
     fn measure(&mut self, state: &RolloutState) {
         let Some(Runner { plan, gauge, .. }) = self.runner else { return };
-        self.answers.drain(..).for_each(|(stored, _)| self.tickets.retain(|ticket| *ticket != stored));
-        for (ticket, metric) in state.due(plan, now()) {
-            if !self.tickets.contains(&ticket) {
+        self.answers.drain(..).for_each(|(stored, _)| self.tickets.retain(|id| *id != stored));
+        for (id, metric) in state.due(plan, now()) {
+            if !self.tickets.contains(&id) {
                 let answer = gauge.measure(&metric.query);
-                self.measuring.spawn(async move { (ticket, answer.await) });
-                self.tickets.push(ticket);
+                self.measuring.spawn(async move { (id, answer.await) });
+                self.tickets.push(id);
             }
         }
     }

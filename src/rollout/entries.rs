@@ -9,7 +9,7 @@ use crate::model::identity::ServiceName;
 use crate::model::{Code, Diagnostic, Entry, Kind, Progress, Status, referenced};
 use crate::rollout::steps::{Found, Phase, RolloutState, Sides};
 
-/// Each mirrored route takes one of these annotations.
+/// The most `Meta` keys that an entry may have. Each mirrored route uses one.
 const MAX_META: usize = 64;
 
 impl Rollout {
@@ -25,7 +25,7 @@ impl Rollout {
         self.store.document(kind, name).await?.value.entry(kind, name)
     }
 
-    /// The filters of the stable and the canary subset as they are written now. `None` between services.
+    /// The current filters of the stable and canary subsets. `None` if the rollout is between two services.
     pub(super) async fn filters(&self, state: &RolloutState) -> Result<Option<[String; 2]>> {
         if !state.sides.are_subsets {
             return Ok(None);
@@ -33,7 +33,7 @@ impl Rollout {
         filters(state, &self.entry(Kind::ServiceResolver, &state.service).await?).map(Some)
     }
 
-    /// How many instances of a revision are not known to be failing.
+    /// Counts the non-critical instances that `selects` (a subset filter or a service name) matches.
     pub async fn healthy(&self, state: &RolloutState, selects: &str) -> Result<usize> {
         let (name, filter) = if state.sides.are_subsets { ("", selects) } else { (selects, "") };
         let filter = Filter::parse(filter).map_err(|error| anyhow!("the filter `{filter}` is invalid: {error}"))?;
@@ -45,14 +45,14 @@ impl Rollout {
             .count())
     }
 
-    /// False if the state or an entry changed meanwhile. The state is looked at between each read and its write, so
-    /// whoever changes it later also writes later.
+    /// Writes the entries that `state` requires. Returns false if the state or an entry changed concurrently. The state
+    /// is re-read between each entry's read and write, so a process that changes the state later also writes later.
     pub(super) async fn apply(&self, state: &RolloutState) -> Result<bool> {
         let mut outcome = Ok(true);
         for (kind, name) in state.governed() {
             match self.apply_to(state, kind, &name).await {
                 Ok(true) => {}
-                // Each write of an abort helps, with or without the others.
+                // An abort continues after an error: each write takes traffic off the canary independently.
                 Err(error) if state.release.phase == Phase::Aborting => outcome = outcome.and(Err(error)),
                 stopped => return stopped,
             }
@@ -89,7 +89,8 @@ impl Rollout {
         Ok(())
     }
 
-    /// Consul and Kubernetes judge entries themselves, at the first write, which gives the canary no traffic.
+    /// Validates `changed` for the file store. Consul and Kubernetes validate entries themselves at the first write,
+    /// which gives the canary no traffic.
     pub(super) fn check_files(&self, service: &ServiceName, changed: &[Entry]) -> Result<()> {
         let errors = if let Store::Files(files) = &self.store { files.errors(service, changed) } else { Vec::new() };
         let with_fix = |error: Diagnostic| match error.code {
@@ -100,7 +101,7 @@ impl Rollout {
         Ok(())
     }
 
-    /// `None` if it is as it should be.
+    /// Returns the entry and document that `state` requires, or `None` if the entry already matches.
     async fn edit(
         &self,
         state: &RolloutState,

@@ -1,4 +1,4 @@
-//! Who runs a rollout, and whether they still do. A wrong guess is safe: a runner that has lost its lease stops.
+//! The runner's lease and its liveness check. Wrongly declaring a runner dead is safe: it stops on losing the lease.
 
 use std::fs;
 use std::time::Duration;
@@ -10,14 +10,19 @@ pub(crate) const HEARTBEAT: Duration = Duration::from_secs(2);
 pub(crate) const LEASE_DURATION: Duration = Duration::from_secs(10);
 
 pub fn own() -> Lease {
-    Lease { host: kernel("hostname"), pid: std::process::id(), pid_space: pid_space(), nonce: fastrand::u32(..) }
+    Lease {
+        host: kernel_setting("hostname"),
+        pid: std::process::id(),
+        pid_space: pid_space(),
+        nonce: fastrand::u32(..),
+    }
 }
 
 pub fn has_runner(state: &RolloutState) -> bool {
     state.runner.as_ref().is_some_and(|lease| !has_exited(lease)) && now().since(state.heartbeat) < LEASE_DURATION
 }
 
-/// Known only of a process on this machine.
+/// Whether the lease holder is known to have exited. Only detectable on this machine, in this PID namespace.
 fn has_exited(lease: &Lease) -> bool {
     let status = fs::read_to_string(format!("/proc/{}/status", lease.pid));
     let is_visible = !lease.pid_space.is_empty() && lease.pid_space == pid_space();
@@ -26,9 +31,11 @@ fn has_exited(lease: &Lease) -> bool {
 
 fn pid_space() -> String {
     let namespace = fs::read_link("/proc/self/ns/pid");
-    namespace.map(|namespace| format!("{} {}", kernel("random/boot_id"), namespace.display())).unwrap_or_default()
+    namespace
+        .map(|namespace| format!("{} {}", kernel_setting("random/boot_id"), namespace.display()))
+        .unwrap_or_default()
 }
 
-fn kernel(setting: &str) -> String {
+fn kernel_setting(setting: &str) -> String {
     fs::read_to_string(format!("/proc/sys/kernel/{setting}")).unwrap_or_default().trim().into()
 }

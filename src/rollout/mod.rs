@@ -1,8 +1,8 @@
 //! Runs what `steps` decides, against files, Consul or Kubernetes.
 //!
-//! A change is first stored in the state, on the condition that nobody else has changed that, and only then made in the
-//! entries. So any process may be killed at any point, and any other may finish its work. A runner adds only the
-//! clocks and measurements, and holds a lease so that there is one of it.
+//! Each change is first saved to the state with compare-and-swap, and only then applied to the config entries. Any
+//! process can therefore be killed at any point, and another can finish its work. The runner (the `rollout start`
+//! process) adds only timers and measurements, and holds a lease so that there is only one.
 
 mod commands;
 mod drive;
@@ -38,6 +38,7 @@ pub trait MetricProvider {
     fn measure(&self, query: &Query) -> Pin<Box<dyn Future<Output = Result<Data, String>> + Send>>;
 }
 
+/// Receives a rollout's progress, for display.
 pub trait Observer {
     /// Called several times a second, also with a state that has not changed.
     fn state(&mut self, state: &RolloutState);
@@ -65,7 +66,7 @@ impl Rollout {
         Ok(Versioned { value: state.map_err(|cause| anyhow!("cannot use {}: {cause}", self.place()))?, version })
     }
 
-    /// False if someone else has written since `version`.
+    /// Saves with compare-and-swap. Returns false if another process has written since `version`.
     async fn save(&self, state: &RolloutState, version: Option<String>) -> Result<bool> {
         self.store.save(&self.name, Versioned { value: state.to_json(), version }).await
     }

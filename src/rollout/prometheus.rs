@@ -30,20 +30,23 @@ impl Prometheus {
 
 impl MetricProvider for Prometheus {
     fn measure(&self, query: &Query) -> Pin<Box<dyn Future<Output = Result<Data, String>> + Send>> {
-        let (client, query) = (if query.insecure { &self.insecure } else { &self.verifying }.clone(), query.clone());
-        Box::pin(async move { ask(&client, &query).await.map_err(|error| format!("Prometheus: {error:#}")) })
+        let client = if query.insecure { &self.insecure } else { &self.verifying }.clone();
+        let query = query.clone();
+        Box::pin(async move { run_query(&client, &query).await.map_err(|error| format!("Prometheus: {error:#}")) })
     }
 }
 
-async fn ask(client: &Client, query: &Query) -> Result<Data> {
+async fn run_query(client: &Client, query: &Query) -> Result<Data> {
     let uri: Uri = query.address.parse()?;
     let credentials = uri.authority().and_then(|authority| Some(authority.as_str().rsplit_once('@')?.0));
     let address = credentials.map_or(query.address.clone(), |it| query.address.replacen(&format!("{it}@"), "", 1));
-    let (expression, now) = (utf8_percent_encode(&query.expression, NON_ALPHANUMERIC), now().unix_seconds());
+    let expression = utf8_percent_encode(&query.expression, NON_ALPHANUMERIC);
+    let now = now().unix_seconds();
     let url = match query.range {
         None => format!("{address}/api/v1/query?query={expression}"),
         Some(Range { start, end, step }) => {
-            let (start, end) = (now + start, now + end);
+            let start = now + start;
+            let end = now + end;
             format!("{address}/api/v1/query_range?query={expression}&start={start:.3}&end={end:.3}&step={step}")
         }
     };
@@ -58,7 +61,7 @@ async fn ask(client: &Client, query: &Query) -> Result<Data> {
     data(&reply.map_err(|error| without_host(&error, uri.host().unwrap_or_default()))?)
 }
 
-/// The address may be a secret, and what goes wrong is stored and shown on dashboards.
+/// Removes the host from an error. The address may be a secret, and errors are stored and shown on dashboards.
 fn without_host(error: &anyhow::Error, host: &str) -> anyhow::Error {
     let (text, host) = (format!("{error:#}"), host.trim_matches(['[', ']']).to_lowercase());
     let causes = text.split(": ").filter_map(|cause| match cause {
@@ -75,7 +78,8 @@ fn data(reply: &Response<Bytes>) -> Result<Data> {
         bail!("{}: {:.300}", reply.status(), body["error"].as_str().unwrap_or("that is no answer to a query"));
     }
     let number = |sample: &Value| sample[1].as_str()?.parse().ok();
-    let (kind, result) = (body["data"]["resultType"].as_str().unwrap_or_default(), &body["data"]["result"]);
+    let kind = body["data"]["resultType"].as_str().unwrap_or_default();
+    let result = &body["data"]["result"];
     let samples = |series: &Value| series["values"].as_array()?.iter().map(number).collect::<Option<Vec<f64>>>();
     let data = match (kind, result.as_array()) {
         ("scalar", _) => number(result).map(Data::Number),

@@ -1,4 +1,4 @@
-//! One service has one rollout at a time.
+//! Prevents two rollouts from moving the same service's traffic at once.
 
 use anyhow::{Result, bail};
 
@@ -14,7 +14,7 @@ impl Rollout {
         let names = match &self.store {
             Store::Files(files) => files.rollouts(),
             Store::Consul(consul) => consul.claimant(service).await?.value.into_iter().collect(),
-            // Listing ConfigMaps would take the right to read all of them.
+            // Listing ConfigMaps would require permission to read all of them.
             Store::Kubernetes(_) => Vec::new(),
         };
         self.check_states(service, names).await?;
@@ -26,7 +26,8 @@ impl Rollout {
         Ok(())
     }
 
-    /// The last thing before a state that will move traffic is stored.
+    /// Checks for conflicting rollouts and, on Consul, claims the service. Call it just before saving a state that
+    /// moves traffic.
     pub(super) async fn claim(&self, service: &ServiceName) -> Result<()> {
         self.check_rivals(service).await?;
         let Store::Consul(consul) = &self.store else { return Ok(()) };

@@ -1,4 +1,4 @@
-//! Starting a release, or going on with one whose runner has gone.
+//! Starts a release, or resumes one whose runner has exited.
 
 use std::time::Instant;
 
@@ -11,13 +11,14 @@ use super::{MetricProvider, Observer, Rollout, now};
 use crate::model::{Code, Diagnostic, Kind, ServiceResolver, SpecOf, referenced};
 use crate::rollout::steps::{Data, Found, Lease, Phase, Plan, RolloutState, StartDecision, begin};
 
+/// The result of `rollout start`.
 pub enum Outcome {
     Ended(Box<RolloutState>),
-    /// With the reason why there was nothing to do.
+    /// There was nothing to release, for this reason.
     Released(String),
 }
 
-/// What was found wrong before any traffic moved.
+/// Validation errors found before any traffic moved.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))]
 pub struct Refused(pub Vec<Diagnostic>);
@@ -32,13 +33,13 @@ impl Rollout {
         if let Some(last) = self.load().await?.value {
             plan.follow(&last);
         }
-        // Argo's other routers and its blue-green have only fields for services, so these may name subsets too.
+        // Argo's other traffic routers and blue-green only have fields for services, so those may also name subsets.
         let resolver = Found(vec![self.entry(Kind::ServiceResolver, &plan.service).await?]);
         plan.sides.are_subsets |=
             [&plan.sides.stable, &plan.sides.canary].iter().all(|it| resolver.filter(it).is_some());
         let lease = lease::own();
         loop {
-            let Versioned { value: stored, version } = self.wait_for_turn(observer).await?;
+            let Versioned { value: stored, version } = self.wait_for_lease(observer).await?;
             if let Some(state) = stored.as_ref().filter(|state| !state.is_over() && !state.needs_runner()) {
                 let is_outdated = plan.canary_filter.as_ref().is_some_and(|filter| *filter != state.release.canary);
                 if is_outdated && matches!(state.release.phase, Phase::Starting | Phase::Switching) {
@@ -54,7 +55,7 @@ impl Rollout {
             }
             self.check_rivals(&plan.service).await?;
             let found = self.found(&plan.service, &plan.sides).await?;
-            // A file that cannot be read may hold just what seems to be missing.
+            // Report an unreadable file first: it may define the entry that seems to be missing.
             let explained = |cause| self.check_files(&plan.service, &[]).err().unwrap_or(anyhow!("{cause}"));
             let mut state = match (begin(&plan, stored.as_ref(), &found, now()).map_err(explained)?, stored) {
                 (StartDecision::Released(_), Some(old)) if !old.is_over() => {
@@ -63,7 +64,8 @@ impl Rollout {
                     match ended.release.phase {
                         Phase::Degraded if ended.release.waiting.is_some() => return Ok(Outcome::Ended(ended.into())),
                         Phase::Degraded => {
-                            let (stable, canary) = (ended.revision.selects, ended.release.canary);
+                            let stable = ended.revision.selects;
+                            let canary = ended.release.canary;
                             return Ok(Outcome::Released(format!("stable is {stable}, and {canary} was aborted")));
                         }
                         _ => continue,
@@ -112,9 +114,11 @@ impl Rollout {
         Ok(())
     }
 
-    /// A runner that was killed on another machine looks alive until its next heartbeat is overdue.
-    async fn wait_for_turn(&self, observer: &mut dyn Observer) -> Result<Versioned<Option<RolloutState>>> {
-        let (began, mut first_seen) = (Instant::now(), None);
+    /// Loads the state once no runner holds the lease, or fails if one is alive. A runner killed on another machine
+    /// looks alive until its heartbeat is overdue.
+    async fn wait_for_lease(&self, observer: &mut dyn Observer) -> Result<Versioned<Option<RolloutState>>> {
+        let began = Instant::now();
+        let mut first_seen = None;
         loop {
             let stored = self.load().await?;
             let held = stored.value.as_ref().filter(|state| has_runner(state) && began.elapsed() < LEASE_DURATION);
@@ -130,7 +134,7 @@ impl Rollout {
         }
     }
 
-    /// All that can be found wrong before any traffic moves.
+    /// Preflight checks: the edits apply, both sides have healthy instances, and the metric queries work.
     async fn check(&self, state: &RolloutState, plan: &Plan, gauge: &dyn MetricProvider) -> Result<()> {
         self.dry_run(state).await?;
         let (RolloutState { service, revision, release, sides, .. }, fix) = (state, "deploy it first");
@@ -141,8 +145,8 @@ impl Rollout {
         ensure!(has_canary, "there is no canary: no healthy instance {}; {fix}", what(&release.canary));
         let stable = referenced(service, "", if sides.are_subsets { "" } else { &sides.stable });
         let resolver = self.entry(Kind::ServiceResolver, &stable).await?;
-        let is_elsewhere = ServiceResolver::of(&resolver).is_some_and(|resolver| resolver.redirect.is_some());
-        let has_stable = is_elsewhere || self.healthy(state, &revision.selects).await? > 0;
+        let is_redirected = ServiceResolver::of(&resolver).is_some_and(|resolver| resolver.redirect.is_some());
+        let has_stable = is_redirected || self.healthy(state, &revision.selects).await? > 0;
         ensure!(has_stable, "there is nothing to fall back on: no healthy instance {}", what(&revision.selects));
 
         let mut problems = Vec::new();
@@ -164,7 +168,8 @@ impl Rollout {
         Ok(())
     }
 
-    /// Gives an aborted canary its name back, when the next release is of another and would never do so.
+    /// Unpins an aborted canary from stable. Needed when the next release has another service or other sides, and so
+    /// would leave it pinned.
     async fn unpark(&self, mut old: RolloutState, version: Option<String>) -> Result<()> {
         let (kind, name) = old.governed().into_iter().next_back().expect("there are three");
         let Versioned { value: document, version: read } = self.store.document(kind, &name).await?;

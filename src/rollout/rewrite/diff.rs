@@ -4,9 +4,10 @@ use serde_json::{Map, Value};
 
 use crate::model::{Declared, Entry};
 
-/// Below these, keys are the user's own words, and not fields that Consul reads in any spelling.
+/// Fields whose keys are user-defined, so they match exactly and not in any of Consul's spellings.
 const FREE_FORM: [&str; 6] = ["annotations", "meta", "subsets", "failover", "set", "add"];
 
+/// One path segment: a schema field, a user-defined map key or a list index.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     Field(String),
@@ -14,6 +15,7 @@ pub enum Step {
     Index(usize),
 }
 
+/// One change at a path within an entry's document.
 pub struct Edit {
     pub path: Vec<Step>,
     pub change: Change,
@@ -23,7 +25,7 @@ pub struct Edit {
 
 pub enum Change {
     Set(Value),
-    /// Into the list at the path.
+    /// Inserts at this index of the list at the path.
     Insert(usize, Value),
     Remove,
 }
@@ -66,20 +68,20 @@ impl Differ {
                 }
             }
             (Value::Array(old), _) => self.list(old, new.as_array().map_or(&[], Vec::as_slice)),
-            // A weight of 0 is worth writing down.
+            // Write a weight of 0 explicitly instead of removing the field.
             (Value::Number(_), Value::Null) => self.push(Change::Set(0.into())),
             (_, Value::Null) => self.push(Change::Remove),
             _ => self.push(Change::Set(new.clone())),
         }
     }
 
-    /// An item that is in both lists is never touched.
+    /// Diffs two lists. An item that is in both is never edited.
     fn list(&mut self, mut old: &[Value], new: &[Value]) {
         let mut index = 0;
         loop {
             match (old.first(), new.get(index)) {
                 (None, None) => return,
-                (Some(one), Some(other)) if one == other || !old.contains(other) && !new[index..].contains(one) => {
+                (Some(one), Some(other)) if one == other || (!old.contains(other) && !new[index..].contains(one)) => {
                     self.within(Step::Index(index), |differ| differ.value(one, other));
                     (old, index) = (&old[1..], index + 1);
                 }

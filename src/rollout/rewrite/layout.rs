@@ -1,4 +1,4 @@
-//! Where the members of a list or an object stand in the text, one level at a time. The text is known to parse.
+//! Finds the byte ranges of list and object members in YAML, JSON or HCL, one level at a time. The text must parse.
 
 use std::ops::Range;
 
@@ -10,11 +10,11 @@ pub struct Text<'a> {
     pub format: Format,
 }
 
-/// A value.
+/// The location of a value in the text.
 #[derive(Clone)]
 pub struct Place {
     pub span: Range<usize>,
-    /// The style of what holds it. `Bare` is that of the value itself, since nothing in its text shows it.
+    /// The style of the enclosing collection. `Bare` describes the value itself, whose text does not reveal it.
     pub within: Style,
 }
 
@@ -28,6 +28,7 @@ pub enum Style {
     Bare,
 }
 
+/// A list or object, with the location of each member.
 pub struct Collection {
     pub start: usize,
     pub is_list: bool,
@@ -70,7 +71,7 @@ impl Text<'_> {
         documents
     }
 
-    /// `None` for a scalar.
+    /// Splits a list or object into its members. `None` for a scalar.
     pub fn open(self, Place { span, within }: &Place) -> Option<Collection> {
         let start = span.start;
         let (is_list, style, members) = match (self.text[span.clone()].bytes().next()?, within) {
@@ -89,14 +90,15 @@ impl Text<'_> {
     }
 
     fn block_members(self, span: Range<usize>) -> Option<Vec<Member>> {
-        let (column, is_list) = (self.column(span.start), self.is_dash(span.start));
+        let column = self.column(span.start);
+        let is_list = self.is_dash(span.start);
         let lines = self.line_starts(span.clone()).map(|at| self.skip(at, |byte| byte == b' ' || byte == b'\t'));
         let mut extents: Vec<Range<usize>> = Vec::new();
         for at in lines.filter(|at| *at < span.end && !matches!(self.byte(*at), Some(b'\n' | b'#'))) {
             let end = at + self.text[at..self.line_end(at).min(span.end)].trim_end().len();
-            let goes_on = self.is_dash(at) != is_list || matches!(self.byte(at), Some(b']' | b'}'));
+            let is_continuation = self.is_dash(at) != is_list || matches!(self.byte(at), Some(b']' | b'}'));
             match extents.last_mut() {
-                Some(extent) if self.column(at) != column || goes_on => extent.end = end,
+                Some(extent) if self.column(at) != column || is_continuation => extent.end = end,
                 _ => extents.push(at..end),
             }
         }
@@ -128,9 +130,10 @@ impl Text<'_> {
         Place { span, within: Style::Block }
     }
 
-    /// The members up to a closing bracket or the end of `room`, and where that is.
+    /// Returns the members up to a closing bracket or the end of `room`, and the offset at which they end.
     fn flow_members(self, room: Range<usize>, is_list: bool) -> Option<(Vec<Member>, usize)> {
-        let (mut members, mut at) = (Vec::new(), room.start);
+        let mut members = Vec::new();
+        let mut at = room.start;
         loop {
             at = self.skip_blanks(at);
             match self.byte(at).filter(|_| at < room.end) {
@@ -147,7 +150,8 @@ impl Text<'_> {
 
     fn flow_member(self, start: usize, is_list: bool) -> Option<Member> {
         let key_end = if is_list { start } else { self.scalar_end(start, true)? };
-        let (key, next) = (self.scalar(start..key_end), self.skip_blanks(key_end));
+        let key = self.scalar(start..key_end);
+        let next = self.skip_blanks(key_end);
         let (span, within) = match self.byte(next)? {
             b':' | b'=' => self.flow_value(next + 1)?,
             byte if is_list || byte == b'{' || self.format != Format::Hcl => self.flow_value(next)?,
@@ -196,7 +200,7 @@ impl Text<'_> {
             (b'\n', _) => true,
             (b',' | b']' | b'}' | b'[' | b'{', _) => in_flow,
             (b':', Format::Yaml) => {
-                self.is_blank(at + 1) || in_flow && self.text[at + 1..].starts_with(['[', '{', ',', '}'])
+                self.is_blank(at + 1) || (in_flow && self.text[at + 1..].starts_with(['[', '{', ',', '}']))
             }
             (b'#', Format::Yaml) => *at > start && self.is_blank(at - 1),
             (byte, format) => format != Format::Yaml && b" \t:=#/\"".contains(&byte),
@@ -205,7 +209,7 @@ impl Text<'_> {
         Some(start + self.text[start..end].trim_end().len())
     }
 
-    /// Also skips comments.
+    /// Skips whitespace and comments.
     pub(crate) fn skip_blanks(self, mut at: usize) -> usize {
         loop {
             at = match self.text.as_bytes()[at..] {
@@ -220,7 +224,7 @@ impl Text<'_> {
         }
     }
 
-    /// Also skips YAML's anchors and tags.
+    /// Skips whitespace, comments, and YAML anchors and tags.
     fn skip_properties(self, mut at: usize) -> usize {
         loop {
             at = self.skip_blanks(at);

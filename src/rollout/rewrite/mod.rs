@@ -18,7 +18,7 @@ use crate::model::{Declared, Entry, Kind, Severity, Snapshot};
 /// A file, or an object of an API as JSON. Its lines end in `\n`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Document {
-    /// What messages call it.
+    /// The document's name in messages.
     pub place: String,
     pub format: Format,
     pub text: String,
@@ -30,11 +30,14 @@ impl Document {
     }
 
     pub fn rewritten(&self, wanted: &Entry) -> Result<Self> {
-        let (kind, before) = (wanted.kind(), self.read());
+        let kind = wanted.kind();
+        let before = self.read();
         let old = self.find(&before, kind, &wanted.name)?;
         let is_json = self.format == Format::Hcl && self.text.trim_start().starts_with('{');
-        let (format, edits) = (if is_json { Format::Json } else { self.format }, diff::edits(old, wanted));
-        let (mut text, mut made) = (self.text.clone(), 0);
+        let format = if is_json { Format::Json } else { self.format };
+        let edits = diff::edits(old, wanted);
+        let mut text = self.text.clone();
+        let mut made = 0;
         while let Some((new, count)) = splice::apply(Text { text: &text, format }, wanted, &edits[made..]) {
             (text, made) = (new, made + count);
         }
@@ -53,7 +56,7 @@ impl Document {
     }
 
     fn read(&self) -> Snapshot {
-        // A field that we do not know stays in the text.
+        // Unknown fields are only warnings, and are preserved in the text.
         read(&self.place, self.format, self.text.as_bytes(), Severity::Warning)
     }
 

@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::diff::is_free_form;
 use crate::config::read::Format;
 
+/// Renders values in one format and style.
 #[derive(Clone, Copy)]
 pub struct Writer {
     pub format: Format,
@@ -12,7 +13,8 @@ pub struct Writer {
     pub is_block: bool,
 }
 
-/// Fields as Consul's own form spells them. `is_free` says that the keys of `value` are no fields.
+/// Capitalises field names, as Consul's native format does. `is_free` means that the keys of `value` are user-defined
+/// and stay unchanged.
 pub(crate) fn capitalised(value: &Value, is_free: bool) -> Value {
     let pair = |(key, inner): (&String, &Value)| {
         (if is_free { key.clone() } else { capital(key) }, capitalised(inner, !is_free && is_free_form(key)))
@@ -67,7 +69,7 @@ impl Writer {
         }
     }
 
-    /// `quote` is how the text that it replaces began.
+    /// Renders a string. `quote` is the first byte of the text being replaced, so that its quoting style is kept.
     pub fn text(self, text: &str, quote: Option<u8>) -> String {
         const KEYWORDS: [&str; 11] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null", "nan", "inf"];
         let is_plain = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')

@@ -1,4 +1,4 @@
-//! One edit, made in the text.
+//! Applies edits to a document's text as byte-range replacements.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -12,7 +12,7 @@ use crate::config::read::{Format, same_key};
 use crate::model::identity::DEFAULT_NAMESPACE;
 use crate::model::{Entry, or};
 
-/// A member, with those around it.
+/// A collection and the index of one of its members.
 #[derive(Clone)]
 struct Slot(Rc<Collection>, usize);
 
@@ -22,9 +22,11 @@ struct Splicer<'a> {
     is_native: bool,
 }
 
+/// A byte range and its replacement.
 type Splice = (Range<usize>, String);
 
-/// Makes the first of the edits, or more, and says how many. `None` if the text has a shape that this cannot edit.
+/// Applies one or more leading edits, and returns the new text and their count. `None` if no edit is left or the text
+/// has an unsupported shape.
 pub fn apply(text: Text, entry: &Entry, edits: &[Edit]) -> Option<(String, usize)> {
     let Edit { path, change, is_native } = edits.first()?;
     let root = text.documents().iter().find_map(|document| find_entry(text, document, entry, *is_native))?;
@@ -35,7 +37,8 @@ pub fn apply(text: Text, entry: &Entry, edits: &[Edit]) -> Option<(String, usize
         (_, Change::Insert(_, value)) => (splicer.append(path, value)?, 1),
         (_, Change::Remove) => (splicer.remove(path)?, 1),
     };
-    let (mut new, mut kept) = (String::new(), 0);
+    let mut new = String::new();
+    let mut kept = 0;
     for (span, replacement) in splices {
         new.extend([text.text.get(kept..span.start)?, &replacement]);
         kept = span.end;
@@ -44,7 +47,8 @@ pub fn apply(text: Text, entry: &Entry, edits: &[Edit]) -> Option<(String, usize
 }
 
 fn find_entry(text: Text, place: &Place, entry: &Entry, is_native: bool) -> Option<Place> {
-    let (collection, splicer) = (text.open(place)?, Splicer { text, root: place.clone(), is_native });
+    let collection = text.open(place)?;
+    let splicer = Splicer { text, root: place.clone(), is_native };
     let scalar = |path: &[&str]| {
         let found = splicer.find(&path.iter().map(|field| Step::Field((*field).into())).collect::<Vec<_>>());
         found.first().map(|slot| text.scalar(slot.member().value.span.clone())).unwrap_or_default()
@@ -73,7 +77,7 @@ impl Slot {
 }
 
 impl Splicer<'_> {
-    /// There may be several, since HCL repeats a block to add to it.
+    /// Finds the members at `path`. There may be several, since HCL repeats a block to add to it.
     fn find(&self, path: &[Step]) -> Vec<Slot> {
         let Some((last, parent)) = path.split_last() else { return Vec::new() };
         let fields = || self.objects(parent).into_iter().flat_map(Slot::all);
@@ -84,7 +88,7 @@ impl Splicer<'_> {
         }
     }
 
-    /// As in reading, a lone object counts as a list of one.
+    /// The list items at `path`. As in the config parser, a lone object counts as a list of one.
     fn items(&self, path: &[Step]) -> Vec<Slot> {
         let items = |slot: Slot| match self.text.open(&slot.member().value) {
             Some(list) if list.is_list => Slot::all(list).collect(),
@@ -94,7 +98,7 @@ impl Splicer<'_> {
         self.find(path).into_iter().flat_map(items).collect()
     }
 
-    /// And a list of objects counts as one object.
+    /// The objects at `path`. A list of objects counts as one object, split into parts.
     fn objects(&self, path: &[Step]) -> Vec<Collection> {
         let places = self.items(path).into_iter().map(|slot| slot.member().value.clone());
         places.chain(path.is_empty().then(|| self.root.clone())).filter_map(|place| self.text.open(&place)).collect()
@@ -110,7 +114,8 @@ impl Splicer<'_> {
         let (Step::Field(key) | Step::Key(key)) = last else { return None };
         let Some(object) = self.objects(parent).pop() else { return self.set(parent, &json!({key: value})) };
         let key = if self.is_native && matches!(last, Step::Field(_)) { capital(key) } else { key.clone() };
-        let (pair, start) = (self.writer(object.style).pair(&key, &spelt), object.start + 1);
+        let pair = self.writer(object.style).pair(&key, &spelt);
+        let start = object.start + 1;
         Some(match Slot::all(object).last() {
             Some(last) => self.add_after(&last, &pair),
             None => Vec::from([(start..start, pair)]),
@@ -118,10 +123,12 @@ impl Splicer<'_> {
     }
 
     fn replace(&self, slot: &Slot, value: &Value) -> Vec<Splice> {
-        let (member, writer) = (slot.member(), self.writer(slot.0.style));
-        let (span, column) = (member.value.span.clone(), self.text.column(member.span.start));
+        let member = slot.member();
+        let writer = self.writer(slot.0.style);
+        let span = member.value.span.clone();
+        let column = self.text.column(member.span.start);
         if writer.is_nested(value) {
-            // It starts on a new line, so a comment on this one stays where it is.
+            // The value starts on a new line, so a trailing comment on the key's line stays in place.
             let colon = self.text.text[..span.start].trim_end_matches(' ').len();
             let end = self.text.line_end(span.end);
             return Vec::from([
@@ -137,9 +144,10 @@ impl Splicer<'_> {
         Vec::from([(span, new)])
     }
 
-    /// A run of insertions or of removals before the end of one list, in one pass, as a router may have thousands.
+    /// Batches consecutive insertions or removals before the end of one list: a router may have thousands of routes.
     fn series(&self, edits: &[Edit]) -> Vec<Vec<Splice>> {
-        let (first, mut items) = (&edits[0], None);
+        let first = &edits[0];
+        let mut items = None;
         let splices = |(made, edit): (usize, &Edit)| match (&first.change, &edit.change, edit.path.split_last()?) {
             (Change::Insert(..), Change::Insert(index, value), _) if edit.path == first.path => {
                 let next = items.get_or_insert_with(|| self.items(&edit.path)).get(index.checked_sub(made)?)?;
@@ -173,7 +181,7 @@ impl Splicer<'_> {
     fn add_before(&self, slot: &Slot, new: &str) -> Vec<Splice> {
         let start = slot.member().span.start;
         let Some(indent) = self.indent(slot) else { return Vec::from([(start..start, format!("{new}, "))]) };
-        // The comments above a member are about that member.
+        // Insert above the member's leading comments, so that they stay with it.
         let mut at = self.text.line_start(start);
         while let Some(above) = at.checked_sub(1).map(|end| self.text.line_start(end))
             && ["#", "//"].iter().any(|mark| self.text.text[above..at].trim_start().starts_with(mark))
@@ -189,16 +197,18 @@ impl Splicer<'_> {
         let Some(indent) = block.as_deref().or(self.indent(slot)) else {
             return Vec::from([(span.end..span.end, format!(", {new}"))]);
         };
-        let (comma, new) = (self.comma_after(slot.member()), indented(new, indent.len()));
+        let comma = self.comma_after(slot.member());
+        let new = indented(new, indent.len());
         let (before, after) = if comma.is_some() { ("", ",") } else { (self.separator(slot), "") };
         let end = self.text.line_end(comma.unwrap_or(span.end));
         Vec::from([(span.end..span.end, before.into()), (end..end, format!("\n{indent}{new}{after}"))])
     }
 
-    /// Takes back what adding did, with any object that is left empty.
+    /// Removes the member at `path`, and any optional parent that is left empty.
     fn remove(&self, path: &[Step]) -> Option<Vec<Splice>> {
         let slot = self.find(path).pop()?;
-        let (collection, parent) = (&slot.0, &path[..path.len() - 1]);
+        let collection = &slot.0;
+        let parent = &path[..path.len() - 1];
         let is_optional = parent.len() > usize::from(!self.is_native) && !matches!(parent.last(), Some(Step::Index(_)));
         let is_lone = collection.members.len() == 1 && self.find(parent).len() == 1;
         if is_lone && is_optional && (!collection.is_list || collection.style == Style::Block) {
@@ -208,7 +218,8 @@ impl Splicer<'_> {
     }
 
     fn cut(&self, slot: &Slot) -> Vec<Splice> {
-        let (collection, member) = (&slot.0, slot.member());
+        let collection = &slot.0;
+        let member = slot.member();
         let (comma, earlier) =
             (self.comma_after(member), slot.1.checked_sub(1).map(|index| &collection.members[index]));
         let end = comma.map_or(member.span.end, |comma| comma + 1);
@@ -221,7 +232,7 @@ impl Splicer<'_> {
         spare.map(|at| at..at + 1).into_iter().chain([own]).map(|span| (span, String::new())).collect()
     }
 
-    /// What stands before a member that has its lines to itself.
+    /// The member's indentation, or `None` if it shares a line with something else.
     fn indent(&self, slot: &Slot) -> Option<&str> {
         let span = &slot.member().span;
         let end = self.comma_after(slot.member()).map_or(span.end, |comma| comma + 1);
@@ -234,9 +245,9 @@ impl Splicer<'_> {
         (member.value.within != Style::Block && self.text.byte(next) == Some(b',')).then_some(next)
     }
 
-    /// What parts two members that are on lines of their own.
+    /// The separator between two members on separate lines.
     fn separator(&self, Slot(collection, _): &Slot) -> &'static str {
-        let has_none = collection.style == Style::Block || self.text.format == Format::Hcl && !collection.is_list;
+        let has_none = collection.style == Style::Block || (self.text.format == Format::Hcl && !collection.is_list);
         if has_none { "" } else { "," }
     }
 

@@ -1,4 +1,4 @@
-//! Metrics: when to measure, what a measurement means, and what a series of them comes to.
+//! Analysis metrics: scheduling measurements, evaluating each, and deriving a metric's overall result.
 
 use std::fmt;
 use std::time::Duration;
@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::{Condition, Data, Timestamp};
 use crate::model::Diagnostic;
 
-/// Argo's, whatever the metric's interval.
+/// The delay before retrying a failed query. As in Argo, it ignores the metric's interval.
 const RETRY_AFTER_ERROR: Duration = Duration::from_secs(10);
 const KEPT_MEASUREMENTS: usize = 10;
 
+/// An AnalysisTemplate metric, validated and with its arguments substituted.
 #[derive(Clone, Debug, Serialize)]
 pub struct Metric {
     pub name: String,
@@ -20,19 +21,19 @@ pub struct Metric {
     pub failure: Option<Condition>,
     pub initial_delay: Duration,
     pub interval: Duration,
-    /// `None` is endless.
+    /// How many measurements to take. `None` is unlimited.
     pub count: Option<u32>,
     /// `None` is unlimited.
     pub failure_limit: Option<u32>,
     pub inconclusive_limit: u32,
     pub consecutive_error_limit: u32,
     pub consecutive_success_limit: Option<u32>,
-    /// It is measured and shown, and decides nothing.
+    /// Whether the metric is only measured and shown, without affecting the release.
     pub dry_run: bool,
     /// Values that no message may show.
     #[serde(skip)]
     pub secrets: Vec<String>,
-    /// Where it is written: a diagnostic that lacks only its cause.
+    /// The metric's source location, as a diagnostic with an empty cause.
     #[serde(skip)]
     pub place: Diagnostic,
 }
@@ -41,7 +42,7 @@ pub struct Metric {
 pub struct Query {
     pub expression: String,
     pub range: Option<Range>,
-    // A release goes on under a new address or token.
+    // Left out of the plan's digest, so that a release resumes after the address or token changes.
     #[serde(skip)]
     pub address: String,
     #[serde(skip)]
@@ -51,7 +52,7 @@ pub struct Query {
     pub timeout: Duration,
 }
 
-/// In seconds from now.
+/// The window of a range query in seconds. `start` and `end` are relative to now.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Range {
     pub start: f64,
@@ -59,7 +60,7 @@ pub struct Range {
     pub step: f64,
 }
 
-/// From best to worst.
+/// The result of a measurement or metric, ordered from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum AnalysisResult {
     Successful,
@@ -76,7 +77,7 @@ pub struct Measurement {
     pub value: String,
 }
 
-/// What one metric has shown so far.
+/// One metric's measurements so far, like Argo's `MetricResult`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
@@ -106,10 +107,10 @@ impl Metric {
 
     fn verdict(&self, data: &Data) -> Result<AnalysisResult, String> {
         let test = |condition: &Option<Condition>| condition.as_ref().map(|it| it.holds(data)).transpose();
-        let is_meant = !data.has_gap() || self.conditions().any(|condition| condition.speaks_of(data));
+        let is_conclusive = !data.has_gap() || self.conditions().any(|condition| condition.speaks_of(data));
         Ok(match (test(&self.success)?, test(&self.failure)?) {
             (_, Some(true)) | (Some(false), None) => AnalysisResult::Failed,
-            (Some(true) | None, _) if is_meant => AnalysisResult::Successful,
+            (Some(true) | None, _) if is_conclusive => AnalysisResult::Successful,
             _ => AnalysisResult::Inconclusive,
         })
     }
@@ -125,7 +126,7 @@ impl Metric {
 }
 
 pub(crate) fn mask(text: &str, secrets: &[String]) -> String {
-    // A value is trimmed where it is used, and one secret may hold another.
+    // Trim secrets as they are trimmed when used. Mask the longest first, since one may contain another.
     let mut secrets: Vec<_> = secrets.iter().map(|secret| secret.trim().trim_end_matches('/')).collect();
     secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
     let secrets = secrets.into_iter().filter(|secret| !secret.is_empty());
@@ -159,32 +160,33 @@ impl Record {
     }
 
     fn conclude(&self, metric: &Metric) -> Option<AnalysisResult> {
-        let is_counted_out =
+        let has_reached_count =
             metric.count.is_some_and(|count| self.successful + self.failed + self.inconclusive >= count);
         Some(match metric.consecutive_success_limit {
             _ if metric.failure_limit.is_some_and(|limit| self.failed > limit) => AnalysisResult::Failed,
             _ if self.inconclusive > metric.inconclusive_limit => AnalysisResult::Inconclusive,
             _ if self.errors_in_a_row > metric.consecutive_error_limit => AnalysisResult::Error,
             Some(limit) if self.successes_in_a_row >= limit => AnalysisResult::Successful,
-            _ if !is_counted_out => return None,
+            _ if !has_reached_count => return None,
             Some(_) if metric.failure_limit.is_none() => AnalysisResult::Failed,
             Some(_) => AnalysisResult::Inconclusive,
-            // Nothing but gaps in the data is no success, however lenient the limit.
+            // A metric that only had missing data does not succeed, whatever its inconclusive limit.
             None if self.successful == 0 && self.inconclusive > 0 => AnalysisResult::Inconclusive,
             None => AnalysisResult::Successful,
         })
     }
 
-    /// Whether its latest word on the canary is based on data.
+    /// Whether the latest measurement had data. Also true for a dry-run or finished metric.
     pub(crate) fn has_seen_data(&self) -> bool {
         let is_data = |last: &Measurement| matches!(last.verdict, AnalysisResult::Successful | AnalysisResult::Failed);
         self.dry_run || self.outcome.is_some() || self.recent.last().is_some_and(is_data)
     }
 
-    /// The worst that the records have come to, and why, if it is no success.
+    /// The worst outcome among the records that are not dry runs, with a message. `None` if none is unsuccessful.
     pub(crate) fn objection<'a>(records: impl IntoIterator<Item = &'a Self>) -> Option<(AnalysisResult, String)> {
         let worst = records.into_iter().filter(|record| !record.dry_run).max_by_key(|record| record.outcome)?;
-        let (name, last) = (&worst.metric, &worst.recent.last()?.value);
+        let name = &worst.metric;
+        let last = &worst.recent.last()?.value;
         let times = |count: u32| if count == 1 { "once".into() } else { format!("{count} times") };
         let cause = match worst.outcome? {
             AnalysisResult::Successful => return None,

@@ -1,15 +1,16 @@
-//! From a plan, the entries as they are and what was stored before, to the state that a runner starts in.
+//! Computes a runner's initial state from the plan, the current config entries and the stored state.
 
 use super::{Action, Phase, Plan, Release, Revision, RolloutState, Sides, Timestamp};
 use crate::model::identity::ServiceName;
 use crate::model::{Entry, Progress, ServiceResolver, ServiceSplitter, SpecOf, did_you_mean};
 
-/// The [governed](Sides::governed) entries, blank where there is none.
+/// The current splitter, router and resolver (see [`Sides::governed`]). A missing entry is blank.
 pub struct Found(pub Vec<Entry>);
 
+/// Whether `rollout start` begins a release, resumes one, or has nothing to do.
 pub enum StartDecision {
     Fresh(Box<RolloutState>),
-    /// The stored state is of this very release.
+    /// The stored state is an unfinished run of the same release.
     Resumed(Box<RolloutState>),
     /// What the plan would release is stable already.
     Released(String),
@@ -30,13 +31,13 @@ pub fn begin(
     }
     let [stable, canary] = found
         .selections(plan, stored.filter(|state| state.service == *service && state.sides.canary == sides.canary))?;
-    let is_this = |state: &&RolloutState| {
+    let is_same_release = |state: &&RolloutState| {
         is_same_pair(state) && state.release.digest == plan.digest() && state.release.canary == canary
     };
-    if let Some(state) = stored.filter(is_unfinished).filter(is_this) {
+    if let Some(state) = stored.filter(is_unfinished).filter(is_same_release) {
         return Ok(StartDecision::Resumed(state.clone().into()));
     }
-    if spelling(&stable) == spelling(&canary) {
+    if normalised_filter(&stable) == normalised_filter(&canary) {
         return Ok(StartDecision::Released(format!(
             "stable is {stable} already; give the subset {} a new filter",
             sides.canary
@@ -67,8 +68,8 @@ pub fn begin(
     Ok(StartDecision::Fresh(state.into()))
 }
 
-/// A filter without what tells one that was written by hand from the same one made of a pod's annotation.
-fn spelling(filter: &str) -> Vec<&str> {
+/// Normalises spaces and quotes, so that a hand-written filter equals one generated from a pod annotation.
+fn normalised_filter(filter: &str) -> Vec<&str> {
     filter.split("==").map(|side| side.trim().trim_matches(['"', '`'])).collect()
 }
 
@@ -95,17 +96,17 @@ fn is_parked(state: &RolloutState, filters @ [_, canary]: &[String; 2]) -> bool 
     if state.release.phase != Phase::Starting {
         return state.canary_is_parked && state.is_parking(filters);
     }
-    // Until the first write of a release is done, an abort's parking may still stand, on what was stable then.
+    // Until a release's first write, the canary may still be pinned to the stable filter of an earlier abort.
     let replaced_by_hand = state.history.last().filter(|_| state.revision.cause == Revision::FOUND);
     state.is_parking(filters) || replaced_by_hand.is_some_and(|revision| revision.selects == *canary)
 }
 
-/// A route to a service with no subset meets that service's splitter, so it cannot pick out the service itself.
+/// Rejects header routes to the service being split: a route without a subset would go through its splitter.
 fn check_routes(Plan { service, sides, course, .. }: &Plan) -> Result<(), String> {
     let has_routes = !course.routes.is_empty() || course.steps.iter().any(|step| matches!(step, super::Step::Route(_)));
     let routes_to_stable = course.routes.iter().any(|route| route.action == Action::Stable);
     let is_split = |side: &str| !sides.are_subsets && *side == *service.name;
-    if has_routes && is_split(&sides.canary) || routes_to_stable && is_split(&sides.stable) {
+    if (has_routes && is_split(&sides.canary)) || (routes_to_stable && is_split(&sides.stable)) {
         let fix = "name a third service with --service";
         return Err(format!("a header route cannot lead to {service} alone, as its own traffic is being split; {fix}"));
     }
@@ -125,7 +126,7 @@ impl Found {
         Some(&self.spec::<ServiceResolver>()?.subsets.get(subset)?.filter)
     }
 
-    /// What stable selects, and what is to be released.
+    /// The stable and canary selectors: subset filters, or service names.
     fn selections(&self, plan: &Plan, stored: Option<&RolloutState>) -> Result<[String; 2], String> {
         let Plan { service, sides: Sides { stable, canary, are_subsets }, .. } = plan;
         let resolver = self.spec::<ServiceResolver>().cloned().unwrap_or_default();
@@ -147,7 +148,8 @@ impl Found {
                 )
             })
         };
-        let (stable_filter, written) = (filter(stable)?, filter(canary)?);
+        let stable_filter = filter(stable)?;
+        let written = filter(canary)?;
         let parked = stored.filter(|state| is_parked(state, &[stable_filter.clone(), written.clone()]));
         let canary_filter = plan.canary_filter.clone().or(parked.map(|state| state.release.canary.clone()));
         let filters = [stable_filter, canary_filter.unwrap_or(written)];
@@ -168,7 +170,7 @@ impl Found {
         let splits = self.spec::<ServiceSplitter>().map_or(&[][..], |splitter| &splitter.splits);
         let ours = self.weight_of(service, sides, &sides.stable) + self.weight_of(service, sides, &sides.canary);
         let count = |side| splits.iter().filter(|split| sides.is_split_to(side, service, split)).count();
-        if !splits.is_empty() && ours < 99.995 || count(&sides.stable).max(count(&sides.canary)) > 1 {
+        if (!splits.is_empty() && ours < 99.995) || count(&sides.stable).max(count(&sides.canary)) > 1 {
             let Sides { stable, canary, .. } = sides;
             return Err(format!("the splitter of {service} may give weight only to {stable} and {canary}, once each"));
         }

@@ -15,6 +15,7 @@ const MAX_NESTING: usize = 6;
 /// Results on which a condition is tried, so that each side of an `&&` or `||` is likely to be reached.
 const TRIAL_NUMBERS: [f64; 6] = [0.0, 0.001, 0.5, 1.0, 1e9, f64::NAN];
 
+/// A compiled `successCondition` or `failureCondition`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Condition {
     text: String,
@@ -22,7 +23,7 @@ pub struct Condition {
     program: expr::Program,
 }
 
-/// What a query gave.
+/// The result of a query.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Data {
     Number(f64),
@@ -60,13 +61,13 @@ impl Condition {
         value.as_bool().ok_or_else(|| "it is neither true nor false".into())
     }
 
-    /// Whether its author thought of the gap that `data` has.
+    /// Whether the condition explicitly handles the kind of missing data in `data`: an empty result or NaN.
     pub(crate) fn speaks_of(&self, data: &Data) -> bool {
         let words: &[&str] = if data.numbers().is_empty() { &["len(", "[]"] } else { &["isNaN"] };
         words.iter().any(|word| self.text.replace(' ', "").contains(word))
     }
 
-    /// Why it cannot work on a list, or on a number, whatever their values.
+    /// Tries the condition on sample lists (`on_list`) or numbers, and explains why it cannot work on that type.
     pub fn mistake(&self, on_list: bool) -> Option<Diagnostic> {
         static EQUATED: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r"\bresult\s*[=!]=\s*[-\d.]|[\d.]\s*[=!]=\s*result\s*($|[^\[\s])").unwrap());
@@ -88,14 +89,14 @@ impl Condition {
     }
 }
 
-/// The library draws the place over several lines. A diagnostic has one.
+/// Condenses the library's multi-line syntax error to one line.
 fn syntax_error(text: &str, error: &expr::Error) -> String {
     let drawing = error.to_string();
     let column = drawing.lines().find_map(|line| line.split_once("--> ")?.1.split_once(':')?.1.parse::<usize>().ok());
     format!("`{}` is no expression{}", text.trim(), column.map(|at| format!(", at column {at}")).unwrap_or_default())
 }
 
-/// Those that Argo adds to the language.
+/// The functions that Argo adds to `expr`, and `noData` for an index out of range.
 fn functions() -> Environment<'static> {
     type OfNumber = fn(f64) -> Value;
     let of_numbers: [(&str, OfNumber); 4] = [

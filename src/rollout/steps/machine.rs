@@ -1,4 +1,4 @@
-//! How a release moves from step to step, by itself and on command.
+//! The release state machine: automatic transitions, and those of `promote`, `abort` and `undo`.
 
 use std::time::Duration;
 
@@ -7,19 +7,19 @@ use super::{AnalysisResult, Data, Found, Lease, Metric, Phase, Plan, Record, Rev
 /// After this, the end of a promotion, abort or undo no longer waits for a proxy that lags.
 const FINAL_PROPAGATION_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Whether the proxies have the traffic of the current state.
+/// Whether the proxies have applied the current state's traffic configuration.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Propagation {
     Done,
-    /// With what is lacking, if the store knows.
+    /// Not applied yet, with the reason if the store knows it.
     Pending(Option<String>),
     Refused(String),
 }
 
-/// Names a measurement under way, so that one which returns after its analysis has ended counts for no other.
+/// Identifies a measurement in flight, so that a late result is not counted towards a later analysis.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct MeasurementId {
-    /// `None` is the background.
+    /// The analysis step's index, or `None` for the background analysis.
     step: Option<usize>,
     index: usize,
     started: Timestamp,
@@ -27,18 +27,19 @@ pub struct MeasurementId {
 
 impl RolloutState {
     /// Takes at most one step. Without the plan, it leaves a release that [needs one](Self::needs_runner) as it is.
-    pub fn advance(&mut self, plan: Option<&Plan>, arrival: &Propagation, now: Timestamp) {
+    pub fn advance(&mut self, plan: Option<&Plan>, propagation: &Propagation, now: Timestamp) {
         let release = &mut self.release;
-        let (waited, deadline) = (now.since(release.entered), release.course.deadline);
+        let waited = now.since(release.entered);
+        let deadline = release.course.deadline;
         let is_late = release.arrived.is_none() && Some(waited) > deadline.positive();
-        release.waiting = match arrival {
+        release.waiting = match propagation {
             Propagation::Done => None,
             Propagation::Pending(lack) => lack.clone(),
             Propagation::Refused(cause) => Some(cause.clone()),
         };
         let lack = release.waiting.as_ref().map(|lack| format!(": {lack}")).unwrap_or_default();
-        let is_done = *arrival == Propagation::Done;
-        match (release.phase, arrival, plan) {
+        let is_done = *propagation == Propagation::Done;
+        match (release.phase, propagation, plan) {
             (Phase::Starting | Phase::Stepping | Phase::Switching, Propagation::Refused(cause), _) => {
                 self.fail(cause, now)
             }
@@ -49,7 +50,8 @@ impl RolloutState {
             (Phase::Starting, Propagation::Done, Some(_)) => self.enter(Phase::Stepping, now),
             (Phase::Stepping, _, Some(plan)) => self.step(plan, is_done, now),
             (Phase::Switching, Propagation::Done, _) => {
-                let (canary, cause) = (release.canary.clone(), if release.skips_steps { " by hand" } else { "" });
+                let canary = release.canary.clone();
+                let cause = if release.skips_steps { " by hand" } else { "" };
                 self.revise(canary, format!("promoted{cause}"), now);
                 self.enter(Phase::Adopting, now);
             }
@@ -64,7 +66,7 @@ impl RolloutState {
         }
     }
 
-    fn step(&mut self, plan: &Plan, has_arrived: bool, now: Timestamp) {
+    fn step(&mut self, plan: &Plan, has_propagated: bool, now: Timestamp) {
         let release = &mut self.release;
         match Record::objection(release.records()) {
             Some((AnalysisResult::Inconclusive, _)) if release.overwritten.is_some() => {}
@@ -72,7 +74,7 @@ impl RolloutState {
             Some((_, cause)) => return self.fail(&cause, now),
             None => {}
         }
-        let Some(arrived) = release.arrived.or(has_arrived.then_some(now)) else { return };
+        let Some(arrived) = release.arrived.or(has_propagated.then_some(now)) else { return };
         release.arrived = Some(arrived);
         if release.lacks_its_traffic() {
             return;
@@ -88,7 +90,7 @@ impl RolloutState {
             Some(Step::Weight(_) | Step::Route(_)) => true,
             Some(Step::Pause(length)) => length.is_some_and(|length| Some(now.since(arrived)) >= length.positive()),
             Some(Step::Analysis(_)) => release.analysis.iter().all(|record| record.outcome.is_some()),
-            // A background analysis that has seen nothing has not passed.
+            // After the last step, wait until the background analysis has had data.
             None => release.background.iter().all(Record::has_seen_data),
         };
         if is_done && release.held.is_none() {
@@ -114,7 +116,8 @@ impl RolloutState {
         release.overwritten = None;
     }
 
-    /// Whoever has rewritten the entries may be ending an emergency, so the release gives way to them.
+    /// Pauses the release (or aborts it, while switching) if someone else has changed the entries. They may be
+    /// responding to an incident, so their change is not overwritten.
     pub fn compare(&mut self, found: &Found, now: Timestamp) {
         const CAUSE: &str = "someone else has changed the weights or routes";
         if self.release.overwritten.is_none() && self.is_kept_by(found) {
@@ -139,24 +142,25 @@ impl RolloutState {
         let records = analyses.into_iter().filter(|_| release.phase == Phase::Stepping).flat_map(|(step, records)| {
             records.iter().enumerate().map(move |(index, it)| (MeasurementId { step, index, started: it.started }, it))
         });
-        let due = |(ticket, record): (MeasurementId, &Record)| {
-            ticket.metric(plan).filter(|metric| record.is_due(metric, now)).map(|metric| (ticket, metric))
+        let due = |(id, record): (MeasurementId, &Record)| {
+            id.metric(plan).filter(|metric| record.is_due(metric, now)).map(|metric| (id, metric))
         };
         records.filter_map(due).collect()
     }
 
-    pub fn record(&mut self, plan: &Plan, ticket: MeasurementId, answer: &Result<Data, String>, now: Timestamp) {
-        if let Some((_, metric)) = self.due(plan, now).into_iter().find(|(due, _)| *due == ticket) {
-            let records = if ticket.step.is_some() { &mut self.release.analysis } else { &mut self.release.background };
-            records[ticket.index].add(metric, metric.judge(answer, now));
+    pub fn record(&mut self, plan: &Plan, id: MeasurementId, answer: &Result<Data, String>, now: Timestamp) {
+        if let Some((_, metric)) = self.due(plan, now).into_iter().find(|(due, _)| *due == id) {
+            let records = if id.step.is_some() { &mut self.release.analysis } else { &mut self.release.background };
+            records[id.index].add(metric, metric.judge(answer, now));
         }
     }
 
-    /// Time in which nobody watched the canary does not count towards a pause or a deadline.
+    /// Takes the lease. Time without a runner does not count towards a pause or a deadline.
     pub fn take_over(&mut self, runner: Lease, now: Timestamp) {
-        let (unwatched, release) = (now.since(self.heartbeat), &mut self.release);
-        for moment in release.arrived.iter_mut().chain([&mut release.entered]) {
-            *moment = now.min(*moment + unwatched);
+        let unwatched = now.since(self.heartbeat);
+        let release = &mut self.release;
+        for timestamp in release.arrived.iter_mut().chain([&mut release.entered]) {
+            *timestamp = now.min(*timestamp + unwatched);
         }
         (self.runner, self.heartbeat) = (Some(runner), now);
     }
@@ -166,7 +170,7 @@ impl RolloutState {
         let release = &mut self.release;
         let is_inconclusive = |record: &Record| !record.dry_run && record.outcome == Some(AnalysisResult::Inconclusive);
         match release.phase {
-            // The step has not had its traffic, so its clock and the measurements start anew.
+            // The step's traffic is not in effect, so its timer and the measurements restart.
             Phase::Stepping if release.lacks_its_traffic() => {
                 (release.held, release.analysis, release.background) = Default::default();
                 self.enter(Phase::Stepping, now);

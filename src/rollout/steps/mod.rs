@@ -1,8 +1,8 @@
 //! Progressive releases, decided without I/O or a clock.
 //!
-//! `lower` turns Argo's Rollout into a [`Plan`]. `begin` makes a [`RolloutState`] of it, and `machine` moves that along, with
-//! the verdicts of `analysis`. `traffic` says what the config entries must hold in any state, so whoever finds a
-//! state can bring the entries in line with it.
+//! `lower` turns Argo's Rollout into a [`Plan`]. `begin` creates a [`RolloutState`] from it, and `machine` advances
+//! that state using the results of `analysis`. `traffic` derives the config entries from a state, so any process that
+//! reads the state can reconcile them.
 
 mod analysis;
 mod begin;

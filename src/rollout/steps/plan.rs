@@ -9,12 +9,12 @@ use super::{Action, ManagedRoute, Metric, RolloutState};
 use crate::model::GoDuration;
 use crate::model::identity::ServiceName;
 
-/// Only its runner has it: metrics may hold secrets, so no more than the [`StepList`] is stored.
+/// A validated Rollout. Only the runner has it: metrics may hold secrets, so only the [`StepList`] is stored.
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
     pub name: String,
     pub service: ServiceName,
-    /// Whether nothing named the service, so that it is the stable one.
+    /// Whether `service` was not given and defaults to the stable service.
     #[serde(skip)]
     pub service_is_implied: bool,
     pub sides: Sides,
@@ -30,16 +30,17 @@ pub struct Plan {
     pub starts_paused: bool,
 }
 
-/// The two between which traffic moves.
+/// The stable and canary subsets or services between which traffic moves.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Sides {
     pub stable: String,
     pub canary: String,
-    /// Otherwise they are services.
+    /// Whether the two names are subsets of one service. Otherwise they are services.
     pub are_subsets: bool,
 }
 
+/// The steps and settings of a plan that are stored with the release.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct StepList {
@@ -66,13 +67,14 @@ pub enum Step {
 }
 
 impl Plan {
-    /// Tells a run of the same plan from that of an edited one.
+    /// A hash of the plan, to detect that the Rollout was edited between runs.
     pub fn digest(&self) -> String {
         let json = serde_json::to_vec(self).expect("its maps have numbers for keys");
         format!("{:016x}", xxhash_rust::xxh64::xxh64(&json, 0))
     }
 
-    /// Callers go on calling the service that the last release split, whichever is stable now.
+    /// Defaults the service to that of the last release, if the new stable was that release's stable or its result.
+    /// Callers still address that service.
     pub fn follow(&mut self, last: &RolloutState) {
         if self.service_is_implied && [&last.sides.stable, &last.revision.selects].contains(&&self.sides.stable) {
             self.service = last.service.clone();

@@ -1,4 +1,4 @@
-//! Header and mirror routes, among the user's own.
+//! Inserts a rollout's header and mirror routes among the user's routes in a ServiceRouter.
 //!
 //! They apply to the requests that would reach the splitter. So each of the user's routes that leads there gets a
 //! narrower copy in front of it, which keeps its rewrites, timeouts and retries, and the final route gets one too.
@@ -12,14 +12,15 @@ use super::Sides;
 use crate::model::identity::ServiceName;
 use crate::model::{HeaderMatch, Labels, Route, ServiceRouter, or, referenced};
 
-/// Our routes ask that this header be absent. That tells them from the user's in any store, with nothing to remember.
+/// Marks generated routes: they require this header to be absent. This identifies them in any store, without state.
 const MARK: &str = "pointsman-rollout-route";
 const MIRROR: &str = "pointsman-mirror-by-rollout-";
 
+/// A header or mirror route that the rollout adds and removes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ManagedRoute {
     pub name: String,
-    /// A request must meet all of any one of these.
+    /// Alternatives: a request must satisfy every matcher of at least one inner list.
     pub matches: Vec<Vec<HeaderMatch>>,
     pub action: Action,
 }
@@ -33,7 +34,7 @@ pub enum Action {
     Mirror(f64),
 }
 
-/// Puts `managed` in place of whichever of our routes the router has.
+/// Replaces the router's generated routes with `managed`.
 pub fn replace(
     service: &ServiceName,
     router: &mut ServiceRouter,
@@ -44,7 +45,8 @@ pub fn replace(
     meta.retain(|key, _| !key.starts_with(MIRROR));
     let mut managed: Vec<_> = managed.iter().collect();
     managed.sort_by_key(|route| matches!(route.action, Action::Mirror(_)));
-    let (before, mut mirrors) = (std::mem::take(&mut router.routes), Labels::new());
+    let before = std::mem::take(&mut router.routes);
+    let mut mirrors = Labels::new();
     let mut moved = vec![0; before.len() + 1];
     let own = before.into_iter().map(Some).chain([None]).enumerate();
     for (position, own) in own.filter(|(_, route)| !route.as_ref().is_some_and(is_ours)) {
@@ -54,7 +56,8 @@ pub fn replace(
         for route in managed.iter().filter(|_| is_split) {
             for headers in &route.matches {
                 if let Action::Mirror(percent) = route.action {
-                    let (index, kind) = (router.routes.len(), if sides.are_subsets { "subset" } else { "service" });
+                    let index = router.routes.len();
+                    let kind = if sides.are_subsets { "subset" } else { "service" };
                     let rule = format!("{kind}={} percent={percent} route={index}", sides.canary);
                     mirrors.insert(format!("{MIRROR}{index}"), rule);
                 }
@@ -87,7 +90,7 @@ fn narrowed(base: &Route, headers: &[HeaderMatch], action: Action, sides: &Sides
     route
 }
 
-/// The user's mirrors and faults name routes by position, and must follow them.
+/// Updates `route=N` in the user's mirror and fault rules, which refer to routes by index.
 fn renumbered(rule: &str, moved: &[usize]) -> String {
     static POSITION: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\broute=(\d+)").unwrap());
     let follow = |found: &Captures| match found[1].parse().ok().and_then(|index: usize| moved.get(index)) {

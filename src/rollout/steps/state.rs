@@ -1,4 +1,4 @@
-//! All that is stored of a rollout. Every later release of Pointsman must still read it.
+//! A rollout's persisted state. Later versions of Pointsman must still be able to read it.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,28 +7,30 @@ use crate::model::Progress;
 use crate::model::identity::ServiceName;
 
 const FORMAT: u32 = 1;
-/// What Consul allows a value of `Meta`.
+/// Consul's size limit for a `Meta` value.
 const MAX_PROGRESS_BYTES: usize = 512;
 
+/// Everything that is stored about one rollout.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutState {
     pub name: String,
     pub service: ServiceName,
     pub sides: Sides,
-    /// The one that stable is now.
+    /// The current stable revision.
     pub revision: Revision,
-    /// The ones before it, oldest first.
+    /// Earlier revisions, oldest first.
     pub history: Vec<Revision>,
-    /// The latest.
+    /// The current or most recent release.
     pub release: Release,
-    /// Whether the canary's name leads to stable, so that no rule which names it reaches the canary.
+    /// Whether the canary is pinned ("parked") to stable, so that rules which name the canary reach stable instead.
     pub canary_is_parked: bool,
     pub runner: Option<Lease>,
-    /// When a runner last showed that it was alive.
+    /// The runner's last heartbeat.
     pub heartbeat: Timestamp,
 }
 
+/// A version that is or was stable.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Revision {
     pub number: u32,
@@ -38,37 +40,38 @@ pub struct Revision {
     pub cause: String,
 }
 
+/// One attempt to move traffic to a new version.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Release {
     /// What is being released, as in [`Revision::selects`].
     pub canary: String,
-    /// That of its plan.
+    /// The plan's digest.
     pub digest: String,
     pub course: StepList,
     pub phase: Phase,
-    /// An index into the steps. It is their number once all are done.
+    /// The current step's index. Equals the number of steps once all are done.
     pub step: usize,
     /// When this step or phase began.
     pub entered: Timestamp,
-    /// When the proxies had this step's traffic, which starts its clock.
+    /// When the proxies applied this step's traffic, which starts the step's timer.
     pub arrived: Option<Timestamp>,
-    /// What they lack until then.
+    /// Why the proxies have not applied it yet.
     pub waiting: Option<String>,
-    /// Why it waits for a person.
+    /// Why the release is paused for an operator.
     pub held: Option<String>,
-    /// The canary's weight in entries that someone else has rewritten. They are left so until a person decides.
+    /// The canary's weight in entries that someone else has changed. They stay untouched until an operator decides.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overwritten: Option<f64>,
     pub skips_steps: bool,
     /// Why it was aborted.
     pub reason: String,
-    /// Of the current step.
+    /// The records of the current step's analysis.
     pub analysis: Vec<Record>,
     pub background: Vec<Record>,
 }
 
-/// Each phase is left once the proxies have its traffic, and is safe to stay in.
+/// The phase of a release. It ends once the proxies have applied its traffic, and is safe to stay in indefinitely.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Phase {
@@ -87,13 +90,13 @@ pub enum Phase {
     Degraded,
 }
 
-/// The one process that keeps a release's clocks and takes its measurements.
+/// Identifies the runner: the one process that runs a release's timers and measurements.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Lease {
     pub host: String,
     pub pid: u32,
-    /// The same for processes that can see each other's ids. Empty if unknown.
+    /// The boot ID and PID namespace in which `pid` is valid. Empty if unknown.
     pub pid_space: String,
     pub nonce: u32,
 }
@@ -128,7 +131,8 @@ impl RolloutState {
         matches!(self.release.phase, Phase::Starting | Phase::Stepping) && !self.release.skips_steps
     }
 
-    /// The last phases of a promotion, abort or undo already read as its end, so that the end needs no further write.
+    /// The summary published in the splitter's `Meta`. The last phase of a promotion, abort or undo already reports the
+    /// final status, so that finishing needs no further write.
     pub fn progress(&self) -> Progress {
         let Release { phase, step, entered, held, reason, course, .. } = &self.release;
         let (phase, message) = match (phase, held, self.release.current()) {
@@ -163,14 +167,15 @@ impl RolloutState {
         }
     }
 
-    /// What the user has made stable by hand is a revision too.
+    /// Records a new revision if the user has changed by hand what stable selects.
     pub(crate) fn find_stable(&mut self, selects: String, now: Timestamp) {
         if selects != self.revision.selects {
             self.revise(selects, Revision::FOUND.into(), now);
         }
     }
 
-    /// Whether parking explains that filter of the canary. Stable may have been changed by hand since.
+    /// Whether the canary's filter looks pinned to stable: it equals stable's filter or, as that may have been edited
+    /// since, the recorded revision's.
     pub(crate) fn is_parking(&self, [stable, canary]: &[String; 2]) -> bool {
         canary == stable || *canary == self.revision.selects
     }
@@ -188,10 +193,10 @@ impl Revision {
 }
 
 impl Release {
-    /// Stored states have these very words.
+    /// Do not reword: stored states contain this text, and it is compared.
     pub(super) const STARTS_PAUSED: &str = "the Rollout says `paused: true`";
 
-    /// Whether it is held without the traffic of its step, which then has yet to begin.
+    /// Whether the release is paused without its step's traffic in effect, so the step has yet to begin.
     pub(crate) fn lacks_its_traffic(&self) -> bool {
         self.overwritten.is_some() || self.held.as_deref() == Some(Self::STARTS_PAUSED)
     }

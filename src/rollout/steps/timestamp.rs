@@ -49,8 +49,8 @@ impl TryFrom<String> for Timestamp {
 }
 
 impl From<Timestamp> for String {
-    fn from(moment: Timestamp) -> Self {
-        humantime::format_rfc3339_millis(moment.time()).to_string()
+    fn from(timestamp: Timestamp) -> Self {
+        humantime::format_rfc3339_millis(timestamp.time()).to_string()
     }
 }
 

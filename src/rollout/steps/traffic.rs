@@ -4,9 +4,10 @@ use super::{Found, ManagedRoute, Phase, RolloutState, Sides, Step, routes};
 use crate::model::identity::ServiceName;
 use crate::model::{Entry, Kind, Progress, Reference, ServiceResolver, ServiceSplitter, Spec, Split, referenced};
 
+/// The routing that a rollout state requires.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Traffic {
-    /// The canary's, in percent.
+    /// The canary's weight, in percent.
     pub weight: f64,
     pub routes: Vec<ManagedRoute>,
     /// What stable must select. `None` leaves it as the user wrote it.
@@ -16,11 +17,12 @@ pub struct Traffic {
     is_overwritten: bool,
 }
 
+/// What the canary's subset or service must select.
 #[derive(Clone, Debug, PartialEq)]
 enum Canary {
     AsWritten,
     Selects(String),
-    /// It selects what stable does.
+    /// Pinned to stable: it selects the same instances.
     Parked,
 }
 
@@ -50,12 +52,12 @@ impl RolloutState {
         traffic
     }
 
-    /// All that its entries say of it.
+    /// Everything that the state writes to its config entries. Compared to tell whether they need rewriting.
     pub fn orders(&self) -> (Traffic, Progress) {
         (self.traffic(), self.progress())
     }
 
-    /// States that between them need every kind of edit which this release may make.
+    /// States for a dry run, which together need every kind of edit that this release may make.
     pub(crate) fn stages(&self) -> Vec<Self> {
         let routes = self.release.course.steps.iter().enumerate().filter(|(_, step)| matches!(step, Step::Route(_)));
         let steps = [0].into_iter().chain(routes.map(|(index, _)| index)).map(|index| (Phase::Stepping, index));
@@ -69,7 +71,7 @@ impl RolloutState {
         [(Phase::Starting, 0)].into_iter().chain(steps).chain(ends).map(stage).collect()
     }
 
-    /// The entries that it writes. In this order, no state between two writes sends a request astray.
+    /// The entries that the rollout writes, ordered so that no request is misrouted between two writes.
     pub(crate) fn governed(&self) -> [(Kind, ServiceName); 3] {
         self.sides.governed(&self.service)
     }
@@ -79,7 +81,7 @@ impl RolloutState {
         self.with(self.traffic(), entry)
     }
 
-    /// Whether these entries still send the traffic where it was put.
+    /// Whether the entries in `found` still route traffic as this state requires.
     pub(crate) fn is_kept_by(&self, found: &Found) -> bool {
         let effect = |mut entry: Entry| {
             entry.meta.remove(Progress::KEY);
@@ -92,7 +94,7 @@ impl RolloutState {
             && found.0.iter().all(|entry| effect(self.wanted(entry)) == effect(entry.clone()))
     }
 
-    /// The resolver without the parking of an abort, if that still stands.
+    /// The resolver with the canary's own selector restored, if an abort left it pinned to stable.
     pub(crate) fn unparked(&self, resolver: &Entry) -> Entry {
         let with = |canary| self.with(Traffic { stable: None, canary, ..self.traffic() }, resolver);
         let parkings = [Canary::Parked, Canary::Selects(self.revision.selects.clone())];

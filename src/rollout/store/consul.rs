@@ -1,4 +1,4 @@
-//! A running Consul: its config entries, and a key for the state.
+//! The Consul store: config entries through Consul's API, and the rollout's state in a KV key.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Entry, Kind, Snapshot};
 use crate::rollout::steps::Propagation;
 
-/// No proxy says when it has an entry. Its blocking query returns well within this.
+/// Proxies do not acknowledge entries, so wait this long. Their blocking queries return well within it.
 const PROPAGATION_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Consul {
@@ -41,7 +41,7 @@ impl Consul {
         saved.with_context(|| format!("cannot write {}", self.place(name)))
     }
 
-    /// The rollout that last set out to move that service. Old Consuls have no `Meta` in which its splitter could say so.
+    /// The rollout that last claimed the service. It is a KV key because old Consuls have no `Meta` on splitters.
     pub(crate) async fn claimant(&self, service: &ServiceName) -> Result<Versioned<Option<String>>> {
         let Versioned { value, version } = self.load(&claim_name(service)).await?;
         let claim: Value = serde_json::from_slice(&value).unwrap_or_default();
@@ -69,7 +69,8 @@ impl Consul {
     ) -> Result<bool> {
         let (json, index): (Value, _) = (serde_json::from_str(&document.text)?, index(version)?);
         let write = async {
-            // Not every Consul can delete on a condition, so the blank entry is written first.
+            // Not every Consul version has a check-and-set delete, so the blank entry is first written with
+            // check-and-set.
             let is_written = self.api.put_entry(&json, index).await?;
             if is_written && is_blank(entry) {
                 self.api.delete_entry(entry.kind(), &entry.name.name).await?;
@@ -79,7 +80,8 @@ impl Consul {
         write.await.with_context(|| format!("cannot write {}", document.place))
     }
 
-    /// Entries have had `Meta` since Consul 1.8.4. A write whose condition cannot hold tells, and changes nothing.
+    /// Whether Consul supports `Meta` on entries (1.8.4 and later). Probes with a check-and-set write that cannot
+    /// succeed.
     pub(crate) async fn keeps_meta(&self, service: &ServiceName) -> Result<bool> {
         if let Some(known) = self.keeps_meta.get() {
             return Ok(known);
@@ -106,7 +108,7 @@ fn key(name: &str) -> String {
     format!("pointsman/rollouts/{name}")
 }
 
-/// No rollout has a `/` in its name.
+/// The name of a service's claim key. It cannot collide with a rollout's name, which has no `/`.
 fn claim_name(service: &ServiceName) -> String {
     format!("services/{service}")
 }

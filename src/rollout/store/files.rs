@@ -20,7 +20,7 @@ use crate::rollout::steps::Propagation;
 
 const STATE_FOLDER: &str = ".rollouts";
 const OURS: &str = "# Made by `pointsman rollout`, which removes it when it has no more use for it.\n";
-/// No proxy says when it has read a file. It does so once the file has rested for 100 ms.
+/// Proxies do not acknowledge files, so wait this long. They reload a file once it is unchanged for 100 ms.
 const PROPAGATION_DELAY: Duration = Duration::from_millis(500);
 
 pub struct Files {
@@ -37,13 +37,13 @@ impl Files {
         Ok(Self { set: Box::new(FileSet::new(paths.clone()).into()), paths })
     }
 
-    /// Beside whichever path has it already, so that their order does not matter.
+    /// The state file's path. An existing file beside any `--config` path wins, so their order does not matter.
     fn state_file(&self, name: &str) -> PathBuf {
         let beside = |path: &PathBuf| state_folder(path).join(format!("{name}.json"));
         self.paths.iter().map(beside).find(|file| file.exists()).unwrap_or_else(|| beside(&self.paths[0]))
     }
 
-    /// The names of all that have a state.
+    /// The names of all rollouts that have a state file.
     pub fn rollouts(&self) -> Vec<String> {
         let files = self.paths.iter().flat_map(|path| fs::read_dir(state_folder(path))).flatten().flatten();
         files.filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".json")?.into())).collect()
@@ -99,15 +99,16 @@ impl Files {
         if version.is_none() {
             self.check_room(entry, &document)?;
         }
-        let is_spent = is_blank(entry) && document.text.starts_with(OURS) && !document.text.contains("\n---");
-        replace(document.place.as_ref(), version, |old| (!is_spent).then(|| encode_like(old, &document.text)))
+        let should_delete = is_blank(entry) && document.text.starts_with(OURS) && !document.text.contains("\n---");
+        replace(document.place.as_ref(), version, |old| (!should_delete).then(|| encode_like(old, &document.text)))
     }
 
-    /// Whether a new file can be made for that entry.
+    /// Fails unless a new file can be created for the entry.
     pub(crate) fn check_room(&self, entry: &Entry, document: &Document) -> Result<()> {
         let needed = format!("this needs a {} for {}", entry.kind(), entry.name);
         ensure!(self.paths.iter().any(|path| path.is_dir()), "{needed}; write one, or give --config a folder for it");
-        let (is_taken, snapshot) = (Path::new(&document.place).exists(), self.snapshot());
+        let is_taken = Path::new(&document.place).exists();
+        let snapshot = self.snapshot();
         if let Some(error) = snapshot.diagnostics.iter().find(|problem| problem.is_error()) {
             bail!("{needed}, which may be in a file that cannot be read: {error}");
         }
@@ -130,7 +131,7 @@ impl Files {
         Ok(error.map_or(Propagation::Done, |error| Propagation::Pending(Some(error.to_string()))))
     }
 
-    /// What would be wrong with the chain of that service, with these entries in place of their namesakes.
+    /// The errors in the service's discovery chain if `changed` replaced the entries of the same kind and name.
     pub fn errors(&self, service: &ServiceName, changed: &[Entry]) -> Vec<Diagnostic> {
         let mut snapshot = self.snapshot();
         for entry in changed.iter().filter(|entry| !is_blank(entry)) {
@@ -160,12 +161,13 @@ fn read(path: &Path) -> Result<Versioned<Vec<u8>>> {
     }
 }
 
-/// In one step, and through a symlink. `new` gets the old contents, and gives `None` to delete the file.
+/// Atomically replaces a file, following symlinks, if it still has `version`. `new` gets the old contents, and returns
+/// `None` to delete the file.
 fn replace(path: &Path, version: Option<String>, new: impl FnOnce(&[u8]) -> Option<Vec<u8>>) -> Result<bool> {
     let write = || {
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let folder = path.parent().context("it is in no folder")?;
-        // The lock is on the folder, since the file is about to be another.
+        // Lock the folder, since the rename replaces the file's inode.
         let lock = File::open(folder)?;
         lock.lock()?;
         let old = read(&path)?;
@@ -175,7 +177,7 @@ fn replace(path: &Path, version: Option<String>, new: impl FnOnce(&[u8]) -> Opti
         let Some(bytes) = new(&old.value) else { return Ok(fs::remove_file(&path).map(|()| true)?) };
         let mut draft = tempfile::Builder::new().prefix(".draft").tempfile_in(folder)?;
         let like = fs::metadata(&path).or_else(|_| lock.metadata())?;
-        // Only root may give a file away, and then the proxies may need it to.
+        // Keep the owner, which the proxies may need in order to read the file. Only root can, so failure is ignored.
         fchown(draft.as_file(), Some(like.uid()), Some(like.gid())).ok();
         draft
             .as_file()
@@ -188,7 +190,7 @@ fn replace(path: &Path, version: Option<String>, new: impl FnOnce(&[u8]) -> Opti
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// With the encoding, byte order mark and line ends of `old`.
+/// Encodes `text` with the encoding, byte order mark and line endings of `old`.
 fn encode_like(old: &[u8], text: &str) -> Vec<u8> {
     let is_crlf = UTF_8.decode(old).0.split_once('\n').is_some_and(|(line, _)| line.ends_with('\r'));
     let encoding = Encoding::for_bom(old).map(|(encoding, _)| encoding);

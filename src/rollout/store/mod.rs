@@ -1,4 +1,4 @@
-//! The places where entries and a rollout's state are kept. Every write holds only if nobody has written since the read.
+//! Storage backends for config entries and rollout state. Every write is a compare-and-swap.
 
 mod consul;
 mod files;
@@ -34,7 +34,7 @@ pub trait ClusterStore {
     fn arrival<'a>(&'a self, entries: &'a [(Kind, ServiceName)], elapsed: Duration) -> StoreFuture<'a, Propagation>;
 }
 
-/// Something as it was read.
+/// A value with the version at which it was read, for compare-and-swap.
 pub struct Versioned<T> {
     pub value: T,
     /// `None` if it does not exist yet.
@@ -61,22 +61,23 @@ impl Store {
         each!(self, store => store.load(name).await)
     }
 
-    /// False if someone else has written.
+    /// Saves a rollout's state. Returns false on a version conflict.
     pub async fn save(&self, name: &str, state: Versioned<String>) -> Result<bool> {
         each!(self, store => store.save(name, state).await)
     }
 
-    /// If there is none, one that holds a blank entry.
+    /// The document that holds the entry, or a new one with a blank entry if there is none.
     pub async fn document(&self, kind: Kind, name: &ServiceName) -> Result<Versioned<Document>> {
         each!(self, store => store.document(kind, name).await)
     }
 
-    /// False if someone else has written. A document that a rollout made goes again once `entry` is blank.
+    /// Writes a document. Returns false on a version conflict. One that a rollout created is deleted once `entry` is
+    /// blank.
     pub async fn put(&self, entry: &Entry, document: Versioned<Document>) -> Result<bool> {
         each!(self, store => store.put(entry, document).await)
     }
 
-    /// It may hold those of other services too.
+    /// A snapshot with the service's instances, and possibly those of other services.
     pub async fn instances(&self, service: &ServiceName) -> Result<Snapshot> {
         each!(self, store => store.instances(service).await)
     }
@@ -86,7 +87,7 @@ impl Store {
         each!(self, store => store.arrival(entries, elapsed).await)
     }
 
-    /// How often to look for what others have done.
+    /// The interval at which to poll for changes by other processes.
     pub fn pace(&self) -> Duration {
         Duration::from_millis(if matches!(self, Self::Files(_)) { 100 } else { 400 })
     }

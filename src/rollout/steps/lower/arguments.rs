@@ -9,6 +9,7 @@ use super::{Lowering, invalid};
 use crate::model::argo::Argument;
 use crate::model::{Diagnostic, Labels};
 
+/// The resolved arguments of one analysis, and the values to mask in messages.
 #[derive(Default)]
 pub struct Arguments {
     values: Labels,
@@ -45,7 +46,7 @@ impl<'a> Lowering<'a> {
         arguments
     }
 
-    /// The templates of one analysis share their arguments, so they must agree.
+    /// An argument's default. The templates of one analysis share arguments, so their defaults must agree.
     fn default_of(&self, name: &str, templates: &[&Template]) -> Option<Result<String, String>> {
         let declared = templates.iter().flat_map(|template| template.spec.args.iter().map(move |it| (template, it)));
         let mut defaults = declared
@@ -61,10 +62,11 @@ impl<'a> Lowering<'a> {
     }
 
     fn value_of(&self, Argument { value, value_from, .. }: &Argument) -> Option<Result<String, String>> {
-        let (path, sides) = (&value_from.field_ref.field_path, &self.plan.sides);
+        let path = &value_from.field_ref.field_path;
+        let sides = &self.plan.sides;
         Some(match (value, &*value_from.pod_template_hash_value) {
             (Some(value), _) => Ok(value.clone()),
-            // There is no pod template, and these are what tells the two sides apart in our metrics.
+            // There is no pod template hash. The side's name is what distinguishes stable from canary in our metrics.
             (_, "Stable") => Ok(sides.stable.clone()),
             (_, "Latest") => Ok(sides.canary.clone()),
             (_, "") if path.is_empty() => return None,

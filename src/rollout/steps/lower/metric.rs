@@ -16,6 +16,7 @@ use crate::rollout::steps::{Condition, Metric, Query, Range};
 const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
 const DEFAULT_ERROR_LIMIT: u32 = 4;
 
+/// The context for converting one template metric and reporting its errors.
 pub struct MetricLowering<'a> {
     pub template: &'a Template,
     pub field: String,
@@ -24,7 +25,7 @@ pub struct MetricLowering<'a> {
 }
 
 impl MetricLowering<'_> {
-    /// What comes out is only used if no error was reported.
+    /// Converts one metric. The result is only valid if no error was reported.
     pub fn metric(&mut self, written: &argo::Metric, may_be_endless: bool) -> Metric {
         let reported = self.diagnostics.len();
         let query = self.query(written.provider.prometheus.as_ref());
@@ -81,7 +82,8 @@ impl MetricLowering<'_> {
         self.refuse(field, invalid(cause).hint(fix));
     }
 
-    /// Where the text of the query leaves open what it gives, the runner asks Prometheus before it starts.
+    /// Parses and type-checks a condition. If the query's text does not show whether it returns a scalar or a vector,
+    /// the runner checks against Prometheus before it starts.
     fn condition(&mut self, field: &str, written: &str, query: &Query) -> Option<Condition> {
         static MAY_BE_SCALAR: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r"(?i)\b(scalar|time|pi)\s*\(|^(nan|inf|bool|[^a-z{]|\de)*$").unwrap());
@@ -139,7 +141,7 @@ impl MetricLowering<'_> {
         written.iter().take(100).enumerate().filter_map(header).collect()
     }
 
-    /// `None` if it is empty or wrong.
+    /// Substitutes arguments and parses a field. `None` if it is empty, or invalid (which is reported).
     fn read<T>(&mut self, field: &str, written: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
         let filled = self.arguments.fill(written).map_err(|error| self.refuse(field, *error)).ok()?;
         (!filled.is_empty()).then(|| parse(&filled))?.map_err(|cause| self.refuse(field, invalid(cause))).ok()
@@ -179,7 +181,7 @@ fn address_of(text: &str) -> Result<String, String> {
     address.ok_or_else(|| "expected a URL such as http://prometheus:9090".into())
 }
 
-/// Seconds from now.
+/// Parses `now()`, optionally plus or minus a duration, into seconds from now.
 fn offset(text: &str) -> Result<f64, String> {
     static FORM: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#"^now\(\)(?:\s*([-+])\s*duration\(\s*["']([^"']+)["']\s*\))?$"#).unwrap());

@@ -1,4 +1,4 @@
-//! A Rollout and its templates into a [`Plan`], or into all that is wrong with them.
+//! Validates an Argo Rollout and its templates, and converts ("lowers") them to a [`Plan`].
 
 mod arguments;
 mod metric;
@@ -28,6 +28,7 @@ pub struct Overrides {
     pub preview_header: Option<(String, String)>,
 }
 
+/// The plan under construction, with its inputs and diagnostics.
 struct Lowering<'a> {
     rollout: &'a Declared<ArgoObject<Rollout>>,
     templates: &'a [Declared<ArgoObject<AnalysisTemplate>>],
@@ -38,7 +39,7 @@ struct Lowering<'a> {
     diagnostics: Vec<Diagnostic>,
 }
 
-/// There is a plan if no diagnostic is an error.
+/// Returns all diagnostics, and the plan if none is an error.
 pub fn lower(manifests: &Manifests, overrides: &Overrides) -> (Option<Plan>, Vec<Diagnostic>) {
     let mut diagnostics = manifests.diagnostics.clone();
     let has_errors = |diagnostics: &[Diagnostic]| diagnostics.iter().any(Diagnostic::is_error);
@@ -69,7 +70,7 @@ pub fn lower(manifests: &Manifests, overrides: &Overrides) -> (Option<Plan>, Vec
     (plan.filter(|_| !has_errors(&diagnostics)), diagnostics)
 }
 
-/// Whether it can name a rollout, and so a file, a key and a ConfigMap.
+/// Whether `text` is a valid rollout name. It must also work in the name of a file, a Consul key and a ConfigMap.
 pub fn is_name(text: &str) -> bool {
     let is_label = |label: &str| {
         let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
@@ -128,7 +129,7 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// `field` is below the Rollout's `spec`.
+    /// Reports a diagnostic at `field`, a path relative to the Rollout's `spec`.
     fn refuse(&mut self, field: &str, diagnostic: Diagnostic) {
         self.diagnostics.push(self.rollout.locate(diagnostic.at(field)));
     }

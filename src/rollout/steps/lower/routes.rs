@@ -1,4 +1,4 @@
-//! Argo's and nginx's ways to pick out requests, as header matchers.
+//! Converts Argo's header and mirror routes, and nginx's canary annotations, to header matchers.
 
 use crate::model::argo::{HeaderRoute, MirrorRoute, MirrorRule, Nginx, TextMatch};
 use crate::model::pattern::Pattern;
@@ -43,7 +43,7 @@ pub fn preview(header: Option<(String, String)>) -> ManagedRoute {
     ManagedRoute { name: title, matches, action: Action::Canary }
 }
 
-/// In the order in which ingress-nginx decides.
+/// Converts nginx's canary annotations to routes, in ingress-nginx's order of precedence.
 pub fn nginx(nginx: &Nginx) -> Lowered<Vec<ManagedRoute>> {
     let setting = |key: &str| {
         let whole = format!("{}/{key}", or(&nginx.annotation_prefix, NGINX_PREFIX));

@@ -1,4 +1,4 @@
-//! Both of Argo's strategies into one list of steps.
+//! Converts Argo's canary and blue-green strategies to a list of steps.
 
 use std::time::Duration;
 
@@ -45,7 +45,7 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// A preview by header, then one switch.
+    /// Converts blue-green to a preview route by header, then a single switch of all traffic.
     pub(super) fn blue_green(&mut self, strategy: &'a BlueGreen) {
         if strategy.active_service.is_empty() || strategy.preview_service.is_empty() {
             let error = invalid("activeService and previewService are both needed");
@@ -90,7 +90,7 @@ impl<'a> Lowering<'a> {
         (self.plan.service, self.plan.sides) = (service, Sides { stable, canary, are_subsets: true });
     }
 
-    /// Without `--service`, the traffic is that which callers send to the stable one.
+    /// Sets up a rollout between two services. Without `--service`, it splits the stable service's traffic.
     fn services(&mut self, field: &str, stable: &str, canary: &str) {
         if stable == canary {
             self.refuse(field, invalid("the two services must differ"));

@@ -23,7 +23,8 @@ impl<'a> Lowering<'a> {
         let mut metrics: Vec<Metric> = Vec::new();
         for &template in &templates {
             for (index, written) in template.spec.metrics.iter().enumerate() {
-                let (field, diagnostics) = (format!("metrics[{index}]"), &mut self.diagnostics);
+                let field = format!("metrics[{index}]");
+                let diagnostics = &mut self.diagnostics;
                 let mut lowering = MetricLowering { template, field, arguments: &arguments, diagnostics };
                 let metric = lowering.metric(written, may_be_endless);
                 if metrics.iter().any(|earlier| earlier.name == metric.name) {
@@ -34,13 +35,13 @@ impl<'a> Lowering<'a> {
         }
         for dry_run in templates.iter().flat_map(|template| &template.spec.dry_run).chain(&analysis.dry_run) {
             let pattern = Pattern::whole(&dry_run.metric_name).ok();
-            let is_meant =
+            let matches_pattern =
                 |metric: &&mut Metric| pattern.as_ref().is_some_and(|it| it.is_match(metric.name.as_bytes()));
-            let mut meant = metrics.iter_mut().filter(is_meant).peekable();
-            if meant.peek().is_none() {
+            let mut matching = metrics.iter_mut().filter(matches_pattern).peekable();
+            if matching.peek().is_none() {
                 self.refuse(field, invalid(format_args!("the dryRun for `{}` names no metric", dry_run.metric_name)));
             }
-            meant.for_each(|metric| metric.dry_run = true);
+            matching.for_each(|metric| metric.dry_run = true);
         }
         if !(1..=MAX_METRICS).contains(&metrics.len()) {
             self.refuse(field, invalid(format_args!("an analysis needs templates with 1 to {MAX_METRICS} metrics")));
@@ -48,7 +49,7 @@ impl<'a> Lowering<'a> {
         metrics
     }
 
-    /// With those that they name in turn, each once.
+    /// The templates that an analysis references, directly or through other templates, without duplicates.
     fn templates_of(&mut self, field: &str, analysis: &'a Analysis) -> Vec<&'a Template> {
         let mut found: Vec<&Template> = Vec::new();
         let mut wanted: Vec<_> = analysis.templates.iter().rev().collect();
