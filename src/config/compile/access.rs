@@ -1,7 +1,7 @@
 //! The rule for intentions that become invalid or disappear: access never widens by mistake.
 //!
-//! - An invalid source is denied, and the valid ones take effect. `lower::intentions` does that.
-//! - While an entry is invalid as a whole, a caller needs the consent of its last good version and of the newest that
+//! - An invalid source is denied, and the valid sources take effect (see `lower::intentions`).
+//! - While an entry is invalid as a whole, a caller must be allowed by both its last good version and the newest that
 //!   can be read. With no last good version, nobody gets in.
 //! - A deleted entry goes on denying for [`DELETION_DELAY`], so that deleting and creating it again opens nothing.
 
@@ -24,11 +24,11 @@ pub const DELETION_DELAY: Duration = Duration::from_secs(5);
 pub struct DeletedIntentions {
     unit: IntentionUnit,
     present: HashMap<ServiceName, Arc<Declared<Entry>>>,
-    /// Each with the time at which it stops counting, the earliest first.
+    /// The deleted entries, each with its expiry time, the earliest first.
     deleted: Vec<(Instant, Arc<Declared<Entry>>)>,
 }
 
-/// What users of a source create and delete.
+/// The unit in which users of a configuration source create and delete intentions.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum IntentionUnit {
     Entry,
@@ -36,7 +36,7 @@ pub enum IntentionUnit {
     Source,
 }
 
-/// What the compiler keeps of one destination's intentions.
+/// Earlier versions of one destination's intentions, used while the current entry is invalid.
 #[derive(Clone, Default)]
 pub struct IntentionHistory {
     last_good: Option<Arc<Rules>>,
@@ -73,7 +73,8 @@ impl DeletedIntentions {
         self.deleted.drain(..expired).map(|(_, entry)| entry.name.clone()).collect()
     }
 
-    /// Those that still count. An entry that has been created again speaks for itself.
+    /// The deleted entries that still apply. With [`IntentionUnit::Entry`], a re-created entry supersedes its deleted
+    /// version.
     pub fn entries(&self) -> impl Iterator<Item = &Arc<Declared<Entry>>> {
         let counts = |entry: &&Arc<Declared<Entry>>| {
             self.unit == IntentionUnit::Source || !self.present.contains_key(&entry.name)
@@ -170,7 +171,7 @@ impl IntentionHistory {
 }
 
 impl Versions {
-    /// A destination with fewer earlier versions than another stands at its last.
+    /// The earlier version at index `age`. Past the end, falls back to the last earlier version, or else to the newest.
     fn at(&self, age: usize) -> Option<&Arc<Rules>> {
         self.earlier.get(age).or(self.earlier.last()).or(self.newest.as_ref())
     }

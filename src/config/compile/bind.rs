@@ -1,4 +1,4 @@
-//! A plan and the instances that it leads to, made into a chain that can carry requests.
+//! Binds a plan to the current instances, producing a chain that can route requests.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,11 +16,11 @@ use crate::routing::*;
 
 const DEFAULT_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How one caller reaches a service.
+/// One caller's settings for connecting to an upstream service.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Dialing {
     pub config: UpstreamConfig,
-    /// Plain text to the instances' own ports.
+    /// Connects in plain text to the instances' application ports, bypassing their sidecars.
     pub plain: bool,
     /// The listener speaks HTTP even to a service with no protocol.
     pub at_least_http: bool,
@@ -37,7 +37,8 @@ impl Dialing {
     }
 }
 
-/// `datacenter` is that of the instances which name none. Instances at `own_addresses` are left out.
+/// Builds the chain for `plan`. `datacenter` is the default for instances that name none. Instances at `own_addresses`
+/// are excluded.
 pub fn bind(
     plan: &Plan,
     dialing: &Dialing,
@@ -49,17 +50,17 @@ pub fn bind(
     let mut binder = Binder { dialing, catalog, datacenter, own_addresses, protocol, targets: HashMap::default() };
     let mut routes = plan.lowered.routes.clone();
     for (route, splits) in routes.iter_mut().zip(&plan.splits) {
-        route.legs = splits.legs.iter().map(|leg| binder.leg(leg)).collect();
+        route.legs = splits.legs.iter().map(|planned| binder.weighted_target(planned)).collect();
         route.sticky.clone_from(&splits.drawing.sticky);
         route.redistribute = splits.drawing.redistribute;
         route.timeouts.request = route.timeouts.request.or(plan.request_timeout);
-        let mut resolvers = splits.legs.iter().filter_map(|leg| leg.primary.resolver.as_ref());
+        let mut resolvers = splits.legs.iter().filter_map(|planned| planned.primary.resolver.as_ref());
         if let Some(resolver) = resolvers.find(|resolver| resolver.load_balancer.is_hash_based()) {
             route.hash_policies.clone_from(&resolver.lowered.hash_policies);
         }
     }
-    for (rule, leg) in plan.lowered.mirrors.iter().zip(&plan.mirrors) {
-        let mirror = Mirror { share: rule.share, leg: binder.leg(leg) };
+    for (rule, planned) in plan.lowered.mirrors.iter().zip(&plan.mirrors) {
+        let mirror = Mirror { share: rule.share, leg: binder.weighted_target(planned) };
         routes[rule.routes.clone()].iter_mut().for_each(|route| route.mirrors.push(mirror.clone()));
     }
     let mut chain = Chain::new(plan.service.clone(), protocol, routes);
@@ -71,6 +72,7 @@ pub fn bind(
     chain
 }
 
+/// The state of one [`bind`] call. Caches targets, so that routes to the same destination share one.
 struct Binder<'a> {
     dialing: &'a Dialing,
     catalog: &'a Catalog,
@@ -81,14 +83,14 @@ struct Binder<'a> {
 }
 
 impl Binder<'_> {
-    fn leg(&mut self, leg: &PlannedTarget) -> WeightedTarget {
+    fn weighted_target(&mut self, planned: &PlannedTarget) -> WeightedTarget {
         let edits = |modifiers| header_edits(modifiers, &mut Report::default());
         WeightedTarget {
-            weight: leg.weight,
-            primary: self.target(&leg.primary, &leg.primary),
-            failover: leg.failover.iter().map(|target| self.target(target, &leg.primary)).collect(),
-            request_edits: edits(&leg.request_headers),
-            response_edits: edits(&leg.response_headers),
+            weight: planned.weight,
+            primary: self.target(&planned.primary, &planned.primary),
+            failover: planned.failover.iter().map(|target| self.target(target, &planned.primary)).collect(),
+            request_edits: edits(&planned.request_headers),
+            response_edits: edits(&planned.response_headers),
         }
     }
 
@@ -129,12 +131,12 @@ impl Binder<'_> {
         self.targets.entry(key).or_insert(spec.build()).clone()
     }
 
-    fn endpoints(&self, Resolved { place, resolver, .. }: &Resolved) -> (Vec<Endpoint>, Vec<Excluded>) {
-        let filter = resolver.as_ref().and_then(|resolver| resolver.lowered.filters.get(&place.subset));
+    fn endpoints(&self, Resolved { place: target_id, resolver, .. }: &Resolved) -> (Vec<Endpoint>, Vec<Excluded>) {
+        let filter = resolver.as_ref().and_then(|resolver| resolver.lowered.filters.get(&target_id.subset));
         let (mut endpoints, mut excluded) = (Vec::new(), Vec::new());
-        for instance in self.catalog.members(&place.service) {
+        for instance in self.catalog.members(&target_id.service) {
             let outcome = match filter {
-                _ if instance.datacenter(self.datacenter) != place.datacenter => Err("it is in another datacenter"),
+                _ if instance.datacenter(self.datacenter) != target_id.datacenter => Err("it is in another datacenter"),
                 Some(filter) if !filter.matches(instance) => Err("the filter does not select it"),
                 _ => self.address(instance),
             };
@@ -152,7 +154,7 @@ impl Binder<'_> {
     }
 }
 
-/// Where callers reach the instance, or why they cannot.
+/// The address that callers dial to reach the instance, or the reason why there is none.
 pub(crate) fn dialled_address(instance: &Instance, plain: bool) -> Result<Address, &'static str> {
     let socket = &instance.service.socket_path;
     match if plain { Some(instance.application_address()) } else { instance.mesh_address() } {
@@ -177,13 +179,14 @@ fn endpoint(instance: &Instance, address: Address, with_checks: bool) -> Endpoin
         app_port: instance.service.ports.first().map_or(0, |own| own.port),
         passing_weight: instance.service.passing_weight(),
         warning_weight: instance.service.warning_weight(),
-        // The checks of a sidecar say nothing of an application that is dialled directly.
+        // Use only the application's own checks: a sidecar's checks say nothing about an application that is dialled
+        // directly.
         checks: instance.service.check_definitions().filter(|_| with_checks).filter_map(check).collect(),
         ..Endpoint::new(&instance.service.id, address)
     }
 }
 
-/// `None` for the types that never run.
+/// Converts a health check definition. `None` unless it is an HTTP, TCP or gRPC check with a positive interval.
 pub fn check(check: &CheckDefinition) -> Option<Check> {
     let tls_server_name = Some(check.tls_server_name.clone()).filter(|name| !name.is_empty());
     let tls_skip_verify = check.tls_skip_verify;

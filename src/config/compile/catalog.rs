@@ -9,14 +9,17 @@ use super::lower::{ProxySettings, Report, proxy_registration};
 use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Code, Declared, Diagnostic, Instance, or};
 
+/// An instance, with the origin and diagnostics of its definition.
 pub type Member = Arc<Declared<Instance>>;
 
 #[derive(Default)]
 pub struct Catalog(HashMap<ServiceName, Group>);
 
+/// The instances of one service.
 pub struct Group {
     declared: Vec<Member>,
-    /// Each instance once, with its sidecar, and as it last was if it is now invalid or defined twice.
+    /// The usable instances, each joined with its sidecar. One that is now invalid or defined twice keeps its last good
+    /// version.
     pub members: Vec<Member>,
     pub diagnostics: Vec<Diagnostic>,
     digest: OnceLock<u64>,
@@ -98,7 +101,8 @@ impl Group {
         Self { members: join_proxies(usable.collect()), declared, diagnostics, digest: OnceLock::new() }
     }
 
-    /// An instance whose definition is invalid may have meant to.
+    /// Whether any instance has a sidecar. An invalid definition counts too, since it may have been meant to declare
+    /// one.
     pub(crate) fn asks_for_sidecar(&self) -> bool {
         self.declared.iter().any(|instance| instance.mesh_address().is_some() || instance.has_errors())
     }
@@ -108,7 +112,7 @@ impl Group {
     }
 }
 
-/// The first of each identity. The others are reported.
+/// Returns the first instance of each identity, and reports the others as duplicates.
 pub(crate) fn distinct<'a>(instances: &'a [Member], diagnostics: &mut Vec<Diagnostic>) -> Vec<&'a Member> {
     let mut seen = HashMap::default();
     let mut is_first = |instance: &&'a Member| {
@@ -120,7 +124,7 @@ pub(crate) fn distinct<'a>(instances: &'a [Member], diagnostics: &mut Vec<Diagno
     instances.iter().filter(|instance| is_first(instance)).collect()
 }
 
-/// Makes one instance of an application and a proxy that is registered apart from it.
+/// Merges each separately registered proxy into the instance of the application that it fronts.
 fn join_proxies(instances: Vec<&Member>) -> Vec<Member> {
     fn fronted(proxy: &Instance) -> Option<[&str; 4]> {
         let ([datacenter, node, namespace, _], settings) = (proxy.identity(), proxy.service.proxy.as_ref()?);
@@ -144,7 +148,7 @@ fn join_proxies(instances: Vec<&Member>) -> Vec<Member> {
     members
 }
 
-/// What an instance's own registration says of its proxy.
+/// The proxy settings in an instance's own registration, and their diagnostics.
 pub(crate) fn registered_settings(instance: &Member) -> (ProxySettings, Vec<Diagnostic>) {
     let mut report = Report::default();
     let proxy = instance.sidecar().and_then(|sidecar| sidecar.proxy.as_deref());

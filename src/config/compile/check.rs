@@ -1,4 +1,4 @@
-//! Validates a whole set, and warns of what is legal but hardly meant.
+//! Validates a whole snapshot, and warns about configuration that is legal but probably a mistake.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,8 @@ use crate::routing::{Matcher, PathMatch, Protocol};
 
 /// Every diagnostic, in the order of files and lines.
 pub fn check(snapshot: &Snapshot, datacenter: &str) -> Vec<Diagnostic> {
-    let (mut entries, mut catalog) = (EntryIndex::default(), Catalog::default());
+    let mut entries = EntryIndex::default();
+    let mut catalog = Catalog::default();
     entries.update(&snapshot.entries);
     catalog.update(&snapshot.instances);
     let mut found = snapshot.diagnostics.clone();
@@ -23,7 +24,7 @@ pub fn check(snapshot: &Snapshot, datacenter: &str) -> Vec<Diagnostic> {
         found.extend(group.members.iter().flat_map(|member| registered_settings(member).1));
     }
     let mut chains = BTreeSet::new();
-    // A set of entries alone is checked for a mesh whose instances come from elsewhere.
+    // With no instances in the snapshot, assume that they come from another source and skip the lints that need them.
     let has_instances = !snapshot.instances.is_empty();
     for slot in entries.iter() {
         found.extend_from_slice(slot.diagnostics());
@@ -42,7 +43,7 @@ pub fn check(snapshot: &Snapshot, datacenter: &str) -> Vec<Diagnostic> {
             found.extend(protocol.and_then(|protocol| permissions_without_http(&intentions, protocol)));
         }
     }
-    // A file that could not be read may hold just what a chain lacks.
+    // A file that failed to parse may define the entry that a chain is missing.
     let is_complete = !snapshot.diagnostics.iter().any(|problem| problem.is_error() && problem.code == Code::Syntax);
     for service in chains {
         let attempt = plan(&entries, service, datacenter, false);
@@ -66,7 +67,7 @@ pub fn check(snapshot: &Snapshot, datacenter: &str) -> Vec<Diagnostic> {
     found
 }
 
-/// `None` if an invalid entry leaves it open.
+/// The protocol of the entry's service. `None` if an invalid defaults entry makes it unknown.
 fn protocol_of(entries: &EntryIndex, entry: &Entry) -> Option<Protocol> {
     let own = entries.get::<ServiceDefaults>(&entry.name).map(|found| (found.slot, found.lowered));
     let global = entries.get::<ProxyDefaults>(&mesh_wide(Kind::ProxyDefaults)).map(|found| (found.slot, found.lowered));
@@ -94,7 +95,7 @@ fn lint_routes(router: &Found<ServiceRouter>, found: &mut Vec<Diagnostic>) {
             warn(Diagnostic::warning(Code::ShadowedRoute, cause).at(format!("routes[{index}]")).hint("put it first"));
         }
         if let (PathMatch::Prefix(prefix), Some(rewrite)) = (&route.matcher.path, &route.prefix_rewrite)
-            && (rewrite.contains("//") || rewrite.ends_with('/') && !prefix.ends_with('/'))
+            && (rewrite.contains("//") || (rewrite.ends_with('/') && !prefix.ends_with('/')))
         {
             let rest = if prefix.ends_with('/') { "x" } else { "/x" };
             let cause = format!("the rewrite turns {prefix}{rest} into {rewrite}{rest}, which holds `//`");
@@ -118,7 +119,7 @@ pub(crate) fn covers(wide: &Matcher, narrow: &Matcher) -> bool {
     };
     let listed = |method| wide.methods.contains(method);
     by_path
-        && (wide.methods.is_empty() || !narrow.methods.is_empty() && narrow.methods.iter().all(listed))
+        && (wide.methods.is_empty() || (!narrow.methods.is_empty() && narrow.methods.iter().all(listed)))
         && wide.conditions.iter().all(|condition| narrow.conditions.contains(condition))
 }
 
@@ -133,7 +134,7 @@ fn lint_subsets(resolver: &Found<ServiceResolver>, catalog: &Catalog, found: &mu
     }
 }
 
-/// A misspelt service is a legal destination, to which every request fails.
+/// Warns about destinations with no instances. A misspelt service name is legal, but every request to it fails.
 fn lint_destinations(
     plan: &Plan,
     entries: &EntryIndex,
@@ -143,9 +144,9 @@ fn lint_destinations(
 ) {
     let kinds = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
     let Some(slot) = kinds.into_iter().find_map(|kind| entries.slot(&(kind, plan.service.clone()))) else { return };
-    let places = plan.places().map(|resolved| &resolved.place).filter(|place| place.datacenter == datacenter);
-    let empty = places.filter(|place| place.subset.is_empty() && catalog.members(&place.service).is_empty());
-    for service in empty.map(|place| &place.service).collect::<BTreeSet<_>>() {
+    let targets = plan.places().map(|resolved| &resolved.place).filter(|target| target.datacenter == datacenter);
+    let empty = targets.filter(|target| target.subset.is_empty() && catalog.members(&target.service).is_empty());
+    for service in empty.map(|target| &target.service).collect::<BTreeSet<_>>() {
         let cause = format!("its chain leads to {service}, which has no instance");
         found.push(slot.entry.locate(Diagnostic::warning(Code::NoInstances, cause)));
     }

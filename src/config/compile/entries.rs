@@ -18,6 +18,7 @@ pub struct EntryIndex {
     deleted_intentions: Vec<Arc<Slot>>,
 }
 
+/// One config entry and its duplicates. Its digest and its validated ("lowered") form are computed on first use.
 pub struct Slot {
     pub entry: Arc<Declared<Entry>>,
     duplicates: Vec<Arc<Declared<Entry>>>,
@@ -32,7 +33,7 @@ pub struct Found<T: Lower> {
     pub lowered: Arc<T::Output>,
 }
 
-/// The key of the one ProxyDefaults or Mesh.
+/// The name under which the singleton ProxyDefaults or Mesh entry is indexed.
 pub(crate) fn mesh_wide(kind: Kind) -> ServiceName {
     kind.fixed_name().unwrap_or_default().into()
 }
@@ -123,7 +124,8 @@ impl Slot {
     }
 }
 
-/// A field that could not be read counts as unset, which sets off complaints about it and about what holds it.
+/// The paths of fields that failed to decode, and of their two nearest ancestors. Such a field counts as unset, so
+/// validation errors at these paths are only follow-on errors and are suppressed.
 struct UnreadFields<'a>(foldhash::HashSet<&'a str>);
 
 impl<'a> UnreadFields<'a> {

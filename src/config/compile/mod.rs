@@ -1,4 +1,4 @@
-//! Entries and instances into the [`Table`] of one proxy.
+//! Compiles config entries and service instances into the routing [`Table`] of one proxy.
 //!
 //! `lower` checks each entry alone, `plan` follows a chain through the entries, and `bind` adds the instances.
 //! `pass` runs these for what a proxy uses and falls back on what was last good; `check` runs them for a whole set.
@@ -43,20 +43,22 @@ use pass::{Memory, Pass};
 #[derive(Clone, Debug)]
 pub struct Options {
     pub purpose: Purpose,
-    /// The proxy's own, unless its instance names one, and that of every instance which names none.
+    /// The default datacenter, for the proxy and for every instance that names none.
     pub datacenter: String,
     pub default_intention: Action,
     /// For [`Purpose::Inspect`], the name or number of the Service port whose routes count. Empty for the first.
     pub port: String,
 }
 
+/// What kind of table to compile.
 #[derive(Clone, Debug)]
 pub enum Purpose {
     /// Only the chain for one upstream of `caller`.
     Upstream { caller: ServiceName, upstream: Box<crate::model::Upstream> },
     /// The sidecar of the instance with this id.
     Sidecar { id: String },
-    /// Plain text to the instances' own ports: of one service, or of whichever `Host` names.
+    /// One listener that forwards in plain text to application ports: of `service`, or else of the service that `Host`
+    /// names.
     Local { listen: Address, service: Option<ServiceName> },
     /// Only the chain for one backend of a route.
     Backend { caller: ServiceName, to: BackendPort, plain: bool },
@@ -66,7 +68,7 @@ pub enum Purpose {
     Inspect { services: Vec<ServiceName>, caller: Option<ServiceName>, plain: bool },
 }
 
-/// Follows a changing configuration. What did not change is not compiled again, and comes back as the same `Arc`.
+/// An incremental compiler. Unchanged parts are not compiled again, and are returned as the same `Arc`.
 pub struct Compiler {
     options: Options,
     entries: EntryIndex,
@@ -79,7 +81,8 @@ pub struct Compiler {
 pub struct Compiled {
     /// `None` for as long as the sidecar's instance has never been found.
     pub table: Option<Arc<Table>>,
-    /// Only what bears on this proxy. After an error, the table holds what was last good in its place.
+    /// The diagnostics relevant to this proxy. Where there is an error, the table uses the last good version of that
+    /// part.
     pub diagnostics: Vec<Diagnostic>,
 }
 
@@ -129,14 +132,14 @@ impl Compiler {
         if let Some(table) = table {
             let version = self.version();
             let is_refused = diagnostics.iter().any(Diagnostic::is_error);
-            // A refused change that leaves everything as it was does not get to name the table.
+            // A rejected change that leaves the table's contents unchanged does not change its version either.
             let stays = |old: &Arc<Table>| (is_refused || old.version == version) && pass::is_same(old, &table);
             self.table = self.table.take().filter(stays).or_else(|| Some(Arc::new(Table { version, ..table })));
         }
         Compiled { table: self.table.clone(), diagnostics }
     }
 
-    /// Independent of files, formats and the order of entries.
+    /// A hash of the configuration, independent of file names, formats and the order of entries.
     fn version(&self) -> String {
         let digests =
             self.entries.iter().map(|slot| slot.digest()).chain(self.resources.iter().map(|slot| slot.digest()));

@@ -1,4 +1,4 @@
-//! What a source must know before some chains can be compiled, for those that fetch only that.
+//! Lists the entries and instances that chains depend on, for sources that fetch on demand.
 
 use super::Compiler;
 use super::bind::Dialing;
@@ -16,19 +16,21 @@ pub struct Start {
     pub caller: Option<(ServiceName, UpstreamConfig)>,
 }
 
+/// Something that a source must fetch to compile a chain.
 pub enum Need {
-    /// The entry, or that there is none.
+    /// A config entry, or confirmation that it does not exist.
     Entry(Kind, ServiceName),
     Instances {
         service: ServiceName,
         datacenter: String,
-        /// Whether a change that leads here should wait until they are known.
+        /// Whether a configuration change that routes to these instances should wait until they are fetched.
         is_vital: bool,
     },
 }
 
 impl Compiler {
-    /// Some more than once. Each entry that is then added may lead to further needs.
+    /// Lists what the chains from `starts` need, possibly with duplicates. Each entry that is then fetched may add
+    /// further needs.
     pub fn needs(&mut self, snapshot: &Snapshot, starts: &[Start]) -> Vec<Need> {
         self.entries.update(&snapshot.entries);
         let Self { options, entries, catalog, .. } = &*self;
@@ -42,14 +44,16 @@ impl Compiler {
             }
             let attempt = plan(entries, &start.service, &start.datacenter, dialing.protocol() == Some(Protocol::Tcp));
             needs.extend(attempt.inputs.into_keys().map(|(kind, name)| Need::Entry(kind, name)));
-            for leg in attempt.plan.splits.iter().flat_map(|splits| &splits.legs).chain(&attempt.plan.mirrors) {
-                let home = &leg.primary.place.datacenter;
+            for split in attempt.plan.splits.iter().flat_map(|splits| &splits.legs).chain(&attempt.plan.mirrors) {
+                let primary_datacenter = &split.primary.place.datacenter;
                 // Another datacenter is waited for only if a redirect leads there, and no failover leads on.
-                let is_vital = *home == options.datacenter || *home != start.datacenter && leg.failover.is_empty();
-                let places = [&leg.primary].into_iter().chain(&leg.failover).map(|resolved| resolved.place.clone());
-                needs.extend(places.enumerate().map(|(rank, place)| Need::Instances {
-                    service: place.service,
-                    datacenter: place.datacenter,
+                let is_vital = *primary_datacenter == options.datacenter
+                    || (*primary_datacenter != start.datacenter && split.failover.is_empty());
+                let targets =
+                    [&split.primary].into_iter().chain(&split.failover).map(|resolved| resolved.place.clone());
+                needs.extend(targets.enumerate().map(|(rank, target)| Need::Instances {
+                    service: target.service,
+                    datacenter: target.datacenter,
                     is_vital: is_vital && rank == 0,
                 }));
             }

@@ -1,4 +1,5 @@
-//! One run of the compiler. What it does not use is forgotten, so a proxy keeps only its own part of the mesh.
+//! One run of the compiler. Cached state that the run does not use is dropped, so a proxy keeps only its own part of
+//! the mesh.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,12 +20,12 @@ use crate::model::identity::ServiceName;
 use crate::model::*;
 use crate::routing::{self, Access, Chain, Listener, Protocol, Role, Table, TargetSpec};
 
-/// What was last good.
+/// State carried from one pass to the next: cached results, and last good versions to fall back on.
 #[derive(Default)]
 pub struct Memory {
     /// By service, datacenter, and whether the caller asks for plain TCP.
     plans: HashMap<(ServiceName, String, bool), Arc<Attempt>>,
-    /// By the digest of all that went into them.
+    /// Keyed by the digest of all of a chain's inputs.
     chains: HashMap<u64, Arc<Chain>>,
     entries: HashMap<Key, Arc<Slot>>,
     /// By destination.
@@ -33,6 +34,7 @@ pub struct Memory {
     pub own_side: Option<OwnSide>,
 }
 
+/// One compiler run. It reads the previous run's state from `before`, and records what it uses in `after`.
 pub struct Pass<'a> {
     pub options: &'a Options,
     pub entries: &'a EntryIndex,
@@ -48,7 +50,7 @@ pub struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    /// A pass that remembers nothing.
+    /// A pass with no state from earlier runs.
     pub fn new(options: &'a Options, entries: &'a EntryIndex, catalog: &'a Catalog, resources: &'a Resources) -> Self {
         Self {
             options,
@@ -126,7 +128,8 @@ impl<'a> Pass<'a> {
         table
     }
 
-    /// The current chain if it is valid, else the last good one over the current instances, else one to nowhere.
+    /// The current chain if it is valid, else the last good plan bound to the current instances, else a chain with no
+    /// endpoints.
     pub fn chain(&mut self, service: &ServiceName, datacenter: &str, dialing: &Dialing) -> Arc<Chain> {
         let attempt = self.plan(service, datacenter, dialing.protocol() == Some(Protocol::Tcp));
         let services: BTreeSet<_> = attempt.plan.places().map(|resolved| &resolved.place.service).collect();
@@ -137,7 +140,8 @@ impl<'a> Pass<'a> {
         let own_addresses = self.own_addresses.clone();
         let left_out: Vec<_> = own_addresses.iter().map(Address::to_string).collect();
         let key = digest(&(service, datacenter, dialing, inputs, attempt.is_valid(), left_out));
-        let (catalog, options) = (self.catalog, self.options);
+        let catalog = self.catalog;
+        let options = self.options;
         let build = || {
             if attempt.is_valid() {
                 return bind(&attempt.plan, dialing, catalog, &options.datacenter, &own_addresses);
@@ -149,13 +153,13 @@ impl<'a> Pass<'a> {
         self.remembered(key, build)
     }
 
-    /// The same chain as last time, if `key`, the digest of all that goes into it, is the same.
+    /// Returns the cached chain for `key`, the digest of all its inputs, or builds it.
     pub(crate) fn remembered(&mut self, key: u64, build: impl FnOnce() -> Chain) -> Arc<Chain> {
         let kept = self.before.chains.remove(&key);
         self.after.chains.entry(key).or_insert_with(|| kept.unwrap_or_else(|| Arc::new(build()))).clone()
     }
 
-    /// An invalid attempt only if there never was a good one.
+    /// The service's current plan, or the last good one. The result is invalid only if there never was a good plan.
     pub fn plan(&mut self, service: &ServiceName, datacenter: &str, as_tcp: bool) -> Arc<Attempt> {
         let key = (service.clone(), datacenter.to_owned(), as_tcp);
         let last_good = self.before.plans.get(&key).cloned();
@@ -169,7 +173,7 @@ impl<'a> Pass<'a> {
         good
     }
 
-    /// The entry if it is valid, else as it last was.
+    /// The entry if it is valid, else its last good version.
     pub fn settled<T: Lower>(&mut self, name: &ServiceName) -> Option<Found<T>> {
         let key = (T::KIND, name.clone());
         let slot = self.entries.slot(&key)?;
@@ -179,7 +183,7 @@ impl<'a> Pass<'a> {
         Found::new(good?)
     }
 
-    /// The service's ServiceDefaults over the ProxyDefaults.
+    /// The service's ServiceDefaults layered over the ProxyDefaults, and the digests of those two entries.
     pub(crate) fn central_settings(&mut self, service: &ServiceName) -> (ProxySettings, [Option<u64>; 2]) {
         let own = self.settled::<ServiceDefaults>(service).map(|found| (found.lowered, found.slot.digest()));
         let global = self.settled::<ProxyDefaults>(&mesh_wide(Kind::ProxyDefaults));
@@ -205,7 +209,8 @@ impl<'a> Pass<'a> {
         config
     }
 
-    /// What is wrong with these intentions is for the callees' sidecars to report.
+    /// Adds each callee's access rules to the table. Their diagnostics are discarded, since the callees' sidecars
+    /// report them.
     pub(crate) fn add_callee_access(&mut self, table: &mut Table) {
         let reported = self.diagnostics.len();
         let targets = table.chains.values().flat_map(|chain| chain.targets());

@@ -20,6 +20,7 @@ const BYTES_PER_DESTINATION: usize = 512;
 const MAX_ERRORS: usize = 64;
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A discovery chain with its splits flattened and its redirects resolved, not yet bound to instances.
 pub struct Plan {
     pub service: ServiceName,
     pub protocol: Protocol,
@@ -28,16 +29,18 @@ pub struct Plan {
     pub splits: Vec<Arc<Splits>>,
     /// One for each mirror rule.
     pub mirrors: Vec<PlannedTarget>,
-    /// The resolver's, which counts only in a chain with no router or splitter.
+    /// The resolver's request timeout, which applies only in a chain with no router or splitter.
     pub request_timeout: Option<Duration>,
 }
 
+/// The flattened weighted targets of one route, and the policy for choosing among them.
 #[derive(Default)]
 pub struct Splits {
     pub legs: Vec<PlannedTarget>,
     pub drawing: SplitPolicy,
 }
 
+/// One weighted destination, with its failover targets and header modifiers.
 #[derive(Clone)]
 pub struct PlannedTarget {
     /// In hundredths of a percent.
@@ -48,15 +51,16 @@ pub struct PlannedTarget {
     pub response_headers: HeaderModifiers,
 }
 
+/// Identifies a target: a subset of a service in a datacenter.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct TargetId {
     pub service: ServiceName,
     pub subset: String,
-    /// A peer or a foreign partition stands here as `peer:NAME` or `partition:NAME`, which no instance is in.
+    /// A peer or a foreign partition is encoded as `peer:NAME` or `partition:NAME`, which matches no instance.
     pub datacenter: String,
 }
 
-/// A place that no redirect changes any more.
+/// A target after all redirects and the default subset have been applied.
 #[derive(Clone)]
 pub struct Resolved {
     pub place: TargetId,
@@ -67,13 +71,13 @@ pub struct Resolved {
 /// Every entry that was looked for, found or not.
 pub type Inputs = HashMap<Key, Option<Arc<Slot>>>;
 
-/// A plan is only to be used if `is_valid`.
+/// The result of planning. Use `plan` only if [`Attempt::is_valid`].
 pub struct Attempt {
     pub plan: Plan,
     pub inputs: Inputs,
-    /// What is wrong between the entries. Each has its own errors besides.
+    /// Errors that involve several entries. Each entry's own errors are in its slot.
     pub errors: Vec<Diagnostic>,
-    /// A measure of the time that planning took.
+    /// The number of destinations visited, as a measure of planning cost.
     pub destinations: usize,
 }
 
@@ -82,7 +86,7 @@ impl Attempt {
         self.errors.is_empty() && self.inputs.values().flatten().all(|slot| slot.is_valid())
     }
 
-    /// Whether planning again would give the same.
+    /// Whether the inputs are unchanged, so that planning again would give the same result.
     pub(crate) fn is_current(&self, entries: &EntryIndex) -> bool {
         are_current(&self.inputs, entries)
     }
@@ -111,7 +115,7 @@ pub fn plan(entries: &EntryIndex, service: &ServiceName, datacenter: &str, as_tc
         planner.errors.clear();
         planner.refuse(&ReferringField(first, String::new()), error);
     }
-    // Protocols that could not be read would set off a mismatch with everything.
+    // An invalid defaults entry leaves the protocol unknown, so protocol errors would be spurious.
     let is_defaults = |slot: &&Arc<Slot>| matches!(slot.entry.kind(), Kind::ServiceDefaults | Kind::ProxyDefaults);
     if !planner.inputs.values().flatten().filter(is_defaults).all(|slot| slot.is_valid()) {
         planner.errors.retain(|error| !matches!(error.code, Code::ProtocolMismatch | Code::ProtocolNotL7));
@@ -119,7 +123,7 @@ pub fn plan(entries: &EntryIndex, service: &ServiceName, datacenter: &str, as_tc
     Attempt { plan, inputs: planner.inputs, errors: planner.errors, destinations: planner.destinations }
 }
 
-/// The field that refers to a place, which gets the blame for what is wrong with it.
+/// The entry and field path that refer to a target. Errors about the target are reported there.
 #[derive(Clone)]
 struct ReferringField(Option<Arc<Slot>>, String);
 
@@ -151,12 +155,13 @@ impl Planner<'_> {
             self.needs_http = Some(router.slot.clone());
             self.note_protocol(&start.service, &blame(String::new()));
             for (index, Route { destination: to, .. }) in router.routes.iter().enumerate() {
-                let place = start.within(&to.namespace, &to.service, &to.service_subset, &to.partition);
-                splits.push(self.split(&place, &blame(format!("routes[{index}].destination")), &mut Vec::new()));
+                let target = start.within(&to.namespace, &to.service, &to.service_subset, &to.partition);
+                splits.push(self.split(&target, &blame(format!("routes[{index}].destination")), &mut Vec::new()));
             }
         }
         splits.push(self.split(start, &blame(String::new()), &mut Vec::new()));
-        let mirrors = lowered.mirrors.iter().map(|rule| self.leg(start.apply(&rule.to), &blame(rule.field.clone())));
+        let mirrors =
+            lowered.mirrors.iter().map(|rule| self.plan_target(start.apply(&rule.to), &blame(rule.field.clone())));
         let mirrors = mirrors.collect();
         let (first, protocol) = self.protocol.clone().unwrap_or((start.service.clone(), Protocol::Tcp));
         let has_mismatch = self.errors.iter().any(|error| error.code == Code::ProtocolMismatch);
@@ -169,35 +174,38 @@ impl Planner<'_> {
             );
         }
         let plain = splits[0].legs.first().filter(|_| self.needs_http.is_none());
-        let request_timeout = plain.and_then(|leg| leg.primary.resolver.as_ref()?.request_timeout.positive());
+        let request_timeout = plain.and_then(|planned| planned.primary.resolver.as_ref()?.request_timeout.positive());
         Plan { service: start.service.clone(), protocol, lowered, splits, mirrors, request_timeout }
     }
 
-    /// `path` holds the splitters that led here.
-    fn split(&mut self, place: &TargetId, blame: &ReferringField, path: &mut Vec<ServiceName>) -> Arc<Splits> {
+    /// Flattens nested splitters into weighted targets. `path` holds the enclosing splitters, to detect cycles.
+    fn split(&mut self, target: &TargetId, blame: &ReferringField, path: &mut Vec<ServiceName>) -> Arc<Splits> {
         if self.is_over_limit() {
             return Arc::default();
         }
         let may_split =
-            place.subset.is_empty() && !self.as_tcp && !place.is_foreign() && path.last() != Some(&place.service);
-        let Some(splitter) = may_split.then(|| self.get::<ServiceSplitter>(&place.service)).flatten() else {
-            return Arc::new(Splits { legs: vec![self.leg(place.clone(), blame)], ..Splits::default() });
+            target.subset.is_empty() && !self.as_tcp && !target.is_foreign() && path.last() != Some(&target.service);
+        let Some(splitter) = may_split.then(|| self.get::<ServiceSplitter>(&target.service)).flatten() else {
+            return Arc::new(Splits { legs: vec![self.plan_target(target.clone(), blame)], ..Splits::default() });
         };
-        if let Some(known) = self.flattened.get(place) {
-            self.destinations +=
-                known.legs.iter().map(|leg| 1 + leg.failover.len() + leg.size_in_destinations()).sum::<usize>();
+        if let Some(known) = self.flattened.get(target) {
+            self.destinations += known
+                .legs
+                .iter()
+                .map(|planned| 1 + planned.failover.len() + planned.size_in_destinations())
+                .sum::<usize>();
             return known.clone();
         }
-        if let Some(error) = cycle(path, &place.service, Code::SplitterCycle, "splitters") {
+        if let Some(error) = cycle(path, &target.service, Code::SplitterCycle, "splitters") {
             self.refuse(blame, error);
             return Arc::default();
         }
         self.needs_http.get_or_insert_with(|| splitter.slot.clone());
-        path.push(place.service.clone());
+        path.push(target.service.clone());
         let mut all = Splits { legs: Vec::new(), drawing: (*splitter.lowered).clone() };
         for (index, split) in splitter.splits.iter().enumerate() {
             let blame = ReferringField(Some(splitter.slot.clone()), format!("splits[{index}]"));
-            let to = place.within(&split.namespace, &split.service, &split.service_subset, &split.partition);
+            let to = target.within(&split.namespace, &split.service, &split.service_subset, &split.partition);
             let inner = self.split(&to, &blame, path);
             if all.legs.len() + inner.legs.len() > MAX_LEGS {
                 let cause = format!("the splits flatten to more than the limit of {MAX_LEGS}");
@@ -205,24 +213,24 @@ impl Planner<'_> {
                 all.legs.clear();
                 break;
             }
-            for leg in &inner.legs {
+            for planned in &inner.legs {
                 if self.is_over_limit() {
                     break;
                 }
-                let leg = leg.under(split);
-                self.destinations += leg.size_in_destinations();
-                all.legs.push(leg);
+                let planned = planned.under(split);
+                self.destinations += planned.size_in_destinations();
+                all.legs.push(planned);
             }
             all.drawing.sticky = all.drawing.sticky.or_else(|| inner.drawing.sticky.clone());
             all.drawing.rollout = all.drawing.rollout.or_else(|| inner.drawing.rollout.clone());
             all.drawing.redistribute |= inner.drawing.redistribute;
         }
         path.pop();
-        self.flattened.entry(place.clone()).or_insert(Arc::new(all)).clone()
+        self.flattened.entry(target.clone()).or_insert(Arc::new(all)).clone()
     }
 
-    fn leg(&mut self, place: TargetId, blame: &ReferringField) -> PlannedTarget {
-        let primary = self.resolve(place, blame.clone());
+    fn plan_target(&mut self, target: TargetId, blame: &ReferringField) -> PlannedTarget {
+        let primary = self.resolve(target, blame.clone());
         let mut failover = Vec::new();
         if let Some(resolver) = &primary.resolver
             && let Some((key, rule)) =
@@ -233,10 +241,10 @@ impl Planner<'_> {
                 if self.is_over_limit() {
                     break;
                 }
-                let place = primary.place.apply(&candidate);
+                let target = primary.place.apply(&candidate);
                 self.destinations += 1;
-                if place != primary.place {
-                    failover.push(self.resolve(place, blame.clone()));
+                if target != primary.place {
+                    failover.push(self.resolve(target, blame.clone()));
                 }
             }
         }
@@ -245,32 +253,32 @@ impl Planner<'_> {
         PlannedTarget { weight: Split::WHOLE as u32, primary, failover, request_headers, response_headers }
     }
 
-    fn resolve(&mut self, mut place: TargetId, mut blame: ReferringField) -> Resolved {
+    fn resolve(&mut self, mut target: TargetId, mut blame: ReferringField) -> Resolved {
         let mut path = Vec::new();
         let resolver = loop {
-            self.destinations += place.bytes() / BYTES_PER_DESTINATION;
-            if place.is_foreign() || self.is_over_limit() {
-                return Resolved { place, resolver: None, external_sni: None };
+            self.destinations += target.bytes() / BYTES_PER_DESTINATION;
+            if target.is_foreign() || self.is_over_limit() {
+                return Resolved { place: target, resolver: None, external_sni: None };
             }
-            self.note_protocol(&place.service, &blame);
-            let Some(resolver) = self.get::<ServiceResolver>(&place.service) else { break None };
-            if let Some(error) = cycle(&path, &place, Code::RedirectCycle, "redirects") {
+            self.note_protocol(&target.service, &blame);
+            let Some(resolver) = self.get::<ServiceResolver>(&target.service) else { break None };
+            if let Some(error) = cycle(&path, &target, Code::RedirectCycle, "redirects") {
                 self.refuse(&blame, error);
-                return Resolved { place, resolver: None, external_sni: None };
+                return Resolved { place: target, resolver: None, external_sni: None };
             }
-            path.push(place.clone());
-            match resolver.redirect.as_ref().map(|redirect| place.apply(redirect)) {
-                Some(next) if next != place => {
-                    (place, blame) = (next, ReferringField(Some(resolver.slot), "redirect".into()))
+            path.push(target.clone());
+            match resolver.redirect.as_ref().map(|redirect| target.apply(redirect)) {
+                Some(next) if next != target => {
+                    (target, blame) = (next, ReferringField(Some(resolver.slot), "redirect".into()))
                 }
-                _ if place.subset.is_empty() && !resolver.default_subset.is_empty() => {
-                    place.subset.clone_from(&resolver.default_subset);
+                _ if target.subset.is_empty() && !resolver.default_subset.is_empty() => {
+                    target.subset.clone_from(&resolver.default_subset);
                 }
                 _ => break Some(resolver),
             }
         };
-        self.check_subset(&place, resolver.as_ref(), blame);
-        let defaults = self.get::<ServiceDefaults>(&place.service);
+        self.check_subset(&target, resolver.as_ref(), blame);
+        let defaults = self.get::<ServiceDefaults>(&target.service);
         let external_sni = defaults.map(|defaults| defaults.external_sni.clone()).filter(|sni| !sni.is_empty());
         self.destinations += external_sni.as_ref().map_or(0, String::len) / BYTES_PER_DESTINATION;
         if let Some(resolver) = resolver.as_ref().filter(|_| external_sni.is_some())
@@ -280,16 +288,16 @@ impl Planner<'_> {
             let blame = ReferringField(Some(resolver.slot.clone()), String::new());
             self.refuse(&blame, Diagnostic::error(Code::ExternalSniConflict, cause));
         }
-        Resolved { place, resolver, external_sni }
+        Resolved { place: target, resolver, external_sni }
     }
 
     fn check_subset(
         &mut self,
-        place: &TargetId,
+        target: &TargetId,
         resolver: Option<&Found<ServiceResolver>>,
         ReferringField(slot, field): ReferringField,
     ) {
-        let TargetId { service, subset, .. } = place;
+        let TargetId { service, subset, .. } = target;
         // An invalid resolver has been reported, and may well have meant to define it.
         if subset.is_empty()
             || self.errors.len() >= MAX_ERRORS
@@ -328,7 +336,7 @@ impl Planner<'_> {
     }
 
     fn refuse(&mut self, ReferringField(slot, field): &ReferringField, error: Diagnostic) {
-        // An entry that is wrong on its own may not even have meant to lead here.
+        // Skip errors blamed on an invalid entry: the reference itself may be the mistake already reported.
         if error.code != Code::UnknownSubset && slot.as_ref().is_some_and(|slot| !slot.is_valid()) {
             return;
         }
@@ -340,7 +348,7 @@ impl Planner<'_> {
     }
 }
 
-/// The error, if `next` may not follow `path`.
+/// Returns an error if appending `next` to `path` would form a cycle or exceed [`MAX_DEPTH`].
 fn cycle<T: PartialEq + ToString>(path: &[T], next: &T, code: Code, what: &str) -> Option<Diagnostic> {
     if path.len() >= MAX_DEPTH {
         return Some(Diagnostic::error(Code::Limit, format!("{what} lead deeper than the limit of {MAX_DEPTH}")));
@@ -351,7 +359,8 @@ fn cycle<T: PartialEq + ToString>(path: &[T], next: &T, code: Code, what: &str) 
 }
 
 impl TargetId {
-    /// What a reference sets replaces, and the rest carries over, except a subset to another service.
+    /// Follows a reference. Fields that it sets override this target's, and the rest are inherited, except that another
+    /// service does not inherit the subset.
     fn apply(&self, to: &Reference) -> Self {
         let mut next = self.within(&to.namespace, &to.service, &to.service_subset, &to.partition);
         if !to.peer.is_empty() {
@@ -400,12 +409,12 @@ impl Resolved {
 impl Plan {
     pub fn places(&self) -> impl Iterator<Item = &Resolved> {
         let legs = self.splits.iter().flat_map(|splits| &splits.legs).chain(&self.mirrors);
-        legs.flat_map(|leg| std::iter::once(&leg.primary).chain(&leg.failover))
+        legs.flat_map(|planned| std::iter::once(&planned.primary).chain(&planned.failover))
     }
 }
 
 impl PlannedTarget {
-    /// What a copy counts for its names and headers.
+    /// The extra cost of a copy's names and headers, counted against [`MAX_DESTINATIONS`].
     fn size_in_destinations(&self) -> usize {
         let resolved = std::iter::once(&self.primary).chain(&self.failover);
         let names = resolved.map(|to| to.place.bytes() + to.external_sni.as_ref().map_or(0, String::len));
@@ -416,7 +425,8 @@ impl PlannedTarget {
         names.chain(headers).sum::<usize>() / BYTES_PER_DESTINATION
     }
 
-    /// This leg as part of an outer split. The inner one wins a header on requests, and the outer on responses.
+    /// Nests this target in an outer split, multiplying the weights. If both modify a header, the inner split wins on
+    /// requests and the outer on responses.
     fn under(&self, outer: &Split) -> Self {
         let percent = |hundredths: i64| hundredths as f32 / 100.0;
         let product = percent(outer.hundredths()) * percent(self.weight.into()) / 100.0;

@@ -19,12 +19,12 @@ use crate::model::{
 };
 use crate::routing::*;
 
-/// The side of a sidecar that faces its own application.
+/// A sidecar's inbound side: the listeners in front of its own application, cached between passes.
 pub struct OwnSide {
     instance: Member,
     protocol: Protocol,
     access: Arc<Access>,
-    /// Of all else that the listeners were made from.
+    /// The digest of the listeners' inputs, other than `access`.
     digest: u64,
     listeners: Vec<Listener>,
 }
@@ -52,7 +52,8 @@ impl Pass<'_> {
     }
 
     pub(crate) fn lone_upstream(&mut self, caller: &ServiceName, upstream: &Upstream) -> Table {
-        let (mut instance, mut table) = (Instance::default(), Table::default());
+        let mut instance = Instance::default();
+        let mut table = Table::default();
         (instance.service.namespace, instance.service.name) = (caller.namespace.to_string(), caller.name.to_string());
         // Any port will do, since the listener is dropped.
         self.add_upstream(&instance, &Upstream { local_bind_port: 1, ..upstream.clone() }, &mut table);
@@ -138,7 +139,7 @@ fn proxy_of(instance: &Instance) -> Option<&Proxy> {
     instance.sidecar()?.proxy.as_deref()
 }
 
-/// Those that the sidecar serves.
+/// The upstreams that the sidecar serves: all except prepared queries.
 pub fn upstreams(instance: &Instance) -> impl Iterator<Item = &Upstream> {
     let all = proxy_of(instance).into_iter().flat_map(|proxy| &proxy.upstreams);
     all.filter(|upstream| upstream.destination_type != "prepared_query")
@@ -178,6 +179,7 @@ pub(crate) fn application_address(instance: &Instance) -> Option<Address> {
     }
 }
 
+/// The inputs for building a sidecar's inbound and exposed-path listeners.
 struct Application<'a> {
     instance: &'a Instance,
     datacenter: &'a str,
@@ -186,7 +188,8 @@ struct Application<'a> {
 
 impl Application<'_> {
     fn listeners(&self, access: Arc<Access>, mesh: Option<&Found<Mesh>>) -> Vec<Listener> {
-        let (instance, settings) = (self.instance, self.settings);
+        let instance = self.instance;
+        let settings = self.settings;
         let protocol = settings.protocol.unwrap_or_default();
         let checks = instance.check_definitions().filter_map(check).collect::<Vec<_>>();
         let endpoint = |address| Endpoint { checks: checks.clone(), ..Endpoint::new(&instance.service.id, address) };

@@ -1,4 +1,4 @@
-//! Which entries each chain is made of, for a controller that hands a proxy only what it uses.
+//! Finds the entries that each chain depends on, so that the controller sends a proxy only those that it uses.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,43 +10,44 @@ use crate::model::identity::ServiceName;
 use crate::model::{Code, Declared, Diagnostic, Entry, Kind};
 use crate::routing::Protocol;
 
-/// What looking up one entry costs a [`ChainInputs`], roughly.
+/// The approximate memory that one entry lookup adds to a [`ChainInputs`].
 const INPUT_BYTES: usize = 128;
 /// More errors than this do not fit a status.
 const MAX_ERRORS: usize = 64;
 
+/// Indexes config entries, to work out each chain's inputs, errors and cost without any instances.
 #[derive(Default)]
 pub struct ChainAnalyser(EntryIndex);
 
-/// What an entry costs those who hold it.
+/// The memory that an entry takes in each process that holds it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct EntryCost {
     pub json_bytes: usize,
-    /// What its regular expressions take when compiled.
+    /// The compiled size of its regular expressions.
     pub pattern_bytes: usize,
 }
 
 /// All that one service's chain depends on.
 pub struct ChainInputs {
-    /// In a fixed order.
+    /// The entries that the chain uses, sorted by kind and name.
     pub entries: Vec<Arc<Declared<Entry>>>,
-    /// Those that it leads to, and its own.
+    /// The chain's own service, and those that it routes to.
     pub services: BTreeSet<ServiceName>,
     pub protocol: Protocol,
     /// Empty if the chain is valid.
     pub errors: Vec<Diagnostic>,
-    /// Roughly what it takes to hold and to send.
+    /// The approximate size in memory and on the wire.
     pub bytes: usize,
-    /// A measure of the time that it took to work out.
+    /// The number of destinations visited, as a measure of planning cost.
     pub destinations: usize,
     inputs: Inputs,
 }
 
 impl ChainAnalyser {
     pub fn of(entries: &[Arc<Declared<Entry>>]) -> Self {
-        let mut survey = Self::default();
-        survey.update(entries);
-        survey
+        let mut analyser = Self::default();
+        analyser.update(entries);
+        analyser
     }
 
     pub fn update(&mut self, entries: &[Arc<Declared<Entry>>]) {
@@ -57,7 +58,7 @@ impl ChainAnalyser {
         self.0.slot(&(kind, name.clone())).map(|slot| &slot.entry)
     }
 
-    /// What can be said of an entry on its own.
+    /// The diagnostics from validating the entry in isolation.
     pub fn diagnostics(&self, kind: Kind, name: &ServiceName) -> &[Diagnostic] {
         self.0.slot(&(kind, name.clone())).map_or(&[], |slot| slot.diagnostics())
     }
@@ -96,14 +97,15 @@ impl ChainAnalyser {
         }
     }
 
-    /// Whether working it out again would give the same.
-    pub(crate) fn is_current(&self, closure: &ChainInputs) -> bool {
-        are_current(&closure.inputs, &self.0)
+    /// Whether the chain's entries are unchanged since it was analysed.
+    pub(crate) fn is_current(&self, chain: &ChainInputs) -> bool {
+        are_current(&chain.inputs, &self.0)
     }
 }
 
 impl ChainInputs {
-    /// Stands in for a chain that is too costly to hold. It is current until one of the service's own entries changes.
+    /// Replaces a chain that is too costly to hold with `error`. The result stays current until one of the service's
+    /// own entries changes.
     pub fn refused(mut self, service: &ServiceName, error: Diagnostic) -> Self {
         self.inputs.retain(|(_, name), _| name == service);
         self.inputs.shrink_to_fit();

@@ -1,4 +1,4 @@
-//! The parts of a table in words.
+//! Formats the parts of a routing table as human-readable text.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -64,7 +64,7 @@ fn condition(Condition { subject: about, test, invert, ignore_case }: &Condition
     format!("{} {} \"{operand}\"{}", subject(about), if *invert { inverted } else { plain }, any_case(*ignore_case))
 }
 
-/// These words reach the dashboard and pasted output, so a value that looks like a credential is left out.
+/// Hides a value that looks like a credential, since this text appears on the dashboard and in pasted output.
 fn unless_secret(name: impl Display, value: &str) -> &str {
     let name = name.to_string().to_ascii_lowercase().replace("authority", "");
     let has_scheme = value.split_once(' ').is_some_and(|(scheme, _)| ["Basic", "Bearer"].contains(&scheme));
@@ -84,7 +84,7 @@ fn subject(subject: &Subject) -> String {
     }
 }
 
-/// What the request has in place of what a matcher wants.
+/// Says why the request failed a matcher, quoting the request's actual value.
 pub(crate) fn miss(matcher: &Matcher, miss: Miss, request: &Head) -> String {
     let whole = |is_regex| if is_regex { ", and a regular expression must cover all of it" } else { "" };
     match miss {
@@ -102,7 +102,7 @@ pub(crate) fn miss(matcher: &Matcher, miss: Miss, request: &Head) -> String {
     }
 }
 
-/// What a route does besides choosing a leg.
+/// Describes what a route does besides choosing a weighted target.
 pub fn actions(route: &Route) -> Vec<String> {
     let sticky = route.sticky.as_ref().map(|by| format!("sticky by {}", subject(by)));
     let hashes = route.hash_policies.iter().map(|policy| match &policy.source {
@@ -163,9 +163,10 @@ pub fn share(rule: &Rule, backend: &Backend) -> f64 {
     (f64::from(backend.weight) / total.max(1.0) * 10_000.0).round() / 100.0
 }
 
-/// Such as `listener web (HTTP, port 80, *.shop.test)`.
+/// Describes a gateway listener, such as `listener web (HTTP, port 80, *.shop.test)`.
 pub(crate) fn site(edge: &Edge, site: &VirtualHost) -> String {
-    let (protocol, port) = (if edge.front.is_tls { "HTTPS" } else { "HTTP" }, edge.front.port.unwrap_or_default());
+    let protocol = if edge.front.is_tls { "HTTPS" } else { "HTTP" };
+    let port = edge.front.port.unwrap_or_default();
     format!("listener {} ({protocol}, port {port}, {})", site.name, crate::model::or(&site.hostname.0, "any host"))
 }
 

@@ -1,4 +1,4 @@
-//! The answer, as it is printed with `--json` and sent by the admin listener.
+//! The result types of `explain`, as printed with `--json` and sent by the admin listener.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,23 +6,24 @@ use crate::model::identity::ServiceName;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Explanation {
-    /// Of the configuration.
+    /// The configuration version.
     pub version: String,
     pub request: String,
     pub caller: Option<ServiceName>,
     pub service: ServiceName,
     pub protocol: String,
     pub missed: Vec<MissedRoute>,
-    /// Exposed paths and Gateway API routes may have none for a request.
+    /// The matching route. Exposed paths and Gateway API routes have no catch-all, so there may be none.
     pub route: Option<TakenRoute>,
     /// At a gateway, the listener that the request belongs to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub listener: Option<String>,
-    /// What a gateway answers in place of taking any route.
+    /// The gateway's own response, if it rejects or redirects the request before routing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub refusal: Option<String>,
 }
 
+/// A route that was tried and did not match.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MissedRoute {
     pub index: usize,
@@ -60,7 +61,7 @@ pub struct TakenBackend {
     pub actions: Vec<String>,
     /// What the proxy itself answers, if the request goes no further.
     pub answer: Option<String>,
-    /// Its way through the backend's own chain.
+    /// The request's route through the backend's own chain.
     pub onward: Option<Explanation>,
 }
 
@@ -75,7 +76,7 @@ pub struct TakenSplit {
     pub targets: Vec<TriedTarget>,
     /// `None` if the caller, or the callee's intentions, are not known.
     pub intention: Option<AccessDecision>,
-    /// Intentions apply, and the source tells them to the callee alone.
+    /// Intentions apply, but the configuration source gives them only to the callee.
     pub only_callee_knows: bool,
 }
 
@@ -100,6 +101,7 @@ pub struct SeenInstance {
     pub why: String,
 }
 
+/// Whether an instance is in the load balancing rotation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum RotationState {

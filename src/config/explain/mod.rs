@@ -34,11 +34,11 @@ pub fn explain(
     Ok(ExplainContext { table, health, now, request: &request, caller, entrance }.answer())
 }
 
-/// The caller is taken to have named the same host in its handshake.
+/// Explains a request at a gateway, assuming that the TLS SNI equals the request's host.
 fn at_edge(table: &Table, health: &HealthRegistry, now: Instant, mut request: Head, edge: &Edge) -> Explanation {
     let server_name = describe::text(request.domain());
     let received = edge.receive(&mut request, Some(&server_name));
-    let refused = |fault: ProxyError| Some(format!("{} {fault}", fault.status));
+    let refused = |error: ProxyError| Some(format!("{} {error}", error.status));
     let nowhere = Chain::new(table.caller.clone().unwrap_or_else(|| "".into()), Protocol::Http, Vec::new());
     let (site, refusal) = match received {
         Ok(Some(site)) => {
@@ -47,19 +47,20 @@ fn at_edge(table: &Table, health: &HealthRegistry, now: Instant, mut request: He
             (Some(site), checked.and_then(Result::err).and_then(refused))
         }
         Ok(None) => (None, Some(format!("307 to {}", describe::text(request.target())))),
-        Err(fault) => (None, refused(fault)),
+        Err(error) => (None, refused(error)),
     };
     let chain = site.filter(|_| refusal.is_none()).map_or(&nowhere, |site| &site.chain);
-    let (caller, entrance) = (table.caller.as_ref(), EntryPoint::Chain(chain));
+    let caller = table.caller.as_ref();
+    let entrance = EntryPoint::Chain(chain);
     let answer = ExplainContext { table, health, now, request: &request, caller, entrance }.answer();
     Explanation { caller: None, listener: site.map(|site| describe::site(edge, site)), refusal, ..answer }
 }
 
-/// A target, and how each instance of its service stands now.
+/// Describes a target, with the current rotation state of each instance of its service.
 pub fn survey(target: &Target, health: &HealthRegistry, now: Instant) -> TriedTarget {
-    let standings = health.standings(target, now);
-    let selected = target.endpoints.iter().zip(standings).map(|(endpoint, standing)| {
-        let (state, why) = match standing {
+    let endpoint_states = health.standings(target, now);
+    let selected = target.endpoints.iter().zip(endpoint_states).map(|(endpoint, endpoint_state)| {
+        let (state, why) = match endpoint_state {
             EndpointState::In { weight } => (RotationState::In, format!("weight {weight}")),
             EndpointState::LastResort { why, .. } => (RotationState::LastResort, why),
             EndpointState::Out { why } => (RotationState::Out, why.into()),
@@ -102,13 +103,15 @@ impl ExplainContext<'_> {
             EntryPoint::Inbound(own) => (&own.name, std::slice::from_ref(&own.route), Some((0, &own.route))),
         };
         let earlier = &routes[..selected.map_or(routes.len(), |(index, _)| index)];
-        // A gateway may have thousands of routes for other hosts. They are the reason only if this host has none.
+        // A gateway may have thousands of routes for other hosts. List a few of them only if this host has no route.
         let is_for_host = |route: &Route| {
             route.matcher.conditions.iter().all(|it| it.subject != Subject::Hostname || it.holds(request))
         };
         let has_own = routes.iter().any(is_for_host);
-        let shown =
-            earlier.iter().enumerate().filter(|(index, route)| is_for_host(route) || !has_own && *index < OTHER_HOSTS);
+        let shown = earlier
+            .iter()
+            .enumerate()
+            .filter(|(index, route)| is_for_host(route) || (!has_own && *index < MAX_OTHER_HOST_ROUTES));
         let missed = shown.filter_map(|(index, route)| {
             let why = describe::miss(&route.matcher, route.matcher.miss(request)?, request);
             Some(MissedRoute { index, conditions: describe::matcher(&route.matcher), why })
@@ -134,15 +137,18 @@ impl ExplainContext<'_> {
     }
 
     fn route(&self, index: usize, route: &Route) -> TakenRoute {
-        let mut splits: Vec<TakenSplit> = route.legs.iter().map(|leg| self.split(route, leg)).collect();
+        let mut splits: Vec<TakenSplit> = route.legs.iter().map(|weighted| self.split(route, weighted)).collect();
         let has = |state| -> Vec<bool> { splits.iter().map(|split| split.weight > 0.0 && split.has(state)).collect() };
         let mut usable =
             [has(RotationState::In), has(RotationState::LastResort)].into_iter().filter(|_| route.redistribute);
         let eligible = usable.find(|legs| legs.contains(&true)).unwrap_or_else(|| vec![true; splits.len()]);
-        let pinned = route.sticky_hash(self.request).and_then(|_| route.draw_leg(self.request, 0, |leg| eligible[leg]));
-        let counts = |leg: usize| pinned.map_or(eligible[leg], |pinned| pinned == leg);
-        let total: f64 = splits.iter().enumerate().filter(|(leg, _)| counts(*leg)).map(|(_, split)| split.weight).sum();
-        for (_, split) in splits.iter_mut().enumerate().filter(|(leg, _)| counts(*leg) && total > 0.0) {
+        let pinned = route
+            .sticky_hash(self.request)
+            .and_then(|_| route.draw_leg(self.request, 0, |position| eligible[position]));
+        let counts = |position: usize| pinned.map_or(eligible[position], |pinned| pinned == position);
+        let total: f64 =
+            splits.iter().enumerate().filter(|(position, _)| counts(*position)).map(|(_, split)| split.weight).sum();
+        for (_, split) in splits.iter_mut().enumerate().filter(|(position, _)| counts(*position) && total > 0.0) {
             split.chance = (split.weight / total * 10_000.0).round() / 100.0;
         }
         TakenRoute {
@@ -156,8 +162,9 @@ impl ExplainContext<'_> {
         }
     }
 
-    fn split(&self, route: &Route, leg: &WeightedTarget) -> TakenSplit {
-        let mut targets: Vec<TriedTarget> = leg.targets().map(|target| survey(target, self.health, self.now)).collect();
+    fn split(&self, route: &Route, weighted: &WeightedTarget) -> TakenSplit {
+        let mut targets: Vec<TriedTarget> =
+            weighted.targets().map(|target| survey(target, self.health, self.now)).collect();
         let first_with = |state| targets.iter().position(|target| target.has(state));
         let serving = first_with(RotationState::In).or_else(|| first_with(RotationState::LastResort));
         if let Some(serving) = serving {
@@ -165,14 +172,14 @@ impl ExplainContext<'_> {
         }
         let callee = &targets[serving.unwrap_or(0)].service;
         TakenSplit {
-            weight: f64::from(leg.weight) / 100.0,
+            weight: f64::from(weighted.weight) / 100.0,
             chance: 0.0,
-            actions: describe::edits(&leg.request_edits, &leg.response_edits),
+            actions: describe::edits(&weighted.request_edits, &weighted.response_edits),
             intention: self
                 .access(callee)
-                .filter(|_| leg.primary.mesh || matches!(self.entrance, EntryPoint::Inbound(_)))
-                .and_then(|access| self.intention(access, route, leg)),
-            only_callee_knows: leg.primary.mesh && self.access(callee).is_none(),
+                .filter(|_| weighted.primary.mesh || matches!(self.entrance, EntryPoint::Inbound(_)))
+                .and_then(|access| self.intention(access, route, weighted)),
+            only_callee_knows: weighted.primary.mesh && self.access(callee).is_none(),
             targets,
         }
     }
@@ -184,14 +191,14 @@ impl ExplainContext<'_> {
         }
     }
 
-    /// The callee judges the request as it arrives: rewritten, edited and normalised.
-    fn intention(&self, access: &Access, route: &Route, leg: &WeightedTarget) -> Option<AccessDecision> {
-        let verdict =
+    /// Evaluates the callee's intentions on the request as it would arrive: rewritten, edited and normalised.
+    fn intention(&self, access: &Access, route: &Route, weighted: &WeightedTarget) -> Option<AccessDecision> {
+        let decided =
             |action, intention, why: String| Some(AccessDecision { allowed: action == Action::Allow, intention, why });
         let caller = match (self.caller, &access.closed) {
-            (_, Some(why)) => return verdict(Action::Deny, None, why.clone()),
+            (_, Some(why)) => return decided(Action::Deny, None, why.clone()),
             (None, _) if access.intentions.is_empty() && access.also_required.is_empty() => {
-                return verdict(access.default, None, DEFAULT_DECIDES.into());
+                return decided(access.default, None, DEFAULT_DECIDES.into());
             }
             (caller, _) => caller?,
         };
@@ -200,12 +207,12 @@ impl ExplainContext<'_> {
             arriving.set_path(&path);
         }
         let context = EditContext { caller: SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), request: &self.request.fields };
-        leg.request_edits.apply(&mut arriving.fields, context);
+        weighted.request_edits.apply(&mut arriving.fields, context);
         route.request_edits.apply(&mut arriving.fields, context);
-        // The one Mesh entry governs the callee as it does us.
+        // The Mesh entry is global, so the callee normalises requests as this proxy does.
         let normalization = self.table.local_services().next().map(|own| own.normalization).unwrap_or_default();
-        if let Err(fault) = normalization.apply(&mut arriving) {
-            return verdict(Action::Deny, None, fault.to_string());
+        if let Err(error) = normalization.apply(&mut arriving) {
+            return decided(Action::Deny, None, error.to_string());
         }
         let decision = access.decide(caller, self.protocol().is_http().then_some(&arriving));
         let why = match (decision.intention, decision.permission) {
@@ -222,9 +229,9 @@ impl ExplainContext<'_> {
             Some(intention) => format!("{why}; for the caller {caller}, in {}", intention.entry),
             None => format!("{why}; the caller is {caller}"),
         };
-        verdict(decision.action, decision.intention.map(|intention| intention.label.clone()), why)
+        decided(decision.action, decision.intention.map(|intention| intention.label.clone()), why)
     }
 }
 
-const OTHER_HOSTS: usize = 20;
+const MAX_OTHER_HOST_ROUTES: usize = 20;
 const DEFAULT_DECIDES: &str = "no intention names the caller, so the default decides";

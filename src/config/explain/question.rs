@@ -10,6 +10,7 @@ use crate::model::identity::ServiceName;
 use crate::model::{did_you_mean, or};
 use crate::routing::{Chain, Edge, Listener, LocalService, Role, Table};
 
+/// A hypothetical request to explain.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Question {
@@ -26,6 +27,7 @@ pub struct Question {
 #[error("{0}")]
 pub struct Unanswerable(String);
 
+/// Where a request enters a table: an outbound chain, or an inbound service.
 #[derive(Clone, Copy)]
 pub enum EntryPoint<'a> {
     Chain(&'a Chain),
@@ -39,7 +41,8 @@ impl Question {
         let spellings = [host.clone(), host.to_ascii_lowercase()];
         let readings = spellings.iter().flat_map(|host| {
             let mut labels = host.split('.');
-            let (name, namespace) = (labels.next().unwrap_or_default(), labels.next());
+            let name = labels.next().unwrap_or_default();
+            let namespace = labels.next();
             [
                 Some(host.as_str().into()),
                 namespace.map(|namespace| ServiceName::new(namespace, name)),
@@ -54,7 +57,8 @@ impl Question {
         self.request().ok()?.1.port_u16()
     }
 
-    /// In a gateway's table, the port that the URL means: by its own number, or by the one that is bound.
+    /// Finds the gateway port that the URL addresses, by declared or bound port number. `None` if the table is not a
+    /// gateway's.
     pub(super) fn at_edge<'a>(&self, table: &'a Table) -> Result<Option<(Head, &'a Edge)>, Unanswerable> {
         let (request, url) = self.request()?;
         let edges = table.listeners.iter().filter_map(|listener| match &listener.role {
@@ -76,14 +80,14 @@ impl Question {
     pub(super) fn locate<'a>(&self, table: &'a Table) -> Result<(Head, EntryPoint<'a>), Unanswerable> {
         let (request, url) = self.request()?;
         let host = text(request.hostname());
-        let by_listener = table.listeners.iter().find(|listener| is_at(listener, &url)).and_then(entrance);
+        let by_listener = table.listeners.iter().find(|listener| is_at(listener, &url)).and_then(entry_point);
         let by_chain = || table.chain_for_host(&host).map(|chain| EntryPoint::Chain(chain));
         let candidates = self.candidates()?;
         let own =
             || table.local_services().find(|own| candidates.contains(&own.name)).map(|own| EntryPoint::Inbound(own));
-        let only = || if let [listener] = &table.listeners[..] { entrance(listener) } else { None };
+        let only = || if let [listener] = &table.listeners[..] { entry_point(listener) } else { None };
         match by_listener.or_else(by_chain).or_else(own).or_else(|| only().filter(|_| table.caller.is_none())) {
-            Some(entrance) => Ok((request, entrance)),
+            Some(entry_point) => Ok((request, entry_point)),
             None => {
                 let names: Vec<String> = table.chains.keys().map(ServiceName::to_string).collect();
                 let listed = || format!("it has chains for: {:.200}", or(&names.join(", "), "nothing"));
@@ -125,8 +129,8 @@ fn is_at(listener: &Listener, url: &Uri) -> bool {
     }
 }
 
-/// `None` for a listener that leaves it to `Host`.
-fn entrance(listener: &Listener) -> Option<EntryPoint<'_>> {
+/// The listener's entry point. `None` if that depends on the request or connection, such as on `Host`.
+fn entry_point(listener: &Listener) -> Option<EntryPoint<'_>> {
     match &listener.role {
         Role::Upstream(chain) | Role::Exposed(chain) => Some(EntryPoint::Chain(chain)),
         Role::Inbound(services) => services.first().map(|own| EntryPoint::Inbound(own)),

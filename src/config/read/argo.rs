@@ -1,4 +1,4 @@
-//! Argo's Rollouts and AnalysisTemplates, among whatever else their files hold.
+//! Reads Argo Rollouts and AnalysisTemplates from manifest files, skipping other objects.
 
 use std::path::PathBuf;
 
@@ -18,7 +18,7 @@ pub fn manifests(paths: &[PathBuf]) -> Manifests {
     let mut found = Manifests::default();
     for (root, entry) in paths.iter().flat_map(|root| walk(root).map(move |entry| (root, entry))) {
         match entry {
-            Ok(entry) if entry.file_type().is_dir() || entry.depth() > 0 && Format::of(entry.path()).is_none() => {}
+            Ok(entry) if entry.file_type().is_dir() || (entry.depth() > 0 && Format::of(entry.path()).is_none()) => {}
             Ok(entry) => match read_bytes(entry.path()) {
                 Ok(bytes) => {
                     let format = Format::of(entry.path()).unwrap_or(Format::Yaml);
@@ -67,7 +67,8 @@ fn object<T: DeserializeOwned + Default>(file: &File, kind: &str, node: &Node) -
     reading.kubernetes = true;
     reading.allow_only(node, &["apiVersion", "kind", "metadata", "spec", "status"]);
     let name = reading.decode("metadata.name", node.get("metadata").and_then(|metadata| metadata.get("name")));
-    let (spec, mut scalars) = (reading.decode("spec", node.get("spec")), Labels::new());
+    let spec = reading.decode("spec", node.get("spec"));
+    let mut scalars = Labels::new();
     flatten("", node, &mut scalars);
     let value = ArgoObject { kind: kind.into(), name, spec, scalars };
     let mut object = Declared { value, origin: reading.origin(node, true), diagnostics: Vec::new() };

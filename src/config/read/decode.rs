@@ -1,6 +1,6 @@
-//! A tree into the model, as loosely as Consul reads it.
+//! A serde deserializer from the parsed tree to the model, as lenient as Consul's.
 //!
-//! It never stops at a mistake: it notes it and supplies a default, so that one run finds them all.
+//! On an error it records a diagnostic and supplies a default, so that one run reports every error.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use smallvec::{SmallVec, smallvec};
 use super::tree::{Lines, Node, Pair, Value, same_key};
 use crate::model::{Code, Diagnostic, FieldLines, GoDuration, Origin, Severity};
 
-/// Bookkeeping in Consul's exports and replies, by the struct that it stands in.
+/// Bookkeeping fields in Consul's exports and replies that are ignored, by struct name.
 const IGNORED: &[(&str, &[&str])] = &[
     ("IntentionSource", &["Precedence", "Type", "LegacyID", "LegacyMeta", "LegacyCreateTime", "LegacyUpdateTime"]),
     ("Registration", &["CreateIndex", "ModifyIndex", "ContentHash", "Token", "PeerName", "ProxyDestination"]),
@@ -22,6 +22,7 @@ const IGNORED: &[(&str, &[&str])] = &[
     ("CheckDefinition", &["Token"]),
 ];
 
+/// The name, line index and decoding options of the file being read.
 pub struct File {
     pub name: Arc<str>,
     pub lines: Lines,
@@ -36,7 +37,7 @@ impl File {
     }
 }
 
-/// The reading of one entry or instance.
+/// The state for decoding one entry or instance: the current field path, field offsets and diagnostics.
 pub struct Reading<'f> {
     pub diagnostics: Vec<Diagnostic>,
     pub unknown_fields: Severity,
@@ -144,7 +145,7 @@ enum Step<'n> {
     Index(usize),
 }
 
-/// Every place at which one field is set.
+/// Deserializes one field from all the nodes that set it. HCL allows a block to be repeated.
 pub struct Decoder<'r, 'f, 'n> {
     reading: &'r mut Reading<'f>,
     nodes: Nodes<'n>,
@@ -154,7 +155,7 @@ pub struct Decoder<'r, 'f, 'n> {
 type Children<'n> = Vec<(Step<'n>, Nodes<'n>)>;
 
 impl<'n> Decoder<'_, '_, 'n> {
-    /// An empty string is as good as no value.
+    /// Decodes a scalar. An empty string counts as unset.
     fn scalar<T: Default>(&mut self, wanted: impl Fn() -> String, convert: impl Fn(&'n Node<'n>) -> Option<T>) -> T {
         if let [first, again, ..] = self.nodes[..] {
             self.reading.repeated(first, again, "");
@@ -316,6 +317,7 @@ impl<'de> Deserializer<'de> for Decoder<'_, '_, '_> {
     }
 }
 
+/// Gives serde the children of a list, map or struct.
 struct Access<'r, 'f, 'n> {
     reading: &'r mut Reading<'f>,
     children: std::vec::IntoIter<(Step<'n>, Nodes<'n>)>,

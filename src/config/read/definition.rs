@@ -24,7 +24,7 @@ const AGENT_KEYS: [&str; 9] = [
     "advertise_addr",
 ];
 
-/// An agent's own settings, by which a file that defines no service is still known for an agent's.
+/// Consul agent settings. They identify an agent's file even if it defines no service.
 const AGENT_SETTINGS: [&str; 8] = ["data_dir", "server", "retry_join", "bind_addr", "ports", "acl", "tls", "encrypt"];
 
 pub(crate) fn is_agent_file(node: &Node) -> bool {
@@ -52,7 +52,7 @@ pub(crate) fn agent_file(file: &File, document: &Node, found: &mut Snapshot) {
         meta: shared.decode("node_meta", document.get("node_meta")),
         ..Default::default()
     });
-    // By the id of their service. Those with none belong to the node, and so to every service.
+    // Top-level checks, by service id. A check with no service id belongs to the node, and so applies to every service.
     let mut loose_checks: BTreeMap<String, Vec<(CheckDefinition, &Node)>> = BTreeMap::new();
     for at in all(&["check", "checks"]) {
         let check: CheckDefinition = shared.decode("checks", Some(at));
@@ -91,7 +91,7 @@ fn other_key(key: &str) -> Diagnostic {
     }
 }
 
-/// Fills in what a Consul agent would.
+/// Builds an instance, filling in the ids and check states as a Consul agent would.
 fn register(mut service: Registration, node: &Arc<model::Node>) -> Instance {
     service.id = or(&service.id, &service.name).into();
     if let Some(sidecar) = &mut service.connect.sidecar_service {
@@ -122,9 +122,9 @@ fn declare(reading: Reading, node: &Node, value: Instance, problems: Vec<Diagnos
     let mut instance = Declared { value, origin, diagnostics: Vec::new() };
     let misread = reading.diagnostics.into_iter().map(|diagnostic| instance.claim(diagnostic));
     let mut diagnostics: Vec<_> = misread.collect();
-    let lines: Vec<_> = diagnostics.iter().map(|diagnostic| diagnostic.field.clone()).collect();
+    let misread_fields: Vec<_> = diagnostics.iter().map(|diagnostic| diagnostic.field.clone()).collect();
     // A value that could not be read would also be reported as missing.
-    diagnostics.extend(problems.into_iter().filter(|p| !lines.contains(&p.field)).map(|p| instance.locate(p)));
+    diagnostics.extend(problems.into_iter().filter(|p| !misread_fields.contains(&p.field)).map(|p| instance.locate(p)));
     if instance.bare_service_name().is_empty() {
         found.diagnostics.extend(diagnostics.into_iter().map(|diagnostic| Diagnostic { service: None, ..diagnostic }));
     } else {
@@ -137,7 +137,7 @@ fn invalid(field: impl Into<String>, cause: impl Into<String>) -> Diagnostic {
     Diagnostic::error(Code::InvalidInstance, cause).at(field)
 }
 
-/// `at` is empty for an application, and the path to its sidecar for that.
+/// Validates a registration. `at` prefixes field paths: empty for an application, or the path to its sidecar block.
 fn validate(service: &Registration, at: &str, problems: &mut Vec<Diagnostic>) {
     let mut refuse = |field: &str, cause: &str| problems.push(invalid(format!("{at}{field}"), cause));
     if at.is_empty() && service.name.is_empty() {

@@ -1,4 +1,4 @@
-//! Tells what each document is, and reads the config entries among them.
+//! Classifies each document, and decodes those that are config entries.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Labels, Origin, Snap
 
 const API_VERSION: &str = "consul.hashicorp.com/v1alpha1";
 
-/// Consul's other kinds. Without their hyphens they are the Kubernetes names too.
+/// The Consul kinds that are not supported. Without hyphens, these are also their Kubernetes names.
 const OTHER_CONSUL_KINDS: &str = "ingress-gateway terminating-gateway exported-services sameness-group jwt-provider \
     api-gateway bound-api-gateway http-route tcp-route inline-certificate file-system-certificate rate-limit \
     control-plane-request-limit peering-acceptor peering-dialer registration gateway-class-config gateway-policy \
@@ -36,8 +36,8 @@ pub(super) fn read(file: &File, node: &Node, found: &mut Snapshot) {
         _ => Err(unknown_document(node)),
     };
     if let Err(diagnostic) = outcome {
-        let place = node.get(&diagnostic.field).or(node.get("kind")).unwrap_or(node);
-        found.diagnostics.push(file.report(place, *diagnostic));
+        let offending_node = node.get(&diagnostic.field).or(node.get("kind")).unwrap_or(node);
+        found.diagnostics.push(file.report(offending_node, *diagnostic));
     }
 }
 
@@ -53,7 +53,8 @@ fn unknown_document(node: &Node) -> Box<Diagnostic> {
 }
 
 fn kubernetes_object(file: &File, node: &Node, found: &mut Snapshot) -> Outcome {
-    let (api_version, kind) = (node.text_of("apiVersion"), node.text_of("kind"));
+    let api_version = node.text_of("apiVersion");
+    let kind = node.text_of("kind");
     let mut reading = Reading::new(file, Code::InvalidEntry);
     // Two objects with no `---` between them: skipping the first would drop the second.
     if node.pairs().iter().filter(|(key, _)| key == "kind").count() > 1 {
@@ -177,7 +178,7 @@ fn unsupported_kind(kind: &str) -> Box<Diagnostic> {
     Diagnostic::warning(Code::Unsupported, format!("{kind} is not supported and has no effect")).at("kind").into()
 }
 
-fn blurs_namespace(problem: &Diagnostic) -> bool {
+fn makes_namespace_unknown(problem: &Diagnostic) -> bool {
     let key = problem.field.trim_start_matches("spec.").trim_start_matches("destination.");
     problem.is_error() && !key.contains(['.', '[']) && likely(key, ["name", "namespace"]) == Some("namespace")
 }
@@ -196,11 +197,12 @@ fn declare(
         Declared { value, origin: Origin { object_name, ..reading.origin(node, true) }, diagnostics: Vec::new() };
     entry.diagnostics = reading.diagnostics.into_iter().map(|diagnostic| entry.claim(diagnostic)).collect();
     let is_named = !entry.name.name.is_empty();
-    if is_named && !entry.diagnostics.iter().any(blurs_namespace) {
+    if is_named && !entry.diagnostics.iter().any(makes_namespace_unknown) {
         found.entries.push(Arc::new(entry));
         return Ok(());
     }
-    // Without a name or its namespace it could be about any service.
+    // With no name or an unreadable namespace, the entry could concern any service, so report its errors for the whole
+    // file.
     let field = if entry.kind() == Kind::ServiceIntentions && reading.kubernetes { "destination.name" } else { "name" };
     let missing = entry.locate(Diagnostic::error(Code::InvalidEntry, "the name is missing").at(field));
     entry.diagnostics.extend((!is_named).then_some(missing));

@@ -1,4 +1,4 @@
-//! The files that `--config` names, read again and again.
+//! Loads and reloads the files and directories that `--config` names.
 
 use std::fs;
 use std::io::{self, Read};
@@ -27,7 +27,7 @@ struct KnownFile {
     contents: Snapshot,
 }
 
-/// A path and all below it, in a fixed order, through symlinks and without hidden names.
+/// Walks a path recursively in name order, following symlinks and skipping hidden names.
 pub fn walk(path: &Path) -> impl Iterator<Item = Result<DirEntry, walkdir::Error>> + use<> {
     let is_visible = |entry: &DirEntry| entry.depth() == 0 || !is_hidden(entry.path());
     WalkDir::new(path).follow_links(true).sort_by_file_name().into_iter().filter_entry(is_visible)
@@ -43,7 +43,8 @@ impl FileSet {
     }
 
     pub fn load(&mut self) -> Snapshot {
-        let (mut all, mut broken) = (Snapshot::default(), Vec::new());
+        let mut all = Snapshot::default();
+        let mut broken = Vec::new();
         let mut before = std::mem::take(&mut self.files);
         for path in self.list(&before, &mut all.diagnostics) {
             let known = before.remove(&path);
@@ -87,7 +88,7 @@ impl FileSet {
                 diagnostics.push(Diagnostic { severity: Severity::Warning, ..unreadable(path, cause) });
                 continue;
             }
-            // The files of a folder that cannot be listed stay as they last were.
+            // Keep the known files of a directory that cannot be listed.
             diagnostics.push(unreadable(path, cause));
             files.extend(below);
         }
@@ -96,7 +97,7 @@ impl FileSet {
             diagnostics.push(in_file(self.paths.first().map_or(Path::new(""), |path| path), none));
             files = known_below(known, Path::new(""));
         }
-        // A file that two paths lead to is one file.
+        // Deduplicate files that are reachable by several paths.
         let mut seen = HashSet::default();
         files.retain(|path| seen.insert(fs::canonicalize(path).unwrap_or_else(|_| path.clone())));
         files

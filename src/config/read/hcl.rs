@@ -1,4 +1,4 @@
-//! HCL version 1, which Consul reads, into a tree. Unlike HCL 2 it allows blocks inside the objects of a list.
+//! Parses HCL version 1, which Consul reads, into a tree. Unlike HCL 2, it allows blocks inside the objects of a list.
 
 use std::borrow::Cow;
 
@@ -21,7 +21,8 @@ struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
-    /// Attributes and blocks, up to the brace that closes the one at `opened`, or else to the end.
+    /// Parses attributes and blocks up to the `}` that matches the `{` at offset `opened`, or else to the end of the
+    /// text.
     fn body(&mut self, opened: Option<usize>, depth: usize) -> Parsed<Vec<Pair<'a>>> {
         let mut pairs = Vec::new();
         loop {
@@ -63,7 +64,8 @@ impl<'a> Parser<'a> {
     }
 
     fn value(&mut self, depth: usize) -> Parsed<Node<'a>> {
-        let (first, at) = (self.peek()?, self.at);
+        let first = self.peek()?;
+        let at = self.at;
         let value = match first {
             Some(b'{' | b'[') if depth >= MAX_DEPTH => {
                 return Err(SyntaxError { at, code: Code::Limit, cause: too_deep() });
@@ -87,7 +89,8 @@ impl<'a> Parser<'a> {
     }
 
     fn list(&mut self, depth: usize) -> Parsed<Vec<Node<'a>>> {
-        let (opened, mut items) = (self.at, Vec::new());
+        let opened = self.at;
+        let mut items = Vec::new();
         self.at += 1;
         while !self.eat(b']')? {
             items.push(self.value(depth)?);
@@ -102,7 +105,8 @@ impl<'a> Parser<'a> {
     }
 
     fn string(&mut self) -> Parsed<Cow<'a, str>> {
-        let (bytes, start) = (self.text.as_bytes(), self.at + 1);
+        let bytes = self.text.as_bytes();
+        let start = self.at + 1;
         let mut end = start;
         loop {
             match bytes.get(end) {
@@ -153,7 +157,7 @@ impl<'a> Parser<'a> {
         Ok(found)
     }
 
-    /// Skips blanks and comments.
+    /// Skips whitespace and comments, and returns the next byte without consuming it.
     fn peek(&mut self) -> Parsed<Option<u8>> {
         loop {
             self.at = match self.text.as_bytes()[self.at..] {

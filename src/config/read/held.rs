@@ -8,17 +8,19 @@ use foldhash::HashSet;
 
 use crate::model::{Declared, Snapshot};
 
+/// Entries, instances and resources that are retained until the broken files are fixed.
 #[derive(Default)]
 pub struct HeldContents {
-    /// All that the last reading gave.
+    /// The snapshot from the previous load.
     last: Snapshot,
-    /// The broken files that it may be in.
+    /// The broken files that the missing items may have moved into.
     suspects: Vec<PathBuf>,
     missing: Snapshot,
 }
 
 impl HeldContents {
-    /// Adds to a new reading what is held. `broken` is each file that does not parse, and whether it has just changed.
+    /// Adds the retained items to a new snapshot. `broken` lists each file that does not parse, and whether it has just
+    /// changed.
     pub(crate) fn add_to(&mut self, all: &mut Snapshot, broken: Vec<(PathBuf, bool)>) {
         let has_new_suspect = broken.iter().any(|(_, has_changed)| *has_changed);
         let suspects = broken.into_iter().filter(|(path, has_changed)| *has_changed || self.suspects.contains(path));
@@ -38,7 +40,7 @@ impl HeldContents {
     }
 }
 
-/// Adds to `now` what it lacks of `before`, and returns that.
+/// Appends to `now` the items of `before` that it lacks, and returns those items.
 fn restore<T, Key: Hash + Eq>(
     mut before: Vec<Arc<Declared<T>>>,
     now: &mut Vec<Arc<Declared<T>>>,

@@ -1,6 +1,6 @@
-//! Files into entries and instances.
+//! Reads configuration files into entries and instances.
 //!
-//! Each format is parsed into one [`tree`]. `document` tells what each document in it is, and `decode` fills the model.
+//! Each format is parsed into a common [`tree`]. `document` classifies each document, and `decode` fills in the model.
 
 mod argo;
 mod decode;
@@ -46,7 +46,7 @@ impl Format {
     }
 }
 
-/// Reads one file, or one reply of Consul's API. `name` stands in the diagnostics.
+/// Reads one file, or one reply from Consul's API. Diagnostics use `name` as the file name.
 ///
 /// `unknown_fields` is an error for what people write, and a warning for what a newer Consul may send.
 pub fn read(name: &str, format: Format, bytes: &[u8], unknown_fields: Severity) -> Snapshot {

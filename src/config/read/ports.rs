@@ -10,7 +10,8 @@ const FIRST_SIDECAR_PORT: u16 = 21_000;
 
 type HostPort = (String, u16);
 
-/// Where each sidecar last listened. An instance that becomes invalid stays as it was, so its port is not free.
+/// Each sidecar's last address, by instance identity. An instance that becomes invalid keeps its last good version, so
+/// its port stays reserved.
 #[derive(Default)]
 pub struct SidecarPorts(HashMap<[String; 4], HostPort>);
 

@@ -18,8 +18,9 @@ const VERSIONS: [&str; 3] = ["v1", "v1beta1", "v1alpha2"];
 /// `None` for a kind that we do not read.
 pub(crate) fn kind_of(node: &Node) -> Option<ResourceKind> {
     let group = node.text_of("apiVersion").rsplit_once('/').map_or("", |(group, _)| group);
-    let is_it = |kind: &ResourceKind| kind.group() == group && kind.name().eq_ignore_ascii_case(node.text_of("kind"));
-    ResourceKind::ALL.iter().copied().find(is_it)
+    let is_match =
+        |kind: &ResourceKind| kind.group() == group && kind.name().eq_ignore_ascii_case(node.text_of("kind"));
+    ResourceKind::ALL.iter().copied().find(is_match)
 }
 
 pub fn read(file: &File, node: &Node, kind: ResourceKind, found: &mut Snapshot) {
@@ -54,7 +55,7 @@ pub fn read(file: &File, node: &Node, kind: ResourceKind, found: &mut Snapshot) 
     if name.is_empty() {
         refuse(node.get("metadata"), "metadata.name", "the name is missing");
     }
-    // Core objects are here for Kubernetes, which checks them. We only look things up in them.
+    // Kubernetes validates core objects and they are only looked up here, so their diagnostics are dropped.
     if kind.group().is_empty() {
         reading.diagnostics.clear();
     }
@@ -67,7 +68,7 @@ pub fn read(file: &File, node: &Node, kind: ResourceKind, found: &mut Snapshot) 
     found.resources.push(Arc::new(resource));
 }
 
-/// `None` unless it holds a certificate, so that no other secret stays in memory.
+/// Reads a TLS Secret. `None` if it has no `tls.crt`, so that other secrets are not kept in memory.
 fn secret(node: &Node) -> Option<Body> {
     let value = |key: &str| {
         let plain = node.get("stringData").and_then(|data| data.get(key)?.text()).map(str::to_owned);

@@ -1,4 +1,5 @@
-//! The intentions of a file that is broken. Its other contents stay as they last were, but a new deny must not wait.
+//! Recovers intentions from a broken file. Its other contents keep their last good version, but a new deny must apply
+//! at once.
 
 use std::sync::Arc;
 
@@ -8,7 +9,8 @@ use crate::model::{Code, Declared, Entry, Kind, Severity, Snapshot, Spec};
 
 type Entries = Vec<Arc<Declared<Entry>>>;
 
-/// All intentions that can be read of a file. `whole` is the reading of all of it, and `before` what it last held.
+/// The intentions that can be read from a broken file. `whole` is the result of reading the entire file, and `before`
+/// its previous entries.
 pub(crate) fn readable_intentions(
     name: &str,
     format: Format,
@@ -36,7 +38,8 @@ pub(crate) fn readable_intentions(
     readable
 }
 
-/// Stands in for intentions that were deleted or garbled. It is invalid, so their denies stay, but their allows go.
+/// A placeholder with no sources, for intentions that were deleted or garbled. It is invalid, so the old denies stay in
+/// force and the old allows are dropped.
 fn without_sources(old: &Declared<Entry>) -> Option<Arc<Declared<Entry>>> {
     let mut entry = Declared { diagnostics: Vec::new(), ..old.clone() };
     let Spec::ServiceIntentions(spec) = &mut entry.value.spec else { return None };
@@ -56,7 +59,8 @@ fn each_document(name: &str, bytes: &[u8]) -> Vec<Snapshot> {
     let text = String::from_utf8_lossy(bytes);
     let read_alone = |document: &str| {
         let mut found = read(name, Format::Yaml, document.as_bytes(), Severity::Error);
-        // Lines would count from the document's start. The file's syntax error is what needs mending first.
+        // Drop line numbers, which would be relative to the document. The file's syntax error has to be fixed first
+        // anyway.
         for entry in found.entries.iter_mut().map(Arc::make_mut).chain(&mut found.without_destination) {
             entry.origin.fields = Default::default();
             entry.origin.line = None;
@@ -67,7 +71,8 @@ fn each_document(name: &str, bytes: &[u8]) -> Vec<Snapshot> {
     text.split("\n---").filter(|document| document.to_ascii_lowercase().contains("intention")).map(read_alone).collect()
 }
 
-/// The entry for the destination that its object last had, or else for the service of the object's own name.
+/// Gives a destination to intentions that lack one: the object's previous destination, or else the service with the
+/// object's name.
 fn with_destination(entry: &Declared<Entry>, before: &Entries) -> Option<Arc<Declared<Entry>>> {
     let object_name = entry.origin.object_name.as_ref()?;
     let earlier = before.iter().find(|old| old.origin.object_name.as_ref() == Some(object_name));

@@ -1,6 +1,7 @@
-//! YAML and JSON into a tree.
+//! Parses YAML and JSON into a tree.
 //!
-//! Neither library reports positions, but both lend their strings out of the input, and a string's address gives its own.
+//! Neither library reports the positions of values, but both borrow strings from the input, so a string's address gives
+//! its offset.
 
 use std::borrow::Cow;
 use std::cell::Cell;
@@ -21,8 +22,8 @@ pub fn yaml(text: &str) -> Result<Vec<Node<'_>>, SyntaxError> {
     let state = ParserState::new(text);
     let documents = serde_yaml::Deserializer::from_str(text).map(|document| state.builder().deserialize(document));
     documents.collect::<Result<_, _>>().map_err(|error| {
-        let place = error.location().map(|place| (place.line(), place.column()));
-        state.error(place, &error.to_string())
+        let position = error.location().map(|position| (position.line(), position.column()));
+        state.error(position, &error.to_string())
     })
 }
 
@@ -38,9 +39,12 @@ pub fn json(text: &str) -> Result<Vec<Node<'_>>, SyntaxError> {
     Ok(documents)
 }
 
-/// JSON with blanks in place of its comments, so that offsets stay.
+/// Replaces the comments in JSON with spaces, preserving byte offsets.
 pub(crate) fn without_comments(text: &str) -> Cow<'_, str> {
-    let (bytes, mut kept, mut at, mut quoted) = (text.as_bytes(), String::new(), 0, false);
+    let bytes = text.as_bytes();
+    let mut kept = String::new();
+    let mut at = 0;
+    let mut quoted = false;
     while at < bytes.len() {
         let end = |mark: &str, extra| text[at..].find(mark).map_or(text.len(), |length| at + length + extra);
         let comment_end = match bytes[at..] {
@@ -61,7 +65,8 @@ pub(crate) fn without_comments(text: &str) -> Cow<'_, str> {
 
 /// The YAML scanner takes quadratic time over open brackets, before any limit of ours can apply.
 fn refuse_deep_brackets(text: &str) -> Result<(), SyntaxError> {
-    let (mut open, mut quote) = (0_usize, None);
+    let mut open = 0_usize;
+    let mut quote = None;
     for (at, byte) in text.bytes().enumerate() {
         match (byte, quote) {
             (b'\n', _) => quote = None,
@@ -84,7 +89,7 @@ pub(crate) fn too_deep() -> String {
 
 struct ParserState<'a> {
     text: &'a str,
-    /// The end of the last string or fraction whose place is known.
+    /// The end offset of the last string or float whose position is known.
     cursor: Cell<usize>,
     values_left: Cell<usize>,
 }
@@ -98,9 +103,9 @@ impl<'a> ParserState<'a> {
         Builder { state: self, depth: 0 }
     }
 
-    fn error(&self, place: Option<(usize, usize)>, message: &str) -> SyntaxError {
+    fn error(&self, position: Option<(usize, usize)>, message: &str) -> SyntaxError {
         let line_start = |line: usize| self.text.split_inclusive('\n').take(line.saturating_sub(1)).map(str::len).sum();
-        let at = place.map_or(self.cursor.get(), |(line, _)| line_start(line));
+        let at = position.map_or(self.cursor.get(), |(line, _)| line_start(line));
         // The YAML library puts the whole path before a message of ours.
         match message.rsplit(": ").next().filter(|cause| cause.contains("limit")) {
             Some(cause) if cause.contains("repetition") => {
@@ -111,7 +116,7 @@ impl<'a> ParserState<'a> {
         }
     }
 
-    /// What copying from a page leaves in a line, and its reader cannot see or takes for granted.
+    /// A hint about copy-and-paste damage near a syntax error: a Markdown fence, a no-break space or a tab.
     fn likely_cause(&self, at: usize) -> &'static str {
         let (before, after) = self.text.split_at_checked(at).unwrap_or_default();
         let line = after.lines().next().unwrap_or_default();
@@ -128,7 +133,7 @@ impl<'a> ParserState<'a> {
         }
     }
 
-    /// How the fraction just read was written: `1.10` is another version than `1.1`.
+    /// The source text of the float just read. It matters for versions: `1.10` differs from `1.1`.
     fn spelling(&self, number: f64) -> Cow<'a, str> {
         let ahead = self.text.get(self.cursor.get()..).unwrap_or_default();
         let ahead = &ahead[..ahead.floor_char_boundary(512)];
@@ -151,6 +156,7 @@ fn too_many_aliases() -> String {
     format!("aliases expand past the limit of {MAX_ALIASED_VALUES} values, or of 100 for each one written")
 }
 
+/// A serde visitor that builds a [`Node`], enforcing the depth and alias expansion limits.
 #[derive(Clone, Copy)]
 struct Builder<'s, 'a> {
     state: &'s ParserState<'a>,
@@ -231,7 +237,8 @@ impl<'a> Visitor<'a> for Builder<'_, 'a> {
     }
 
     fn visit_seq<A: SeqAccess<'a>>(self, mut list: A) -> Result<Node<'a>, A::Error> {
-        let (inner, mut items) = (self.deeper()?, Vec::new());
+        let inner = self.deeper()?;
+        let mut items = Vec::new();
         while let Some(item) = list.next_element_seed(inner)? {
             items.push(item);
         }
@@ -239,7 +246,9 @@ impl<'a> Visitor<'a> for Builder<'_, 'a> {
     }
 
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Node<'a>, A::Error> {
-        let (inner, mut pairs, mut merged) = (self.deeper()?, Vec::new(), Vec::new());
+        let inner = self.deeper()?;
+        let mut pairs = Vec::new();
+        let mut merged = Vec::new();
         while let Some(key) = map.next_key_seed(inner)? {
             let node = Node { at: key.at, ..map.next_value_seed(inner)? };
             match key.value {

@@ -8,7 +8,7 @@ pub(crate) const MAX_DEPTH: usize = 64;
 
 #[derive(Clone, Debug)]
 pub struct Node<'a> {
-    /// The offset in the text of its key or, if it has none, of itself.
+    /// The byte offset of the node's key or, if it has no key, of its value.
     pub at: usize,
     pub value: Value<'a>,
 }
@@ -17,7 +17,7 @@ pub struct Node<'a> {
 pub enum Value<'a> {
     Null,
     Flag(bool),
-    /// As written, since `1.10` may be meant as text.
+    /// The number's source text, since `1.10` may be meant as a string.
     Number(Cow<'a, str>),
     Text(Cow<'a, str>),
     List(Vec<Node<'a>>),

@@ -1,4 +1,4 @@
-//! What the references of a route mean.
+//! Resolves a route's backend references to Service ports.
 
 use std::collections::BTreeSet;
 
@@ -23,7 +23,7 @@ pub struct BackendPort {
 
 /// What routes need to know of the services that they name.
 pub trait MeshFacts: Copy {
-    /// Whether it exists though there is no Service object for it.
+    /// Whether the mesh knows the service, even without a Service object.
     fn has_service(self, service: &ServiceName) -> bool;
     fn has_router(self, service: &ServiceName) -> bool;
     /// Whether its chain has instances, and none of them asks for a sidecar.
@@ -32,7 +32,7 @@ pub trait MeshFacts: Copy {
     fn onward_services(self, service: &ServiceName) -> Vec<ServiceName>;
 }
 
-/// The facts as one snapshot has them.
+/// [`MeshFacts`] answered from one snapshot.
 #[derive(Clone, Copy)]
 pub struct SnapshotFacts<'a> {
     pub entries: &'a EntryIndex,
@@ -41,7 +41,7 @@ pub struct SnapshotFacts<'a> {
 }
 
 impl SnapshotFacts<'_> {
-    /// One instance that asks for a sidecar, anywhere in the chain, rules plain text out for all of it.
+    /// Whether the plan's targets are dialled in plain text: they have instances, and none of those asks for a sidecar.
     pub(crate) fn is_plain(self, plan: &Plan) -> bool {
         let groups: Vec<_> = plan.places().filter_map(|resolved| self.catalog.group(&resolved.place.service)).collect();
         !groups.is_empty() && !groups.iter().any(|group| group.asks_for_sidecar())
@@ -69,7 +69,8 @@ impl MeshFacts for SnapshotFacts<'_> {
     }
 }
 
-/// [`MeshFacts::onward_services`] for a chain that leads to `reached`. Within its namespace a backend's owner decides.
+/// Computes [`MeshFacts::onward_services`] for a chain that leads to `reached`. Empty if the chain stays in the
+/// backend's namespace, where the backend's owner decides.
 pub fn onward<'a>(service: &ServiceName, reached: impl Iterator<Item = &'a ServiceName>) -> Vec<ServiceName> {
     let others: BTreeSet<&ServiceName> = reached.filter(|other| *other != service).collect();
     let leaves_namespace = others.iter().any(|other| other.namespace != service.namespace);
@@ -77,7 +78,8 @@ pub fn onward<'a>(service: &ServiceName, reached: impl Iterator<Item = &'a Servi
 }
 
 impl<M: MeshFacts> Context<'_, M> {
-    /// `None` if there is no such service. Without a Service object it has one port, 0, which answers to any number.
+    /// The service's TCP ports, or `None` if it does not exist. A service without a Service object has the single port
+    /// 0, which matches any port number.
     pub fn ports(self, service: &ServiceName) -> Option<Vec<ServicePort>> {
         if let Some(declared) = self.resources.service(service) {
             return Some(declared.ports.iter().filter(|port| or(&port.protocol, "TCP") == "TCP").cloned().collect());
@@ -89,7 +91,8 @@ impl<M: MeshFacts> Context<'_, M> {
         self.resources.supplied_onward.get(backend).cloned().unwrap_or_else(|| self.mesh.onward_services(backend))
     }
 
-    /// A gateway needs a grant for wherever a backend's chain leads, or a redirect could publish another namespace.
+    /// Requires a ReferenceGrant for each Service that a backend's chain leads to. Otherwise a redirect could expose
+    /// another namespace through the gateway.
     pub(crate) fn permit_onward(
         self,
         route: &Slot,
@@ -118,7 +121,7 @@ impl<M: MeshFacts> Context<'_, M> {
             self.permit_onward(route, &service, &self.onward_services(&service), field)?;
         }
         let refuse = |reason, why: String| Refusal::new(reason, field, format!("the Service {service} {why}"));
-        // It could point anywhere, such as at the gateway's own admin listener.
+        // An ExternalName could point anywhere, such as at the gateway's own admin listener.
         if self.resources.service(&service).is_some_and(|it| it.r#type == "ExternalName") {
             return Err(refuse("InvalidKind", "is an ExternalName".into()));
         }

@@ -17,16 +17,17 @@ use crate::model::identity::ServiceName;
 use crate::model::{Severity, UpstreamConfig, referenced};
 use crate::routing::*;
 
+/// Builds chains from Gateway API routes, compiling each backend's chain once.
 pub struct Binder<'p, 'a> {
     pub pass: &'p mut Pass<'a>,
     caller: Option<&'p ServiceName>,
-    /// The Service that the routes stand in front of, or `None` at the edge.
+    /// The routes' parent Service, or `None` at a gateway.
     parent: Option<&'p ServiceName>,
     /// How the caller reaches the parent.
     dialing: Option<&'p Dialing>,
     /// Each backend's own chain.
     pub backends: HashMap<BackendPort, Arc<Chain>>,
-    /// What the chain at hand was made from: the digests of routes, and the addresses of chains.
+    /// The cache key inputs of the chain being built: route digests, and the pointers of backend chains.
     inputs: Vec<u64>,
 }
 
@@ -43,7 +44,7 @@ impl<'a> Pass<'a> {
         Table { chains: [(to.service.clone(), chain)].into(), ..Table::default() }
     }
 
-    /// The instances decide on plain text, unless `plain` does.
+    /// Compiles one backend's chain. If `plain` is `None`, it uses plain text when no instance asks for a sidecar.
     fn backend_chain(&mut self, to: &BackendPort, mut config: UpstreamConfig, plain: Option<bool>) -> Arc<Chain> {
         let known = self.scene().mesh;
         let attempt = self.plan(&to.service, known.datacenter, false);
@@ -60,20 +61,20 @@ impl<'a> Pass<'a> {
         port: &str,
         dialing: &Dialing,
     ) -> Option<Arc<Chain>> {
-        let scene = self.scene();
+        let context = self.scene();
         let namespace = &caller.unwrap_or(service).namespace;
-        let children = scene.resources.children(ResourceKind::Service, service);
-        let bearing = children.iter().filter(|route| [namespace, &service.namespace].contains(&&route.name.namespace));
-        self.diagnostics.extend(bearing.flat_map(|route| scene.route_problems(route, &[], Severity::Warning)));
+        let children = context.resources.children(ResourceKind::Service, service);
+        let relevant = children.iter().filter(|route| [namespace, &service.namespace].contains(&&route.name.namespace));
+        self.diagnostics.extend(relevant.flat_map(|route| context.route_problems(route, &[], Severity::Warning)));
         children.first()?;
         let number = port.parse().ok();
         let is_meant = |it: &ServicePort| port.is_empty() || it.port == 0 || it.name == port || Some(it.port) == number;
-        let mut port = scene.ports(service)?.into_iter().find(is_meant)?;
+        let mut port = context.ports(service)?.into_iter().find(is_meant)?;
         if port.port == 0 {
             port.port = number.unwrap_or_default();
         }
         let any_host = Hostname::default();
-        let routes = scene.mesh_routes(service, &port, namespace);
+        let routes = context.mesh_routes(service, &port, namespace);
         let routes: Vec<_> = routes.into_iter().map(|route| Attached { route, hostnames: vec![&any_host] }).collect();
         let front = ListenerInfo { is_tls: false, port: Some(port.port).filter(|port| *port != 0) };
         let mut binder = Binder { parent: Some(service), dialing: Some(dialing), ..Binder::new(self, caller) };
@@ -86,7 +87,7 @@ impl<'p, 'a> Binder<'p, 'a> {
         Self { pass, caller, parent: None, dialing: None, backends: HashMap::default(), inputs: Vec::new() }
     }
 
-    /// `attached` has the oldest first, which settles ties.
+    /// Merges the routes into one chain. `attached` must be sorted oldest first, which breaks ties in precedence.
     pub fn chain(&mut self, name: &ServiceName, attached: &[Attached], front: ListenerInfo) -> Arc<Chain> {
         let mut ranked = Vec::new();
         for Attached { route, hostnames } in attached {
@@ -122,7 +123,7 @@ impl<'p, 'a> Binder<'p, 'a> {
                 name: format!("{service}:{}", backend.to.port),
                 weight: backend.weight,
                 filters: backend.filters.steps.clone(),
-                chain: chain.map(|chain| under_rule(chain, rule, &mirrors, replaces_router)),
+                chain: chain.map(|chain| apply_rule(chain, rule, &mirrors, replaces_router)),
             }
         };
         let backends = rule.backends.iter().map(backend).collect();
@@ -137,7 +138,8 @@ impl<'p, 'a> Binder<'p, 'a> {
             let needs_check = self.parent.is_none() && !self.pass.resources.supplied.contains_key(&destination);
             let chain = self.backend_chain(destination.clone());
             if needs_check {
-                // The chain in force may be the last good one, which leads elsewhere than the entries do now.
+                // The chain in use may be the last good one, whose targets can differ from those of the current
+                // entries.
                 let reached = super::onward(&destination.service, chain.targets().iter().map(|target| &target.service));
                 self.pass.scene().permit_onward(route, &destination.service, &reached, field)?;
             }
@@ -168,8 +170,9 @@ fn hostname_condition(hostname: &Hostname) -> Option<Condition> {
     (!hostname.0.is_empty()).then(|| Condition::new(Subject::Hostname, test))
 }
 
-/// A backend's chain with what the rule says laid over each of its routes.
-fn under_rule(chain: Arc<Chain>, rule: &LoweredRule, mirrors: &[Mirror], replaces_router: bool) -> Arc<Chain> {
+/// Applies the rule's timeouts, retries and mirrors to each route of a backend's chain. With `replaces_router`, only
+/// the final catch-all route is kept.
+fn apply_rule(chain: Arc<Chain>, rule: &LoweredRule, mirrors: &[Mirror], replaces_router: bool) -> Arc<Chain> {
     let has_settings = rule.timeout.is_some() || rule.retry.is_some() || rule.attempt_timeout.is_some();
     if !has_settings && mirrors.is_empty() && !replaces_router {
         return chain;
@@ -186,7 +189,7 @@ fn under_rule(chain: Arc<Chain>, rule: &LoweredRule, mirrors: &[Mirror], replace
         route.retry.attempt_timeout = rule.attempt_timeout;
         route.mirrors.extend_from_slice(mirrors);
     }
-    let mut laid = Chain::new(chain.service.clone(), chain.protocol, routes);
-    laid.rollouts.clone_from(&chain.rollouts);
-    Arc::new(laid)
+    let mut overlaid = Chain::new(chain.service.clone(), chain.protocol, routes);
+    overlaid.rollouts.clone_from(&chain.rollouts);
+    Arc::new(overlaid)
 }

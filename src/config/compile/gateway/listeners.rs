@@ -15,15 +15,17 @@ use crate::routing::Hostname;
 const MAX_LISTENERS: usize = 64;
 const ROUTE_KINDS: [ResourceKind; 2] = [ResourceKind::HttpRoute, ResourceKind::GrpcRoute];
 
+/// A Gateway after validation and route attachment.
 pub struct ServedGateway<'a> {
     pub slot: &'a Slot,
     /// Why nothing of the Gateway is served.
     pub refusal: Option<Refusal>,
     pub listeners: Vec<ServedListener<'a>>,
-    /// By route and position of the parent reference, why it did not attach.
+    /// Why a parent reference did not attach, keyed by route and `parentRefs` index.
     unattached: HashMap<(*const Slot, usize), Refusal>,
 }
 
+/// A Gateway listener after validation, with its certificates and attached routes.
 pub struct ServedListener<'a> {
     pub spec: &'a GatewayListener,
     pub hostname: Hostname,
@@ -32,13 +34,14 @@ pub struct ServedListener<'a> {
     pub refusal: Option<Refusal>,
     pub conflict: Option<Refusal>,
     pub unresolved: Vec<Refusal>,
-    /// The oldest first.
+    /// The attached routes, oldest first.
     pub routes: Vec<Attached<'a>>,
 }
 
+/// A route that is attached to a listener or a Service port.
 pub struct Attached<'a> {
     pub route: &'a Slot,
-    /// Those of the route's own that the listener has a share in.
+    /// The route's hostnames that intersect the listener's.
     pub hostnames: Vec<&'a Hostname>,
 }
 
@@ -62,7 +65,8 @@ impl<'a> ServedGateway<'a> {
         self.unattached.get(&(std::ptr::from_ref(route), parent))
     }
 
-    /// One listener that takes it is enough. Otherwise the refusal is that of the one on which it got furthest.
+    /// Attaches the route to every listener that accepts it. If none does, returns the refusal from the check that
+    /// eliminated the last candidate.
     fn attach(
         &mut self,
         resources: &Resources,
@@ -80,7 +84,8 @@ impl<'a> ServedGateway<'a> {
         narrow("NoMatchingParent", "has no listener of that sectionName and port", &|listener| {
             parent.covers(&listener.spec.name, listener.spec.port)
         })?;
-        let (kind, namespace) = (route.kind(), &route.name.namespace);
+        let kind = route.kind();
+        let namespace = &route.name.namespace;
         narrow("NotAllowedByListeners", &format!("allows no {kind} from the namespace {namespace}"), &|listener| {
             let RouteNamespaces { from, selector } = &listener.spec.allowed_routes.namespaces;
             listener.kinds.contains(&kind)
@@ -121,7 +126,8 @@ fn refusal(gateway: &Gateway) -> Option<Refusal> {
 
 impl<'a> ServedListener<'a> {
     fn new(resources: &Resources, slot: &Slot, gateway: &'a Gateway, index: usize) -> Self {
-        let (spec, field) = (&gateway.listeners[index], format!("listeners[{index}]"));
+        let spec = &gateway.listeners[index];
+        let field = format!("listeners[{index}]");
         let hostname = listener_hostname(&spec.hostname);
         let refusal = check(gateway, index, hostname.as_ref().err())
             .map(|(reason, part, why)| Refusal::new(reason, format!("{field}.{part}"), why));
@@ -210,14 +216,15 @@ fn is_http(listener: &GatewayListener) -> bool {
     matches!(&*listener.protocol, "HTTP" | "HTTPS")
 }
 
-/// The reason, the field and the cause.
+/// Validates one listener. A failure is returned as (status reason, field, message).
 fn check<'a>(
     gateway: &Gateway,
     index: usize,
     bad_hostname: Option<&'a String>,
 ) -> Option<(&'static str, &'static str, &'a str)> {
     let spec = &gateway.listeners[index];
-    let (is_tls, namespaces) = (spec.protocol == "HTTPS", &spec.allowed_routes.namespaces);
+    let is_tls = spec.protocol == "HTTPS";
+    let namespaces = &spec.allowed_routes.namespaces;
     let unsupported = |field, why| Some(("UnsupportedValue", field, why));
     match bad_hostname {
         _ if !is_http(spec) => Some(("UnsupportedProtocol", "protocol", "the protocols are HTTP and HTTPS")),
@@ -240,7 +247,7 @@ fn check<'a>(
     }
 }
 
-/// Neither of two listeners that cannot be told apart is served.
+/// Finds a conflict with another listener on the same port. Neither of two conflicting listeners is served.
 fn conflict(gateway: &Gateway, index: usize, field: &str) -> Option<Refusal> {
     let spec = &gateway.listeners[index];
     let others = gateway.listeners.iter().enumerate().filter(|(position, _)| *position != index);

@@ -1,4 +1,4 @@
-//! Gateway API objects into the same chains that Consul's entries make.
+//! Compiles Gateway API objects into the same kind of chains as Consul's config entries.
 //!
 //! `listeners` and `parents` decide where each route is attached, and `backends` what its references mean. From those
 //! decisions `status` makes the conditions and `bind` the chains, so the two cannot disagree.
@@ -28,23 +28,24 @@ use crate::model::gateway::{Body, Resource, Statuses};
 use crate::model::identity::ServiceName;
 use crate::routing::Chain;
 
-/// All that a decision may look at.
+/// The inputs for route attachment and backend resolution: the Gateway API objects, and facts about the mesh.
 #[derive(Clone, Copy)]
 pub struct Context<'a, M> {
     pub resources: &'a Resources,
     pub mesh: M,
 }
 
-/// The backends of routes, compiled apart from them.
+/// Backend chains that were compiled separately from the routes that use them.
 #[derive(Default)]
 pub struct Backends {
     pub chains: Vec<(BackendPort, Arc<Chain>)>,
-    /// As [`MeshFacts::onward_services`] has it.
+    /// Each backend Service with its [`MeshFacts::onward_services`].
     pub onward: Vec<(ServiceName, Vec<ServiceName>)>,
 }
 
 impl Compiler {
-    /// For a source that compiles each backend's chain apart. They count from the next `compile` on.
+    /// Supplies precompiled backend chains, for a source that compiles each separately. They apply from the next
+    /// `compile`.
     pub(crate) fn supply(&mut self, backends: Backends) {
         self.resources.supplied = backends.chains.into_iter().collect();
         self.resources.supplied_onward = backends.onward.into_iter().collect();
@@ -53,11 +54,13 @@ impl Compiler {
 
 /// The conditions of every Gateway of ours and of every route.
 pub fn statuses(snapshot: &Snapshot, datacenter: &str) -> Statuses {
-    let (mut survey, mut entries, mut catalog) = (RouteAnalyser::default(), EntryIndex::default(), Catalog::default());
-    survey.update(&snapshot.resources);
+    let mut analyser = RouteAnalyser::default();
+    let mut entries = EntryIndex::default();
+    let mut catalog = Catalog::default();
+    analyser.update(&snapshot.resources);
     entries.update(&snapshot.entries);
     catalog.update(&snapshot.instances);
-    survey.statuses(SnapshotFacts { entries: &entries, catalog: &catalog, datacenter })
+    analyser.statuses(SnapshotFacts { entries: &entries, catalog: &catalog, datacenter })
 }
 
 /// The Gateways that are not another controller's.
@@ -67,7 +70,7 @@ pub fn gateways(snapshot: &Snapshot) -> Vec<ServiceName> {
     resources.gateways().map(|(slot, _)| slot.name.clone()).collect()
 }
 
-/// What the regular expressions of a route take when compiled. 0 for any other object.
+/// The compiled size of a route's regular expressions, in bytes. 0 for any other object.
 pub fn route_pattern_bytes(resource: &Resource) -> usize {
     match &resource.body {
         Body::HttpRoute(route) => super::lower::http_route(route).pattern_bytes,

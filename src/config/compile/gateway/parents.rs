@@ -17,12 +17,12 @@ impl<'a, M: MeshFacts> Context<'a, M> {
         if consumers.is_empty() { self.routes_from(&service.namespace, service, port) } else { consumers }
     }
 
-    /// A GRPCRoute displaces the HTTPRoutes.
+    /// The valid routes in `namespace` that attach to the port. If any is a GRPCRoute, the HTTPRoutes are dropped.
     fn routes_from(self, namespace: &str, service: &ServiceName, port: &ServicePort) -> Vec<&'a Slot> {
         let covers_port = |route: &Slot| {
-            let is_it =
+            let names_service =
                 |parent: &&ParentRef| parent.target(&route.name) == Some((ResourceKind::Service, service.clone()));
-            route.parents().iter().filter(is_it).any(|parent| covers(parent, port))
+            route.parents().iter().filter(names_service).any(|parent| covers(parent, port))
         };
         let all = self.resources.children(ResourceKind::Service, service).iter().map(|route| &**route);
         let own = all.filter(|route| *route.name.namespace == *namespace && self.can_be_parent(service));
@@ -33,6 +33,7 @@ impl<'a, M: MeshFacts> Context<'a, M> {
         routes
     }
 
+    /// Why the route's `parentRefs[index]` does not attach to `service`, or `None` if it does.
     pub(crate) fn mesh_refusal(self, route: &Slot, index: usize, service: &ServiceName) -> Option<Refusal> {
         let refuse = |reason, why: &str| {
             Some(Refusal::new(reason, format!("parentRefs[{index}]"), format!("the Service {service} {why}")))

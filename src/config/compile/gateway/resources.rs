@@ -27,17 +27,17 @@ pub struct Resources {
     children: HashMap<Key, Vec<Arc<Slot>>>,
     /// Backends' chains that were compiled elsewhere.
     pub supplied: HashMap<BackendPort, Arc<Chain>>,
-    /// Where those chains lead, as [`super::MeshFacts::onward_services`] has it.
+    /// The [`super::MeshFacts::onward_services`] of each supplied backend.
     pub supplied_onward: HashMap<ServiceName, Vec<ServiceName>>,
     /// Why a Secret that a Gateway names has not been read.
     pub unread_secrets: HashMap<ServiceName, String>,
 }
 
-/// Derefs to what is in force: the object as it last was, if it cannot be read now.
+/// One object and its duplicates. Derefs to the version in force, which is the last good one if the current is invalid.
 pub struct Slot {
     pub in_force: Written,
     copies: Vec<Written>,
-    /// What went wrong in reading it.
+    /// The diagnostics from decoding the object, and from its duplicates.
     pub misread: Vec<Diagnostic>,
     digest: OnceLock<u64>,
     route: OnceLock<LoweredRoute>,
@@ -82,7 +82,7 @@ impl Resources {
         self.of_kind(ResourceKind::HttpRoute, "").chain(self.of_kind(ResourceKind::GrpcRoute, ""))
     }
 
-    /// The oldest first.
+    /// The routes that name this object as a parent, oldest first.
     pub(crate) fn children(&self, kind: ResourceKind, name: &ServiceName) -> &[Arc<Slot>] {
         self.children.get(&(kind, name.clone())).map_or(&[], Vec::as_slice)
     }
@@ -96,7 +96,8 @@ impl Resources {
         self.of_kind(ResourceKind::ReferenceGrant, namespace)
     }
 
-    /// Where a GatewayClass of ours is known, the Gateways of such classes. Otherwise all that no other class claims.
+    /// The Gateways that this controller serves. If it has a GatewayClass, those of its classes; otherwise all that no
+    /// other class claims.
     pub fn gateways(&self) -> impl Iterator<Item = (&Slot, &Gateway)> {
         let is_ours =
             |class: &Slot| matches!(&class.body, Body::GatewayClass(class) if class.controller_name == CONTROLLER_NAME);
@@ -114,7 +115,7 @@ impl Resources {
         if let Body::Service(service) = &self.get(ResourceKind::Service, name)?.body { Some(service) } else { None }
     }
 
-    /// With the one that Kubernetes gives every namespace.
+    /// The namespace's labels, including the name label that Kubernetes adds to every namespace.
     pub(crate) fn namespace_labels(&self, namespace: &str) -> Labels {
         let found = self.get(ResourceKind::Namespace, &ServiceName::new(DEFAULT_NAMESPACE, namespace));
         let mut labels = match found.map(|slot| &slot.body) {
@@ -141,7 +142,7 @@ impl Resources {
         Err(Refusal::new("RefNotPermitted", field, message))
     }
 
-    /// In every namespace, if that is empty.
+    /// The objects of one kind in `namespace`, or in all namespaces if it is empty.
     fn of_kind<'a>(&'a self, kind: ResourceKind, namespace: &'a str) -> impl Iterator<Item = &'a Arc<Slot>> {
         let is_inside =
             move |(found, name): &Key| *found == kind && (namespace.is_empty() || *name.namespace == *namespace);
@@ -167,7 +168,7 @@ impl Slot {
         let is_checked_by_us = !copies[0].kind().group().is_empty() || copies[0].kind() == ResourceKind::Secret;
         misread.extend(copies[1..].iter().filter(|_| is_checked_by_us).map(|again| duplicate(&copies[0], again)));
         let last_good = old.filter(|old| !old.has_errors()).map(|old| &old.in_force);
-        // A grant is access: one that cannot be read grants nothing, whatever it granted before.
+        // ReferenceGrants fail closed: an invalid one grants nothing, whatever it granted before.
         let last_good = last_good.filter(|_| copies[0].kind() != ResourceKind::ReferenceGrant);
         let is_valid = !misread.iter().any(Diagnostic::is_error);
         Self {
@@ -201,7 +202,7 @@ impl Slot {
         })
     }
 
-    /// `Some` if it has never been read without an error.
+    /// A refusal for the first decoding error, if the object has no good version to fall back on.
     pub fn unreadable(&self, reason: &'static str) -> Option<Refusal> {
         let error = self.diagnostics.iter().find(|problem| problem.is_error())?;
         Some(Refusal::new(reason, error.field.trim_start_matches("spec."), &error.cause))
@@ -215,7 +216,7 @@ impl Slot {
         })
     }
 
-    /// A renewal that went wrong leaves the one before it.
+    /// The Secret's certificate, or the previous one if a renewal made it invalid.
     pub(crate) fn certificate_in_force(&self) -> Option<Arc<CertifiedKey>> {
         self.certificate().as_ref().ok().or(self.earlier_certificate.as_ref()).cloned()
     }

@@ -1,4 +1,4 @@
-//! What becomes of each Gateway and route: as status conditions, and as diagnostics that point into the files.
+//! Reports the outcome for each Gateway and route, as status conditions and as diagnostics with file positions.
 
 use std::collections::BTreeSet;
 
@@ -8,13 +8,13 @@ use super::{Context, MeshFacts};
 use crate::model::gateway::*;
 use crate::model::{Code, Diagnostic, Severity};
 
-/// What one parent makes of a route.
+/// The result of attaching a route to one parent.
 struct ParentResult<'a> {
     parent: &'a ParentRef,
     refusal: Option<Refusal>,
     unresolved: Vec<Refusal>,
     at_edge: bool,
-    /// That it takes the place of a ServiceRouter.
+    /// A notice that the route overrides a ServiceRouter.
     remark: Option<Refusal>,
 }
 
@@ -26,22 +26,23 @@ impl<'a, M: MeshFacts> Context<'a, M> {
     pub fn statuses(self) -> Statuses {
         let served = self.served();
         let route = |route: &Slot| {
-            let parents = self.verdicts(route, &served).map(|verdict| self.parent_status(route, verdict));
+            let parents = self.parent_results(route, &served).map(|result| self.parent_status(route, result));
             RouteStatus { kind: route.kind(), name: route.name.clone(), parents: parents.collect() }
         };
         let routes = self.resources.routes().map(|slot| route(slot)).collect();
         Statuses { gateways: served.iter().map(ServedGateway::status).collect(), routes }
     }
 
-    /// For a whole set. A set with no service at all is checked for a mesh whose services come from elsewhere.
+    /// Validates all objects. If the snapshot has no services at all, they are assumed to come from another source, and
+    /// references to missing ones are not reported.
     pub fn check(self, has_instances: bool) -> Vec<Diagnostic> {
         let served = self.served();
         let mut found: Vec<_> = self.resources.iter().flat_map(|slot| &slot.misread).cloned().collect();
         found.extend(served.iter().flat_map(|gateway| gateway.problems(Severity::Error)));
         for route in self.resources.routes() {
             found.extend(self.route_problems(route, &served, Severity::Error));
-            let verdicts = self.verdicts(route, &served).count();
-            if verdicts == 0 && !served.is_empty() {
+            let parent_count = self.parent_results(route, &served).count();
+            if parent_count == 0 && !served.is_empty() {
                 let warning = Diagnostic::warning(Code::NotAttached, "it names no Service, and no Gateway of this set");
                 found.push(route.locate(warning.at("parentRefs").hint("a Service as the parent needs group: \"\"")));
             }
@@ -52,11 +53,12 @@ impl<'a, M: MeshFacts> Context<'a, M> {
         found
     }
 
-    /// `invalid` is the severity of what is wrong in the route itself. No such problem may hold up other routes.
+    /// A route's diagnostics. `invalid` is the severity for errors in the route itself, so that a proxy can make them
+    /// warnings that do not block other routes.
     pub(crate) fn route_problems(self, route: &Slot, served: &[ServedGateway], invalid: Severity) -> Vec<Diagnostic> {
         let own = route.route().diagnostics.iter().cloned();
         let mut found: Vec<_> = own.map(|it| Diagnostic { severity: it.severity.max(invalid), ..it }).collect();
-        for ParentResult { refusal, unresolved, remark, .. } in self.verdicts(route, served) {
+        for ParentResult { refusal, unresolved, remark, .. } in self.parent_results(route, served) {
             let unattached = refusal.filter(|refusal| Some(refusal) != route.route().refusal.as_ref());
             found.extend(unattached.map(|refusal| warning(Code::NotAttached, &refusal)));
             found.extend(unresolved.iter().map(|refusal| warning(Code::UnresolvedReference, refusal)));
@@ -65,8 +67,8 @@ impl<'a, M: MeshFacts> Context<'a, M> {
         found.into_iter().map(|problem| route.locate(problem)).chain(route.misread.iter().cloned()).collect()
     }
 
-    /// One for each parent that is a Service or among `served`.
-    fn verdicts(self, route: &'a Slot, served: &[ServedGateway]) -> impl Iterator<Item = ParentResult<'a>> {
+    /// The attachment result for each parent that is a Service or a Gateway in `served`.
+    fn parent_results(self, route: &'a Slot, served: &[ServedGateway]) -> impl Iterator<Item = ParentResult<'a>> {
         route.parents().iter().enumerate().filter_map(move |(index, parent)| {
             let (kind, name) = parent.target(&route.name)?;
             let at_edge = kind == ResourceKind::Gateway;
@@ -85,21 +87,21 @@ impl<'a, M: MeshFacts> Context<'a, M> {
         })
     }
 
-    fn parent_status(self, route: &Slot, verdict: ParentResult) -> ParentStatus {
-        let mut accepted = StatusCondition::unless("Accepted", verdict.refusal.as_ref());
-        accepted.message.extend(verdict.remark.map(|remark| remark.message));
-        let mut conditions = vec![accepted, StatusCondition::unless("ResolvedRefs", verdict.unresolved.first())];
+    fn parent_status(self, route: &Slot, result: ParentResult) -> ParentStatus {
+        let mut accepted = StatusCondition::unless("Accepted", result.refusal.as_ref());
+        accepted.message.extend(result.remark.map(|remark| remark.message));
+        let mut conditions = vec![accepted, StatusCondition::unless("ResolvedRefs", result.unresolved.first())];
         let dropped: Vec<_> = route.route().dropped.iter().map(Refusal::to_string).collect();
-        let plain = self.plain_text_backends(route, verdict.at_edge);
-        if verdict.refusal.is_none() && !dropped.is_empty() {
+        let plain = self.plain_text_backends(route, result.at_edge);
+        if result.refusal.is_none() && !dropped.is_empty() {
             let message = format!("Dropped Rule: {:.2000}", dropped.join("; "));
             conditions.push(StatusCondition::new(PARTIALLY_INVALID, true, "UnsupportedValue", message));
         }
-        if verdict.refusal.is_none() && !plain.is_empty() {
+        if result.refusal.is_none() && !plain.is_empty() {
             let message = format!("requests go in plain text to {}: no instance asks for a sidecar", plain.join(", "));
             conditions.push(StatusCondition::new(PLAIN_TEXT, true, "NoSidecar", message));
         }
-        ParentStatus { parent_ref: verdict.parent.clone(), conditions }
+        ParentStatus { parent_ref: result.parent.clone(), conditions }
     }
 
     fn plain_text_backends(self, route: &Slot, at_edge: bool) -> Vec<String> {

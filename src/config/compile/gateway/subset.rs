@@ -1,4 +1,4 @@
-//! Which objects each proxy needs, for a controller that hands it only those.
+//! Selects the Gateway API objects that each proxy needs, so that the controller sends only those.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,10 +9,11 @@ use crate::model::gateway::{Resource, ResourceKind, Statuses};
 use crate::model::identity::{DEFAULT_NAMESPACE, ServiceName};
 use crate::model::{Declared, referenced};
 
-/// All Gateway API objects of a cluster.
+/// Indexes all Gateway API objects of a cluster, to compute statuses and per-proxy subsets.
 #[derive(Default)]
 pub struct RouteAnalyser(Resources);
 
+/// The objects and backends needed for one gateway, or for one namespace's calls to a Service.
 #[derive(Default)]
 pub struct ResourceSubset {
     resources: BTreeMap<(ResourceKind, ServiceName), Arc<Declared<Resource>>>,
@@ -39,40 +40,42 @@ impl RouteAnalyser {
         Context { resources: &self.0, mesh }.statuses()
     }
 
-    /// Of Secrets it holds only those that the Gateway may use.
+    /// The subset for one Gateway. It includes only the Secrets that the Gateway is permitted to use.
     pub(crate) fn for_gateway(&self, name: &ServiceName, mesh: impl MeshFacts) -> Option<ResourceSubset> {
-        let (scene, mut excerpt) = (Context { resources: &self.0, mesh }, ResourceSubset::default());
+        let context = Context { resources: &self.0, mesh };
+        let mut subset = ResourceSubset::default();
         let (slot, gateway) = self.0.gateways().find(|(slot, _)| slot.name == *name)?;
-        excerpt.add(slot);
+        subset.add(slot);
         for listener in ServedGateway::new(&self.0, slot, gateway).listeners {
             for to in listener.spec.tls.iter().flat_map(|tls| &tls.certificate_refs) {
                 let secret = referenced(name, &to.namespace, &to.name);
-                self.0.grants(&secret.namespace).for_each(|grant| excerpt.add(grant));
+                self.0.grants(&secret.namespace).for_each(|grant| subset.add(grant));
                 let is_permitted = self.0.permit(slot, ResourceKind::Secret, &secret, "").is_ok();
-                self.0.get(ResourceKind::Secret, &secret).filter(|_| is_permitted).inspect(|it| excerpt.add(it));
+                self.0.get(ResourceKind::Secret, &secret).filter(|_| is_permitted).inspect(|it| subset.add(it));
             }
-            listener.routes.iter().for_each(|attached| excerpt.add_route(scene, attached.route, true));
+            listener.routes.iter().for_each(|attached| subset.add_route(context, attached.route, true));
         }
-        Some(excerpt)
+        Some(subset)
     }
 
-    /// `None` if no route on the Service bears on callers in that namespace.
+    /// The subset for calls to `service` from `namespace`. `None` if no route on the Service applies to them.
     pub(crate) fn for_caller(
         &self,
         service: &ServiceName,
         namespace: &str,
         mesh: impl MeshFacts,
     ) -> Option<ResourceSubset> {
-        let (scene, mut excerpt) = (Context { resources: &self.0, mesh }, ResourceSubset::default());
-        for port in scene.ports(service)? {
-            scene
+        let context = Context { resources: &self.0, mesh };
+        let mut subset = ResourceSubset::default();
+        for port in context.ports(service)? {
+            context
                 .mesh_routes(service, &port, namespace)
                 .iter()
-                .for_each(|route| excerpt.add_route(scene, route, false));
+                .for_each(|route| subset.add_route(context, route, false));
         }
-        excerpt.resources.first_key_value()?;
-        excerpt.add(self.0.get(ResourceKind::Service, service)?);
-        Some(excerpt)
+        subset.resources.first_key_value()?;
+        subset.add(self.0.get(ResourceKind::Service, service)?);
+        Some(subset)
     }
 }
 
@@ -85,8 +88,8 @@ impl ResourceSubset {
         self.resources.insert((slot.kind(), slot.name.clone()), slot.in_force.clone());
     }
 
-    fn add_route(&mut self, scene: Context<impl MeshFacts>, route: &Slot, at_edge: bool) {
-        let resources = scene.resources;
+    fn add_route(&mut self, context: Context<impl MeshFacts>, route: &Slot, at_edge: bool) {
+        let resources = context.resources;
         self.add(route);
         let namespace = ServiceName::new(DEFAULT_NAMESPACE, &route.name.namespace);
         resources.get(ResourceKind::Namespace, &namespace).filter(|_| at_edge).inspect(|it| self.add(it));
@@ -95,11 +98,11 @@ impl ResourceSubset {
             resources.grants(&service.namespace).filter(|_| at_edge).for_each(|grant| self.add(grant));
             resources.get(ResourceKind::Service, &service).inspect(|it| self.add(it));
             if at_edge && !self.onward.contains_key(&service) {
-                let onward = scene.onward_services(&service);
+                let onward = context.onward_services(&service);
                 onward.iter().flat_map(|to| resources.grants(&to.namespace)).for_each(|grant| self.add(grant));
                 self.onward.insert(service, onward);
             }
-            self.backends.extend(scene.resolve(route, to, field, at_edge).ok());
+            self.backends.extend(context.resolve(route, to, field, at_edge).ok());
         }
     }
 }

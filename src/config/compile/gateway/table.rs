@@ -14,14 +14,15 @@ use crate::model::identity::ServiceName;
 use crate::model::{Code, Diagnostic, Kind, Mesh, Severity};
 use crate::routing::{Edge, Listener, ListenerInfo, Role, Table, VirtualHost};
 
+/// Which Gateway a proxy serves, and where it binds.
 #[derive(Clone, Debug)]
 pub struct GatewayPurpose {
-    /// The Gateway, which is also the service that it calls as.
+    /// The Gateway's name, which is also its service identity when it calls backends.
     pub name: ServiceName,
     pub bind: IpAddr,
-    /// The ports that are bound in place of the listeners' own.
+    /// Maps a listener's declared port to the port that is bound instead.
     pub ports: BTreeMap<u16, u16>,
-    /// Without one, it can reach only backends that have no sidecars.
+    /// Whether the gateway has a mesh certificate. Without one, it can reach only backends that have no sidecars.
     pub has_identity: bool,
 }
 
@@ -32,32 +33,33 @@ impl GatewayPurpose {
 }
 
 impl Pass<'_> {
-    /// A Gateway that is gone exposes nothing.
+    /// Builds a gateway's table. If the Gateway does not exist, the table has no listeners.
     pub fn gateway(&mut self, purpose: &GatewayPurpose) -> Table {
-        let (scene, name) = (self.scene(), &purpose.name);
+        let context = self.scene();
+        let name = &purpose.name;
         let mesh = self.settled::<Mesh>(&mesh_wide(Kind::Mesh)).map(|mesh| mesh.lowered);
         let (tls, normalization) = mesh.map(|mesh| (mesh.tls, mesh.normalization)).unwrap_or_default();
         let mut table = Table { caller: Some(name.clone()), tls, ..Table::default() };
-        let Some((slot, gateway)) = scene.resources.gateways().find(|(slot, _)| slot.name == *name) else {
+        let Some((slot, gateway)) = context.resources.gateways().find(|(slot, _)| slot.name == *name) else {
             self.diagnostics.push(self.unknown_gateway(name));
             return table;
         };
-        let served = [ServedGateway::new(scene.resources, slot, gateway)];
+        let served = [ServedGateway::new(context.resources, slot, gateway)];
         let ports = served[0].ports();
         self.diagnostics.extend(served[0].problems(if ports.is_empty() { Severity::Error } else { Severity::Warning }));
-        for route in scene.resources.children(ResourceKind::Gateway, name) {
-            self.diagnostics.extend(scene.route_problems(route, &served, Severity::Warning));
+        for route in context.resources.children(ResourceKind::Gateway, name) {
+            self.diagnostics.extend(context.route_problems(route, &served, Severity::Warning));
         }
         let mut binder = Binder::new(self, Some(name));
         for (port, listeners) in ports {
             let front = ListenerInfo { is_tls: listeners[0].is_tls(), port: Some(port) };
-            let site = |listener: &ServedListener| VirtualHost {
+            let virtual_host = |listener: &ServedListener| VirtualHost {
                 name: listener.spec.name.clone(),
                 hostname: listener.hostname.clone(),
                 certificates: listener.certificates.clone(),
                 chain: binder.chain(name, &listener.routes, front),
             };
-            let edge = Edge { front, sites: listeners.into_iter().map(site).collect(), normalization };
+            let edge = Edge { front, sites: listeners.into_iter().map(virtual_host).collect(), normalization };
             let address = SocketAddr::new(purpose.bind, *purpose.ports.get(&port).unwrap_or(&port));
             table.listeners.push(Listener { address: address.into(), role: Role::Edge(Arc::new(edge)) });
         }
@@ -83,7 +85,8 @@ impl Pass<'_> {
 }
 
 impl<'a> ServedGateway<'a> {
-    /// The valid listeners on each port, the most specific first. One with no certificate still owns its names.
+    /// The valid listeners on each port, most specific hostname first. A listener with no certificate still claims its
+    /// hostnames.
     fn ports(&self) -> BTreeMap<u16, Vec<&ServedListener<'a>>> {
         let mut valid: Vec<_> = self.listeners.iter().filter(|it| it.is_valid() && self.refusal.is_none()).collect();
         valid.sort_by_key(|listener| Reverse(listener.hostname.specificity()));

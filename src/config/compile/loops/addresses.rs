@@ -6,7 +6,7 @@ use crate::model::address::Address;
 
 const LOCALHOST: &str = "localhost";
 
-/// One spelling for each address.
+/// Normalises an address, so that equivalent spellings compare equal.
 pub(crate) fn canonical(address: &Address) -> Address {
     match address {
         Address::Ip(socket) => Address::Ip((socket.ip().to_canonical(), socket.port()).into()),
@@ -15,7 +15,7 @@ pub(crate) fn canonical(address: &Address) -> Address {
     }
 }
 
-/// Whether the address means the dialling host, whichever that is.
+/// Whether the address always refers to the host that dials it.
 pub(crate) fn is_host_local(address: &Address) -> bool {
     match canonical(address) {
         Address::Ip(socket) => socket.ip().is_loopback() || socket.ip().is_unspecified(),

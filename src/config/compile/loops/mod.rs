@@ -1,6 +1,6 @@
 //! Finds configurations in which a request comes back to a proxy that it has already passed.
 //!
-//! Only certain loops are errors. Whatever depends on DNS, on a failover or on an edited request is left to the proxy,
+//! Only provable loops are errors. Those that depend on DNS, a failover or an edited request are left to the proxy,
 //! which ends a loop when it meets one.
 
 mod addresses;

@@ -1,4 +1,5 @@
-//! Where a chain sends requests unchanged. An edited request may take another route when it comes back.
+//! Finds the targets that a chain sends unmodified requests to. A modified request may match another route when it
+//! returns, so it proves no loop.
 
 use crate::config::compile::check::covers;
 use crate::routing::{Chain, Filter, Matcher, Route, Target};
@@ -29,5 +30,10 @@ fn targets(route: &Route) -> Vec<&Target> {
     if answers_itself || route.prefix_rewrite.is_some() || !route.request_edits.is_empty() {
         return Vec::new();
     }
-    route.legs.iter().filter(|leg| leg.weight > 0 && leg.request_edits.is_empty()).map(|leg| &*leg.primary).collect()
+    route
+        .legs
+        .iter()
+        .filter(|split| split.weight > 0 && split.request_edits.is_empty())
+        .map(|split| &*split.primary)
+        .collect()
 }

@@ -24,7 +24,7 @@ use crate::routing::{Chain, Target};
 struct Sidecar<'a> {
     instance: &'a Member,
     inbound: Address,
-    /// The address that it binds, if that tells its host from all others.
+    /// The IP address of its inbound listener, if that binds one.
     host_ip: Option<IpAddr>,
     /// `None` if nothing proves that it shares a network with another sidecar.
     host: Option<Host<'a>>,
@@ -33,7 +33,7 @@ struct Sidecar<'a> {
 /// A network namespace, in a datacenter.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Host<'a> {
-    /// That of the sidecars which are registered at loopback addresses on one node.
+    /// The namespace shared by the sidecars that are registered at loopback addresses on one node.
     Loopback {
         datacenter: &'a str,
         node: &'a str,
@@ -66,7 +66,7 @@ impl<'a> Pass<'a> {
 
     /// Reports the loops that this instance's application address or listeners close. Returns whether there is one.
     pub(crate) fn report_loops_of(&mut self, instance: &'a Member) -> bool {
-        // Other sidecars' chains, and what is wrong with them, are no part of this proxy.
+        // Use a scratch pass, so that other sidecars' chains and diagnostics stay out of this proxy's state.
         let mut scratch = self.scratch();
         let settings = registered_settings(instance).0.over(scratch.central_settings(&instance.service_name()).0);
         let mut errors = Vec::from_iter(scratch.describe(instance, &settings).dials_own_inbound(&settings));
@@ -149,7 +149,7 @@ impl<'a> Pass<'a> {
 }
 
 impl<'a> Sidecar<'a> {
-    /// `None` in a pod too, where the injector has chosen the ports.
+    /// The application's address. `None` if it has none, or in a pod, where the injector has chosen the ports.
     fn application(&self) -> Option<Address> {
         application_address(self.instance).filter(|_| self.instance.service.ports.is_empty())
     }
@@ -210,7 +210,7 @@ impl Forwarder<'_> {
     }
 }
 
-/// Those to which a request returns. The graph has a node for each forwarder, and then one for each target, so that
+/// Keeps the forwarders that are on a loop. The graph has a node for each forwarder, then one for each target, so that
 /// its size is the sum and not the product of their numbers.
 fn looping(forwarders: Vec<Forwarder>) -> Vec<Forwarder> {
     let endpoint_key = |(node, forwarder): (usize, &Forwarder)| {
@@ -231,7 +231,8 @@ fn looping(forwarders: Vec<Forwarder>) -> Vec<Forwarder> {
         });
     }
     let node_of = |target: &Target| target_nodes[&target.fingerprint()];
-    // Across several chains only catch-alls count: no request may satisfy the conditions of them all.
+    // Loops across several chains follow only catch-all routes: there may be no request that matches the conditional
+    // routes of every chain.
     for (node, forwarder) in forwarders.iter().enumerate() {
         edges[node] = default_targets(&forwarder.chain).into_iter().map(node_of).collect();
     }

@@ -16,7 +16,8 @@ const NUMERIC_KEYS: [&str; 6] = [
     "bind_port",
 ];
 
-/// What one of the three layers says of a proxy. `None` leaves it to the layer below; a timeout of zero is off.
+/// The proxy settings from one layer: registration, ServiceDefaults or ProxyDefaults. `None` defers to the layer below,
+/// and a zero timeout is disabled.
 #[derive(Clone, Default)]
 pub struct ProxySettings {
     pub protocol: Option<Protocol>,
@@ -28,7 +29,7 @@ pub struct ProxySettings {
     pub bind_address: Option<String>,
     pub bind_port: Option<u16>,
     pub exposed: Option<Vec<ExposedPath>>,
-    /// The name of an extension that we lack and without which too much would be admitted.
+    /// The name of an unsupported extension that may restrict access. If set, the service refuses all traffic.
     pub missing_guard: Option<String>,
     pub rate_limits: Vec<RateRule>,
     pub forward_address: bool,
@@ -96,7 +97,7 @@ impl Lower for ProxyDefaults {
     }
 }
 
-/// Diagnostics have fields below the registration's `proxy`.
+/// Validates a registration's `proxy` block. The field paths of diagnostics start with `proxy`.
 pub fn proxy_registration(proxy: &Proxy, report: &mut Report) -> ProxySettings {
     report.within("proxy", |report| {
         check_modes(&proxy.mode, &proxy.mutual_tls_mode, &proxy.transparent_proxy, &proxy.mesh_gateway, report);
@@ -124,7 +125,8 @@ pub fn protocol(written: &str, report: &mut Report) -> Option<Protocol> {
 }
 
 fn settings(config: &FreeForm, expose: &Expose, extensions: &[EnvoyExtension], report: &mut Report) -> ProxySettings {
-    let (exposed, missing_guard) = (exposed(expose, report), missing_guard(extensions, report));
+    let exposed = exposed(expose, report);
+    let missing_guard = missing_guard(extensions, report);
     let text = |key: &str| {
         let value = config.get(key).filter(|value| !value.is_null())?;
         Some(value.as_str().map_or_else(|| value.to_string(), Into::into))
@@ -139,7 +141,7 @@ fn settings(config: &FreeForm, expose: &Expose, extensions: &[EnvoyExtension], r
             report.accept(key, text(key)?.parse::<u32>().map_err(|_| "expected a whole number, 0 or above"))
         });
         let bind_port = bind_port.and_then(|port| report.accept("bind_port", u16::try_from(port)));
-        // A listener written in Envoy's own terms may hold access rules.
+        // A raw Envoy listener may contain access rules, so it counts as a missing guard.
         let raw_listener = config.keys().find(|key| *key == "envoy_public_listener_json").cloned();
         ProxySettings {
             protocol: protocol(&text("protocol").unwrap_or_default(), report),

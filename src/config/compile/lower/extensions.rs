@@ -22,8 +22,9 @@ const KEYS: [(&str, Kind); 6] = [
     (FORWARD_ADDRESS, Kind::ServiceDefaults),
 ];
 
+/// One `pointsman-mirror` setting: mirrors a share of the requests on `routes` to another destination.
 pub struct MirrorRule {
-    /// Where it was written.
+    /// The field path of the setting, for diagnostics.
     pub field: String,
     pub to: Reference,
     pub share: Share,
@@ -41,10 +42,11 @@ pub(crate) fn refuse_unknown(entry: &Entry, report: &mut Report) {
     }
 }
 
-/// A router may have several mirrors and faults, told apart by any suffix.
+/// Whether `written` names the extension `key`. Mirror and fault keys may end in `-SUFFIX`, so that a router can have
+/// several.
 fn is_key(written: &str, key: &str) -> bool {
     let suffix = written.strip_prefix(key);
-    suffix.is_some_and(|suffix| suffix.is_empty() || suffix.starts_with('-') && [MIRROR, FAULT].contains(&key))
+    suffix.is_some_and(|suffix| suffix.is_empty() || (suffix.starts_with('-') && [MIRROR, FAULT].contains(&key)))
 }
 
 pub fn switch(entry: &Entry, key: &str, report: &mut Report) -> bool {
@@ -63,7 +65,7 @@ pub fn sticky(entry: &Entry, report: &mut Report) -> Option<Subject> {
     report.accept(&format!("meta.{STICKY}"), subject)
 }
 
-/// It is only shown, so one that cannot be read must not hold back the weights beside it.
+/// Parses the rollout progress. It is only displayed, so a malformed value is ignored and does not block the weights.
 pub fn progress(entry: &Entry) -> Option<Progress> {
     serde_json::from_str(entry.meta.get(Progress::KEY)?).ok()
 }
@@ -73,7 +75,8 @@ pub fn mirrors(entry: &Entry, routes: usize, report: &mut Report) -> Vec<MirrorR
         let text = |name| rule.settings.get(name).copied().unwrap_or_default().to_owned();
         let (service, service_subset) = (text("service"), text("subset"));
         report.require(!service.is_empty() || !service_subset.is_empty(), "", "a mirror needs service= or subset=");
-        let (namespace, datacenter) = (text("namespace"), text("datacenter"));
+        let namespace = text("namespace");
+        let datacenter = text("datacenter");
         let to = Reference { service, service_subset, namespace, datacenter, ..Reference::default() };
         MirrorRule { field: report.path(""), to, share: rule.share, routes: rule.routes }
     })
@@ -93,7 +96,7 @@ pub(crate) fn add_faults(entry: &Entry, routes: &mut [Route], report: &mut Repor
     });
 }
 
-/// `NAME=VALUE` settings, with the two that every rule has.
+/// The `NAME=VALUE` settings of a mirror or fault, with the common `percent` and `route` already parsed.
 struct Rule<'a> {
     settings: BTreeMap<&'a str, &'a str>,
     share: Share,

@@ -1,4 +1,4 @@
-//! HTTPRoute and GRPCRoute, each on its own. Both come out in one form.
+//! Validates an HTTPRoute or GRPCRoute in isolation, and converts both to [`LoweredRoute`].
 
 use std::time::Duration;
 
@@ -16,15 +16,16 @@ const MAX_BACKENDS: usize = 16;
 const MAX_WEIGHT: u32 = 1_000_000;
 const EXACT_OR_REGEX: [(&str, bool); 2] = [("Exact", false), ("RegularExpression", true)];
 
+/// A validated HTTPRoute or GRPCRoute, with its backend references not yet resolved.
 #[derive(Default)]
 pub struct LoweredRoute {
-    /// What its regular expressions take when compiled.
+    /// The compiled size of its regular expressions.
     pub pattern_bytes: usize,
-    /// Never empty: a route with none has the one that takes any name.
+    /// Never empty: a route that lists no hostnames gets the one that matches any host.
     pub hostnames: Vec<Hostname>,
-    /// Those that are valid.
+    /// The valid rules.
     pub rules: Vec<LoweredRule>,
-    /// What is wrong with each of the others.
+    /// Why each invalid rule was dropped.
     pub dropped: Vec<Refusal>,
     /// Why nothing of the route can be used.
     pub refusal: Option<Refusal>,
@@ -33,20 +34,20 @@ pub struct LoweredRoute {
 
 #[derive(Default)]
 pub struct LoweredRule {
-    /// Such as `rules[2]`.
+    /// The rule's field path, such as `rules[2]`.
     pub field: String,
     pub name: String,
     pub matches: Vec<(Rank, Matcher)>,
     pub filters: Filters,
     pub backends: Vec<LoweredBackend>,
-    /// `Some(None)` turns it off.
+    /// The request timeout. `None` keeps the backend chain's, and `Some(None)` disables it.
     pub timeout: Option<Option<Duration>>,
     pub retry: Option<RetryPolicy>,
     pub attempt_timeout: Option<Duration>,
 }
 
 impl LoweredRule {
-    /// Its own, and those of its backends.
+    /// The rule's filters, then those of its backends.
     pub(crate) fn all_filters(&self) -> impl Iterator<Item = &Filters> {
         [&self.filters].into_iter().chain(self.backends.iter().map(|backend| &backend.filters))
     }
@@ -59,7 +60,8 @@ pub struct LoweredBackend {
     pub filters: Filters,
 }
 
-/// Of two matches with the same hostname, the greater goes first.
+/// Match precedence, compared lexicographically: for the same hostname, the greater rank is tried first. HTTP: path
+/// class, path length, methods, headers, query parameters. gRPC: service length, method length, headers.
 pub type Rank = [usize; 5];
 
 pub fn http_route(route: &HttpRoute) -> LoweredRoute {
@@ -79,7 +81,8 @@ fn lower_route<R>(
     rules: &[R],
     lower_rule: fn(&R, &mut Report) -> LoweredRule,
 ) -> LoweredRoute {
-    let (mut report, mut route) = (Report::for_object(), LoweredRoute::default());
+    let mut report = Report::for_object();
+    let mut route = LoweredRoute::default();
     report.each("parentRefs", parents, |parent, report| report.require(!parent.name.is_empty(), "name", MISSING));
     report.unsupported("useDefaultGateways", default_gateways, NO_EFFECT);
     route.hostnames = report.each("hostnames", hostnames, |name, report| hostname(name, true, report));
@@ -115,7 +118,8 @@ fn http_rule(rule: &HttpRule, report: &mut Report) -> LoweredRule {
     report.require(fits, "timeouts.backendRequest", "it cannot be longer than timeouts.request");
     lowered.retry = rule.retry.as_ref().map(|written| report.within("retry", |report| retry(written, report)));
     report.unsupported("sessionPersistence", &rule.session_persistence, NO_EFFECT);
-    let (timeout, attempt_timeout) = (request.map(|request| Some(request).filter(is_on)), attempt.filter(is_on));
+    let timeout = request.map(|request| Some(request).filter(is_on));
+    let attempt_timeout = attempt.filter(is_on);
     LoweredRule { name: rule.name.clone(), matches, timeout, attempt_timeout, ..lowered }
 }
 
@@ -125,7 +129,7 @@ fn grpc_rule(rule: &GrpcRule, report: &mut Report) -> LoweredRule {
     LoweredRule { name: rule.name.clone(), matches, ..actions(&rule.filters, &rule.backend_refs, None, report) }
 }
 
-/// A rule with none has the match that takes everything.
+/// Converts a rule's matches. A rule with no matches gets one that matches every request.
 fn matches<M: Default>(
     written: &[M],
     report: &mut Report,
@@ -136,7 +140,8 @@ fn matches<M: Default>(
     report.each("matches", if written.is_empty() { &any } else { written }, lower)
 }
 
-/// `http` is `None` in a GRPCRoute, and otherwise holds the rule's one path prefix, if it has just that.
+/// Converts a rule's filters and backends. `http` is `None` in a GRPCRoute. Otherwise it holds the path prefix, if the
+/// rule's only match is a PathPrefix.
 fn actions(
     written: &[RouteFilter],
     backends: &[BackendRef],
@@ -150,7 +155,8 @@ fn actions(
     }
     report.limit("backendRefs", backends.len(), MAX_BACKENDS);
     let backends = report.each("backendRefs", backends, |backend, report| {
-        let (to, weight) = (backend.object(), backend.weight.unwrap_or(1));
+        let to = backend.object();
+        let weight = backend.weight.unwrap_or(1);
         check_backend(&to, report);
         report.require(weight <= MAX_WEIGHT, "weight", "the most is 1000000");
         LoweredBackend { field: report.path(""), to, weight, filters: filters(&backend.filters, http, report) }
@@ -177,7 +183,7 @@ fn http_match(written: &HttpRuleMatch, report: &mut Report) -> (Rank, Matcher) {
     (rank, Matcher { path, methods, conditions, ..Matcher::default() })
 }
 
-/// With its class: exact paths go first, then expressions, then prefixes.
+/// Converts a path match and returns its precedence class: exact (2), regular expression (1) or prefix (0).
 fn path(written: &PathValue, report: &mut Report) -> (usize, PathMatch) {
     let value = or(&written.value, "/");
     let class = report.choose("type", &written.r#type, &[("PathPrefix", 0), ("RegularExpression", 1), ("Exact", 2)]);
@@ -223,7 +229,7 @@ fn grpc_match(written: &GrpcRuleMatch, report: &mut Report) -> (Rank, Matcher) {
     ([service.len(), method.len(), conditions.len(), 0, 0], Matcher { path, conditions, ..Matcher::default() })
 }
 
-/// Of several for one name, only the first counts.
+/// Converts header or query parameter matches. If a name is repeated, only its first match is used.
 fn conditions(field: &str, written: &[NamedMatch], are_headers: bool, report: &mut Report) -> Vec<Condition> {
     let mut seen = foldhash::HashSet::default();
     let conditions = report.each(field, written, |NamedMatch { r#type, name, value }, report| {
@@ -273,7 +279,7 @@ pub(super) fn hostname(written: &str, may_be_wildcard: bool, report: &mut Report
     Hostname(written.to_ascii_lowercase())
 }
 
-/// A listener's hostname, and what is wrong with it.
+/// Validates a listener's hostname. An empty one matches any host.
 pub fn listener_hostname(written: &str) -> Result<Hostname, String> {
     let mut report = Report::default();
     let name = if written.is_empty() { Hostname::default() } else { hostname(written, true, &mut report) };

@@ -1,4 +1,4 @@
-//! ServiceIntentions.
+//! Validates ServiceIntentions and converts them to access rules that fail closed.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::routing::{Action, Intention, Permission};
 
 const ACTIONS: [(&str, Action); 2] = [("allow", Action::Allow), ("deny", Action::Deny)];
 
-/// All that can be read of an entry. An invalid source is denied.
+/// The access rules from the readable parts of an entry. An invalid source is denied.
 #[derive(Default)]
 pub struct Rules {
     /// Most specific first.
@@ -31,7 +31,7 @@ impl Rules {
         let mut all = Self::default();
         for part in parts {
             all.intentions.extend_from_slice(&part.intentions);
-            // Of two lists of permissions for one caller only the first would be asked.
+            // Only the first permission list for a caller is evaluated, so add each list's denials separately.
             all.intentions.extend(part.intentions.iter().filter_map(only_denials));
             all.needs_jwt |= part.needs_jwt;
         }
@@ -80,7 +80,8 @@ impl Lower for ServiceIntentions {
     }
 }
 
-/// A bare `*` that denies comes level with `*` in the namespace `*`, and must not lose by its place in the list.
+/// The sort key: most specific first, then strictest first. A deny for `*` with no namespace ties with `*/*`, and must
+/// not lose because of its position in the list.
 fn precedence(intention: &Intention) -> (bool, bool, u8) {
     let leniency = match intention.action {
         Some(Action::Deny) => 0,
@@ -91,7 +92,7 @@ fn precedence(intention: &Intention) -> (bool, bool, u8) {
     (intention.source_name.is_none(), intention.source_namespace.is_none(), leniency)
 }
 
-/// The entry as a refusal names it. A caller sees this too, so it has no folder.
+/// The entry's name for denial messages. Callers see these, so the file's directory is omitted.
 fn describe(entry: &Declared<Entry>) -> Arc<str> {
     let file = entry.origin.file.as_deref().and_then(|file| Path::new(file).file_name());
     match (entry.meta.get(OBJECT_META), file) {
@@ -137,7 +138,8 @@ fn is_partial_wildcard(text: &str) -> bool {
     text != WILDCARD && text.contains('*')
 }
 
-/// `None` if the source is one that never calls us.
+/// Validates and converts one source. `None` if it cannot match a local caller: a peer, another partition, or a
+/// sameness group that does not deny.
 fn intention(
     source: &IntentionSource,
     caller: &ServiceName,
@@ -149,7 +151,7 @@ fn intention(
     check_wildcards("name", caller, report);
     let is_single = count_set(&[peer, partition, sameness_group]) <= 1;
     report.require(is_single, "", "set only one of peer, partition and samenessGroup");
-    let has_wildcard = [peer, partition, sameness_group].iter().any(|place| place.contains('*'));
+    let has_wildcard = [peer, partition, sameness_group].iter().any(|scope| scope.contains('*'));
     report.require(!has_wildcard, "", "peer, partition and samenessGroup take no wildcard");
     report.require(source.description.len() <= 512, "description", "it is longer than the limit of 512 bytes");
     report.require(source.action.is_empty() != source.permissions.is_empty(), "", "set either action or permissions");
@@ -164,7 +166,8 @@ fn intention(
     (peer.is_empty() && !is_foreign(partition) && (sameness_group.is_empty() || denies)).then(|| Intention {
         label: format!("{caller} => {callee}"),
         entry: entry.clone(),
-        // A bare name in a deny covers every namespace, so that a configuration written without them fails closed.
+        // A deny with no namespace covers every namespace, so that configuration written without namespaces fails
+        // closed.
         source_namespace: exact(&caller.namespace).filter(|_| !denies || !source.namespace.is_empty()),
         source_name: exact(&caller.name),
         action,
@@ -173,7 +176,8 @@ fn intention(
     })
 }
 
-/// What the permissions of a bare name deny, they deny in every namespace. What they allow stays in its own.
+/// Extends the deny permissions of a source with no namespace to every namespace. Its allow permissions apply only in
+/// its own.
 fn denials_elsewhere(own: &Intention) -> Option<Intention> {
     only_denials(own).map(|denials| Intention { source_namespace: None, ..denials })
 }

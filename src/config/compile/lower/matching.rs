@@ -49,7 +49,11 @@ fn header(header: &HeaderMatch, report: &mut Report) -> Condition {
     }
     let operators = usize::from(*present) + count_set(&[exact, prefix, suffix, contains, regex]);
     report.require(operators == 1, "", "set exactly one of present, exact, prefix, suffix, contains and regex");
-    report.require(!ignore_case || !present && regex.is_empty(), "ignoreCase", "it does not go with present or regex");
+    report.require(
+        !ignore_case || (!present && regex.is_empty()),
+        "ignoreCase",
+        "it does not go with present or regex",
+    );
     let literals = [
         (exact, Test::Exact as fn(String) -> Test),
         (prefix, Test::Prefix),

@@ -1,4 +1,4 @@
-//! Checks each entry on its own and, in the same pass, turns it into the pieces that a table is made of.
+//! Lowering: validates each config entry in isolation and converts it to the routing types that a table is built from.
 
 mod defaults;
 mod extensions;
@@ -24,25 +24,28 @@ pub use splitter::SplitPolicy;
 use crate::model::pattern::Budget;
 use crate::model::{Code, Declared, Diagnostic, Entry, Kind, Spec, SpecOf, WILDCARD, is_unset};
 
+/// An entry spec that can be validated and converted to routing types.
 pub trait Lower: SpecOf {
     type Output: Send + Sync + 'static;
 
-    /// What comes out is only used if no error was reported, except that of intentions.
+    /// The output is used only if no error was reported. Intentions are the exception: their output is always used.
     fn lower(&self, entry: &Declared<Entry>, report: &mut Report) -> Self::Output;
 }
 
-/// What the patterns of one Kubernetes object may take. Its namespace's callers compile them, whoever they are.
+/// The memory budget for one Kubernetes object's compiled regular expressions. Every caller of its namespace has to
+/// compile them.
 const OBJECT_PATTERNS_MIB: usize = 16;
 
+/// The result of lowering one entry, of any kind.
 pub struct Lowered {
     /// The [`Lower::Output`] of the entry's kind.
     pub output: Arc<dyn Any + Send + Sync>,
     pub diagnostics: Vec<Diagnostic>,
-    /// What its regular expressions take when compiled.
+    /// The compiled size of its regular expressions.
     pub pattern_bytes: usize,
 }
 
-/// The fields of the diagnostics are relative to the entry.
+/// Lowers one entry. The field paths of the diagnostics are relative to the entry.
 pub fn lower(entry: &Declared<Entry>) -> Lowered {
     let mut report = if entry.origin.is_cluster_object() { Report::for_object() } else { Report::default() };
     check_envelope(entry, &mut report);
@@ -60,7 +63,8 @@ pub fn lower(entry: &Declared<Entry>) -> Lowered {
 }
 
 fn check_envelope(entry: &Entry, report: &mut Report) {
-    let (kind, name) = (entry.kind(), &*entry.name.name);
+    let kind = entry.kind();
+    let name = &*entry.name.name;
     if let Some(fixed) = kind.fixed_name().filter(|fixed| *fixed != name) {
         report.refuse("name", format!("a {kind} must be named `{fixed}`"));
     }
@@ -118,7 +122,7 @@ impl Report {
         result.map_err(|error| self.refuse(field, error)).ok()
     }
 
-    /// `None` if it is unset or not among the choices.
+    /// Looks `written` up in `choices`. `None` if it is empty, or if it is unknown, which is also reported.
     fn choose<T: Copy>(&mut self, field: &str, written: &str, choices: &[(&str, T)]) -> Option<T> {
         let chosen = choices.iter().find(|(name, _)| *name == written).map(|(_, value)| *value);
         if chosen.is_none() && !written.is_empty() {

@@ -1,4 +1,4 @@
-//! ServiceResolver.
+//! Validates a ServiceResolver, and compiles its subset filters and load balancing settings.
 
 use std::collections::BTreeMap;
 
@@ -9,9 +9,10 @@ use crate::model::{WILDCARD, is_unset, referenced};
 use crate::routing::{Balancing, GeneratedCookie, HashPolicy, HashSource, Subject};
 
 const MAX_FAILOVER_TARGETS: usize = 256;
-/// Each suggestion compares a name with every subset.
+/// Stop suggesting subset names after this many diagnostics: each suggestion scans every subset.
 const MAX_SUGGESTIONS: usize = 16;
 
+/// A lowered ServiceResolver. `filters` is keyed by subset name.
 pub struct Resolution {
     pub filters: BTreeMap<String, Filter>,
     pub balancing: Balancing,
@@ -180,7 +181,8 @@ fn hash_policy(policy: &model::HashPolicy, report: &mut Report) -> HashPolicy {
             report.require(cookie.ttl.0 >= 0, "cookieConfig.ttl", "it cannot be negative");
             report.require(http::HeaderName::try_from(field_value).is_ok(), "fieldValue", "this is no cookie name");
             report.require(!cookie.path.contains(';'), "cookieConfig.path", "a cookie's path cannot hold `;`");
-            let (name, path) = (field_value.clone(), cookie.path.clone());
+            let name = field_value.clone();
+            let path = cookie.path.clone();
             HashSource::GeneratedCookie(GeneratedCookie { name, lifetime: cookie.ttl.positive(), path })
         }
         (Some(subject), _) => HashSource::Value(subject(field_value.clone())),

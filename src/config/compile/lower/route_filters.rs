@@ -23,9 +23,11 @@ pub struct LoweredMirror {
     pub share: Share,
 }
 
-/// `http` is `None` in a GRPCRoute, and otherwise holds the rule's one path prefix, if it has just that.
+/// Validates and converts a filter list. `http` is `None` in a GRPCRoute. Otherwise it holds the path prefix, if the
+/// rule's only match is a PathPrefix.
 pub fn filters(written: &[RouteFilter], http: Option<Option<&str>>, report: &mut Report) -> Filters {
-    let (mut all, mut seen) = (Filters::default(), Vec::new());
+    let mut all = Filters::default();
+    let mut seen = Vec::new();
     report.each("filters", written, |filter, report| {
         let kind = &*filter.r#type;
         match http {
@@ -47,7 +49,7 @@ pub fn filters(written: &[RouteFilter], http: Option<Option<&str>>, report: &mut
 }
 
 impl Filters {
-    /// `None` if the block that its type names is missing.
+    /// Adds one filter. `None` if its type is unknown, or the block for that type is missing.
     fn add(&mut self, filter: &RouteFilter, prefix: Option<&str>, report: &mut Report) -> Option<()> {
         let step = match &*filter.r#type {
             "RequestHeaderModifier" => {
@@ -164,7 +166,7 @@ fn cors(written: &CorsFilter, report: &mut Report) -> Cors {
         let host = origin.strip_prefix("https://").or(origin.strip_prefix("http://"));
         let is_host = |host: &str| {
             let name = host.strip_prefix("*.").unwrap_or(host);
-            host.split(':').next() == Some("*") || !name.is_empty() && is_path(name) && !name.contains(['/', '*'])
+            host.split(':').next() == Some("*") || (!name.is_empty() && is_path(name) && !name.contains(['/', '*']))
         };
         let is_origin = origin == "*" || host.is_some_and(is_host);
         report.require(is_origin, "", "expected `*` or an origin such as https://*.example.com");

@@ -1,4 +1,4 @@
-//! ServiceRouter.
+//! Validates a ServiceRouter and converts its routes.
 
 use super::extensions::{self, MirrorRule};
 use super::{Lower, Report, matching};
@@ -7,8 +7,9 @@ use crate::routing::{HeaderEdits, Matcher, PathMatch, RetryOn, RetryPolicy, Rout
 
 const MAX_ROUTES: usize = 10_000;
 
+/// A lowered ServiceRouter. The default has only the catch-all route.
 pub struct Routes {
-    /// Without their legs, and with the final catch-all.
+    /// The routes, ending with the catch-all. Their weighted targets are filled in when the plan is bound.
     pub routes: Vec<Route>,
     pub mirrors: Vec<MirrorRule>,
 }
@@ -36,7 +37,8 @@ impl Lower for ServiceRouter {
 }
 
 fn route(route: &model::Route, report: &mut Report) -> Route {
-    let (http, to) = (&route.r#match.http, &route.destination);
+    let http = &route.r#match.http;
+    let to = &route.destination;
     let matcher = report.within("match.http", |report| matching::matcher(http, report));
     report.within("destination", |report| {
         let rewrite = &to.prefix_rewrite;

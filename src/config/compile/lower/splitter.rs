@@ -1,4 +1,4 @@
-//! ServiceSplitter.
+//! Validates a ServiceSplitter and reads its split policy.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use super::{Lower, Report, extensions, header_edits};
 use crate::model::{Entry, Progress, ServiceSplitter, Split, is_unset, referenced};
 use crate::routing::Subject;
 
-/// How a leg is drawn.
+/// How one of a splitter's weighted targets is chosen for a request.
 #[derive(Clone, Default)]
 pub struct SplitPolicy {
     pub sticky: Option<Subject>,
@@ -22,10 +22,14 @@ impl Lower for ServiceSplitter {
         let mut seen = foldhash::HashSet::default();
         report.each("splits", &self.splits, |split, report| {
             report.require((0..=Split::WHOLE).contains(&split.hundredths()), "weight", "a weight is from 0 to 100");
-            let place =
+            let destination =
                 (referenced(&entry.name, &split.namespace, &split.service), &split.service_subset, &split.partition);
             let has_modifiers = !is_unset(&split.request_headers) || !is_unset(&split.response_headers);
-            report.require(has_modifiers || seen.insert(place), "", "an earlier split has the same service and subset");
+            report.require(
+                has_modifiers || seen.insert(destination),
+                "",
+                "an earlier split has the same service and subset",
+            );
             report.within("requestHeaders", |report| header_edits(&split.request_headers, report));
             report.within("responseHeaders", |report| header_edits(&split.response_headers, report));
             report.partition("partition", &split.partition);
