@@ -7,11 +7,13 @@ use super::Fields;
 /// Names the [`Reason`] in every error response that the proxy makes.
 pub const REASON_HEADER: &str = "pointsman-reason";
 
+/// An error raised by the proxy, with its reason code and how far the request got.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProxyError {
     pub reason: Reason,
     pub delivery: Delivery,
-    /// What to answer. It is the reason's, except for an injected fault and a target that is too long.
+    /// The HTTP status to respond with: the reason's own, except for an injected fault and a request target that is too
+    /// long.
     pub status: u16,
     pub detail: Box<str>,
 }
@@ -21,7 +23,7 @@ pub struct ProxyError {
 pub enum Delivery {
     /// No application saw it, so any method may go to another instance.
     Unseen,
-    /// It met a reused connection as that closed, so an idempotent method may be sent again.
+    /// A reused connection closed as the request was sent, so an idempotent method may be sent again.
     Stale,
     /// An application may have acted on it. Only the route's retry policy may send it again.
     Uncertain,
@@ -110,7 +112,7 @@ impl ProxyError {
         }
     }
 
-    /// The end of a gRPC call, for its head or its trailers.
+    /// The status fields that end a gRPC call with this error, for its head or its trailers.
     pub(crate) fn grpc_fields(&self) -> Fields {
         let mut fields = Fields::default();
         fields.append(REASON_HEADER, self.reason.code());

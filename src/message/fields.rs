@@ -1,17 +1,18 @@
-//! Header fields: their bytes, spelled as they came, and spans into them.
+//! Header fields, stored as one buffer in their original spelling, with an index of spans into it.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
+/// An ordered list of headers or trailers.
 #[derive(Clone, Default)]
 pub struct Fields {
     bytes: Vec<u8>,
     lines: Vec<Line>,
-    /// A bit for each [`Known`] name that was ever added, so that most searches end before they begin.
+    /// A bit for each [`Known`] name that was added, so that most lookups of an absent header skip the scan.
     seen: u16,
 }
 
-/// `name: value\r\n`, in exactly that form, so that neighbours are written out with one copy.
+/// The span of one field. Its text is exactly `name: value\r\n`, so that adjacent fields are written out with one copy.
 #[derive(Clone, Copy)]
 struct Line {
     start: u32,
@@ -85,7 +86,7 @@ impl Known {
 }
 
 impl Fields {
-    /// Starts anew with a copy of `text`, whose fields are then marked with [`Fields::mark`].
+    /// Resets the buffer to a copy of `text`. The parser then indexes its `count` fields with [`Fields::mark`].
     pub(crate) fn cover(&mut self, text: &[u8], count: usize) {
         self.clear();
         self.reserve(text.len(), count);
@@ -123,7 +124,8 @@ impl Fields {
 
     /// The name must be a token and the value free of CR, LF and NUL.
     pub fn append(&mut self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
-        let (start, name) = (self.bytes.len(), name.as_ref());
+        let start = self.bytes.len();
+        let name = name.as_ref();
         self.bytes.extend_from_slice(name);
         self.bytes.extend_from_slice(b": ");
         self.bytes.extend_from_slice(value.as_ref());

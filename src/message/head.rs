@@ -13,17 +13,19 @@ const MAX_SPARES: usize = 4096;
 const MAX_SPARE_BYTES: usize = 8192;
 
 thread_local! {
-    /// What dropped heads leave to the next. The last is still in the cache, which the allocator's next block is not.
+    /// A free list of dropped heads' allocations. The last one is still in the CPU cache, unlike the allocator's next
+    /// block.
     #[expect(clippy::vec_box, reason = "the box is what is kept")]
     static SPARES: RefCell<Vec<Box<Contents>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// A head holds no hop-by-hop field except `TE: trailers` and a live `Upgrade`. An HTTP/2 authority is its `Host`.
 ///
-/// It is one pointer, since it is moved many times. That is `None` only while it is dropped.
+/// The contents are boxed because a head is moved many times. The option is `None` only during `drop`.
 #[derive(Clone, Debug)]
 pub struct Head(Option<Box<Contents>>);
 
+/// The data of a [`Head`]. The ranges index the buffer of `fields`.
 #[derive(Clone, Debug, Default)]
 pub struct Contents {
     pub fields: Fields,
@@ -53,7 +55,7 @@ impl Head {
         Self(Some(SPARES.with_borrow_mut(Vec::pop).unwrap_or_default()))
     }
 
-    /// Frees what this thread has kept of its dropped heads.
+    /// Frees this thread's free list of heads.
     pub(crate) fn free_spares() {
         SPARES.take();
     }
@@ -88,7 +90,8 @@ impl Head {
         self.mark_status_line(start, status, phrase.len());
     }
 
-    /// Takes the line that a parser found in `text`, which the fields cover, and respells it only if it must.
+    /// Uses the request line that a parser found in `text`, which the fields' buffer must already hold. Rewrites it
+    /// only if it is not in canonical HTTP/1.1 form.
     pub(crate) fn adopt_request_line(&mut self, text: &[u8], method: Range<usize>, target: Range<usize>) {
         if text[method.end..target.start] == *b" " && text[target.end..].starts_with(VERSION_AFTER_TARGET) {
             self.mark_request_line(method, target.len());

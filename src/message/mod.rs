@@ -1,4 +1,4 @@
-//! The one form that a message has inside the proxy, whichever protocol carried it.
+//! The protocol-independent form of requests, responses and errors inside the proxy.
 
 mod error;
 mod fields;
@@ -23,14 +23,14 @@ pub enum Part {
         last: bool,
     },
     Trailers(Fields),
-    /// After its message the sender shut its side: it may have left, or may only have nothing more to say.
+    /// The sender half-closed after its message. It may have disconnected, or may still be waiting for the response.
     Hangup,
 }
 
 impl Part {
     pub const END: Self = Self::Data { bytes: Bytes::new(), last: true };
 
-    /// Roughly the memory that it holds, which is never nothing.
+    /// Roughly the memory that the part holds. Never zero.
     pub fn size(&self) -> usize {
         size_of::<Self>()
             + match self {

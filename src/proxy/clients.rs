@@ -1,4 +1,4 @@
-//! What a gateway allows each caller from outside.
+//! A gateway's limits for each external client.
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use crate::routing::{ConcurrencyLimit, ConcurrencyPermit};
 pub struct EdgeOptions {
     /// For a connection with no request, and for a caller that neither sends its request nor reads its response.
     pub idle_timeout: Duration,
-    /// `None` is half of all.
+    /// `None` means half of `--max-connections`.
     pub max_connections_per_client: Option<u32>,
     pub trusted_proxies: Vec<IpNet>,
 }
@@ -20,7 +20,7 @@ pub struct EdgeOptions {
 /// The open connections of each address.
 #[derive(Default)]
 pub struct Clients {
-    /// Callers choose the keys, so this has the standard hasher.
+    /// Clients choose the keys, so this uses the standard hasher, which resists hash flooding.
     open: std::collections::HashMap<IpAddr, Arc<ConcurrencyLimit>>,
     sweep_at: usize,
 }
@@ -35,7 +35,7 @@ impl Clients {
     /// `None` if the address has `limit` already. In IPv6 a whole /64 is one client.
     pub fn hold(&mut self, ip: IpAddr, limit: u32) -> Option<ConcurrencyPermit> {
         if self.open.len() >= self.sweep_at {
-            self.open.retain(|_, gauge| gauge.get() > 0);
+            self.open.retain(|_, connections| connections.get() > 0);
             self.sweep_at = 2 * self.open.len() + 64;
         }
         let client = match ip {

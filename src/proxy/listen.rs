@@ -1,4 +1,4 @@
-//! Keeps a socket open for each listener of the table, and deals its connections out to the workers.
+//! Keeps a socket open for each listener in the table, and distributes accepted connections to the workers round-robin.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -25,19 +25,21 @@ const REBIND_AFTER: Duration = Duration::from_secs(1);
 /// When closing idle connections has freed no descriptor, callers are refused at once for this long.
 const REFUSE_AT_ONCE_FOR: Duration = Duration::from_secs(1);
 
-/// How a connection came in.
+/// The listener and remote address of an accepted connection, and its connection-limit permits.
 pub struct AcceptInfo {
     pub listener: Address,
     pub remote: SocketAddr,
-    /// Among all connections, and at a gateway among those of its client.
+    /// Permits for the process-wide connection limit and, at a gateway, the per-client limit.
     _counted: (ConcurrencyPermit, Option<ConcurrencyPermit>),
 }
 
+/// An accepted connection on its way to another worker's thread.
 pub struct Handoff {
     pub socket: DetachedSocket,
     pub arrival: AcceptInfo,
 }
 
+/// Accepts connections for all listeners. It runs on the first worker.
 struct Acceptor {
     worker: Rc<Worker>,
     others: Vec<UnboundedSender<Handoff>>,
@@ -49,7 +51,7 @@ struct Acceptor {
 }
 
 pub(crate) async fn keep_listeners(worker: Rc<Worker>, others: Vec<UnboundedSender<Handoff>>) {
-    let dealer = Rc::new(Acceptor {
+    let acceptor = Rc::new(Acceptor {
         worker: worker.clone(),
         others,
         turn: Cell::new(0),
@@ -63,7 +65,7 @@ pub(crate) async fn keep_listeners(worker: Rc<Worker>, others: Vec<UnboundedSend
     loop {
         let mut has_failures = false;
         if let Ok(table) = worker.table() {
-            let failures = dealer.reconcile(&table, &mut accepting).await;
+            let failures = acceptor.reconcile(&table, &mut accepting).await;
             names.update(&table, |address| accepting.contains_key(address));
             has_failures = !failures.is_empty();
             if let Some(before) = worker.proxy.unbound.send_replace(Some(failures.clone())) {
@@ -82,13 +84,13 @@ pub(crate) async fn keep_listeners(worker: Rc<Worker>, others: Vec<UnboundedSend
     }
 }
 
-/// Whether a drain closes the listener. A sidecar's application keeps its way out until the end.
+/// Whether a drain closes the listener. A sidecar's outbound listeners stay open for its application until exit.
 pub(crate) fn faces_callers(worker: &Worker, role: &Role) -> bool {
     !worker.proxy.options.is_sidecar || matches!(role, Role::Inbound(_))
 }
 
 impl Acceptor {
-    /// Returns what could not be bound.
+    /// Binds and closes listeners to match the table. Returns a message for each one that could not be bound.
     async fn reconcile(
         self: &Rc<Self>,
         table: &Table,
@@ -124,17 +126,17 @@ impl Acceptor {
             match socket.accept().await {
                 Ok((socket, remote)) if self.has_room_for(&socket).await => self.dispatch(socket, &listener, remote),
                 Ok((socket, _)) => {
-                    let fault = Reason::Overloaded.because("no file descriptor is left for traffic");
-                    self.reject(socket, &listener, &fault);
+                    let error = Reason::Overloaded.because("no file descriptor is left for traffic");
+                    self.reject(socket, &listener, &error);
                 }
                 Err(error) if is_exhaustion(&error) => {
                     if self.made_room().await {
                         continue;
                     }
                     self.spare_descriptor.take();
-                    let fault = Reason::Overloaded.because(format_args!("no file descriptor is left ({error})"));
+                    let error = Reason::Overloaded.because(format_args!("no file descriptor is left ({error})"));
                     match tokio::time::timeout(Duration::from_millis(10), socket.accept()).await {
-                        Ok(Ok((socket, _))) => self.reject(socket, &listener, &fault),
+                        Ok(Ok((socket, _))) => self.reject(socket, &listener, &error),
                         Ok(Err(_)) => tokio::time::sleep(Duration::from_millis(10)).await,
                         Err(_) => {}
                     }
@@ -157,7 +159,7 @@ impl Acceptor {
         }
     }
 
-    /// Has idle connections closed, and returns whether a descriptor outside the reserve is then free.
+    /// Asks the workers to close idle connections, and returns whether a descriptor outside the reserve is then free.
     async fn made_room(&self) -> bool {
         if Instant::now() < self.refuse_at_once_until.get() {
             return false;
@@ -175,19 +177,19 @@ impl Acceptor {
         let limit = self.worker.proxy.options.max_connections;
         let Some(counted) = self.worker.proxy.connections.hold(limit) else {
             self.worker.proxy.close_idle.raise();
-            let fault = Reason::Overloaded.because(format_args!("--max-connections ({limit}) is reached"));
-            return self.reject(socket, listener, &fault);
+            let error = Reason::Overloaded.because(format_args!("--max-connections ({limit}) is reached"));
+            return self.reject(socket, listener, &error);
         };
-        let of_client = match self.count_client(remote, limit) {
-            Ok(of_client) => of_client,
-            Err(fault) => return self.reject(socket, listener, &fault),
+        let client_permit = match self.count_client(remote, limit) {
+            Ok(client_permit) => client_permit,
+            Err(error) => return self.reject(socket, listener, &error),
         };
-        let arrival = AcceptInfo { listener: listener.clone(), remote, _counted: (counted, of_client) };
+        let accept_info = AcceptInfo { listener: listener.clone(), remote, _counted: (counted, client_permit) };
         let turn = self.turn.replace((self.turn.get() + 1) % (self.others.len() + 1));
-        let Some(other) = self.others.get(turn) else { return serve::spawn(&self.worker, socket, arrival) };
+        let Some(other) = self.others.get(turn) else { return serve::spawn(&self.worker, socket, accept_info) };
         match socket.detach() {
             // Workers live as long as the process.
-            Ok(socket) => drop(other.send(Handoff { socket, arrival })),
+            Ok(socket) => drop(other.send(Handoff { socket, arrival: accept_info })),
             Err(error) => self.worker.log(&Reason::Overloaded.because(error), listener),
         }
     }
@@ -200,19 +202,21 @@ impl Acceptor {
         self.clients.borrow_mut().hold(remote.ip(), limit).map(Some).ok_or_else(over)
     }
 
-    /// Holds nothing, not even for a moment, since that is what has run out.
-    fn reject(&self, socket: Socket, listener: &Address, fault: &ProxyError) {
+    /// Sends a 503 (plain HTTP) or a reset, without spawning a task: the process is out of descriptors or at a
+    /// connection limit.
+    fn reject(&self, socket: Socket, listener: &Address, error: &ProxyError) {
         let table = self.worker.table().unwrap_or_default();
         let role = table.role(listener);
         let direction = if matches!(role, Some(Role::Inbound(_))) { Direction::Inbound } else { Direction::Outbound };
-        self.worker.bare_meter(direction).count(MetricEvent::Error(fault.reason));
-        self.worker.log(fault, listener);
+        self.worker.bare_meter(direction).count(MetricEvent::Error(error.reason));
+        self.worker.log(error, listener);
         if !role.is_some_and(serve::speaks_plain_http) {
             return socket.set_close_is_reset(true);
         }
-        let (code, body) = (fault.reason.code(), format!("{fault}\n"));
+        let code = error.reason.code();
+        let body = format!("{error}\n");
         let head = format!("{REASON_HEADER}: {code}\r\nconnection: close\r\ncontent-length: {}", body.len());
-        // The close that follows says no as well.
+        // Errors are ignored: closing the socket also tells the client that it was refused.
         let _ = socket.options().send(format!("HTTP/1.1 503 Service Unavailable\r\n{head}\r\n\r\n{body}").as_bytes());
         let _ = socket.options().recv(&mut [std::mem::MaybeUninit::uninit(); 8192]);
     }

@@ -1,4 +1,5 @@
-//! The meeting point of a running process: sources publish here, and the proxy and the admin listener read.
+//! The shared state of a running process: configuration sources publish here, and the proxy and the admin listener
+//! read.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -11,6 +12,7 @@ use tokio::sync::{Notify, watch};
 use crate::routing::{HealthRegistry, Table};
 use crate::transport::tls::Credentials;
 
+/// The current routing table, credentials and health, and the signals that go with them.
 #[derive(Default)]
 pub struct Live {
     pub table: Published<Table>,
@@ -25,12 +27,12 @@ pub struct Live {
     pub dialled: OnDemandRequests,
 }
 
-/// Addresses that the application has dialled and the table does not know, on their way to the source.
+/// Addresses that the application has dialled and the table lacks, queued for the configuration source to look up.
 #[derive(Default)]
 pub struct OnDemandRequests {
     waiting: Mutex<BTreeSet<IpAddr>>,
     arrived: Notify,
-    /// Those that a connection has waited for in vain, so that the next need not.
+    /// Addresses whose lookup timed out, so that later connections need not wait.
     unanswered: Mutex<BTreeSet<IpAddr>>,
 }
 
@@ -71,7 +73,7 @@ impl<T> Default for Published<T> {
 }
 
 impl OnDemandRequests {
-    /// Past this many, the source is away, and a connection that still waits will ask again.
+    /// Caps both sets. A queue this long means that the source is unavailable; a waiting connection will ask again.
     const MAX_WAITING: usize = 1024;
 
     pub fn ask(&self, address: IpAddr) {
@@ -93,7 +95,7 @@ impl OnDemandRequests {
         self.unanswered.lock().unwrap_or_else(PoisonError::into_inner).contains(&address)
     }
 
-    /// Loses nothing if it is cancelled.
+    /// Waits for queued addresses and takes them all. Cancel-safe.
     pub async fn next(&self) -> BTreeSet<IpAddr> {
         self.arrived.notified().await;
         std::mem::take(&mut self.waiting.lock().unwrap_or_else(PoisonError::into_inner))

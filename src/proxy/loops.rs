@@ -1,8 +1,8 @@
-//! Ends a request that keeps coming back to the mesh, when the configuration could not show that in advance.
+//! Detects forwarding loops that the configuration could not reveal in advance.
 //!
-//! Two signs give a loop away. Each plain-text listener has a name in the kernel's abstract socket namespace, so a proxy
-//! can tell that the "application" which it is about to dial is a Pointsman. And a request that re-enters the mesh with
-//! the headers that a sidecar gave it gets a hop count.
+//! There are two checks. Each plain-text listener has a name in the abstract Unix socket namespace, so a proxy can tell
+//! that the "application" which it is about to dial is a Pointsman. And a request that re-enters the mesh with the
+//! headers that a sidecar gave it gets a hop count.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -21,7 +21,7 @@ const MAX_HOPS: u8 = 12;
 /// Each name costs a descriptor. Few chains lead to more services than this.
 const MAX_SERVICES_PER_LISTENER: usize = 4;
 
-/// The hop count that a request should carry onwards, if it has been through the mesh before.
+/// The hop count to forward if the request has been through the mesh before. Fails at the hop limit.
 pub(crate) fn next_hop_count(request: &Head) -> Result<Option<u8>, ProxyError> {
     let hops: u8 = match request.fields.known(Known::Hops) {
         Some(count) => str::from_utf8(count).ok().and_then(|count| count.parse().ok()).unwrap_or(0),
@@ -69,7 +69,7 @@ impl ListenerNames {
         }
         self.0.retain(|name, _| wanted.remove(name));
         for name in wanted {
-            // Without its name the listener works all the same.
+            // Best effort: the listener works without its name.
             if let Ok(socket) = UnixAddress::from_abstract_name(&name).and_then(|name| UnixDatagram::bind_addr(&name)) {
                 self.0.insert(name, socket);
             }

@@ -1,6 +1,6 @@
 //! The proxy. A sidecar, `local` and a gateway are this one proxy with different listeners.
 //!
-//! A request's path, in order:
+//! The path of a request, in order (a "link" is the multiplexed mutual-TLS connection between two Pointsmans):
 //!
 //! 1. `listen` accepts a connection and gives it to a `worker`.
 //! 2. `serve` speaks the caller's protocol and starts an exchange for each request.
@@ -44,7 +44,7 @@ pub struct Options {
     /// The bytes of bodies that the process may buffer.
     pub buffer_budget: usize,
     pub drain_lead: Duration,
-    /// How long a sidecar with upstreams stays for its application's calls, however quiet that is.
+    /// How long a draining sidecar with upstreams stays up for its application's calls, even if there are none.
     pub drain_outbound: Duration,
     pub drain_deadline: Duration,
     /// `Some` in a gateway.
@@ -68,6 +68,7 @@ pub struct Proxy {
     drained: Vec<AtomicBool>,
 }
 
+/// The stage of a graceful shutdown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Phase {
     Serving,
@@ -130,7 +131,7 @@ impl Proxy {
         of_source.iter().chain(self.unbound.borrow().iter().flatten()).cloned().collect()
     }
 
-    /// Sends callers away and goes on serving, for a process that will be told to stop later.
+    /// Asks callers to go elsewhere but keeps serving, for a process that will be told to stop later.
     pub(crate) fn begin_drain(&self) {
         self.phase.send_if_modified(|phase| {
             let was_serving = *phase == Phase::Serving;
@@ -157,7 +158,8 @@ impl Proxy {
         tokio::time::timeout(self.options.drain_deadline, finish).await.is_ok() || is_drained()
     }
 
-    /// Nothing tells an application that has exited from one that has closed its port and is finishing its work.
+    /// How long a drain keeps the upstream listeners open. The time is fixed, because an application that has exited
+    /// looks like one that has closed its port and is still working.
     fn time_for_application(&self) -> Duration {
         let table = self.live.table.get().unwrap_or_default();
         let has_upstreams = table.listeners.iter().any(|listener| matches!(listener.role, Role::Upstream(_)));

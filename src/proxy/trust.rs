@@ -1,4 +1,5 @@
-//! A connection lasts no longer than the trust in its peer.
+//! Closes a connection when its peer's certificate expires or loses its root. On a link, peers renew their certificates
+//! in-band by sending a proof of the new one.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -14,11 +15,12 @@ use crate::transport::Transport;
 use crate::transport::link::{Event, Link};
 use crate::transport::tls::{Binding, Credentials, Leaf, MutualTlsConnection, PeerCertificate};
 
-/// Timers do not follow the wall clock, which is what certificates are measured by.
+/// How often expiry is rechecked. Certificates expire by the wall clock, which timers do not follow.
 const CLOCK_POLL_INTERVAL: Duration = Duration::from_secs(60);
-/// Checking a proof costs as much as a handshake, so a peer gets only so many.
+/// Rate-limits a peer's renewal proofs, since verifying one costs as much as a handshake.
 const MIN_PROOF_INTERVAL: Duration = Duration::from_millis(100);
-/// How long streams may go on under a name that this instance no longer has. No new deny would reach them.
+/// How long streams may continue under an identity that this instance has lost. New deny intentions would not reach
+/// them.
 pub(crate) const FORMER_IDENTITY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What the handshake of a link established.
@@ -29,6 +31,7 @@ pub struct LinkTrust {
     binding: Binding,
 }
 
+/// The peer's latest renewal proof, passed from the link's task to the task that verifies it.
 #[derive(Default)]
 struct ProofInbox {
     newest: Cell<Option<Vec<u8>>>,
@@ -36,7 +39,7 @@ struct ProofInbox {
 }
 
 impl LinkTrust {
-    /// Gives the handshake back if it did not agree on a link.
+    /// Splits a connection that negotiated the link protocol. Returns the connection as the error if it did not.
     pub fn of(mut secured: MutualTlsConnection) -> Result<(Self, Transport), Box<MutualTlsConnection>> {
         let Some(binding) = secured.link.take() else { return Err(Box::new(secured)) };
         let MutualTlsConnection { transport, peer, own, credentials, .. } = secured;
@@ -61,17 +64,18 @@ impl LinkTrust {
 
     async fn close_when_lost(self, worker: Rc<Worker>, link: Link, inbox: Rc<ProofInbox>) {
         let peer = self.peer.id.clone();
-        let fault = self.keep(&worker, &link, &inbox).await;
-        worker.log(&fault, &format_args!("the link with {peer}"));
-        link.with(|session| session.close(fault));
+        let error = self.keep(&worker, &link, &inbox).await;
+        worker.log(&error, &format_args!("the link with {peer}"));
+        link.with(|session| session.close(error));
     }
 
     async fn keep(mut self, worker: &Worker, link: &Link, inbox: &ProofInbox) -> ProxyError {
-        // Kept while it does not verify, since its root may be on its way to us.
+        // A proof that fails to verify is kept: the root that signed it may not have reached us yet.
         let mut offered: Option<Vec<u8>> = None;
         let mut renamed_at = None;
         loop {
-            let (now, changed) = (SystemTime::now(), worker.credentials_changed.notified());
+            let now = SystemTime::now();
+            let changed = worker.credentials_changed.notified();
             let credentials = worker.proxy.live.credentials.get().unwrap_or(self.credentials.clone());
             let has_same_name = self.show_renewal(&credentials, link);
             renamed_at = (!has_same_name).then(|| renamed_at.unwrap_or_else(Instant::now));
@@ -86,7 +90,7 @@ impl LinkTrust {
             }
             let left = match time_left(&mut self.peer, &self.credentials, &credentials, now) {
                 Ok(left) => left,
-                Err(fault) => return fault,
+                Err(error) => return error,
             };
             self.credentials = credentials;
             tokio::select! {
@@ -97,7 +101,8 @@ impl LinkTrust {
         }
     }
 
-    /// Returns whether we still have the identity under which the link was made.
+    /// Sends the peer a proof if our certificate was renewed. Returns whether we still have the identity that opened
+    /// the link.
     fn show_renewal(&mut self, credentials: &Credentials, link: &Link) -> bool {
         let leaf = credentials.leaves().iter().find(|leaf| leaf.id == self.own.id);
         if leaf.is_some_and(|leaf| leaf.is_same(&self.own)) {
@@ -108,21 +113,21 @@ impl LinkTrust {
                 link.with(|session| session.send_proof(&proof));
                 self.own = leaf.clone();
             }
-            // We are someone else now.
+            // We can no longer prove the identity that opened the link.
             None => link.with(|session| session.go_away()),
         }
         leaf.is_some()
     }
 }
 
-/// Completes when another proxy's certificate has expired or lost its root. Only a link can show a renewed one.
+/// Completes when a third-party proxy's certificate has expired or lost its root. Only a link can renew one in-band.
 pub async fn lost(worker: &Worker, mut peer: PeerCertificate, mut checked_by: Arc<Credentials>) -> ProxyError {
     loop {
         let changed = worker.credentials_changed.notified();
         let newest = worker.proxy.live.credentials.get().unwrap_or(checked_by.clone());
         match time_left(&mut peer, &checked_by, &newest, SystemTime::now()) {
             Ok(left) => drop(tokio::time::timeout(left.min(CLOCK_POLL_INTERVAL), changed).await),
-            Err(fault) => return fault,
+            Err(error) => return error,
         }
         checked_by = newest;
     }
@@ -132,7 +137,8 @@ pub fn expired() -> ProxyError {
     Reason::TrustLost.because("the peer's certificate has expired")
 }
 
-/// At the end of one path to a root there may be another, as with a cross-signed intermediate.
+/// The time until the peer's certificate expires. Verifies it again after expiry or a change of roots, since another
+/// path to a root may exist, as with a cross-signed intermediate.
 fn time_left(
     peer: &mut PeerCertificate,
     checked_by: &Credentials,

@@ -24,12 +24,13 @@ use crate::telemetry::{Direction, Meter};
 use crate::transport::{http2, link};
 
 pub(crate) const DRAIN_POLL: Duration = Duration::from_millis(20);
-/// Tasks that run between two looks at the sockets. More makes for larger batches on the link.
-const TASKS_PER_TURN: u32 = 512;
-const RETURN_MEMORY: Duration = Duration::from_secs(1);
+/// How many tasks run between two polls for I/O events. A higher number makes for larger batches on the link.
+const EVENT_INTERVAL: u32 = 512;
+const RETURN_MEMORY_INTERVAL: Duration = Duration::from_secs(1);
 /// The least time between two searches for idle connections to close.
 const CLOSE_IDLE_INTERVAL: Duration = Duration::from_millis(20);
 
+/// The state that all tasks of one worker thread share.
 pub struct Worker {
     pub proxy: Arc<Proxy>,
     pub upstreams: Upstreams,
@@ -40,7 +41,7 @@ pub struct Worker {
     phase_changed: Notify,
     pub access_changed: Notify,
     pub credentials_changed: Notify,
-    /// Raised when callers' idle links should make way.
+    /// Notified when idle inbound links should close to free resources.
     pub close_idle_links: Notify,
     pub exchanges: Count,
     pub mirrors: Count,
@@ -55,19 +56,22 @@ pub struct Worker {
     last_logged: RefCell<HashMap<Reason, (Instant, u64)>>,
 }
 
+/// A single-threaded count of live [`Counted`] guards.
 #[derive(Default)]
 pub struct Count(Rc<()>);
 
 /// One unit of a [`Count`], for as long as it lives.
 pub struct Counted(#[expect(dead_code, reason = "only its reference is counted")] Rc<()>);
 
+/// The metrics for one kind of accepted connection.
 pub struct ConnectionMeter {
     pub opened: IntCounter,
     pub open: IntGauge,
 }
 
 impl Worker {
-    /// The first worker also listens, and deals connections out to itself and the `others`.
+    /// Starts a worker thread. The first worker also accepts connections, and distributes them to itself and the
+    /// `others`.
     pub fn spawn(
         proxy: Arc<Proxy>,
         index: usize,
@@ -76,7 +80,7 @@ impl Worker {
     ) -> io::Result<()> {
         let run = move || {
             let mut builder = Builder::new_current_thread();
-            builder.enable_all().event_interval(TASKS_PER_TURN).max_blocking_threads(4);
+            builder.enable_all().event_interval(EVENT_INTERVAL).max_blocking_threads(4);
             builder.build_local(LocalOptions::default())?.block_on(async {
                 let worker = Rc::new(Self::new(proxy));
                 spawn_local(worker.clone().follow_changes());
@@ -86,10 +90,10 @@ impl Worker {
                 if index == 0 {
                     spawn_local(listen::keep_listeners(worker.clone(), others));
                 }
-                while let Some(Handoff { socket, arrival }) = inbox.recv().await {
+                while let Some(Handoff { socket, arrival: accept_info }) = inbox.recv().await {
                     match socket.attach() {
-                        Ok(socket) => serve::spawn(&worker, socket, arrival),
-                        Err(error) => worker.log(&Reason::Overloaded.because(error), &arrival.listener),
+                        Ok(socket) => serve::spawn(&worker, socket, accept_info),
+                        Err(error) => worker.log(&Reason::Overloaded.because(error), &accept_info.listener),
                     }
                 }
                 std::future::pending::<io::Result<()>>().await
@@ -141,7 +145,7 @@ impl Worker {
         self.random.borrow_mut().u64(..)
     }
 
-    /// For what fails before it has a target.
+    /// The meter with no service or subset, for failures that happen before a target is chosen.
     pub(crate) fn bare_meter(&self, direction: Direction) -> Rc<Meter> {
         let create = || self.proxy.telemetry.metrics.meter(direction, String::new(), String::new());
         self.bare_meters[direction as usize].get_or_init(|| Rc::new(create())).clone()
@@ -154,17 +158,18 @@ impl Worker {
     }
 
     /// Logs each reason at most once a second.
-    pub fn log(&self, fault: &ProxyError, place: &dyn std::fmt::Display) {
-        let (now, mut last_logged) = (Instant::now(), self.last_logged.borrow_mut());
-        let (quiet_until, skipped) = last_logged.entry(fault.reason).or_insert((now, 0));
+    pub fn log(&self, error: &ProxyError, place: &dyn std::fmt::Display) {
+        let now = Instant::now();
+        let mut last_logged = self.last_logged.borrow_mut();
+        let (quiet_until, skipped) = last_logged.entry(error.reason).or_insert((now, 0));
         if now < *quiet_until {
             *skipped += 1;
             return;
         }
         *quiet_until = now + Duration::from_secs(1);
         match std::mem::take(skipped) {
-            0 => tracing::warn!("{place}: {fault}"),
-            skipped => tracing::warn!("{place}: {fault} (and {skipped} more of this reason)"),
+            0 => tracing::warn!("{place}: {error}"),
+            skipped => tracing::warn!("{place}: {error} (and {skipped} more of this reason)"),
         }
     }
 
@@ -174,7 +179,7 @@ impl Worker {
         }
     }
 
-    /// Has all workers close their idle connections, and gives them the time to.
+    /// Asks all workers to close their idle connections, and waits briefly for them to do so.
     pub(crate) async fn wait_for_idle_to_close(&self) {
         self.proxy.close_idle.raise();
         tokio::time::sleep(BRIEFLY_IDLE).await;
@@ -189,10 +194,11 @@ impl Worker {
         }
     }
 
-    /// The allocator gives freed pages back only while it is in use, so an idle worker would keep its peak.
+    /// Periodically returns freed memory to the OS. The allocator does so only while it is in use, so an idle worker
+    /// would keep its peak.
     async fn return_memory(self: Rc<Self>) {
         loop {
-            tokio::time::sleep(RETURN_MEMORY).await;
+            tokio::time::sleep(RETURN_MEMORY_INTERVAL).await;
             let is_quiet = !self.has_freed.take();
             self.link_tasks.shrink();
             self.http2_runners.shrink();
@@ -206,7 +212,8 @@ impl Worker {
 
     async fn follow_changes(self: Rc<Self>) {
         let live = &self.proxy.live;
-        let (mut tables, mut credentials) = (live.table.subscribe(), live.credentials.subscribe());
+        let mut tables = live.table.subscribe();
+        let mut credentials = live.credentials.subscribe();
         let mut access: Vec<(ServiceName, Arc<Access>)> = Vec::new();
         loop {
             tokio::select! {

@@ -13,7 +13,7 @@ use arc_swap::ArcSwapOption;
 
 use super::{FieldValue, LineWriter, Report};
 
-/// Off until it is opened.
+/// The access log. It is disabled until [`AccessLog::open`] gives it a sink.
 #[derive(Default)]
 pub struct AccessLog {
     /// Cheaper to read than `output`.
@@ -54,7 +54,7 @@ thread_local! {
 }
 
 impl AccessLog {
-    /// Lines go there from now on. Those that are pending still go where they were bound.
+    /// Switches to a new sink and format, or off with `None`. Pending lines still go to the previous sink.
     pub fn open(&self, wanted: Option<(LogSink, LogFormat)>) {
         let start = |(sink, format): (LogSink, _)| {
             let lines = LineWriter::start(sink.writer(), self.dropped.clone());
@@ -94,7 +94,7 @@ impl Drop for Output {
 }
 
 impl LogSink {
-    /// Whether the file can be written. A pipe is taken on trust, since opening it waits for a reader.
+    /// Checks that the file can be written. A FIFO is not checked, since opening it blocks until it has a reader.
     pub fn check(path: &Path) -> io::Result<()> {
         if path.metadata().is_ok_and(|found| found.file_type().is_fifo()) { Ok(()) } else { append_to(path).map(drop) }
     }
@@ -131,16 +131,18 @@ impl Write for LogFile {
 impl LogFormat {
     // Writing to a Vec cannot fail.
     fn write(self, report: &Report, now: SystemTime, line: &mut Vec<u8>) {
-        let (time, remote, is_json) = (humantime::format_rfc3339_millis(now), report.remote, self == Self::Json);
+        let time = humantime::format_rfc3339_millis(now);
+        let remote = report.remote;
+        let is_json = self == Self::Json;
         let _ = match self {
             Self::Json => write!(line, r#"{{"time":"{time}","remote":"{remote}""#),
             Self::Text => write!(line, "{time} remote={remote}"),
         };
-        report.facts(|name, fact| {
+        report.facts(|name, value| {
             for piece in if is_json { [",\"", name, "\":"] } else { [" ", name, "="] } {
                 line.extend_from_slice(piece.as_bytes());
             }
-            match fact {
+            match value {
                 FieldValue::Number(number) => line.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
                 FieldValue::Text(text) if !is_json && text.iter().all(is_bare) => line.extend_from_slice(text),
                 FieldValue::Text(text) => quote(text, line),
@@ -150,7 +152,7 @@ impl LogFormat {
     }
 }
 
-/// As a JSON string in printable ASCII, so that neither a terminal nor a reader of lines finds a meaning in it.
+/// Writes `text` as a JSON string in printable ASCII, so that it cannot inject terminal escapes or log lines.
 fn quote(text: &[u8], line: &mut Vec<u8>) {
     let is_plain = |byte: &u8| matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\');
     line.push(b'"');

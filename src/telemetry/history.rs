@@ -1,4 +1,5 @@
-//! The last minutes of each flow, for the dashboard. A step without traffic takes no memory.
+//! The last minutes of each flow's traffic in fixed time steps, for the dashboard. A step without traffic takes no
+//! memory.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -13,6 +14,7 @@ pub struct History {
     tracks: BTreeMap<Flow, Track>,
 }
 
+/// The history of one flow.
 #[derive(Default)]
 struct Track {
     /// The totals when last seen. They wrap, and their differences are still right.
@@ -21,6 +23,7 @@ struct Track {
     steps: VecDeque<(u32, Traffic)>,
 }
 
+/// The traffic of one flow in one step, or a sum of steps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
     /// Requests, and connections of tcp services.
@@ -36,7 +39,8 @@ impl History {
     /// Ends a step.
     pub fn advance(&mut self, metrics: &Metrics) {
         self.now += 1;
-        let (now, tracks) = (self.now, &mut self.tracks);
+        let now = self.now;
+        let tracks = &mut self.tracks;
         metrics.read(|flow, totals| match tracks.get_mut(flow) {
             Some(track) => track.advance(now, &totals),
             None => tracks.entry(flow.clone()).or_default().advance(now, &totals),
@@ -119,7 +123,8 @@ mod tests {
 
     #[test]
     fn steps_hold_differences_and_are_forgotten_in_time() {
-        let (metrics, mut history) = (Metrics::new().unwrap(), History::default());
+        let metrics = Metrics::new().unwrap();
+        let mut history = History::default();
         let meter = metrics.meter(Direction::Outbound, "api".into(), "v1".into());
         for requests in [3, 0, 5] {
             (0..requests).for_each(|_| meter.count(MetricEvent::Status(200)));
@@ -135,7 +140,8 @@ mod tests {
 
     #[test]
     fn latency_is_interpolated_within_its_bucket() {
-        let (metrics, mut history) = (Metrics::new().unwrap(), History::default());
+        let metrics = Metrics::new().unwrap();
+        let mut history = History::default();
         let meter = metrics.meter(Direction::Outbound, "api".into(), String::new());
         [300, 400, 700, 100_000].map(Duration::from_millis).into_iter().for_each(|time| meter.count_duration(time));
         history.advance(&metrics);

@@ -10,6 +10,7 @@ const MAX_PENDING: usize = 4 << 20;
 /// Lines gather for this long after a write, so that a busy log costs few system calls.
 const BATCH_DELAY: Duration = Duration::from_millis(10);
 
+/// A handle that queues lines for the writer thread.
 #[derive(Clone)]
 pub struct LineWriter(Arc<Shared>);
 

@@ -1,4 +1,4 @@
-//! What the proxy tells of its work: metrics, access logs and spans.
+//! Metrics, access logs and trace spans.
 
 mod access_log;
 mod history;
@@ -46,7 +46,7 @@ pub struct Report<'a> {
 }
 
 impl Telemetry {
-    /// Whether anyone reads more of a [`Report`] than the metrics do.
+    /// Whether the access log or tracing is on. They read more of a [`Report`] than the metrics do.
     pub(crate) fn wants_details(&self) -> bool {
         self.access_log.is_on() || self.tracer.is_some()
     }
@@ -55,7 +55,7 @@ impl Telemetry {
     pub async fn finish(&self, service: &str) {
         self.access_log.finish();
         if let Some(tracer) = &self.tracer {
-            // Nobody is left to tell of a failure.
+            // The process is exiting, so a failure is ignored.
             let _ = tokio::time::timeout(Duration::from_secs(2), tracer.flush(service)).await;
         }
     }
@@ -70,8 +70,8 @@ impl Telemetry {
         if let Some(grpc_status) = report.grpc_status {
             meter.count(MetricEvent::GrpcStatus(grpc_status));
         }
-        if let Some(fault) = report.fault {
-            meter.count(MetricEvent::Error(fault.reason));
+        if let Some(error) = report.fault {
+            meter.count(MetricEvent::Error(error.reason));
         }
         if report.is_failure() {
             meter.count(MetricEvent::Failure);
@@ -86,14 +86,14 @@ impl Telemetry {
 }
 
 impl Report<'_> {
-    /// A 5xx, a gRPC status that blames the server, or a fault other than the caller's leaving.
+    /// A 5xx, a gRPC status that blames the server, or a proxy error other than the caller disconnecting.
     fn is_failure(&self) -> bool {
         self.status.is_some_and(|status| status >= 500)
             || matches!(self.grpc_status, Some(2 | 4 | 12..=15))
-            || self.fault.is_some_and(|fault| fault.reason != Reason::CallerGone)
+            || self.fault.is_some_and(|error| error.reason != Reason::CallerGone)
     }
 
-    /// Each fact that applies, by name. The query is left out, since it may hold secrets.
+    /// Emits each log field that applies, by name. The query string is left out, since it may hold secrets.
     fn facts(&self, mut emit: impl FnMut(&'static str, FieldValue)) {
         let request = self.request.filter(|request| !request.is_tcp());
         let header = |name| request.and_then(|request| request.fields.values(name).next()).unwrap_or_default();
@@ -105,8 +105,8 @@ impl Report<'_> {
             ("method", request.map(Head::method).unwrap_or_default()),
             ("host", header("host")),
             ("path", request.map(Head::path).unwrap_or_default()),
-            ("reason", self.fault.map_or("", |fault| fault.reason.code()).as_bytes()),
-            ("detail", self.fault.map_or("", |fault| &fault.detail).as_bytes()),
+            ("reason", self.fault.map_or("", |error| error.reason.code()).as_bytes()),
+            ("detail", self.fault.map_or("", |error| &error.detail).as_bytes()),
             ("peer", self.peer.as_bytes()),
             ("request_id", header("x-request-id")),
             ("trace_id", header("traceparent").get(3..35).unwrap_or_default()),
@@ -130,6 +130,7 @@ impl Report<'_> {
     }
 }
 
+/// The value of an access log field or span attribute.
 enum FieldValue<'a> {
     Text(&'a [u8]),
     Number(u64),

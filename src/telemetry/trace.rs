@@ -17,6 +17,7 @@ const BATCH_DELAY: Duration = Duration::from_millis(500);
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 64 * 1024;
 
+/// Samples requests, and exports their spans in batches.
 pub struct Tracer {
     url: http::Uri,
     client: Client,
@@ -24,12 +25,13 @@ pub struct Tracer {
     exporting: tokio::sync::Mutex<()>,
     /// The share of requests without a trace for which one is begun.
     new_traces: f64,
-    /// As JSON.
+    /// The finished spans that await export, each as JSON.
     waiting: Mutex<Vec<String>>,
     has_spans: Notify,
     dropped: AtomicU64,
 }
 
+/// The trace context of one sampled request.
 pub struct Span {
     trace: u128,
     parent: Option<u64>,
@@ -42,7 +44,8 @@ impl Tracer {
         let url: http::Uri =
             format!("{}/v1/traces", collector.trim_end_matches('/').trim_end_matches("/v1/traces")).parse()?;
         anyhow::ensure!(matches!(url.scheme_str(), Some("http" | "https")), "{collector} is not an http or https URL");
-        let (client, exporting) = (Client::new(Tls::default())?, Default::default());
+        let client = Client::new(Tls::default())?;
+        let exporting = Default::default();
         Ok(Self {
             url,
             client,
@@ -92,7 +95,7 @@ impl Tracer {
 
     /// Sends what is waiting. A batch that fails is dropped and counted.
     pub async fn flush(&self, service: &str) -> anyhow::Result<()> {
-        let _turn = self.exporting.lock().await;
+        let _exporting = self.exporting.lock().await;
         let spans = std::mem::take(&mut *self.waiting());
         let count = spans.len() as u64;
         if count == 0 {
@@ -130,7 +133,7 @@ impl Span {
         const CLIENT: u8 = 3;
         const ERROR: u8 = 2;
         let mut attributes = Vec::new();
-        report.facts(|name, fact| {
+        report.facts(|name, value| {
             let key = match name {
                 "method" => "http.request.method".into(),
                 "path" => "url.path".into(),
@@ -139,7 +142,7 @@ impl Span {
                 "trace_id" | "duration_us" => return,
                 other => format!("pointsman.{other}"),
             };
-            attributes.push(match fact {
+            attributes.push(match value {
                 FieldValue::Text(text) => json!({"key": key, "value": {"stringValue": String::from_utf8_lossy(&text[..text.len().min(1024)])}}),
                 FieldValue::Number(number) => json!({"key": key, "value": {"intValue": number.to_string()}}),
             });

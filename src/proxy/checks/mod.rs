@@ -29,7 +29,7 @@ struct Running {
 
 type Report = (EndpointKey, Check, Outcome);
 
-/// Never returns.
+/// Runs the checks of each table as it is published. Never returns.
 pub async fn run(live: Arc<Live>) {
     let mut tables = live.table.subscribe();
     tables.mark_changed();

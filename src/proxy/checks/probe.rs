@@ -16,7 +16,8 @@ const MAX_GRPC_REPLY_BYTES: usize = 4096;
 /// A framed `HealthCheckResponse { status: SERVING }`, after the compression flag and the length.
 const SERVING: &[u8] = &[0x08, 0x01];
 
-/// An error is a critical result. Each run connects anew, so that it also proves that the port accepts.
+/// Runs a probe once. An error means critical. Each run opens a new connection, to prove that the port still accepts
+/// them.
 pub async fn run(probe: &Probe) -> Result<Outcome> {
     match probe {
         Probe::Tcp { address } => {

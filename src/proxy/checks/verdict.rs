@@ -1,4 +1,4 @@
-//! From a check's results to its status, by Consul's thresholds.
+//! Derives a check's status from its consecutive results, with Consul's thresholds.
 
 use crate::routing::{Check, Status};
 
@@ -8,6 +8,7 @@ pub struct Outcome {
     pub detail: String,
 }
 
+/// A check's current status and its run of consecutive successes or failures.
 #[derive(Default)]
 pub struct CheckHistory {
     status: Option<Status>,

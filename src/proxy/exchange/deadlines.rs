@@ -1,4 +1,4 @@
-//! The timeouts of one exchange. One without any never touches a timer.
+//! The request, attempt and idle timeouts of one exchange. An exchange without timeouts creates no timer.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -19,7 +19,7 @@ pub struct Deadlines {
     idle_deadline: Option<Instant>,
     attempt_timeout: Option<Duration>,
     attempt_deadline: Option<Instant>,
-    /// Stands in for the idle timeout while it is the caller who holds things up.
+    /// Replaces a missing idle timeout while the exchange is waiting for the caller.
     pub caller_patience: Option<Duration>,
     timer: Option<Pin<Box<Sleep>>>,
 }
@@ -46,7 +46,7 @@ impl Deadlines {
         now
     }
 
-    /// The time that a request has waited comes off what it has once its body is complete.
+    /// Subtracts the wait from the request timeout, which starts again when the request body is complete.
     pub(crate) fn wait_ended(&mut self, began: Instant) {
         if let Some(timeout) = &mut self.timeouts.request {
             *timeout = timeout.saturating_sub(began.elapsed());
@@ -86,8 +86,8 @@ impl Deadlines {
         }
         ready!(timer.as_mut().poll(cx));
         Poll::Ready(match Some(deadline) {
-            passed if passed == self.request_deadline => Reason::RequestTimeout.into(),
-            passed if passed == self.attempt_deadline => Reason::AttemptTimeout.into(),
+            expired if expired == self.request_deadline => Reason::RequestTimeout.into(),
+            expired if expired == self.attempt_deadline => Reason::AttemptTimeout.into(),
             _ => Reason::IdleTimeout.into(),
         })
     }

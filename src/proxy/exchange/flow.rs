@@ -9,9 +9,11 @@ use crate::message::{Part, ProxyError};
 use crate::transport::Pipe;
 use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 
-/// A smaller piece of a body may be a sliver of a read that was mostly padding, all of which it keeps in memory.
+/// Body chunks smaller than this are copied: a small slice of a read that was mostly padding keeps the whole buffer
+/// alive.
 const DETACH_BELOW: usize = 4096;
 
+/// The progress and backpressure state of one direction.
 pub struct Flow {
     pub is_done: bool,
     pub is_unflushed: bool,
@@ -22,10 +24,11 @@ pub struct Flow {
     /// When the sink last stopped taking data, and how long it had been blocked before that.
     blocked_since: Option<Instant>,
     blocked_before: Duration,
-    /// Covers the last batch while the sink is not taking it.
+    /// The buffer budget held for the last batch while the sink is blocked.
     reserved: Reservation,
 }
 
+/// Which side of a flow failed.
 pub enum Broken {
     Source(ProxyError),
     Sink(ProxyError),
@@ -49,7 +52,7 @@ impl Flow {
         self.is_done && !self.is_unflushed
     }
 
-    /// Readies the flow for a new sink, which has been given what the last one had.
+    /// Resets the flow for a retry. The new sink has already been sent the replayed parts.
     pub(crate) fn start_over(&mut self) {
         self.is_unflushed = true;
         self.is_blocked = false;
@@ -77,7 +80,7 @@ impl Flow {
             while !may_have_more
                 && (reads_past_end || !self.is_done)
                 && let Poll::Ready(part) = source.poll_recv(cx)
-                && let Some(part) = inspect(detached(part.map_err(|fault| self.source_failed(fault))?))
+                && let Some(part) = inspect(detached(part.map_err(|error| self.source_failed(error))?))
             {
                 gathered += part.size();
                 may_have_more = part.is_last() || self.is_full_batch(gathered);
@@ -123,9 +126,9 @@ impl Flow {
         gathered >= MIN_WINDOW && gathered >= flow::usage().read_size(self.moved)
     }
 
-    fn source_failed(&mut self, fault: ProxyError) -> Broken {
+    fn source_failed(&mut self, error: ProxyError) -> Broken {
         self.has_source_failed = true;
-        Broken::Source(fault)
+        Broken::Source(error)
     }
 }
 

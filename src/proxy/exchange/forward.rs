@@ -1,4 +1,5 @@
-//! Takes a request down its route: a leg, an instance, and as many attempts as are sound.
+//! Forwards a request along its route: picks a split (a weighted target) and an instance, and retries when that is
+//! safe.
 
 use std::borrow::Cow;
 use std::rc::Rc;
@@ -15,21 +16,21 @@ use crate::routing::{
 };
 use crate::telemetry::{Direction, MetricEvent};
 
-/// Where a request has been, and how often.
+/// The attempts of one request so far.
 #[derive(Default)]
 struct History {
     attempts: Attempts,
     passed: TriedEndpoints,
     /// The last instance that was left for being slow to connect. It may yet be the only one that works.
     slow: Option<Rc<Peer>>,
-    /// Our part of the target's retry budget.
+    /// This request's permit from the target's retry budget.
     budget: Option<ConcurrencyPermit>,
 }
 
 impl Exchange<'_> {
     pub(super) async fn forward(&mut self, request: &Head, route: &Route) -> Result<(), ProxyError> {
         let worker = &self.origin.worker;
-        let mut leg = self.draw_leg(request, route, None)?;
+        let mut split = self.choose_split(request, route, None)?;
         self.relay.begin(request, route);
         if !route.faults.is_empty() {
             Box::pin(self.inject_faults(route)).await?;
@@ -42,46 +43,47 @@ impl Exchange<'_> {
             mirror::arrange(self, request, route);
         }
         let mut history = History::default();
-        let mut choice = self.choose(&route.legs[leg], hash.hash, &history.passed)?;
+        let mut choice = self.choose(&route.legs[split], hash.hash, &history.passed)?;
         loop {
             self.relay.replay.keep_until(self.body_is_needed_until(request, route, &choice));
-            let outgoing = self.edit_request(request, route, &route.legs[leg]);
-            let outcome = self.attempt(&choice, &outgoing, &route.legs[leg], &history).await;
+            let outgoing = self.edit_request(request, route, &route.legs[split]);
+            let outcome = self.attempt(&choice, &outgoing, &route.legs[split], &history).await;
             let result = outcome.as_ref().map(|(_, response)| response);
-            let verdict = self.outcome_of(result);
+            let health_outcome = self.outcome_of(result);
             let decision = match result {
                 Ok(_) if !route.retry.is_active() => RetryDecision::Stop,
-                _ => self.retry_decision(&mut history, &choice, request, (route, &route.legs[leg]), result),
+                _ => self.retry_decision(&mut history, &choice, request, (route, &route.legs[split]), result),
             };
-            let next_leg = match decision {
+            let next_split = match decision {
                 RetryDecision::Retry(_) if route.redistribute => {
-                    self.draw_leg(request, route, Some(leg)).unwrap_or(leg)
+                    self.choose_split(request, route, Some(split)).unwrap_or(split)
                 }
-                _ => leg,
+                _ => split,
             };
             let next = match decision {
                 RetryDecision::Stop => None,
-                _ => self.choose_again(request, route, next_leg, hash.hash, &history.passed),
+                _ => self.choose_again(request, route, next_split, hash.hash, &history.passed),
             };
             // A response that begins well may still be cut, or end with a bad gRPC status.
-            let is_open = verdict == Outcome::Success && next.is_none() && result.is_ok_and(has_outcome_to_come);
-            if !is_open {
-                self.record_outcome(&choice, verdict);
+            let is_outcome_pending =
+                health_outcome == Outcome::Success && next.is_none() && result.is_ok_and(has_outcome_to_come);
+            if !is_outcome_pending {
+                self.record_outcome(&choice, health_outcome);
             }
             let Some(next) = next else {
                 let attempts = std::mem::take(&mut history.attempts);
                 drop(history);
-                let (lease, response) = outcome.map_err(|fault| attempts.final_fault(fault))?;
-                let finished = self.respond(request, lease, response, (route, &route.legs[leg]), &hash).await;
-                if is_open {
+                let (lease, response) = outcome.map_err(|error| attempts.final_fault(error))?;
+                let finished = self.respond(request, lease, response, (route, &route.legs[split]), &hash).await;
+                if is_outcome_pending {
                     self.record_outcome(&choice, self.outcome_of_body(&finished));
                 }
                 return finished;
             };
-            let why = result.map_or_else(|fault| fault.reason.code(), |_| "status");
+            let why = result.map_or_else(|error| error.reason.code(), |_| "status");
             choice.state.meter(worker, self.direction).count(MetricEvent::Retry(why));
             drop(outcome);
-            (leg, choice) = next;
+            (split, choice) = next;
             if let RetryDecision::Retry(pause) = decision {
                 self.relay.clock.attempt_ended();
                 Box::pin(self.relay.wait(tokio::time::sleep(pause))).await?;
@@ -100,19 +102,22 @@ impl Exchange<'_> {
         }
     }
 
-    /// `other_than` is a leg that has just failed.
-    fn draw_leg(&mut self, request: &Head, route: &Route, other_than: Option<usize>) -> Result<usize, ProxyError> {
-        let (worker, now) = (&self.origin.worker, self.now(other_than.is_some()));
-        let is_usable =
-            |leg: usize| Some(leg) != other_than && worker.upstreams.has_instance(worker, &route.legs[leg], None, now);
+    /// Picks the index of a split by weight. `other_than` is a split that has just failed.
+    fn choose_split(&mut self, request: &Head, route: &Route, other_than: Option<usize>) -> Result<usize, ProxyError> {
+        let worker = &self.origin.worker;
+        let now = self.now(other_than.is_some());
+        let is_usable = |split: usize| {
+            Some(split) != other_than && worker.upstreams.has_instance(worker, &route.legs[split], None, now)
+        };
         let drawn =
             other_than.or_else(|| route.draw_leg(request, worker.random(), |_| true)).ok_or(Reason::InvalidBackend)?;
-        let meter = |leg: usize| worker.upstreams.of(worker, &route.legs[leg].primary).meter(worker, self.direction);
+        let meter =
+            |split: usize| worker.upstreams.of(worker, &route.legs[split].primary).meter(worker, self.direction);
         let moved =
             (route.redistribute && !is_usable(drawn)).then(|| route.draw_leg(request, worker.random(), is_usable));
-        let leg = moved.flatten().inspect(|_| meter(drawn).count(MetricEvent::Redistribution)).unwrap_or(drawn);
-        self.relay.meter.get_or_insert_with(|| meter(leg));
-        Ok(leg)
+        let split = moved.flatten().inspect(|_| meter(drawn).count(MetricEvent::Redistribution)).unwrap_or(drawn);
+        self.relay.meter.get_or_insert_with(|| meter(split));
+        Ok(split)
     }
 
     async fn inject_faults(&mut self, route: &Route) -> Result<(), ProxyError> {
@@ -127,13 +132,13 @@ impl Exchange<'_> {
         Ok(())
     }
 
-    fn choose(&self, leg: &WeightedTarget, hash: Option<u64>, passed: &TriedEndpoints) -> Result<Choice, ProxyError> {
+    fn choose(&self, split: &WeightedTarget, hash: Option<u64>, tried: &TriedEndpoints) -> Result<Choice, ProxyError> {
         let worker = &self.origin.worker;
-        let choice = worker.upstreams.choose(worker, leg, hash, passed, self.now(self.notes.attempts > 0));
+        let choice = worker.upstreams.choose(worker, split, hash, tried, self.now(self.notes.attempts > 0));
         let choice = choice
-            .ok_or_else(|| Reason::NoInstance.because(format_args!("{} has no usable instance", **leg.primary)))?;
-        if choice.state.target.fingerprint() != leg.primary.fingerprint() {
-            worker.upstreams.of(worker, &leg.primary).meter(worker, self.direction).count(MetricEvent::Failover);
+            .ok_or_else(|| Reason::NoInstance.because(format_args!("{} has no usable instance", **split.primary)))?;
+        if choice.state.target.fingerprint() != split.primary.fingerprint() {
+            worker.upstreams.of(worker, &split.primary).meter(worker, self.direction).count(MetricEvent::Failover);
         }
         Ok(choice)
     }
@@ -142,15 +147,15 @@ impl Exchange<'_> {
         &mut self,
         request: &Head,
         route: &Route,
-        leg: usize,
+        split: usize,
         hash: Option<u64>,
-        passed: &TriedEndpoints,
+        tried: &TriedEndpoints,
     ) -> Option<(usize, Choice)> {
-        if let Ok(choice) = self.choose(&route.legs[leg], hash, passed) {
-            return Some((leg, choice));
+        if let Ok(choice) = self.choose(&route.legs[split], hash, tried) {
+            return Some((split, choice));
         }
-        let other = route.redistribute.then(|| self.draw_leg(request, route, Some(leg)).ok())??;
-        Some((other, self.choose(&route.legs[other], hash, passed).ok()?))
+        let other = route.redistribute.then(|| self.choose_split(request, route, Some(split)).ok())??;
+        Some((other, self.choose(&route.legs[other], hash, tried).ok()?))
     }
 
     /// The first attempt reuses the time of the request's arrival.
@@ -158,14 +163,14 @@ impl Exchange<'_> {
         if is_later { Instant::now() } else { self.started }
     }
 
-    pub(super) fn edit_request<'r>(&self, request: &'r Head, route: &Route, leg: &WeightedTarget) -> Cow<'r, Head> {
+    pub(super) fn edit_request<'r>(&self, request: &'r Head, route: &Route, split: &WeightedTarget) -> Cow<'r, Head> {
         let mut edited = Cow::Borrowed(request);
         if let Some(path) = route.rewritten_path(request) {
             edited.to_mut().fields.set("x-envoy-original-path", request.target());
             edited.to_mut().set_path(&path);
         }
         let context = EditContext { caller: self.origin.remote(), request: &request.fields };
-        for edits in [&leg.request_edits, &route.request_edits].into_iter().filter(|edits| !edits.is_empty()) {
+        for edits in [&split.request_edits, &route.request_edits].into_iter().filter(|edits| !edits.is_empty()) {
             edits.apply(&mut edited.to_mut().fields, context);
         }
         edited
@@ -175,7 +180,7 @@ impl Exchange<'_> {
         &mut self,
         choice: &Choice,
         request: &Head,
-        leg: &WeightedTarget,
+        split: &WeightedTarget,
         history: &History,
     ) -> Result<(Lease, Head), ProxyError> {
         let worker = &self.origin.worker;
@@ -189,7 +194,7 @@ impl Exchange<'_> {
         let mut lease = match choice.lease_at_once(worker, request, fresh, now)? {
             Some(lease) => lease,
             None => {
-                let lease = Box::pin(self.wait_for_lease(choice, request, fresh, leg, &history.passed)).await?;
+                let lease = Box::pin(self.wait_for_lease(choice, request, fresh, split, &history.passed)).await?;
                 now = Instant::now();
                 lease
             }
@@ -203,7 +208,7 @@ impl Exchange<'_> {
         } else {
             lease.pipe().send_head(request);
         }
-        let response = self.relay.response_head(lease.pipe()).await.inspect_err(|fault| lease.record_fault(fault))?;
+        let response = self.relay.response_head(lease.pipe()).await.inspect_err(|error| lease.record_fault(error))?;
         lease.record_response();
         Ok((lease, response))
     }
@@ -213,24 +218,24 @@ impl Exchange<'_> {
         choice: &Choice,
         request: &Head,
         fresh: bool,
-        leg: &WeightedTarget,
-        passed: &TriedEndpoints,
+        split: &WeightedTarget,
+        tried: &TriedEndpoints,
     ) -> Result<Lease, ProxyError> {
         let worker = &self.origin.worker;
-        let turn = self.relay.wait(choice.wait_for_turn(request)).await??;
-        let lease = choice.lease(worker, turn, request, fresh);
+        let permit = self.relay.wait(choice.wait_for_turn(request)).await??;
+        let lease = choice.lease(worker, permit, request, fresh);
         if self.direction == Direction::Inbound {
-            let not_there = |fault: ProxyError| match fault.reason {
-                Reason::ConnectFailed | Reason::ConnectTimeout => Reason::AppUnreachable.because(fault.detail),
-                _ => fault,
+            let as_app_unreachable = |error: ProxyError| match error.reason {
+                Reason::ConnectFailed | Reason::ConnectTimeout => Reason::AppUnreachable.because(error.detail),
+                _ => error,
             };
-            return self.relay.wait(lease).await?.map_err(not_there);
+            return self.relay.wait(lease).await?.map_err(as_app_unreachable);
         }
         let began = Instant::now();
-        let move_on = async {
+        let give_up_if_silent = async {
             tokio::time::sleep(SLOW_CONNECT).await;
             let is_silent = choice.peer().suspect_unless_heard(worker, &choice.state.target, began);
-            if !is_silent || !worker.upstreams.has_instance(worker, leg, Some(passed), Instant::now()) {
+            if !is_silent || !worker.upstreams.has_instance(worker, split, Some(tried), Instant::now()) {
                 std::future::pending::<()>().await;
             }
             Reason::ConnectTimeout.because(format_args!("{} is not answering", choice.endpoint().address))
@@ -239,7 +244,7 @@ impl Exchange<'_> {
             tokio::select! {
                 biased;
                 lease = lease => lease,
-                fault = move_on => Err(fault),
+                error = give_up_if_silent => Err(error),
             }
         };
         self.relay.wait(first).await?
@@ -250,7 +255,7 @@ impl Exchange<'_> {
         history: &mut History,
         choice: &Choice,
         request: &Head,
-        (route, leg): (&Route, &WeightedTarget),
+        (route, split): (&Route, &WeightedTarget),
         result: Result<&Head, &ProxyError>,
     ) -> RetryDecision {
         let worker = &self.origin.worker;
@@ -262,7 +267,7 @@ impl Exchange<'_> {
             can_resend: self.relay.can_start_over(),
             is_outbound,
             has_other_instance: result.is_ok()
-                || worker.upstreams.has_instance(worker, leg, Some(&history.passed), Instant::now()),
+                || worker.upstreams.has_instance(worker, split, Some(&history.passed), Instant::now()),
         };
         let decision = history.attempts.decide(result, context, worker.random());
         if matches!(decision, RetryDecision::Retry(_)) {
@@ -279,14 +284,14 @@ impl Exchange<'_> {
         match result {
             _ if self.direction != Direction::Outbound => Outcome::Neutral,
             Ok(head) => Outcome::of_response(head.status(), relay::grpc_status(&head.fields), || self.timing()),
-            Err(fault) => Outcome::of_fault(fault, self.timing()),
+            Err(error) => Outcome::of_fault(error, self.timing()),
         }
     }
 
     fn outcome_of_body(&self, finished: &Result<(), ProxyError>) -> Outcome {
         match finished {
             Ok(()) => Outcome::of_response(200, self.relay.grpc_status, || self.timing()),
-            Err(fault) => Outcome::of_cut_response(fault, self.timing()),
+            Err(error) => Outcome::of_cut_response(error, self.timing()),
         }
     }
 
@@ -300,7 +305,7 @@ impl Exchange<'_> {
         }
     }
 
-    /// Passive health checking.
+    /// Records an attempt's outcome for passive health checking (outlier detection), which may eject the instance.
     fn record_outcome(&self, choice: &Choice, outcome: Outcome) {
         let worker = &self.origin.worker;
         let health = &choice.peer().health;
@@ -321,11 +326,11 @@ impl Exchange<'_> {
         request: &Head,
         mut lease: Lease,
         mut response: Head,
-        (route, leg): (&Route, &WeightedTarget),
+        (route, split): (&Route, &WeightedTarget),
         hash: &RequestHash,
     ) -> Result<(), ProxyError> {
         let context = EditContext { caller: self.origin.remote(), request: &request.fields };
-        leg.response_edits.apply(&mut response.fields, context);
+        split.response_edits.apply(&mut response.fields, context);
         route.response_edits.apply(&mut response.fields, context);
         self.filter_response(request, &mut response.fields);
         for cookie in &hash.new_cookies {
@@ -337,7 +342,7 @@ impl Exchange<'_> {
         let finished = self.relay.finish(lease.pipe(), &response).await;
         match &finished {
             Ok(()) => lease.release(),
-            Err(fault) if response.opens_tunnel() => Box::pin(self.relay.pass_on_last_bytes(lease.pipe(), fault)).await,
+            Err(error) if response.opens_tunnel() => Box::pin(self.relay.pass_on_last_bytes(lease.pipe(), error)).await,
             Err(_) => {}
         }
         finished
@@ -350,14 +355,14 @@ fn has_outcome_to_come(response: &Head) -> bool {
 
 impl History {
     /// Records an attempt at `peer`, which the next should avoid if it can.
-    fn record(&mut self, peer: &Rc<Peer>, fault: Option<&ProxyError>, is_hashed: bool) {
-        // A hashed request belongs to its instance, and a stale connection says little against that.
-        let keeps_instance = is_hashed && fault.is_some_and(|fault| fault.reason == Reason::StaleConnection);
+    fn record(&mut self, peer: &Rc<Peer>, error: Option<&ProxyError>, is_hashed: bool) {
+        // A hashed request has affinity to its instance, and a stale connection is no sign that the instance is bad.
+        let keeps_instance = is_hashed && error.is_some_and(|error| error.reason == Reason::StaleConnection);
         if !keeps_instance {
             self.passed.tried.push(Rc::clone(peer));
         }
-        let Some(fault) = fault.filter(|fault| Attempts::is_refusal(fault)) else { return };
-        if fault.reason == Reason::ConnectTimeout {
+        let Some(error) = error.filter(|error| Attempts::is_refusal(error)) else { return };
+        if error.reason == Reason::ConnectTimeout {
             self.slow = Some(Rc::clone(peer));
         } else if let Some(slow) = self.slow.take() {
             self.passed.refused.retain(|refused| !Rc::ptr_eq(refused, &slow));

@@ -19,10 +19,10 @@ use crate::transport::{Pipe, Socket, Transport};
 /// The application that a caller means, by the certificate that it asked for and the port that it names.
 pub fn local_service<'a>(
     table: &'a Table,
-    origin: &Downstream,
+    downstream: &Downstream,
     port: u16,
 ) -> Result<&'a Arc<LocalService>, ProxyError> {
-    let (Some(Role::Inbound(services)), Some(caller)) = (table.role(origin.listener()), &origin.mesh) else {
+    let (Some(Role::Inbound(services)), Some(caller)) = (table.role(downstream.listener()), &downstream.mesh) else {
         return Err(Reason::Draining.because("this listener has been removed"));
     };
     let on_port = |service: &&Arc<LocalService>| port == 0 || service.port() == Some(port);
@@ -31,10 +31,10 @@ pub fn local_service<'a>(
 }
 
 /// The ports, as a caller names them, of the applications that are down.
-pub fn unreachable_ports(table: &Table, origin: &Downstream) -> Vec<u16> {
+pub fn unreachable_ports(table: &Table, downstream: &Downstream) -> Vec<u16> {
     let own_ports = table.local_services().filter_map(|service| service.port());
     let is_down = |port: &u16| {
-        local_service(table, origin, *port).is_ok_and(|service| origin.worker.is_application_down(service))
+        local_service(table, downstream, *port).is_ok_and(|service| downstream.worker.is_application_down(service))
     };
     std::iter::once(0).chain(own_ports).filter(is_down).collect()
 }
@@ -46,10 +46,11 @@ impl Exchange<'_> {
         service: &LocalService,
         port: u16,
     ) -> Result<(), ProxyError> {
-        let (origin, worker) = (self.origin, &self.origin.worker);
-        let caller = origin.mesh.as_deref().ok_or(Reason::Denied)?;
-        if let Some(leg) = service.route.legs.first() {
-            self.relay.meter = Some(worker.upstreams.of(worker, &leg.primary).meter(worker, self.direction));
+        let downstream = self.origin;
+        let worker = &self.origin.worker;
+        let caller = downstream.mesh.as_deref().ok_or(Reason::Denied)?;
+        if let Some(split) = service.route.legs.first() {
+            self.relay.meter = Some(worker.upstreams.of(worker, &split.primary).meter(worker, self.direction));
         }
         if caller.expires.is_some_and(|end| end < SystemTime::now()) {
             return Err(trust::expired());
@@ -60,8 +61,8 @@ impl Exchange<'_> {
         if service.protocol.is_http() && service.normalization.apply(request)? == Normalized::Redirect {
             return Box::pin(self.redirect_to_normal_form(request)).await;
         }
-        // Before the rules, so that none can be met with a forged value.
-        describe_caller(request, service, caller, origin.remote());
+        // Set the caller headers before authorisation, so that a forged value cannot satisfy a rule.
+        describe_caller(request, service, caller, downstream.remote());
         supply_host(request, &service.name.name);
         authorise(service, caller, request)?;
         if service.max_head_bytes.is_some_and(|limit| request.size() > limit + caller.description.len()) {
@@ -74,11 +75,11 @@ impl Exchange<'_> {
         tokio::select! {
             biased;
             outcome = self.forward(request, &service.route) => outcome,
-            fault = revoked(origin, caller, request, port) => Err(fault),
+            error = revoked(downstream, caller, request, port) => Err(error),
         }
     }
 
-    /// The caller takes an HTTP service for TCP. What it sends is read as HTTP all the same, so that intentions hold.
+    /// Serves a TCP tunnel to an HTTP service. Its bytes are parsed as HTTP, so that HTTP intentions still apply.
     async fn serve_http_in_tunnel(&mut self, request: &Head, port: u16) -> Result<(), ProxyError> {
         let (ours, theirs) = Socket::pair().map_err(|error| Reason::Overloaded.because(error))?;
         spawn_local(serve_http_on(port, self.origin.clone(), Transport::Plain(theirs)));
@@ -92,15 +93,15 @@ impl Exchange<'_> {
 
 fn authorise(service: &LocalService, caller: &MeshCaller, request: &Head) -> Result<(), ProxyError> {
     let admitted = service.access.admit(&caller.id.service, service.protocol.is_http().then_some(request));
-    admitted.map_err(|fault| fault.reason.because(format_args!("{}; the caller is {}", fault.detail, caller.uri)))
+    admitted.map_err(|error| error.reason.because(format_args!("{}; the caller is {}", error.detail, caller.uri)))
 }
 
 /// Completes when a new table no longer allows an exchange that is under way.
-async fn revoked(origin: &Downstream, caller: &MeshCaller, request: &Head, port: u16) -> ProxyError {
-    // Set while this sidecar no longer has the service's name, and so hears of no new deny.
+async fn revoked(downstream: &Downstream, caller: &MeshCaller, request: &Head, port: u16) -> ProxyError {
+    // Set while this sidecar no longer serves the service, and so would not receive a new deny intention for it.
     let mut deadline = None;
     loop {
-        let changed = origin.worker.access_changed.notified();
+        let changed = downstream.worker.access_changed.notified();
         match deadline {
             None => changed.await,
             Some(deadline) if Box::pin(timeout_at(deadline, changed)).await.is_ok() => {}
@@ -108,16 +109,16 @@ async fn revoked(origin: &Downstream, caller: &MeshCaller, request: &Head, port:
                 return Reason::Denied.because(format_args!("this instance is no longer one of {}", caller.called));
             }
         }
-        let table = origin.worker.table().unwrap_or_default();
+        let table = downstream.worker.table().unwrap_or_default();
         // A pod that has left a Service no longer serves its ports, and may still have its name and its intentions.
         let by_name = || table.local_services().find(|service| service.name == caller.called);
-        let Some(service) = local_service(&table, origin, port).ok().or_else(by_name) else {
+        let Some(service) = local_service(&table, downstream, port).ok().or_else(by_name) else {
             deadline.get_or_insert(Instant::now() + trust::FORMER_IDENTITY_TIMEOUT);
             continue;
         };
         deadline = None;
-        if let Err(fault) = authorise(service, caller, request) {
-            return fault;
+        if let Err(error) = authorise(service, caller, request) {
+            return error;
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Copies of requests. Each leaves once its original is complete and runs on its own, so it cannot hold that up.
+//! Request mirroring. A copy is sent once the original request is complete, in its own task, so it cannot delay the
+//! original.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -13,24 +14,25 @@ use crate::telemetry::{Direction, MetricEvent};
 use crate::transport::Pipe;
 use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 
-/// For each worker.
+/// The limit on mirrored requests in flight, per worker.
 const MAX_IN_FLIGHT: usize = 128;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Samples the route's mirrors, and schedules their copies for when the request body is complete.
 pub(super) fn arrange(exchange: &mut Exchange, request: &Head, route: &Route) {
-    let origin = exchange.origin.clone();
-    let drawn = route.mirrors.iter().filter(|mirror| mirror.share.includes(origin.worker.random()));
-    let copy_for = |leg: &WeightedTarget| {
-        let mut copy = exchange.edit_request(request, route, leg).into_owned();
+    let downstream = exchange.origin.clone();
+    let drawn = route.mirrors.iter().filter(|mirror| mirror.share.includes(downstream.worker.random()));
+    let copy_for = |split: &WeightedTarget| {
+        let mut copy = exchange.edit_request(request, route, split).into_owned();
         copy.fields.set("pointsman-mirror", "true");
-        (copy, leg.clone())
+        (copy, split.clone())
     };
     let copies: Vec<(Head, WeightedTarget)> = drawn.map(|mirror| copy_for(&mirror.leg)).collect();
     if copies.is_empty() || request.asks_for_tunnel() {
         return;
     }
     let send_all =
-        move |body: Option<&[Part]>| copies.into_iter().for_each(|(copy, leg)| send(&origin, copy, leg, body));
+        move |body: Option<&[Part]>| copies.into_iter().for_each(|(copy, split)| send(&downstream, copy, split, body));
     if exchange.relay.has_whole_request() {
         send_all(Some(&[]));
     } else {
@@ -38,9 +40,9 @@ pub(super) fn arrange(exchange: &mut Exchange, request: &Head, route: &Route) {
     }
 }
 
-fn send(origin: &Rc<Downstream>, copy: Head, leg: WeightedTarget, body: Option<&[Part]>) {
-    let (origin, worker) = (origin.clone(), &origin.worker);
-    let meter = worker.upstreams.of(worker, &leg.primary).meter(worker, Direction::Mirror);
+fn send(downstream: &Rc<Downstream>, copy: Head, split: WeightedTarget, body: Option<&[Part]>) {
+    let (downstream, worker) = (downstream.clone(), &downstream.worker);
+    let meter = worker.upstreams.of(worker, &split.primary).meter(worker, Direction::Mirror);
     let size = body.into_iter().flatten().map(Part::size).sum();
     let has_room = worker.mirrors.get() < MAX_IN_FLIGHT && flow::usage().may_keep_for_mirror(size);
     let Some(body) = body.filter(|_| has_room) else {
@@ -53,19 +55,19 @@ fn send(origin: &Rc<Downstream>, copy: Head, leg: WeightedTarget, body: Option<&
     reserved.resize(size.saturating_sub(MIN_WINDOW));
     let timeouts = Timeouts { request: Some(TIMEOUT), idle: Some(TIMEOUT) };
     let route = Route {
-        legs: vec![WeightedTarget { failover: leg.failover, ..WeightedTarget::to(leg.primary) }],
+        legs: vec![WeightedTarget { failover: split.failover, ..WeightedTarget::to(split.primary) }],
         timeouts,
         ..Route::default()
     };
     tokio::task::spawn_local(async move {
-        let mut exchange = Exchange::new(&origin, Direction::Mirror, &mut caller);
+        let mut exchange = Exchange::new(&downstream, Direction::Mirror, &mut caller);
         let outcome = exchange.forward(&copy, &route).await;
         exchange.record(Some(&copy), outcome.err().as_ref());
         drop((counted, reserved));
     });
 }
 
-/// A caller that plays a body back and ignores the answer.
+/// The downstream of a mirrored request: replays the recorded body and discards the response.
 struct Recording(VecDeque<Part>);
 
 impl Pipe for Recording {

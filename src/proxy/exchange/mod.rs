@@ -1,4 +1,4 @@
-//! One request and its response, or one TCP connection, from the first head to the count in the metrics.
+//! An exchange is one request and its response, or one TCP connection. This module routes it, relays it and reports it.
 
 mod deadlines;
 mod edge;
@@ -31,6 +31,7 @@ use crate::transport::Pipe;
 /// How long a caller may take to read an error.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The state of one request, or one TCP connection, while it is proxied.
 struct Exchange<'a> {
     origin: &'a Rc<Downstream>,
     direction: Direction,
@@ -40,28 +41,28 @@ struct Exchange<'a> {
     response_filters: Option<rule::ResponseFilters>,
 }
 
-/// `port` is the application's port that a link's stream names, or 0.
-pub async fn run(origin: &Rc<Downstream>, caller: &mut dyn Pipe, request: Result<Head, ProxyError>, port: u16) {
-    let _counted = origin.worker.exchanges.enter();
-    let _active = origin.outsider.as_deref().map(ExternalClient::activity);
-    let mut exchange = Exchange::new(origin, origin.direction, caller);
+/// Runs one exchange to its end. `port` is the application's port that a link's stream names, or 0.
+pub async fn run(downstream: &Rc<Downstream>, caller: &mut dyn Pipe, request: Result<Head, ProxyError>, port: u16) {
+    let _counted = downstream.worker.exchanges.enter();
+    let _active = downstream.outsider.as_deref().map(ExternalClient::activity);
+    let mut exchange = Exchange::new(downstream, downstream.direction, caller);
     let (request, outcome) = match request {
         Ok(mut request) => {
             let outcome = exchange.dispatch(&mut request, port).await;
             (Some(request), outcome)
         }
-        Err(fault) => (None, Err(fault)),
+        Err(error) => (None, Err(error)),
     };
     exchange.record(request.as_ref(), outcome.as_ref().err());
-    if let Err(fault) = outcome {
-        Box::pin(exchange.fail(request.as_ref(), &fault)).await;
+    if let Err(error) = outcome {
+        Box::pin(exchange.fail(request.as_ref(), &error)).await;
     }
 }
 
 impl<'a> Exchange<'a> {
-    fn new(origin: &'a Rc<Downstream>, direction: Direction, caller: &'a mut dyn Pipe) -> Self {
+    fn new(downstream: &'a Rc<Downstream>, direction: Direction, caller: &'a mut dyn Pipe) -> Self {
         Self {
-            origin,
+            origin: downstream,
             direction,
             relay: Relay::new(caller),
             started: Instant::now(),
@@ -71,15 +72,17 @@ impl<'a> Exchange<'a> {
     }
 
     async fn dispatch(&mut self, request: &mut Head, port: u16) -> Result<(), ProxyError> {
-        // A reload cannot change a request halfway. Only its chain is held, so that old tables are freed.
-        let (table, telemetry) = (self.origin.worker.table()?, &self.origin.worker.proxy.telemetry);
+        // One table snapshot routes the request, so a reload cannot affect it halfway. Only the chain is kept
+        // afterwards, so that old tables are freed.
+        let table = self.origin.worker.table()?;
+        let telemetry = &self.origin.worker.proxy.telemetry;
         if telemetry.wants_details() {
             self.notes.config_version.clone_from(&table.version);
             let begin = |tracer: &Arc<Tracer>| tracer.begin(request, &mut self.origin.worker.random.borrow_mut());
             self.notes.span = telemetry.tracer.as_ref().and_then(begin).map(Box::new);
         }
         let mut must_confirm = false;
-        // Before a gateway removes the headers that show it.
+        // Read the hop count first: a gateway strips the headers that it comes from.
         let hops = if self.origin.mesh.is_none() { loops::next_hop_count(request)? } else { None };
         let chain = match table.role(self.origin.listener()) {
             Some(Role::Inbound(_)) => {
@@ -89,11 +92,11 @@ impl<'a> Exchange<'a> {
             }
             Some(Role::Upstream(chain) | Role::Exposed(chain)) => chain.clone(),
             Some(Role::Edge(edge)) => {
-                let Some(site) = self.receive(request, edge)? else {
+                let Some(virtual_host) = self.receive(request, edge)? else {
                     return Box::pin(self.redirect_to_normal_form(request)).await;
                 };
                 must_confirm = !edge.normalization.keep_path;
-                site.chain.clone()
+                virtual_host.chain.clone()
             }
             Some(Role::ByHost) => chain_for_host(&table, request)?.clone(),
             None | Some(Role::Captured { .. }) => {
@@ -122,26 +125,26 @@ impl<'a> Exchange<'a> {
         self.forward(request, route).await
     }
 
-    /// Tells the caller, as an error response if it is not too late for one.
-    async fn fail(&mut self, request: Option<&Head>, fault: &ProxyError) {
+    /// Reports an error to the caller: as an error response if that is still possible, or else by aborting.
+    async fn fail(&mut self, request: Option<&Head>, error: &ProxyError) {
         // The details name instances and addresses, which are for our log and not for the public.
-        let public = self.origin.outsider.as_ref().map(|_| ProxyError { detail: Box::default(), ..fault.clone() });
-        let (caller, fault) = (&mut *self.relay.caller, public.as_ref().unwrap_or(fault));
-        if self.relay.status.is_some() || caller.carries_faults() || fault.reason == Reason::CallerGone {
-            return caller.abort(fault);
+        let public = self.origin.outsider.as_ref().map(|_| ProxyError { detail: Box::default(), ..error.clone() });
+        let (caller, error) = (&mut *self.relay.caller, public.as_ref().unwrap_or(error));
+        if self.relay.status.is_some() || caller.carries_faults() || error.reason == Reason::CallerGone {
+            return caller.abort(error);
         }
         if request.is_some_and(Head::is_grpc) {
-            let mut fields = fault.grpc_fields();
+            let mut fields = error.grpc_fields();
             fields.append("content-type", "application/grpc");
             request.iter().for_each(|request| self.filter_response(request, &mut fields));
             return self.answer(200, fields, String::new()).await;
         }
         let mut fields = Fields::default();
-        fields.append(REASON_HEADER, fault.reason.code());
+        fields.append(REASON_HEADER, error.reason.code());
         request.iter().for_each(|request| self.filter_response(request, &mut fields));
         fields.append("content-type", "text/plain; charset=utf-8");
         fields.append("x-content-type-options", "nosniff");
-        self.answer(fault.status, fields, format!("{fault}\n")).await;
+        self.answer(error.status, fields, format!("{error}\n")).await;
     }
 
     async fn redirect_to_normal_form(&mut self, request: &Head) -> Result<(), ProxyError> {
@@ -180,7 +183,7 @@ fn chain_for_host<'a>(table: &'a Table, request: &Head) -> Result<&'a Arc<Chain>
         .ok_or_else(|| Reason::NoRoute.because(format_args!("no service is named {hostname:?}")))
 }
 
-/// HTTP/1.0 callers may leave out what HTTP/1.1 requires.
+/// Adds a missing `Host` header, which HTTP/1.0 callers may omit and HTTP/1.1 requires.
 fn supply_host(request: &mut Head, service: &str) {
     if request.fields.known(Known::Host).is_none() && !request.is_tcp() {
         let host = if crate::model::identity::is_spiffe_segment(service) { service } else { "" };

@@ -20,6 +20,7 @@ const MAX_INTERIM_BYTES: usize = 1 << 20;
 /// How long the bytes that came before a tunnel's reset may take to be passed on.
 const LAST_BYTES_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Both directions of one exchange, with its timeouts and the body kept for retries.
 pub struct Relay<'a> {
     pub caller: &'a mut dyn Pipe,
     pub meter: Option<Rc<Meter>>,
@@ -36,7 +37,7 @@ pub struct Relay<'a> {
     upload_refused: bool,
     hung_up: bool,
     interim_bytes: usize,
-    /// The caller or the clock has ended the exchange.
+    /// The caller or a timeout has ended the exchange, so it must not be retried.
     is_over: bool,
     pub clock: Deadlines,
 }
@@ -78,13 +79,13 @@ impl<'a> Relay<'a> {
         !self.is_over && self.replay.is_intact()
     }
 
-    /// Awaits something else, unless the caller leaves or time runs out.
+    /// Awaits `future`, and fails if the caller cancels or a timeout expires first.
     pub async fn wait<T>(&mut self, future: impl Future<Output = T>) -> Result<T, ProxyError> {
         let mut future = pin!(future);
         let began = self.clock.wait_began();
         let waited = poll_fn(|cx| match future.as_mut().poll(cx) {
             Poll::Ready(output) => Poll::Ready(Ok(output)),
-            Poll::Pending if let Poll::Ready(fault) = self.clock.poll_expired(cx, false) => Poll::Ready(Err(fault)),
+            Poll::Pending if let Poll::Ready(error) = self.clock.poll_expired(cx, false) => Poll::Ready(Err(error)),
             Poll::Pending => {
                 self.caller.hold(cx);
                 self.caller.poll_cancelled(cx).map(Err)
@@ -92,9 +93,9 @@ impl<'a> Relay<'a> {
         });
         let outcome = waited.await;
         self.clock.wait_ended(began);
-        outcome.map_err(|fault| match fault.reason {
-            Reason::AttemptTimeout => fault.with_delivery(Delivery::Unseen),
-            _ => self.end(fault),
+        outcome.map_err(|error| match error.reason {
+            Reason::AttemptTimeout => error.with_delivery(Delivery::Unseen),
+            _ => self.end(error),
         })
     }
 
@@ -119,7 +120,7 @@ impl<'a> Relay<'a> {
                 self.poll_upload(upstream, cx)?;
             }
             let expired = self.poll_expired(cx);
-            expired.map(|fault| Err(if fault.reason == Reason::AttemptTimeout { fault } else { self.end(fault) }))
+            expired.map(|error| Err(if error.reason == Reason::AttemptTimeout { error } else { self.end(error) }))
         })
     }
 
@@ -137,7 +138,8 @@ impl<'a> Relay<'a> {
             self.upload.is_done = false;
             self.clock.tunnel_opened();
         }
-        // An application that answers early may still want the rest of the request, unless it has said no.
+        // An application that responds early may still want the rest of the request, unless the response is gRPC or its
+        // status is 300 or above.
         let wants_rest = response.status() < 300 && !response.is_grpc();
         poll_fn(move |cx| {
             self.poll_download(upstream, cx)?;
@@ -147,7 +149,7 @@ impl<'a> Relay<'a> {
             let uploaded = self.poll_upload(upstream, cx);
             if self.download.is_over() {
                 let is_cut = uploaded.is_err() || self.upload_refused || upstream.poll_cancelled(cx).is_ready();
-                if self.upload.is_over() || is_cut && !is_tunnel {
+                if self.upload.is_over() || (is_cut && !is_tunnel) {
                     return Poll::Ready(Ok(()));
                 } else if is_cut {
                     return Poll::Ready(uploaded.and(Err(Reason::UpstreamReset.into())));
@@ -161,9 +163,9 @@ impl<'a> Relay<'a> {
         })
     }
 
-    /// A caller or an application may write and then close with a reset. Its peer still gets those bytes.
-    pub(crate) async fn pass_on_last_bytes(&mut self, upstream: &mut dyn Pipe, fault: &ProxyError) {
-        let passed_on = poll_fn(|cx| match fault.reason {
+    /// Delivers the bytes that one side of a tunnel wrote before it reset the connection.
+    pub(crate) async fn pass_on_last_bytes(&mut self, upstream: &mut dyn Pipe, error: &ProxyError) {
+        let passed_on = poll_fn(|cx| match error.reason {
             Reason::CallerGone => self.upload.poll_last_bytes(self.caller, upstream, cx),
             Reason::UpstreamReset => self.download.poll_last_bytes(upstream, self.caller, cx),
             _ => Poll::Ready(()),
@@ -174,7 +176,7 @@ impl<'a> Relay<'a> {
 
     /// Whether the exchange can go on only when the caller sends or reads.
     pub fn waits_for_caller(&self) -> bool {
-        // While a response streams, the request may be a stream too, and as quiet as it likes.
+        // While a response streams, the request may be a stream too, and may stay idle indefinitely.
         let is_streaming = self.status.is_some_and(|status| status == 101 || !self.download.is_done);
         let owes_request = !self.upload.is_done && !self.upload.is_blocked && !is_streaming;
         owes_request || self.download.is_blocked
@@ -218,13 +220,13 @@ impl<'a> Relay<'a> {
             match pumped {
                 Ok(()) if !self.upload.is_blocked => return Ok(()),
                 Ok(()) => {}
-                Err(Broken::Sink(fault)) if fault.reason != Reason::BadRequest => self.upload_refused = true,
-                Err(Broken::Source(fault) | Broken::Sink(fault)) => return Err(self.end(fault)),
+                Err(Broken::Sink(error)) if error.reason != Reason::BadRequest => self.upload_refused = true,
+                Err(Broken::Source(error) | Broken::Sink(error)) => return Err(self.end(error)),
             }
         }
         self.caller.hold(cx);
         match self.caller.poll_cancelled(cx) {
-            Poll::Ready(fault) => Err(self.end(fault)),
+            Poll::Ready(error) => Err(self.end(error)),
             Poll::Pending => Ok(()),
         }
     }
@@ -264,32 +266,32 @@ impl<'a> Relay<'a> {
             }
             Ok(())
                 if let Some(liveness) = &mut self.liveness
-                    && let Poll::Ready(fault) = liveness.poll_dead(cx) =>
+                    && let Poll::Ready(error) = liveness.poll_dead(cx) =>
             {
-                Err(if self.status.is_some() { fault.with_delivery(Delivery::Uncertain) } else { fault })
+                Err(if self.status.is_some() { error.with_delivery(Delivery::Uncertain) } else { error })
             }
             Ok(()) => Ok(final_head),
-            Err(Broken::Sink(fault)) => Err(self.end(fault)),
+            Err(Broken::Sink(error)) => Err(self.end(error)),
             // Many applications take a half-close for a caller that has left, and close in turn.
-            Err(Broken::Source(fault)) if self.hung_up && fault.may_have_been_seen() => {
+            Err(Broken::Source(error)) if self.hung_up && error.may_have_been_seen() => {
                 Err(self.end(Reason::CallerGone.into()))
             }
-            Err(Broken::Source(fault)) if self.status.is_some() => {
+            Err(Broken::Source(error)) if self.status.is_some() => {
                 // What did arrive goes out, if the caller can take it now.
                 drop(self.caller.poll_flush(cx));
-                Err(fault.with_delivery(Delivery::Uncertain))
+                Err(error.with_delivery(Delivery::Uncertain))
             }
-            Err(Broken::Source(fault)) => Err(fault),
+            Err(Broken::Source(error)) => Err(error),
         }
     }
 
-    fn end(&mut self, fault: ProxyError) -> ProxyError {
+    fn end(&mut self, error: ProxyError) -> ProxyError {
         self.is_over = true;
-        fault
+        error
     }
 }
 
-/// Codes that gRPC does not define count as unknown, which keeps the label's values few.
+/// Parses `grpc-status`. Undefined codes become 2 (UNKNOWN), which bounds the metric label's cardinality.
 pub fn grpc_status(fields: &Fields) -> Option<u8> {
     let code = str::from_utf8(fields.known(Known::GrpcStatus)?).ok().and_then(|code| code.parse().ok());
     Some(code.filter(|code| *code <= 16).unwrap_or(2))

@@ -4,8 +4,8 @@ use crate::message::Part;
 use crate::transport::Receipt;
 use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 
-/// More than a link takes before the callee has reached its application, so whatever is refused unseen can be resent.
-/// A larger body streams through and only loses its retries and mirrors.
+/// The largest body that is kept. It exceeds what a link accepts before the callee reaches its application, so a
+/// request refused by then can always be resent. A larger body streams through, without retries or mirrors.
 const MAX_BYTES: usize = 1 << 20;
 
 /// Gets the whole body, or `None` if that could not be kept.
@@ -14,13 +14,15 @@ pub type OnComplete = Box<dyn FnOnce(Option<&[Part]>)>;
 /// How long the request could still be sent again.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum KeepUntil {
-    /// Not at all: the caller's sidecar has the body, and does any resending.
+    /// Do not keep the body: the caller's sidecar has it, and does any resending.
     Never,
-    /// Only while no application has seen it.
+    /// Keep the body until an application may have seen the request.
     Delivered,
+    /// Keep the body until the response begins.
     Answered,
 }
 
+/// The buffered request body, for retries and mirrors.
 pub struct Replay {
     parts: Vec<Part>,
     bytes: usize,

@@ -1,4 +1,4 @@
-//! A route that came from Gateway API: its filters, a backend, and then a route of that backend's own chain.
+//! Applies a Gateway API rule: runs its filters, picks a backend, and then selects a route in that backend's chain.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::routing::{Answer, Route, Rule};
 pub(super) type ResponseFilters = (Arc<Rule>, Option<usize>);
 
 impl Exchange<'_> {
-    /// The route that takes the request on, or what a filter answers in its place.
+    /// Returns the route to forward the request on, or the response that a filter gives instead.
     pub(super) fn follow<'r>(
         &mut self,
         request: &mut Head,

@@ -1,4 +1,5 @@
-//! Tasks for the streams of shared connections. One that has finished waits for the next, which is cheaper than a new one.
+//! Reusable tasks for link and HTTP/2 streams. A finished task waits for the next stream, which is cheaper than
+//! spawning.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -9,6 +10,7 @@ use crate::message::{Head, ProxyError};
 use crate::proxy::serve::Downstream;
 use crate::transport::Pipe;
 
+/// An accepted stream for a pooled task to serve.
 pub struct Job<Stream> {
     pub origin: Rc<Downstream>,
     pub stream: Stream,
@@ -16,9 +18,10 @@ pub struct Job<Stream> {
     pub port: u16,
 }
 
-/// Those that wait, the most recently busy last.
+/// The idle tasks, with the most recently used last.
 pub struct TaskPool<Stream>(RefCell<Vec<Rc<IdleTask<Stream>>>>);
 
+/// The slot through which an idle task gets its next job.
 struct IdleTask<Stream> {
     job: Cell<Option<Job<Stream>>>,
     waker: Cell<Option<Waker>>,
@@ -32,25 +35,28 @@ impl<Stream: Pipe + 'static> TaskPool<Stream> {
     pub fn start(self: &Rc<Self>, job: Job<Stream>) {
         let waiting = self.0.borrow_mut().pop();
         match waiting {
-            Some(berth) => berth.wake(Some(job)),
+            Some(task) => task.wake(Some(job)),
             None => drop(tokio::task::spawn_local(self.clone().run_all(job))),
         }
     }
 
-    /// Ends those that wait.
+    /// Ends all idle tasks.
     pub(crate) fn shrink(&self) {
-        self.0.take().into_iter().for_each(|berth| berth.wake(None));
+        self.0.take().into_iter().for_each(|task| task.wake(None));
     }
 
     async fn run_all(self: Rc<Self>, first: Job<Stream>) {
-        let berth = Rc::new(IdleTask { job: Cell::new(Some(first)), waker: Cell::new(None) });
-        while let Some(Job { origin, mut stream, mut request, port }) = poll_fn(|cx| berth.poll_job(cx.waker())).await {
-            // Passed on, a flood of cancelled streams would make the application close the connection that all callers share.
-            if let Poll::Ready(fault) = poll_fn(|cx| Poll::Ready(stream.poll_cancelled(cx))).await {
-                request = Err(fault);
+        let task = Rc::new(IdleTask { job: Cell::new(Some(first)), waker: Cell::new(None) });
+        while let Some(Job { origin: downstream, mut stream, mut request, port }) =
+            poll_fn(|cx| task.poll_job(cx.waker())).await
+        {
+            // Do not forward a stream that is already cancelled: a flood of them (rapid reset) would make the
+            // application close the connection that all callers share.
+            if let Poll::Ready(error) = poll_fn(|cx| Poll::Ready(stream.poll_cancelled(cx))).await {
+                request = Err(error);
             }
-            super::run(&origin, &mut stream, request, port).await;
-            self.0.borrow_mut().push(berth.clone());
+            super::run(&downstream, &mut stream, request, port).await;
+            self.0.borrow_mut().push(task.clone());
         }
     }
 }
@@ -61,7 +67,7 @@ impl<Stream> IdleTask<Stream> {
         self.waker.take().into_iter().for_each(Waker::wake);
     }
 
-    /// `None` once the berth is no longer listed.
+    /// Yields the next job, or `None` once the pool has dropped this task.
     fn poll_job(self: &Rc<Self>, waker: &Waker) -> Poll<Option<Job<Stream>>> {
         let job = self.job.take();
         if job.is_some() || Rc::strong_count(self) == 1 {

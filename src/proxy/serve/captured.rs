@@ -1,4 +1,4 @@
-//! Connections that the pod's rules have turned aside to us.
+//! Transparent proxying: serves connections that the pod's capture rules have redirected to the proxy.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
@@ -16,90 +16,106 @@ use crate::routing::{CaptureAction, Role, Table};
 use crate::telemetry::{Direction, MetricEvent};
 use crate::transport::{Socket, Transport};
 
-/// How long a connection waits to learn what is at an address of the cluster.
+/// How long a connection waits for the controller to look up a cluster address.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
-/// For one outside its known ranges, which must stay within reach while the controller is away.
+/// The same for an address outside the cluster's known ranges, which must stay reachable while the controller is down.
 const EXTERNAL_LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// What to do with a captured connection.
 enum Next {
-    /// As if it had come to a listener at the address that it was meant for.
+    /// Serve it as if it had arrived on a listener at its original destination.
     Serve,
-    /// The same for plain HTTP to a permissive port, for as long as it is one.
+    /// Serve it as plain HTTP to a permissive port, for as long as the port stays permissive.
     ServeWhilePermitted(Role),
+    /// Copy its bytes to and from this address without parsing them.
     Relay(SocketAddr),
 }
 
-pub async fn serve(worker: Rc<Worker>, socket: Socket, mut arrival: AcceptInfo, inbound: bool) {
+pub async fn serve(worker: Rc<Worker>, socket: Socket, mut accept_info: AcceptInfo, inbound: bool) {
     let options = socket.options();
-    let meant = if arrival.remote.is_ipv4() { options.original_dst_v4() } else { options.original_dst_v6() };
-    // Whoever dials the listener itself would be sent round in a circle.
-    let meant = meant.ok().and_then(|meant| meant.as_socket()).filter(|to| Address::Ip(*to) != arrival.listener);
-    let Some(meant) = meant else { return socket.set_close_is_reset(true) };
-    let next = if inbound { way_in(&worker, meant) } else { Box::pin(way_out(&worker, meant)).await };
+    let original_dst = if accept_info.remote.is_ipv4() { options.original_dst_v4() } else { options.original_dst_v6() };
+    // Refuse a connection made directly to the capture listener, which would loop.
+    let original_dst = original_dst
+        .ok()
+        .and_then(|original_dst| original_dst.as_socket())
+        .filter(|to| Address::Ip(*to) != accept_info.listener);
+    let Some(original_dst) = original_dst else { return socket.set_close_is_reset(true) };
+    let next = if inbound {
+        inbound_action(&worker, original_dst)
+    } else {
+        Box::pin(outbound_action(&worker, original_dst)).await
+    };
     let direction = if inbound { Direction::Inbound } else { Direction::Outbound };
-    arrival.listener = meant.into();
+    accept_info.listener = original_dst.into();
     match next {
-        Ok(Next::Serve) => super::spawn(&worker, socket, arrival),
+        Ok(Next::Serve) => super::spawn(&worker, socket, accept_info),
         Ok(Next::ServeWhilePermitted(role)) => {
-            let origin = Rc::new(Downstream::new(worker.clone(), arrival, &role));
+            let downstream = Rc::new(Downstream::new(worker.clone(), accept_info, &role));
             tokio::select! {
-                () = Box::pin(serve_http(origin, Transport::Plain(socket))) => {}
-                () = Box::pin(forbidden(&worker, meant, inbound)) => {}
+                () = Box::pin(serve_http(downstream, Transport::Plain(socket))) => {}
+                () = Box::pin(forbidden(&worker, original_dst, inbound)) => {}
             }
         }
-        Ok(Next::Relay(to)) => Box::pin(relay(socket, to, forbidden(&worker, meant, inbound))).await,
-        Err(fault) => {
+        Ok(Next::Relay(to)) => Box::pin(relay(socket, to, forbidden(&worker, original_dst, inbound))).await,
+        Err(error) => {
             socket.set_close_is_reset(true);
-            worker.bare_meter(direction).count(MetricEvent::Error(fault.reason));
-            worker.log(&fault, &format_args!("{} calling {meant}", arrival.remote));
+            worker.bare_meter(direction).count(MetricEvent::Error(error.reason));
+            worker.log(&error, &format_args!("{} calling {original_dst}", accept_info.remote));
         }
     }
 }
 
-fn way_in(worker: &Worker, meant: SocketAddr) -> Result<Next, ProxyError> {
+fn inbound_action(worker: &Worker, original_dst: SocketAddr) -> Result<Next, ProxyError> {
     let table = worker.table()?;
-    match table.role(&meant.into()) {
-        _ if let Some(role) = table.capture.permissive_http.get(&meant) => Ok(Next::ServeWhilePermitted(role.clone())),
+    match table.role(&original_dst.into()) {
+        _ if let Some(role) = table.capture.permissive_http.get(&original_dst) => {
+            Ok(Next::ServeWhilePermitted(role.clone()))
+        }
         Some(Role::Exposed(_)) => Ok(Next::Serve),
-        _ if table.capture.permissive.contains(&meant.port()) => {
-            Ok(Next::Relay((Ipv4Addr::LOCALHOST, meant.port()).into()))
+        _ if table.capture.permissive.contains(&original_dst.port()) => {
+            Ok(Next::Relay((Ipv4Addr::LOCALHOST, original_dst.port()).into()))
         }
         _ => Err(Reason::Denied.because("this pod takes only mutual TLS")),
     }
 }
 
-async fn way_out(worker: &Worker, meant: SocketAddr) -> Result<Next, ProxyError> {
-    let (live, began) = (&worker.proxy.live, Instant::now());
+async fn outbound_action(worker: &Worker, original_dst: SocketAddr) -> Result<Next, ProxyError> {
+    let live = &worker.proxy.live;
+    let began = Instant::now();
     let mut tables = live.table.subscribe();
     loop {
         let table = worker.table()?;
-        let presumed = table.capture.way_without_asking(meant);
-        match table.capture.way(meant).or_else(|| presumed.filter(|_| live.dialled.was_given_up(meant.ip()))) {
+        let presumed = table.capture.way_without_asking(original_dst);
+        match table
+            .capture
+            .way(original_dst)
+            .or_else(|| presumed.filter(|_| live.dialled.was_given_up(original_dst.ip())))
+        {
             Some(CaptureAction::Mesh(_)) => return Ok(Next::Serve),
-            Some(CaptureAction::Outside) => return Ok(Next::Relay(meant)),
+            Some(CaptureAction::Outside) => return Ok(Next::Relay(original_dst)),
             Some(CaptureAction::Refused(why)) => return Err(Reason::NoRoute.because(why)),
-            None => live.dialled.ask(meant.ip()),
+            None => live.dialled.ask(original_dst.ip()),
         }
-        let patience = if presumed.is_some() { EXTERNAL_LOOKUP_TIMEOUT } else { LOOKUP_TIMEOUT };
-        if timeout_at(began + patience, tables.changed()).await.is_err() {
+        let lookup_timeout = if presumed.is_some() { EXTERNAL_LOOKUP_TIMEOUT } else { LOOKUP_TIMEOUT };
+        if timeout_at(began + lookup_timeout, tables.changed()).await.is_err() {
             let why = "the address may be the cluster's, and the controller has named nothing there";
             presumed.ok_or_else(|| Reason::NoRoute.because(why))?;
-            live.dialled.give_up_on(meant.ip());
+            live.dialled.give_up_on(original_dst.ip());
         }
     }
 }
 
 /// Completes when a new table no longer lets this plain text through.
-async fn forbidden(worker: &Worker, meant: SocketAddr, inbound: bool) {
+async fn forbidden(worker: &Worker, original_dst: SocketAddr, inbound: bool) {
     let mut tables = worker.proxy.live.table.subscribe();
     let mut was_http = None;
     let mut is_allowed = |table: Arc<Table>| match inbound {
         true => {
-            let is_http = table.capture.permissive_http.contains_key(&meant);
-            // A connection that is relayed unread must not go on once its port speaks HTTP.
-            table.capture.permissive.contains(&meant.port()) && *was_http.get_or_insert(is_http) == is_http
+            let is_http = table.capture.permissive_http.contains_key(&original_dst);
+            // A connection that is relayed as opaque TCP must end once its port is declared to be HTTP.
+            table.capture.permissive.contains(&original_dst.port()) && *was_http.get_or_insert(is_http) == is_http
         }
-        false => !matches!(table.capture.way_without_asking(meant), Some(CaptureAction::Refused(_))),
+        false => !matches!(table.capture.way_without_asking(original_dst), Some(CaptureAction::Refused(_))),
     };
     while worker.table().is_ok_and(&mut is_allowed) {
         drop(tables.changed().await);

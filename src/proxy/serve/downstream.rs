@@ -15,9 +15,11 @@ use crate::routing::Role;
 use crate::telemetry::{Direction, MetricEvent};
 use crate::transport::tls::MutualTlsConnection;
 
-/// Another proxy's idle connection is closed this long before its certificate ends, so that no request meets the end.
+/// A third-party proxy's idle connection is closed this long before its certificate expires, so that no request is cut
+/// off.
 const BEFORE_EXPIRY: Duration = Duration::from_secs(2);
 
+/// An accepted connection: its listener, its remote address and the caller's identity.
 pub struct Downstream {
     pub worker: Rc<Worker>,
     arrival: AcceptInfo,
@@ -36,21 +38,21 @@ pub struct MeshCaller {
     pub called: ServiceName,
     /// The value of `x-forwarded-client-cert`.
     pub description: String,
-    /// `None` on a link, which watches over its own certificates.
+    /// When the caller's certificate expires. `None` on a link, which tracks its own certificates.
     pub expires: Option<SystemTime>,
-    /// When another proxy is asked to connect anew, and so to show its newest certificate.
+    /// When a third-party proxy is asked to reconnect, so that it presents its newest certificate.
     retires: Option<SystemTime>,
 }
 
 impl Downstream {
-    pub fn new(worker: Rc<Worker>, arrival: AcceptInfo, role: &Role) -> Self {
+    pub fn new(worker: Rc<Worker>, accept_info: AcceptInfo, role: &Role) -> Self {
         let direction =
             if matches!(role, Role::Inbound(_) | Role::Exposed(_)) { Direction::Inbound } else { Direction::Outbound };
         let front = listen::faces_callers(&worker, role).then(|| worker.front_connections.enter());
-        let origin = Self { worker, arrival, direction, front, mesh: None, outsider: None };
-        origin.connections().opened.inc();
-        origin.connections().open.inc();
-        origin
+        let downstream = Self { worker, arrival: accept_info, direction, front, mesh: None, outsider: None };
+        downstream.connections().opened.inc();
+        downstream.connections().open.inc();
+        downstream
     }
 
     pub fn listener(&self) -> &Address {
@@ -63,11 +65,11 @@ impl Downstream {
 
     /// Whether the caller should be asked not to use the connection again.
     pub(crate) fn is_retiring(&self) -> bool {
-        self.front.is_some() && self.worker.phase.get() != Phase::Serving
+        (self.front.is_some() && self.worker.phase.get() != Phase::Serving)
             || self.time_until(Phase::Draining) == Some(Duration::ZERO)
     }
 
-    /// Completes when a drain or the caller's certificate reaches `phase`, or an outsider rests too long.
+    /// Completes when a drain or the caller's certificate reaches `phase`, or an external client is idle for too long.
     pub async fn retired(&self, phase: Phase) {
         let drained = async {
             if self.front.is_none() {
@@ -77,18 +79,18 @@ impl Downstream {
         };
         match (self.time_until(phase), &self.outsider) {
             (Some(left), _) => drop(Box::pin(tokio::time::timeout(left, drained)).await),
-            (_, Some(outsider)) => Box::pin(outsider.until_idle(Duration::ZERO, drained)).await,
+            (_, Some(client)) => Box::pin(client.until_idle(Duration::ZERO, drained)).await,
             _ => drained.await,
         }
     }
 
-    /// Counts and logs what ends a connection outside any exchange.
-    pub fn refuse(&self, fault: &ProxyError) {
-        self.worker.bare_meter(self.direction).count(MetricEvent::Error(fault.reason));
-        self.worker.log(fault, &format_args!("{} calling {}", self.remote(), self.listener()));
+    /// Counts and logs an error that ends the connection outside any exchange.
+    pub fn refuse(&self, error: &ProxyError) {
+        self.worker.bare_meter(self.direction).count(MetricEvent::Error(error.reason));
+        self.worker.log(error, &format_args!("{} calling {}", self.remote(), self.listener()));
     }
 
-    /// Another proxy's connection drains and closes by its certificate, as all do when the process stops.
+    /// The time until certificate expiry puts a third-party proxy's connection into `phase`, as a shutdown would.
     fn time_until(&self, phase: Phase) -> Option<Duration> {
         let caller = self.mesh.as_ref()?;
         let closes = caller.expires? - BEFORE_EXPIRY;

@@ -1,4 +1,4 @@
-//! Callers from outside the mesh, who are trusted with nothing.
+//! Serves a gateway's connections from untrusted clients outside the mesh.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -26,23 +26,23 @@ pub struct ExternalClient {
 /// Keeps a connection from counting as idle.
 pub struct Activity<'a>(&'a ExternalClient);
 
-pub async fn serve(mut origin: Downstream, socket: Socket, is_tls: bool) {
-    let offers = |name: &str| match origin.worker.table().unwrap_or_default().role(origin.listener()) {
+pub async fn serve(mut downstream: Downstream, socket: Socket, is_tls: bool) {
+    let offers = |name: &str| match downstream.worker.table().unwrap_or_default().role(downstream.listener()) {
         Some(Role::Edge(edge)) => edge.site(name.as_bytes()).map(|site| site.certificates.clone()).unwrap_or_default(),
         _ => Vec::new(),
     };
     let (transport, server_name) = if is_tls {
-        match Box::pin(in_time(&origin.worker, tls::accept_public(socket, offers))).await {
+        match Box::pin(in_time(&downstream.worker, tls::accept_public(socket, offers))).await {
             Ok((transport, name)) => (transport, Some(name)),
             // Port scans and TCP health checks connect and leave.
-            Err(fault) if fault.reason == Reason::ConnectFailed => return,
-            Err(fault) => return origin.refuse(&fault),
+            Err(error) if error.reason == Reason::ConnectFailed => return,
+            Err(error) => return downstream.refuse(&error),
         }
     } else {
         (Transport::Plain(socket), None)
     };
-    let (ip, Some(options)) = (origin.remote().ip(), &origin.worker.proxy.options.edge) else { return };
-    origin.outsider = Some(Box::new(ExternalClient {
+    let (ip, Some(options)) = (downstream.remote().ip(), &downstream.worker.proxy.options.edge) else { return };
+    downstream.outsider = Some(Box::new(ExternalClient {
         server_name,
         address: ip.to_string().into(),
         is_trusted: options.trusts(ip),
@@ -50,7 +50,7 @@ pub async fn serve(mut origin: Downstream, socket: Socket, is_tls: bool) {
         exchanges: Cell::new(0),
         idle_since: Cell::new(Instant::now()),
     }));
-    serve_http(Rc::new(origin), transport).await;
+    serve_http(Rc::new(downstream), transport).await;
 }
 
 impl ExternalClient {
@@ -64,7 +64,7 @@ impl ExternalClient {
         let limit = self.idle_timeout + grace;
         let idle = || if self.exchanges.get() == 0 { self.idle_since.get().elapsed() } else { Duration::ZERO };
         // One timer for the connection, so that requests touch none.
-        let rested = async {
+        let idle_expired = async {
             while let Some(left) = limit.checked_sub(idle()) {
                 tokio::time::sleep(left).await;
             }
@@ -72,7 +72,7 @@ impl ExternalClient {
         tokio::select! {
             biased;
             () = work => {}
-            () = rested => {}
+            () = idle_expired => {}
         }
     }
 }

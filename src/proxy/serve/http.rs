@@ -15,26 +15,27 @@ use crate::transport::http1::{self, Side};
 use crate::transport::{Pipe, Transport, http2};
 
 const MAX_STREAMS: u32 = 4096;
-const MAX_OUTSIDER_STREAMS: u32 = 256;
+const MAX_EXTERNAL_STREAMS: u32 = 256;
 
-pub fn serve_http(origin: Rc<Downstream>, transport: Transport) -> impl Future<Output = ()> {
-    serve_http_on(0, origin, transport)
+pub fn serve_http(downstream: Rc<Downstream>, transport: Transport) -> impl Future<Output = ()> {
+    serve_http_on(0, downstream, transport)
 }
 
 /// `port` is the application's port that the requests are for, or 0.
 ///
 /// An idle connection holds only this future, so whatever is large in it is boxed while it runs.
-pub async fn serve_http_on(port: u16, origin: Rc<Downstream>, transport: Transport) {
+pub async fn serve_http_on(port: u16, downstream: Rc<Downstream>, transport: Transport) {
     let mut connection = http1::Connection::new(transport, Side::Server);
-    let mut retired = pin!(origin.retired(Phase::Closing));
+    let mut retired = pin!(downstream.retired(Phase::Closing));
     let mut is_first = true;
-    while let Some(next) = next_request(&origin, &mut connection, retired.as_mut(), std::mem::take(&mut is_first)).await
+    while let Some(next) =
+        next_request(&downstream, &mut connection, retired.as_mut(), std::mem::take(&mut is_first)).await
     {
         match next {
-            Next::Request(request) => Box::pin(exchange::run(&origin, &mut connection, request, port)).await,
+            Next::Request(request) => Box::pin(exchange::run(&downstream, &mut connection, request, port)).await,
             Next::Http2 => {
                 let (transport, input) = connection.into_transport();
-                return Box::pin(serve_http2(origin.clone(), transport, input, port)).await;
+                return Box::pin(serve_http2(downstream.clone(), transport, input, port)).await;
             }
         }
         if !connection.restart() && !Box::pin(connection.wind_up()).await {
@@ -44,6 +45,7 @@ pub async fn serve_http_on(port: u16, origin: Rc<Downstream>, transport: Transpo
     Box::pin(connection.close()).await;
 }
 
+/// What arrived next on an HTTP/1 connection: a request, or the HTTP/2 preface.
 enum Next {
     Request(Result<Head, ProxyError>),
     Http2,
@@ -51,7 +53,7 @@ enum Next {
 
 /// `None` when the connection should just close.
 fn next_request(
-    origin: &Downstream,
+    downstream: &Downstream,
     connection: &mut http1::Connection,
     mut retired: Pin<&mut impl Future<Output = ()>>,
     is_first: bool,
@@ -63,8 +65,8 @@ fn next_request(
             Poll::Ready(Err(_)) if is_first && connection.input().starts_with(http2::PREFACE_START) => {
                 return Poll::Ready(Some(Next::Http2));
             }
-            Poll::Ready(Err(fault)) if fault.reason != Reason::CallerGone => {
-                return Poll::Ready(Some(Next::Request(Err(fault))));
+            Poll::Ready(Err(error)) if error.reason != Reason::CallerGone => {
+                return Poll::Ready(Some(Next::Request(Err(error))));
             }
             Poll::Ready(_) => return Poll::Ready(None),
             Poll::Pending => {}
@@ -73,29 +75,29 @@ fn next_request(
         if !has_begun && retired.as_mut().poll(cx).is_ready() {
             return Poll::Ready(None);
         }
-        // Between requests a connection may rest for good: closing it would race with the caller's next request.
+        // There is no idle timeout here between requests: closing would race with the caller's next request.
         if !has_begun && !is_first {
             return Poll::Pending;
         }
-        let patience = origin.worker.proxy.options.head_timeout;
-        ready!(deadline.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(cx));
+        let head_timeout = downstream.worker.proxy.options.head_timeout;
+        ready!(deadline.get_or_insert_with(|| Box::pin(sleep(head_timeout))).as_mut().poll(cx));
         connection.close_after_response();
         Poll::Ready(has_begun.then(|| Next::Request(Err(Reason::HeadTimeout.into()))))
     })
 }
 
-async fn serve_http2(origin: Rc<Downstream>, transport: Transport, input: BytesMut, port: u16) {
-    let patience = origin.worker.proxy.options.head_timeout;
-    let max_streams = if origin.outsider.is_some() { MAX_OUTSIDER_STREAMS } else { MAX_STREAMS };
-    let handshake = timeout(patience, http2::Server::handshake(transport, input, max_streams));
+async fn serve_http2(downstream: Rc<Downstream>, transport: Transport, input: BytesMut, port: u16) {
+    let head_timeout = downstream.worker.proxy.options.head_timeout;
+    let max_streams = if downstream.outsider.is_some() { MAX_EXTERNAL_STREAMS } else { MAX_STREAMS };
+    let handshake = timeout(head_timeout, http2::Server::handshake(transport, input, max_streams));
     let Ok(Some(server)) = handshake.await else { return };
     let on_request = |stream, request| {
-        origin.worker.http2_runners.start(exchange::Job { origin: origin.clone(), stream, request, port })
+        downstream.worker.http2_runners.start(exchange::Job { origin: downstream.clone(), stream, request, port })
     };
-    let serve = server.serve(origin.retired(Phase::Draining), on_request);
-    match &origin.outsider {
-        // Being sent away needs the caller's answer, which it may withhold.
-        Some(outsider) => outsider.until_idle(patience, serve).await,
+    let serve = server.serve(downstream.retired(Phase::Draining), on_request);
+    match &downstream.outsider {
+        // A graceful HTTP/2 shutdown needs the client's reply, which it may withhold.
+        Some(client) => client.until_idle(head_timeout, serve).await,
         None => serve.await,
     }
 }

@@ -1,4 +1,4 @@
-//! Callers that come through mutual TLS: Pointsmans over the link, and any other proxy.
+//! Serves mutual-TLS callers: other Pointsmans over a link, and third-party proxies over HTTP or TCP.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -17,33 +17,34 @@ use crate::transport::tls::{self, MutualTlsConnection};
 use crate::transport::{Socket, Transport};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// When descriptors are short, a caller's link that has been idle for this long is sent away.
+/// When descriptors are short, an inbound link that has been idle for this long is closed gracefully.
 const IDLE_LINK: Duration = Duration::from_secs(1);
 
-pub async fn serve(mut origin: Downstream, socket: Socket) {
-    let secured = match Box::pin(handshake(&origin, socket)).await {
+pub async fn serve(mut downstream: Downstream, socket: Socket) {
+    let secured = match Box::pin(handshake(&downstream, socket)).await {
         Ok(secured) => secured,
         // Port scans and TCP health checks connect and leave.
-        Err(fault) if fault.reason == Reason::ConnectFailed => return,
-        Err(fault) => return origin.refuse(&fault),
+        Err(error) if error.reason == Reason::ConnectFailed => return,
+        Err(error) => return downstream.refuse(&error),
     };
-    origin.mesh = Some(Box::new(MeshCaller::of(&secured)));
-    let origin = Rc::new(origin);
+    downstream.mesh = Some(Box::new(MeshCaller::of(&secured)));
+    let downstream = Rc::new(downstream);
     match LinkTrust::of(secured) {
-        Ok((trust, transport)) => Box::pin(serve_link(origin, trust, transport)).await,
+        Ok((trust, transport)) => Box::pin(serve_link(downstream, trust, transport)).await,
         Err(secured) => {
-            drop(Box::pin(serve_other_proxy(&origin, *secured)).await.inspect_err(|fault| origin.refuse(fault)))
+            drop(Box::pin(serve_other_proxy(&downstream, *secured)).await.inspect_err(|error| downstream.refuse(error)))
         }
     }
 }
 
-async fn handshake(origin: &Downstream, socket: Socket) -> Result<MutualTlsConnection, ProxyError> {
-    let worker = &origin.worker;
+async fn handshake(downstream: &Downstream, socket: Socket) -> Result<MutualTlsConnection, ProxyError> {
+    let worker = &downstream.worker;
     let credentials = worker.proxy.live.credentials.get().ok_or(Reason::NotReady)?;
     let offer = worker.table()?.tls.incoming;
     in_time(worker, tls::accept(socket, credentials, offer)).await
 }
 
+/// Runs a TLS handshake, and fails if it times out or the proxy starts closing.
 pub(super) async fn in_time<T>(
     worker: &Worker,
     handshake: impl Future<Output = Result<T, ProxyError>>,
@@ -57,45 +58,47 @@ pub(super) async fn in_time<T>(
     }
 }
 
-async fn serve_other_proxy(origin: &Rc<Downstream>, secured: MutualTlsConnection) -> Result<(), ProxyError> {
+async fn serve_other_proxy(downstream: &Rc<Downstream>, secured: MutualTlsConnection) -> Result<(), ProxyError> {
     let MutualTlsConnection { transport, peer, credentials, .. } = secured;
-    let service = local_service(&*origin.worker.table()?, origin, 0)?.clone();
-    let _counted = origin.worker.proxy.limits.admit_connection(&service)?;
+    let service = local_service(&*downstream.worker.table()?, downstream, 0)?.clone();
+    let _counted = downstream.worker.proxy.limits.admit_connection(&service)?;
     let serve = async {
         if service.protocol.is_http() {
-            serve_http(origin.clone(), transport).await
+            serve_http(downstream.clone(), transport).await
         } else {
-            Box::pin(serve_tcp(origin, transport)).await
+            Box::pin(serve_tcp(downstream, transport)).await
         }
     };
     tokio::select! {
         biased;
-        fault = trust::lost(&origin.worker, peer, credentials) => Err(fault),
+        error = trust::lost(&downstream.worker, peer, credentials) => Err(error),
         () = serve => Ok(()),
     }
 }
 
-async fn serve_link(origin: Rc<Downstream>, trust: LinkTrust, transport: Transport) {
-    let max_streams = origin.worker.proxy.options.max_connections as usize;
+async fn serve_link(downstream: Rc<Downstream>, trust: LinkTrust, transport: Transport) {
+    let max_streams = downstream.worker.proxy.options.max_connections as usize;
     let link = Link::new(End::Callee { max_streams }, PeerActivity::default());
     // The first notice leaves with the link's first bytes, which tell the caller that it may send requests.
-    let notice = notice_for(&origin, &origin.worker.table().unwrap_or_default());
+    let notice = notice_for(&downstream, &downstream.worker.table().unwrap_or_default());
     link.with(|session| session.announce(&notice));
-    let herald = spawn_local(keep_caller_informed(origin.clone(), link.clone(), notice));
+    let notifier = spawn_local(keep_caller_informed(downstream.clone(), link.clone(), notice));
     let on_event = |event| {
         let Event::Opened { id, opening, request } = event else { return };
         let stream = link.accept(id, opening);
-        origin.worker.link_tasks.start(Job { origin: origin.clone(), stream, request, port: opening.port });
+        downstream.worker.link_tasks.start(Job { origin: downstream.clone(), stream, request, port: opening.port });
     };
-    trust.drive(&origin.worker, &link, transport, on_event).await;
-    herald.abort();
+    trust.drive(&downstream.worker, &link, transport, on_event).await;
+    notifier.abort();
 }
 
-async fn keep_caller_informed(origin: Rc<Downstream>, link: Link, mut announced: Notice) {
-    let worker = &origin.worker;
-    let (mut checks, mut tables) = (worker.proxy.live.checks_changed.subscribe(), worker.proxy.live.table.subscribe());
+/// Sends the caller a notice whenever the local health or drain state changes, and finally asks it to close the link.
+async fn keep_caller_informed(downstream: Rc<Downstream>, link: Link, mut announced: Notice) {
+    let worker = &downstream.worker;
+    let mut checks = worker.proxy.live.checks_changed.subscribe();
+    let mut tables = worker.proxy.live.table.subscribe();
     while worker.phase.get() != Phase::Closing {
-        let notice = notice_for(&origin, &worker.table().unwrap_or_default());
+        let notice = notice_for(&downstream, &worker.table().unwrap_or_default());
         let draining = notice.draining;
         if announced != notice {
             link.with(|session| session.announce(&notice));
@@ -111,13 +114,13 @@ async fn keep_caller_informed(origin: Rc<Downstream>, link: Link, mut announced:
     link.with(|session| session.go_away());
 }
 
-fn notice_for(origin: &Downstream, table: &Table) -> Notice {
-    let worker = &origin.worker;
-    let status = local_service(table, origin, 0).map_or(Status::Passing, |service| worker.own_status(service));
+fn notice_for(downstream: &Downstream, table: &Table) -> Notice {
+    let worker = &downstream.worker;
+    let status = local_service(table, downstream, 0).map_or(Status::Passing, |service| worker.own_status(service));
     Notice {
         warning: status == Status::Warning,
         critical: status == Status::Critical,
         draining: worker.phase.get() != Phase::Serving,
-        unreachable_ports: unreachable_ports(table, origin),
+        unreachable_ports: unreachable_ports(table, downstream),
     }
 }

@@ -21,18 +21,18 @@ use crate::message::Head;
 use crate::routing::Role;
 use crate::transport::{Socket, Transport, http1};
 
-pub fn spawn(worker: &Rc<Worker>, socket: Socket, arrival: AcceptInfo) {
+pub fn spawn(worker: &Rc<Worker>, socket: Socket, accept_info: AcceptInfo) {
     let Ok(table) = worker.table() else { return };
-    let Some(role) = table.role(&arrival.listener) else { return };
+    let Some(role) = table.role(&accept_info.listener) else { return };
     if let Role::Captured { inbound } = role {
-        return drop(spawn_local(captured::serve(worker.clone(), socket, arrival, *inbound)));
+        return drop(spawn_local(captured::serve(worker.clone(), socket, accept_info, *inbound)));
     }
-    let origin = Downstream::new(worker.clone(), arrival, role);
+    let downstream = Downstream::new(worker.clone(), accept_info, role);
     match role {
-        Role::Inbound(_) => drop(spawn_local(mesh::serve(origin, socket))),
-        Role::Edge(port) => drop(spawn_local(edge::serve(origin, socket, port.front.is_tls))),
-        _ if speaks_plain_http(role) => drop(spawn_local(serve_http(Rc::new(origin), Transport::Plain(socket)))),
-        _ => drop(spawn_local(async move { serve_tcp(&Rc::new(origin), Transport::Plain(socket)).await })),
+        Role::Inbound(_) => drop(spawn_local(mesh::serve(downstream, socket))),
+        Role::Edge(port) => drop(spawn_local(edge::serve(downstream, socket, port.front.is_tls))),
+        _ if speaks_plain_http(role) => drop(spawn_local(serve_http(Rc::new(downstream), Transport::Plain(socket)))),
+        _ => drop(spawn_local(async move { serve_tcp(&Rc::new(downstream), Transport::Plain(socket)).await })),
     }
 }
 
@@ -46,6 +46,6 @@ pub(crate) fn speaks_plain_http(role: &Role) -> bool {
     }
 }
 
-async fn serve_tcp(origin: &Rc<Downstream>, transport: Transport) {
-    exchange::run(origin, &mut http1::Connection::raw(transport), Ok(Head::tcp()), 0).await;
+async fn serve_tcp(downstream: &Rc<Downstream>, transport: Transport) {
+    exchange::run(downstream, &mut http1::Connection::raw(transport), Ok(Head::tcp()), 0).await;
 }

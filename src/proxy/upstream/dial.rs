@@ -1,4 +1,4 @@
-//! Opens connections to an instance. Each dial is a task of its own, so that it can outlive the request that began it.
+//! Opens connections to an instance. Each dial runs in its own task, so it can outlive the request that started it.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -25,9 +25,11 @@ use crate::transport::{DescriptorPressure, Socket, Transport, http2, is_exhausti
 const MAX_ABANDONED_DIALS: usize = 4;
 /// After a failed dial, no spare connection is dialled for this long.
 const SPARE_RETRY_AFTER: Duration = Duration::from_secs(1);
-/// How long a look for a Pointsman behind an application's address holds. A burst of dials shares one.
+/// How long the result of checking whether an address is a Pointsman listener is cached. A burst of dials shares one
+/// check.
 const LISTENER_CHECK_TTL: Duration = Duration::from_millis(5);
 
+/// One worker's dials in progress to one instance, and what earlier dials found.
 #[derive(Default)]
 pub struct DialState {
     /// Whether a connection that requests will share is being dialled. Others wait for it.
@@ -39,7 +41,7 @@ pub struct DialState {
     listener: Cell<Option<(Instant, ListenerKind)>>,
 }
 
-/// One dial.
+/// One connection attempt, run as its own task.
 struct Dial {
     peer: Rc<Peer>,
     worker: Rc<Worker>,
@@ -48,21 +50,22 @@ struct Dial {
     purpose: Purpose,
 }
 
+/// Who will use the connection that a dial opens.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Purpose {
     /// An HTTP/1 or TCP connection for the request that asks.
     OneRequest,
     /// A link or an HTTP/2 connection, which other requests wait for.
     Shared,
-    /// Another shared connection beside some that work, so its failure says nothing against the instance.
+    /// An extra shared connection next to working ones. Its failure does not count against the instance's health.
     Spare,
 }
 
-/// `None` for a link, which goes into the pool.
+/// The result of a dial. `Ok(None)` for a link, which goes straight into the pool.
 type Dialled = Result<Option<Channel>, ProxyError>;
 
 impl Peer {
-    /// Whatever goes wrong here, nothing has been sent.
+    /// Takes a pooled connection or dials one, within the connect timeout. On error, no request bytes have been sent.
     pub(super) async fn connect(
         self: &Rc<Self>,
         worker: &Rc<Worker>,
@@ -70,10 +73,11 @@ impl Peer {
         need: Need,
     ) -> Result<Channel, ProxyError> {
         let connected = timeout(target.connect_timeout, self.find_or_dial(worker, target, need)).await;
-        connected.unwrap_or_else(|_| Err(connect_timeout(target))).map_err(|fault| self.with_address(&fault))
+        connected.unwrap_or_else(|_| Err(connect_timeout(target))).map_err(|error| self.with_address(&error))
     }
 
-    /// Dials ahead of need when every shared connection carries bulk, so that small requests have one to themselves.
+    /// Dials a spare connection when every shared one carries a bulk transfer, so that small requests do not queue
+    /// behind it.
     pub(super) fn keep_spare_connection(self: &Rc<Self>, worker: &Rc<Worker>, target: &Arc<Target>, now: Instant) {
         // Between a sidecar and its own application there is no network on which to queue.
         if self.is_own_application || !self.pool.needs_spare(now) || self.dials.is_dialling_shared.get() {
@@ -89,7 +93,8 @@ impl Peer {
         self.dials.listener.get().is_some_and(|(_, kind)| kind != ListenerKind::Application)
     }
 
-    /// A refusal is an answer too, since a proxy that drains has closed its listener.
+    /// Probes the peer with a new TLS handshake. A refused connection counts as alive: a draining proxy has closed its
+    /// listener.
     pub(super) async fn answers_handshake(&self, worker: &Worker, target: &Target) -> bool {
         let socket = match Socket::connect(&self.key.address).await {
             Ok(socket) => socket,
@@ -116,11 +121,11 @@ impl Peer {
             let is_shared = need.http2 || (self.key.mesh && !self.dials.is_other_proxy.get());
             let purpose = if is_shared { Purpose::Shared } else { Purpose::OneRequest };
             if let Some(link) = self.pool.links.best() {
-                // A link that has lain unused may be dead, and is asked before it is trusted with a request.
+                // An idle link may be dead, so it must answer a ping before it gets a request.
                 link.with(|session| session.ping());
                 changed.await;
-            } else if let Some((_, fault)) = self.dials.last_failure.borrow().as_ref().filter(|(at, _)| *at > began) {
-                return Err(fault.clone());
+            } else if let Some((_, error)) = self.dials.last_failure.borrow().as_ref().filter(|(at, _)| *at > began) {
+                return Err(error.clone());
             } else if is_shared && self.dials.is_dialling_shared.get() {
                 changed.await;
             } else if let Ok(dialled) = self.start_dial(worker, target, need, purpose).await
@@ -146,10 +151,10 @@ impl Peer {
         result
     }
 
-    fn with_address(&self, fault: &ProxyError) -> ProxyError {
-        let detail = if fault.detail.is_empty() { fault.reason.meaning() } else { &fault.detail };
-        let delivery = if fault.delivery == Delivery::Rejected { Delivery::Rejected } else { Delivery::Unseen };
-        fault.reason.because(format_args!("{}: {detail}", self.key.address)).with_delivery(delivery)
+    fn with_address(&self, error: &ProxyError) -> ProxyError {
+        let detail = if error.detail.is_empty() { error.reason.meaning() } else { &error.detail };
+        let delivery = if error.delivery == Delivery::Rejected { Delivery::Rejected } else { Delivery::Unseen };
+        error.reason.because(format_args!("{}: {detail}", self.key.address)).with_delivery(delivery)
     }
 }
 
@@ -166,10 +171,10 @@ impl Dial {
         if self.purpose != Purpose::OneRequest {
             peer.dials.is_dialling_shared.set(false);
         }
-        if let Err(fault) = &dialled {
-            peer.dials.last_failure.replace(Some((Instant::now(), fault.clone())));
+        if let Err(error) = &dialled {
+            peer.dials.last_failure.replace(Some((Instant::now(), error.clone())));
             if self.purpose != Purpose::Spare {
-                peer.record_failed_dial(worker, target, &peer.with_address(fault), began);
+                peer.record_failed_dial(worker, target, &peer.with_address(error), began);
             }
         }
         peer.changed.notify_waiters();
@@ -180,7 +185,7 @@ impl Dial {
         }
     }
 
-    /// Completes when the request has ended and the connection would be of no use to the next.
+    /// Completes when the request has ended and the connection is not worth finishing for a later request.
     async fn cancelled(&self, requester: &mut oneshot::Sender<Dialled>) {
         if self.purpose == Purpose::OneRequest {
             requester.closed().await;
@@ -193,7 +198,8 @@ impl Dial {
         std::future::pending().await
     }
 
-    /// Never completes. Requests with short timeouts do not wait long enough to find an instance silent themselves.
+    /// Marks the instance silent if the dial is slow; never completes. Requests with short timeouts end too soon to do
+    /// this.
     async fn suspect_when_slow(&self, began: Instant) {
         sleep(SLOW_CONNECT).await;
         self.peer.suspect_unless_heard(&self.worker, &self.target, began);
@@ -210,7 +216,7 @@ impl Dial {
         }
         let socket = self.open_socket().await?;
         worker.proxy.telemetry.metrics.connections_opened.with_label_values(&["upstream"]).inc();
-        let (transport, terms) = if peer.key.mesh {
+        let (transport, validity) = if peer.key.mesh {
             let secured = Box::pin(secure(worker, target, socket, need.http2)).await?;
             peer.identity.get_or_init(|| secured.peer.id.to_string());
             let link = LinkTrust::of(secured);
@@ -219,21 +225,21 @@ impl Dial {
                 Ok((trust, transport)) => return self.adopt_link(trust, transport).await.map(|()| None),
                 Err(secured) => {
                     peer.forget_notice();
-                    let terms = terms_of(worker, &secured);
-                    (secured.transport, Some(terms))
+                    let validity = tls_validity(worker, &secured);
+                    (secured.transport, Some(validity))
                 }
             }
         } else {
             (Transport::Plain(socket), None)
         };
         let channel = if need.http2 {
-            let mut client = Pooled::new(Box::pin(http2::Client::handshake(transport)).await?, terms);
+            let mut client = Pooled::new(Box::pin(http2::Client::handshake(transport)).await?, validity);
             let first = client.open(Instant::now());
             peer.pool.add_http2(client);
             peer.sweep_later();
             first
         } else {
-            Some(Channel::Http1(Box::new(Pooled::new(http1::Connection::new(transport, Side::Client), terms))))
+            Some(Channel::Http1(Box::new(Pooled::new(http1::Connection::new(transport, Side::Client), validity))))
         };
         peer.record_connected();
         Ok(channel)
@@ -249,7 +255,7 @@ impl Dial {
                 kind
             }
         };
-        // `local` may well be pointed at a sidecar. If that does loop, HTTP's hop count ends it.
+        // `pointsman local` may legitimately point at a sidecar. If that does loop, the HTTP hop count ends it.
         let is_certain = peer.is_own_application || !target.protocol.is_http();
         if kind == ListenerKind::ProxyForSameService && is_certain {
             let service = &target.service;
@@ -260,7 +266,7 @@ impl Dial {
         Ok(())
     }
 
-    /// When descriptors or ports are short, idle connections make way.
+    /// Connects. If file descriptors or ports have run out, closes idle connections and tries once more.
     async fn open_socket(&self) -> Result<Socket, ProxyError> {
         let address = &self.peer.key.address;
         let mut connected = Socket::connect(address).await;
@@ -278,7 +284,8 @@ impl Dial {
         Ok(socket)
     }
 
-    /// Returns once the callee has spoken, which shows that it accepts our certificate.
+    /// Pools a new link and starts its task. Returns once the callee has sent data, which shows that it accepts our
+    /// certificate.
     async fn adopt_link(&self, trust: LinkTrust, transport: Transport) -> Result<(), ProxyError> {
         let link = Link::new(End::Caller, self.peer.link_activity.clone());
         self.peer.pool.links.add(link.clone());
@@ -297,8 +304,8 @@ impl Dial {
         match session.closed() {
             _ if session.takes_streams() => Ok(()),
             _ if session.is_silent() => Err(Reason::PeerSilent.into()),
-            Some(fault) if fault.reason == Reason::StaleConnection => Err(Reason::ConnectFailed.because(&fault.detail)),
-            Some(fault) => Err(fault.clone()),
+            Some(error) if error.reason == Reason::StaleConnection => Err(Reason::ConnectFailed.because(&error.detail)),
+            Some(error) => Err(error.clone()),
             None => Err(Reason::Draining.into()),
         }
     }
@@ -321,9 +328,10 @@ async fn secure(
     tls::connect(socket, credentials, tls::Dial { expected: &expected, sni: &sni, http2, offer }).await
 }
 
-fn terms_of(worker: &Worker, secured: &MutualTlsConnection) -> Rc<TlsValidity> {
+fn tls_validity(worker: &Worker, secured: &MutualTlsConnection) -> Rc<TlsValidity> {
     let left = secured.peer.halfway_to_expiry().duration_since(SystemTime::now()).unwrap_or_default();
     let until = Instant::now() + left.min(Duration::from_secs(365 * 24 * 3600));
-    let (peer, credentials) = (secured.peer.clone(), secured.credentials.clone());
+    let peer = secured.peer.clone();
+    let credentials = secured.credentials.clone();
     Rc::new(TlsValidity { peer, until, credentials, live: worker.proxy.live.clone() })
 }

@@ -1,4 +1,4 @@
-//! From a chosen instance to a pipe that one attempt may use.
+//! Gives one attempt a connection or stream to the chosen instance, within the target's limits.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -16,13 +16,14 @@ use crate::transport::Pipe;
 /// Consul's default, which applies here only once `maxConnections` makes requests wait.
 const MAX_PENDING: u32 = 1024;
 
+/// The instance that load balancing picked: a target and the index of one of its endpoints.
 #[derive(Clone)]
 pub struct Choice {
     pub state: Rc<TargetState>,
     endpoint: usize,
 }
 
-/// Dropping it cancels the attempt.
+/// A connection or stream on loan to one attempt. Dropping it cancels the attempt.
 pub struct Lease {
     channel: Channel,
     peer: Rc<Peer>,
@@ -31,7 +32,7 @@ pub struct Lease {
     unanswered: Option<ConcurrencyPermit>,
 }
 
-/// An attempt's place within the target's limits.
+/// An attempt's share of the target's request and connection limits, released on drop.
 pub struct Permit {
     _request: Option<ConcurrencyPermit>,
     _load: Option<ConcurrencyPermit>,
@@ -51,7 +52,7 @@ impl Choice {
         &self.state.peers[self.endpoint]
     }
 
-    /// `None` if there would be a wait, for a turn or for a connection.
+    /// Leases a pooled connection without waiting. `None` if the attempt must wait for a permit or a connection.
     pub(crate) fn lease_at_once(
         &self,
         worker: &Rc<Worker>,
@@ -59,34 +60,34 @@ impl Choice {
         fresh: bool,
         now: Instant,
     ) -> Result<Option<Lease>, ProxyError> {
-        let mut turn = self.turn()?;
+        let mut permit = self.permit()?;
         if let Some(connections) = self.connections(request) {
-            let Ok(permit) = connections.clone().try_acquire_owned() else { return Ok(None) };
-            turn.connection = Some(permit);
+            let Ok(connection) = connections.clone().try_acquire_owned() else { return Ok(None) };
+            permit.connection = Some(connection);
         }
         self.peer().keep_spare_connection(worker, &self.state.target, now);
-        Ok(self.peer().pool.take(self.need(request, fresh), now).map(|channel| self.lend(channel, turn)))
+        Ok(self.peer().pool.take(self.need(request, fresh), now).map(|channel| self.lend(channel, permit)))
     }
 
     pub(crate) async fn wait_for_turn(&self, request: &Head) -> Result<Permit, ProxyError> {
-        let mut turn = self.turn()?;
-        let Some(connections) = self.connections(request) else { return Ok(turn) };
-        turn.connection = connections.clone().try_acquire_owned().ok();
-        if turn.connection.is_none() {
+        let mut permit = self.permit()?;
+        let Some(connections) = self.connections(request) else { return Ok(permit) };
+        permit.connection = connections.clone().try_acquire_owned().ok();
+        if permit.connection.is_none() {
             let limits = self.state.target.limits;
             let may_wait = !request.is_tcp() && limits.max_connections != Some(0);
             let pending = self.state.limits.pending.hold(limits.max_pending_requests.unwrap_or(MAX_PENDING));
             let name = if may_wait { "maxPendingRequests" } else { "maxConnections" };
-            let _pending = pending.filter(|_| may_wait).ok_or_else(|| self.over(name))?;
-            turn.connection = connections.clone().acquire_owned().await.ok();
+            let _pending = pending.filter(|_| may_wait).ok_or_else(|| self.limit_error(name))?;
+            permit.connection = connections.clone().acquire_owned().await.ok();
         }
-        Ok(turn)
+        Ok(permit)
     }
 
     pub async fn lease(
         &self,
         worker: &Rc<Worker>,
-        turn: Permit,
+        permit: Permit,
         request: &Head,
         fresh: bool,
     ) -> Result<Lease, ProxyError> {
@@ -94,15 +95,16 @@ impl Choice {
         let is_plain_http1 = !self.state.target.mesh && !need.http2;
         let unanswered = is_plain_http1.then(|| self.peer().health.unanswered_connections.hold(u32::MAX)).flatten();
         let channel = self.peer().connect(worker, &self.state.target, need).await?;
-        Ok(Lease { unanswered, ..self.lend(channel, turn) })
+        Ok(Lease { unanswered, ..self.lend(channel, permit) })
     }
 
-    /// Only another proxy needs one. A link watches over its own peer, and an application may be as slow as it likes.
+    /// Starts a liveness watch if the peer is a third-party proxy. A link monitors its own peer, and an application may
+    /// be arbitrarily slow.
     pub fn liveness(&self, worker: &Rc<Worker>, lease: &Lease) -> Option<Box<LivenessWatch>> {
-        let terms = lease.channel.terms()?.clone();
+        let validity = lease.channel.terms()?.clone();
         Some(LivenessWatch::over(
             Subject { worker: worker.clone(), peer: lease.peer.clone(), target: self.state.target.clone() },
-            terms,
+            validity,
         ))
     }
 
@@ -113,8 +115,9 @@ impl Choice {
         (protocol.is_http2() || (!protocol.is_http() && request.is_grpc())) && !request.asks_for_tunnel()
     }
 
-    fn turn(&self) -> Result<Permit, ProxyError> {
-        let hold = |limit| self.state.limits.requests.hold(limit).ok_or_else(|| self.over("maxConcurrentRequests"));
+    fn permit(&self) -> Result<Permit, ProxyError> {
+        let hold =
+            |limit| self.state.limits.requests.hold(limit).ok_or_else(|| self.limit_error("maxConcurrentRequests"));
         let counts_load = matches!(self.state.target.balancing, Balancing::LeastRequest { .. });
         Ok(Permit {
             _request: self.state.target.limits.max_concurrent_requests.map(hold).transpose()?,
@@ -137,11 +140,11 @@ impl Choice {
         }
     }
 
-    fn lend(&self, channel: Channel, turn: Permit) -> Lease {
-        Lease { channel, peer: self.peer().clone(), _turn: turn, unanswered: None }
+    fn lend(&self, channel: Channel, permit: Permit) -> Lease {
+        Lease { channel, peer: self.peer().clone(), _turn: permit, unanswered: None }
     }
 
-    fn over(&self, limit: &str) -> ProxyError {
+    fn limit_error(&self, limit: &str) -> ProxyError {
         Reason::UpstreamLimit.because(format_args!("{limit} is reached for {}", **self.state.target))
     }
 }
@@ -163,9 +166,9 @@ impl Lease {
         }
     }
 
-    /// After one stale connection, the others that are idle are probably stale too.
-    pub(crate) fn record_fault(&self, fault: &ProxyError) {
-        if fault.reason == Reason::StaleConnection && self.peer.is_own_application {
+    /// Closes the idle connections to the local application after one proves stale, since they are probably stale too.
+    pub(crate) fn record_fault(&self, error: &ProxyError) {
+        if error.reason == Reason::StaleConnection && self.peer.is_own_application {
             self.peer.pool.close_idle_http1(Duration::ZERO, Instant::now());
         }
     }

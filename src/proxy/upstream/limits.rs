@@ -1,4 +1,5 @@
-//! The configured limits. All workers count on the same gauges, which outlive tables.
+//! Enforces the configured connection, request and rate limits. The counters are shared by all workers and survive
+//! reloads.
 
 use std::hash::Hash;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -14,6 +15,7 @@ use crate::routing::{ConcurrencyLimit, ConcurrencyPermit, Limits, LocalService, 
 /// A service, a subset and a datacenter, and the limits that are set for them.
 type TargetKey = (ServiceName, String, String, Limits);
 
+/// The process-wide limit counters, per outbound target and per local service.
 #[derive(Default)]
 pub struct SharedLimits {
     targets: Mutex<HashMap<TargetKey, Weak<TargetLimits>>>,
@@ -22,6 +24,7 @@ pub struct SharedLimits {
     buckets: Mutex<HashMap<(ServiceName, usize), Arc<TokenBucket>>>,
 }
 
+/// The circuit-breaker counters of one target.
 pub struct TargetLimits {
     pub requests: Arc<ConcurrencyLimit>,
     pub pending: Arc<ConcurrencyLimit>,
@@ -70,12 +73,12 @@ impl SharedLimits {
 }
 
 fn hold_inbound(
-    gauges: &Mutex<HashMap<ServiceName, Arc<ConcurrencyLimit>>>,
+    counters: &Mutex<HashMap<ServiceName, Arc<ConcurrencyLimit>>>,
     service: &LocalService,
 ) -> Result<Option<ConcurrencyPermit>, ProxyError> {
     let Some(limit) = service.max_connections else { return Ok(None) };
     let reached = || Reason::Overloaded.because(format_args!("maxInboundConnections ({limit}) is reached"));
-    shared(gauges, service.name.clone()).hold(limit).map(Some).ok_or_else(reached)
+    shared(counters, service.name.clone()).hold(limit).map(Some).ok_or_else(reached)
 }
 
 fn shared<K: Hash + Eq, V: Default>(map: &Mutex<HashMap<K, Arc<V>>>, key: K) -> Arc<V> {

@@ -1,4 +1,5 @@
-//! A worker's links to one instance. One is enough until it carries bulk.
+//! A worker's links (multiplexed connections between Pointsmans) to one instance. One is enough until it carries a bulk
+//! transfer.
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
@@ -10,7 +11,8 @@ use super::pool::MAX_SHARED_FOR_BULK;
 use crate::transport::flow::DEFAULT_WINDOW;
 use crate::transport::link::{Link, Opening, Stream};
 
-/// The oldest comes first, and wins a tie. Small requests therefore batch on one link, and spare links go idle.
+/// Ordered oldest first, and the oldest wins a tie. Small requests therefore batch on one link, and spare links go
+/// idle.
 #[derive(Default)]
 pub struct Links(RefCell<SmallVec<[Link; 1]>>);
 
@@ -34,7 +36,8 @@ impl Links {
         self.0.borrow().is_empty()
     }
 
-    /// The link for the next stream: one that answers, with the least bulk, and with windows that no stall has shrunk.
+    /// The link for the next stream. Prefers a responsive link, then the fewest bulk streams, then flow-control windows
+    /// that no stall has shrunk.
     pub(crate) fn best(&self) -> Option<Link> {
         let rank = |link: &&Link| {
             let session = link.session();

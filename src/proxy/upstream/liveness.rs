@@ -1,7 +1,8 @@
-//! Ends an exchange with a proxy of another make that has lost our trust, or is dead and not just before a slow application.
+//! Ends an exchange with a third-party proxy (such as Envoy) that is dead or whose certificate is no longer trusted.
 //!
-//! Only HTTP/2 has pings, but any proxy completes a TLS handshake whatever its application does. So when one has left
-//! an exchange waiting and has said nothing else either, we knock with a new connection.
+//! A dead proxy must be told apart from one in front of a slow application. Only HTTP/2 has pings, but any proxy
+//! completes a TLS handshake whatever its application does. So a peer that leaves an exchange waiting and sends nothing
+//! else is probed with a new connection.
 
 use std::cell::Cell;
 use std::pin::Pin;
@@ -25,16 +26,16 @@ use crate::transport::liveness::{Silence, TICK};
 /// How long a request may wait for its response, with nothing else from the peer, before a handshake is tried.
 const WAITING_TICKS: u32 = 2;
 const WAITING_INTERVAL: Duration = TICK.saturating_mul(WAITING_TICKS);
-/// The same for a stream or a tunnel that has begun.
+/// The same interval once the response or tunnel has begun.
 const ESTABLISHED_INTERVAL: Duration = Duration::from_secs(5);
 /// A handshake that has failed or taken this long is tried again, since TCP's own retries back off.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(8);
 
-/// What all exchanges with one peer know of it.
+/// The liveness state that all of a worker's exchanges with one peer share.
 #[derive(Default)]
 pub struct PeerLiveness {
     heard: Cell<Option<Instant>>,
-    /// What the handshake that is under way has found so far, and when.
+    /// How long the probe in progress has gone unanswered, and when that was recorded.
     silence: Cell<Option<(Instant, Silence)>>,
     is_knocking: Cell<bool>,
     changed: Notify,
@@ -52,7 +53,7 @@ impl PeerLiveness {
 
 type Watch = Pin<Box<dyn Future<Output = ProxyError>>>;
 
-/// One exchange's watch over its peer.
+/// Watches the peer of one exchange for silence and for loss of trust in its certificate.
 pub struct LivenessWatch {
     subject: Subject,
     is_established: bool,
@@ -60,6 +61,7 @@ pub struct LivenessWatch {
     trust: Watch,
 }
 
+/// The peer that is watched, and what is needed to probe it.
 #[derive(Clone)]
 pub(super) struct Subject {
     pub worker: Rc<Worker>,
@@ -68,12 +70,12 @@ pub(super) struct Subject {
 }
 
 impl LivenessWatch {
-    pub(super) fn over(subject: Subject, terms: Rc<TlsValidity>) -> Box<Self> {
+    pub(super) fn over(subject: Subject, validity: Rc<TlsValidity>) -> Box<Self> {
         let worker = subject.worker.clone();
         let trust = Box::pin(async move {
-            // The pool has just checked, and most exchanges end sooner.
+            // The pool has just checked the certificate, and most exchanges end before this delay does.
             sleep(WAITING_INTERVAL).await;
-            Box::pin(trust::lost(&worker, terms.peer.clone(), terms.credentials.clone())).await
+            Box::pin(trust::lost(&worker, validity.peer.clone(), validity.credentials.clone())).await
         });
         Box::new(Self { subject, is_established: false, watch: None, trust })
     }
@@ -90,8 +92,8 @@ impl LivenessWatch {
     }
 
     pub(crate) fn poll_dead(&mut self, cx: &mut Context) -> Poll<ProxyError> {
-        if let Poll::Ready(fault) = self.trust.as_mut().poll(cx) {
-            return Poll::Ready(fault);
+        if let Poll::Ready(error) = self.trust.as_mut().poll(cx) {
+            return Poll::Ready(error);
         }
         self.watch.get_or_insert_with(|| Box::pin(self.subject.clone().watch(self.is_established))).as_mut().poll(cx)
     }
@@ -99,7 +101,7 @@ impl LivenessWatch {
 
 impl Subject {
     async fn watch(self, is_established: bool) -> ProxyError {
-        let pulse = &self.peer.pulse;
+        let liveness = &self.peer.pulse;
         let (interval, fails_at) = match is_established {
             true => (ESTABLISHED_INTERVAL, Silence::FailAll),
             false => (WAITING_INTERVAL, Silence::FailWaiting),
@@ -107,31 +109,32 @@ impl Subject {
         loop {
             let since = Instant::now();
             sleep(interval).await;
-            // A TCP proxy passes each connection on, and databases hold empty ones against their callers.
+            // A TCP proxy forwards the probe to its application, and databases penalise clients for empty connections.
+            // So a TCP peer is probed only once it is marked silent.
             if !self.target.protocol.is_http() && self.peer.health.reach() != Connectivity::Silent {
                 continue;
             }
-            while !pulse.was_heard_after(since) {
-                if pulse.silence.get().is_some_and(|(at, silence)| at > since && silence >= fails_at) {
+            while !liveness.was_heard_after(since) {
+                if liveness.silence.get().is_some_and(|(at, silence)| at > since && silence >= fails_at) {
                     return Reason::PeerSilent.into();
                 }
-                if !pulse.is_knocking.replace(true) {
+                if !liveness.is_knocking.replace(true) {
                     spawn_local(self.clone().probe());
                 }
-                pulse.changed.notified().await;
+                liveness.changed.notified().await;
             }
         }
     }
 
     async fn probe(self) {
-        let pulse = &self.peer.pulse;
+        let liveness = &self.peer.pulse;
         tokio::select! {
             biased;
-            () = self.handshake_answered() => pulse.hear(),
+            () = self.handshake_answered() => liveness.hear(),
             () = self.count_silence() => {}
         }
-        pulse.is_knocking.set(false);
-        pulse.changed.notify_waiters();
+        liveness.is_knocking.set(false);
+        liveness.changed.notify_waiters();
     }
 
     async fn handshake_answered(&self) {
@@ -142,21 +145,21 @@ impl Subject {
 
     /// Completes when the peer is heard on another connection, or has been silent for as long as any exchange waits.
     async fn count_silence(&self) {
-        let pulse = &self.peer.pulse;
+        let liveness = &self.peer.pulse;
         let began = Instant::now();
         for ticks in WAITING_TICKS + 1.. {
             sleep(TICK).await;
-            if pulse.was_heard_after(began) {
+            if liveness.was_heard_after(began) {
                 return;
             }
             let silence = Silence::after(ticks);
             if silence == Silence::OutOfRotation && Silence::after(ticks - 1) == Silence::Brief {
                 self.peer.suspect_unless_heard(&self.worker, &self.target, began);
             }
-            pulse.silence.set(Some((Instant::now(), silence)));
+            liveness.silence.set(Some((Instant::now(), silence)));
             match silence {
                 Silence::Brief | Silence::OutOfRotation => {}
-                Silence::FailWaiting => pulse.changed.notify_waiters(),
+                Silence::FailWaiting => liveness.changed.notify_waiters(),
                 Silence::FailAll => return,
             }
         }

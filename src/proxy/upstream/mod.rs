@@ -26,6 +26,7 @@ use target::TargetState;
 use super::worker::Worker;
 use crate::routing::{Connectivity, EndpointKey, LocalService, Status, Table, Target, WeightedTarget};
 
+/// One worker's load-balancing state and connection pools.
 #[derive(Default)]
 pub struct Upstreams {
     by_fingerprint: RefCell<HashMap<u64, Rc<TargetState>>>,
@@ -33,7 +34,7 @@ pub struct Upstreams {
     peers: RefCell<HashMap<EndpointKey, Rc<Peer>>>,
 }
 
-/// The instances that a request has been to.
+/// The instances that a request has already tried.
 #[derive(Default)]
 pub struct TriedEndpoints {
     /// Chosen again only if their target has no other.
@@ -57,42 +58,43 @@ impl Upstreams {
         state
     }
 
-    /// An instance of the leg's first target that has one in rotation, else one that is only under suspicion.
+    /// Picks an instance from the split's first target (primary, then failovers) that has one in rotation, or else a
+    /// last-resort instance.
     pub(crate) fn choose(
         &self,
         worker: &Worker,
-        leg: &WeightedTarget,
+        split: &WeightedTarget,
         hash: Option<u64>,
-        passed: &TriedEndpoints,
+        tried: &TriedEndpoints,
         now: Instant,
     ) -> Option<Choice> {
         let first = |pick: &dyn Fn(&TargetState) -> Option<usize>| {
-            leg.targets().find_map(|target| {
+            split.targets().find_map(|target| {
                 let state = self.of(worker, target);
                 pick(&state).map(|endpoint| Choice::new(state, endpoint))
             })
         };
-        first(&|state| state.pick(worker, hash, passed, now))
-            .or_else(|| first(&|state| state.pick_last_resort(worker, passed)))
+        first(&|state| state.pick(worker, hash, tried, now))
+            .or_else(|| first(&|state| state.pick_last_resort(worker, tried)))
     }
 
-    /// Whether any instance of the leg is in rotation and has not refused.
+    /// Whether any instance of the split is in rotation and has not refused this request.
     pub(crate) fn has_instance(
         &self,
         worker: &Worker,
-        leg: &WeightedTarget,
-        passed: Option<&TriedEndpoints>,
+        split: &WeightedTarget,
+        tried: Option<&TriedEndpoints>,
         now: Instant,
     ) -> bool {
-        let refused = passed.map_or(&[][..], |passed| &passed.refused);
-        leg.targets().any(|target| self.of(worker, target).has_instance(worker, refused, now))
+        let refused = tried.map_or(&[][..], |tried| &tried.refused);
+        split.targets().any(|target| self.of(worker, target).has_instance(worker, refused, now))
     }
 
     pub(crate) fn close_idle_connections(&self, now: Instant) {
         self.peers.borrow().values().for_each(|peer| peer.pool.close_all_idle(now));
     }
 
-    /// Forgets what the table no longer has. Exchanges that are under way keep what they hold.
+    /// Drops the targets and peers that are no longer in the table. Exchanges in progress keep their references.
     pub(crate) fn keep_only(&self, table: &Table) {
         let mut fingerprints = HashSet::default();
         let targets: Vec<_> = table.targets().filter(|target| fingerprints.insert(target.fingerprint())).collect();

@@ -19,12 +19,13 @@ use crate::routing::{Connectivity, EndpointKey, Health, Status, Target};
 use crate::transport::http1;
 use crate::transport::link::{Link, Notice, PeerActivity};
 
-const FIRST_PROBE: Duration = Duration::from_millis(100);
-const SLOWEST_PROBE: Duration = Duration::from_secs(1);
+const FIRST_PROBE_DELAY: Duration = Duration::from_millis(100);
+const MAX_PROBE_DELAY: Duration = Duration::from_secs(1);
 
+/// An upstream instance, with this worker's connection pool for it. `health` is shared by all workers.
 pub struct Peer {
     pub(super) key: EndpointKey,
-    /// The SPIFFE ID that it has proved.
+    /// The SPIFFE ID from its verified certificate.
     pub(super) identity: OnceCell<String>,
     pub health: Arc<Health>,
     pub(super) pool: Pool,
@@ -61,7 +62,7 @@ impl Peer {
         self.identity.get().map_or("", String::as_str)
     }
 
-    /// Takes over what a link has learned about the instance.
+    /// Updates the instance's health from the state of a link, and removes the link if it takes no more streams.
     pub(super) fn review_link(self: &Rc<Self>, worker: &Rc<Worker>, target: &Arc<Target>, link: &Link) {
         self.changed.notify_waiters();
         let links = &self.pool.links;
@@ -88,12 +89,13 @@ impl Peer {
         }
     }
 
-    /// Another proxy sends no notices, so nothing else would clear those of the Pointsman that it has replaced.
+    /// Clears the health status that the peer announced over a link. A third-party proxy that replaces a Pointsman
+    /// sends no notices, so nothing else would clear it.
     pub(super) fn forget_notice(&self) {
         self.apply_notice(Notice::default());
     }
 
-    /// For a connection that is not a link.
+    /// Marks the instance reachable after a connection other than a link has opened.
     pub(super) fn record_connected(&self) {
         self.pulse.hear();
         self.set_reach(Connectivity::Reachable);
@@ -104,21 +106,21 @@ impl Peer {
         self: &Rc<Self>,
         worker: &Rc<Worker>,
         target: &Arc<Target>,
-        fault: &ProxyError,
+        error: &ProxyError,
         began: Instant,
     ) {
-        match fault.reason {
+        match error.reason {
             Reason::Overloaded | Reason::NotReady => {}
             Reason::ConnectTimeout | Reason::PeerSilent => drop(self.suspect_unless_heard(worker, target, began)),
             _ if self.pool.links.has_live_link() => {}
             _ => {
-                self.set_reach(Connectivity::Unreachable(fault.to_string().into()));
+                self.set_reach(Connectivity::Unreachable(error.to_string().into()));
                 self.probe_later(worker, target);
             }
         }
     }
 
-    /// Takes the instance for silent, and returns `true`, unless it has been heard on any connection after `since`.
+    /// Marks the instance silent and returns `true`, unless it has been heard on any connection after `since`.
     pub(crate) fn suspect_unless_heard(
         self: &Rc<Self>,
         worker: &Rc<Worker>,
@@ -153,21 +155,21 @@ impl Peer {
         }
     }
 
-    fn set_reach(&self, reach: Connectivity) {
-        if !self.health.set_reach(reach.clone()) {
+    fn set_reach(&self, connectivity: Connectivity) {
+        if !self.health.set_reach(connectivity.clone()) {
             return;
         }
         let EndpointKey { service, address, .. } = &self.key;
         if self.is_own_application {
             self.live.checks_changed.raise();
-            return match reach {
+            return match connectivity {
                 Connectivity::Unreachable(why) => {
                     tracing::warn!("callers are told that the application of {service} is down: {why}")
                 }
                 _ => tracing::info!("the application of {service} at {address} takes connections again"),
             };
         }
-        match reach {
+        match connectivity {
             Connectivity::Reachable => tracing::info!("{service} at {address} is back in rotation"),
             Connectivity::Draining => tracing::info!("{service} at {address} is draining"),
             Connectivity::Silent => tracing::warn!("{service} at {address} has gone silent and leaves rotation"),
@@ -175,14 +177,15 @@ impl Peer {
         }
     }
 
-    /// No request will try an instance that is out, so something else must. It ends when the instance leaves the table.
+    /// Redials with backoff, because no request tries an instance that is out of rotation. Stops on success, or when
+    /// the instance leaves the table.
     fn probe_later(self: &Rc<Self>, worker: &Rc<Worker>, target: &Arc<Target>) {
         if self.is_probing.replace(true) {
             return;
         }
         let (peer, worker, target): (Weak<Self>, _, _) = (Rc::downgrade(self), worker.clone(), target.clone());
         spawn_local(async move {
-            let mut pause = FIRST_PROBE;
+            let mut pause = FIRST_PROBE_DELAY;
             loop {
                 sleep(pause).await;
                 let Some(peer) = peer.upgrade() else { return };
@@ -193,7 +196,7 @@ impl Peer {
                         None => peer.set_reach(Connectivity::Reachable),
                     };
                 }
-                pause = SLOWEST_PROBE.min(pause * 2);
+                pause = MAX_PROBE_DELAY.min(pause * 2);
             }
         });
     }
@@ -210,6 +213,7 @@ impl Peer {
         self.sweep_later();
     }
 
+    /// Starts the task that closes idle connections, unless it is running.
     pub(super) fn sweep_later(self: &Rc<Self>) {
         if self.is_sweeping.replace(true) {
             return;

@@ -12,19 +12,21 @@ use crate::transport::link::{self, Opening};
 use crate::transport::tls::{Credentials, PeerCertificate};
 use crate::transport::{http1, http2};
 
-/// Under the shortest idle timeout that common servers have without saying so.
+/// Idle timeout for connections to an application: below the shortest that common servers apply without advertising it.
 const APP_IDLE: Duration = Duration::from_secs(4);
-/// A request that cannot be resent gets only a connection too young for any server to be closing it.
+/// Idle limit for a request that cannot be resent: short enough that no server is about to close the connection.
 const APP_IDLE_WITHOUT_RESEND: Duration = Duration::from_millis(500);
-/// For links, HTTP/2 and connections to other proxies, which cost more to open and which their peers keep for long.
+/// Idle timeout for links, HTTP/2 and connections to other proxies, which cost more to open and which peers keep open
+/// for long.
 const PROXY_IDLE: Duration = Duration::from_secs(60);
-/// When idle connections must make way, one that has been idle for less than this is about to be used again.
+/// Connections idle for less than this are spared when resources run short, since they are about to be reused.
 pub const BRIEFLY_IDLE: Duration = Duration::from_millis(50);
 const HTTP1_SWEEP: Duration = Duration::from_secs(1);
 const SHARED_SWEEP: Duration = Duration::from_secs(10);
 /// Bulk spreads over at most this many links or HTTP/2 connections to one instance.
 pub(super) const MAX_SHARED_FOR_BULK: usize = 32;
 
+/// One worker's links, HTTP/2 connections and idle HTTP/1 connections to one instance.
 #[derive(Default)]
 pub struct Pool {
     pub links: Links,
@@ -35,22 +37,24 @@ pub struct Pool {
     last_swept: Cell<Option<Instant>>,
 }
 
+/// A connection with the state that decides whether it may be reused.
 pub struct Pooled<C> {
     pub connection: C,
     idle_since: Instant,
     terms: Option<Rc<TlsValidity>>,
 }
 
-/// What a TLS connection to another proxy rests on.
+/// The certificates that limit how long a TLS connection to a third-party proxy may be reused.
 pub struct TlsValidity {
     pub peer: PeerCertificate,
-    /// It gets no new request after this, so that the last have time to finish before the certificate ends.
+    /// The connection gets no new request after this, so that the last ones can finish before the certificate expires.
     pub until: Instant,
-    /// Nor once these have been replaced.
+    /// Our credentials at the handshake. The connection gets no new request once they have been replaced.
     pub credentials: Arc<Credentials>,
     pub live: Arc<Live>,
 }
 
+/// The stream or connection that carries one attempt.
 pub enum Channel {
     Link(link::Stream),
     Http1(Box<Pooled<http1::Connection>>),
@@ -63,7 +67,7 @@ pub struct Need {
     pub http2: bool,
     /// The connection must not have carried another request.
     pub fresh: bool,
-    /// The request has met a stale connection, which the callee's sidecar must be told.
+    /// The request is being resent after a stale connection. The callee's sidecar must be told so.
     pub is_resend: bool,
     pub can_resend: bool,
     pub app_port: u16,
@@ -98,7 +102,7 @@ impl Pool {
         None
     }
 
-    /// Exchanges that are under way keep their connections.
+    /// Drops the pooled HTTP/1 and HTTP/2 connections. Exchanges in progress keep theirs.
     pub(crate) fn forget_all_but_links(&self) {
         drop((self.http2.take(), self.idle.take()));
     }
@@ -120,7 +124,7 @@ impl Pool {
         self.idle.borrow_mut().push(pooled);
     }
 
-    /// Frees one of the application's threads before a new connection asks for one.
+    /// Closes the oldest idle connection before a dial, to free a thread in an application that has one per connection.
     pub(crate) fn close_oldest_idle(&self) {
         let mut idle = self.idle.borrow_mut();
         if !idle.is_empty() {
@@ -144,7 +148,7 @@ impl Pool {
             self.last_swept.set(Some(now));
             idle.retain_mut(|pooled| pooled.is_young(true, now) && pooled.connection.is_still_idle(false));
             idle.shrink_to(16);
-            // Beside bulk, an idle connection is the spare for small requests.
+            // While a bulk transfer runs, an idle shared connection is kept as the spare for small requests.
             if !self.carries_bulk(now) {
                 self.close_idle_shared(PROXY_IDLE, now);
             }
@@ -184,7 +188,7 @@ impl<C> Pooled<C> {
 }
 
 impl Channel {
-    /// `Some` towards a proxy of another make.
+    /// The connection's TLS validity. `Some` only when the peer is a third-party proxy.
     pub(crate) fn terms(&self) -> Option<&Rc<TlsValidity>> {
         match self {
             Self::Link(_) => None,

@@ -13,6 +13,7 @@ use crate::proxy::worker::Worker;
 use crate::routing::{Balancer, Candidate, Connectivity, EndpointState, Status, Target};
 use crate::telemetry::{Direction, Meter};
 
+/// A target with this worker's load balancer, peers and meters for it.
 pub struct TargetState {
     pub target: Arc<Target>,
     /// One for each endpoint.
@@ -22,7 +23,7 @@ pub struct TargetState {
     meters: [OnceCell<Rc<Meter>>; 3],
 }
 
-/// The instances' standings, worked out again only when health has changed or an ejection has ended.
+/// Which instances are in rotation. Recomputed only when health has changed or an ejection has ended.
 struct Rotation {
     balancer: Balancer,
     last_resorts: Vec<usize>,
@@ -49,20 +50,21 @@ impl TargetState {
         &self,
         worker: &Worker,
         hash: Option<u64>,
-        passed: &TriedEndpoints,
+        earlier: &TriedEndpoints,
         now: Instant,
     ) -> Option<usize> {
-        let (mut rotation, mut random) = (self.rotation(worker, now), worker.random.borrow_mut());
+        let mut rotation = self.rotation(worker, now);
+        let mut random = worker.random.borrow_mut();
         let load = |endpoint: usize| self.peers[endpoint].health.in_flight.get();
-        let mut outside =
+        let mut pick_excluding =
             |peers| rotation.balancer.pick(hash, &mut random, |endpoint| !self.is_among(endpoint, peers), load);
-        outside(&passed.tried).or_else(|| outside(&passed.refused))
+        pick_excluding(&earlier.tried).or_else(|| pick_excluding(&earlier.refused))
     }
 
-    /// One that is draining or ejected will at least answer.
-    pub(super) fn pick_last_resort(&self, worker: &Worker, passed: &TriedEndpoints) -> Option<usize> {
+    /// Picks an instance that is out of rotation. Prefers a draining or ejected one, which will at least answer.
+    pub(super) fn pick_last_resort(&self, worker: &Worker, earlier: &TriedEndpoints) -> Option<usize> {
         let rotation = self.rotation.borrow();
-        let left = rotation.last_resorts.iter().copied().filter(|endpoint| !self.is_among(*endpoint, &passed.refused));
+        let left = rotation.last_resorts.iter().copied().filter(|endpoint| !self.is_among(*endpoint, &earlier.refused));
         left.min_by_key(|endpoint| match self.peers[*endpoint].health.reach() {
             Connectivity::Reachable | Connectivity::Draining => (0, worker.random()),
             Connectivity::Unreachable(_) => (1, worker.random()),
@@ -87,15 +89,16 @@ impl TargetState {
     }
 
     fn rotation(&self, worker: &Worker, now: Instant) -> RefMut<'_, Rotation> {
-        let (mut rotation, board) = (self.rotation.borrow_mut(), &worker.proxy.live.health);
-        let epoch = Some(board.epoch());
+        let mut rotation = self.rotation.borrow_mut();
+        let registry = &worker.proxy.live.health;
+        let epoch = Some(registry.epoch());
         if rotation.epoch == epoch && rotation.valid_until.is_none_or(|until| now < until) {
             return rotation;
         }
         (rotation.epoch, rotation.valid_until, rotation.last_resorts) = (epoch, None, Vec::new());
         let mut candidates = Vec::new();
-        for (endpoint, standing) in board.standings(&self.target, now).into_iter().enumerate() {
-            match standing {
+        for (endpoint, state) in registry.standings(&self.target, now).into_iter().enumerate() {
+            match state {
                 EndpointState::In { weight } => {
                     let seed = xxh64(self.target.endpoints[endpoint].address.to_string().as_bytes(), 0);
                     candidates.push(Candidate { endpoint, weight, seed });

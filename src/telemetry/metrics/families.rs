@@ -1,4 +1,4 @@
-//! Totals as Prometheus names them.
+//! Converts totals to Prometheus metric families.
 
 use std::collections::BTreeMap;
 
@@ -29,8 +29,8 @@ impl Families {
     pub fn add(&mut self, flow: &Flow, totals: &Totals) {
         self.count(REQUEST_BYTES, flow, None, totals.request_bytes);
         self.count(RESPONSE_BYTES, flow, None, totals.response_bytes);
-        for &(occurrence, count) in &totals.occurrences {
-            let (family, label) = match occurrence {
+        for &(event, count) in &totals.occurrences {
+            let (family, label) = match event {
                 MetricEvent::Status(status) => (REQUESTS, Some(label("code", status))),
                 MetricEvent::GrpcStatus(status) => (GRPC, Some(label("grpc_status", status))),
                 MetricEvent::Failure => continue,
@@ -63,7 +63,8 @@ impl Families {
     }
 
     fn count(&mut self, family: Family, flow: &Flow, label: Option<LabelPair>, count: u64) {
-        let (mut metric, mut counter) = (series(flow, label), Counter::default());
+        let mut metric = series(flow, label);
+        let mut counter = Counter::default();
         counter.set_value(count as f64);
         metric.set_counter(counter);
         self.0.entry(family).or_default().push(metric);

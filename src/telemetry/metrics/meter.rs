@@ -18,7 +18,7 @@ pub struct Meter {
     pub(super) one_writer: PhantomData<Cell<()>>,
 }
 
-/// Something that befell a request on its way to a target.
+/// A countable event of a request or connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MetricEvent {
     Status(u16),
@@ -27,15 +27,16 @@ pub enum MetricEvent {
     Failure,
     TcpConnection,
     Error(Reason),
-    /// Why: a reason's code, or `status`.
+    /// A retry and its cause: a reason code, or `status`.
     Retry(&'static str),
     Ejection,
     Failover,
     Redistribution,
-    /// What became of the copy.
+    /// A mirrored request and its outcome: `sent` or `dropped`.
     Mirror(&'static str),
 }
 
+/// The counters behind a [`Meter`], shared with readers.
 #[derive(Default)]
 pub(super) struct Counts {
     request_bytes: Counter,
@@ -45,7 +46,7 @@ pub(super) struct Counts {
     occurrences: OnceLock<Box<Tally>>,
 }
 
-/// A list that only grows, and so can be read while it does.
+/// One event's counter in an append-only linked list, which can be read while it grows.
 struct Tally {
     of: MetricEvent,
     count: Counter,
@@ -56,12 +57,12 @@ struct Tally {
 struct Counter(AtomicU64);
 
 impl Meter {
-    pub fn count(&self, occurrence: MetricEvent) {
+    pub fn count(&self, event: MetricEvent) {
         let mut place = &self.counts.occurrences;
         loop {
-            let new = || Box::new(Tally { of: occurrence, count: Counter::default(), next: OnceLock::new() });
+            let new = || Box::new(Tally { of: event, count: Counter::default(), next: OnceLock::new() });
             let tally = place.get_or_init(new);
-            if tally.of == occurrence {
+            if tally.of == event {
                 return tally.count.add(1);
             }
             place = &tally.next;

@@ -30,7 +30,7 @@ pub struct Metrics {
     ledger: Mutex<MeterRegistry>,
 }
 
-/// The traffic to one subset of a service. What fails before it has a target has neither.
+/// The traffic to one subset of a service. Both names are empty for failures before a target is chosen.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Flow {
     pub direction: Direction,
@@ -45,15 +45,17 @@ pub enum Direction {
     Mirror,
 }
 
+/// The counters of all meters, by flow.
 struct MeterRegistry {
     new_meters: mpsc::Receiver<(Flow, Arc<Counts>)>,
     accounts: BTreeMap<Flow, Account>,
 }
 
+/// The counters of one flow: those of live meters, and the totals of dropped ones.
 #[derive(Default)]
 struct Account {
     open: Vec<Arc<Counts>>,
-    /// Of the meters that are gone.
+    /// The totals of the meters that have been dropped.
     closed: Totals,
     unused_since: Option<Instant>,
 }
@@ -63,7 +65,7 @@ impl Metrics {
         let opened = Opts::new("pointsman_connections_opened_total", "Connections accepted or dialled.");
         let open = Opts::new("pointsman_connections_open", "Accepted connections that are open.");
         let connections_opened = IntCounterVec::new(opened, &["kind"])?;
-        // Adding a series would have to wait for a scrape.
+        // Create the series now: adding it later would block a worker during a scrape.
         connections_opened.with_label_values(&["upstream"]);
         let (sender, new_meters) = mpsc::channel();
         Ok(Self {
@@ -74,9 +76,10 @@ impl Metrics {
         })
     }
 
-    /// To be kept, and not made for each request.
+    /// Registers a new meter. Callers should cache it rather than create one per request.
     pub fn meter(&self, direction: Direction, service: String, subset: String) -> Meter {
-        let (flow, counts) = (Flow { direction, service, subset }, Arc::<Counts>::default());
+        let flow = Flow { direction, service, subset };
+        let counts = Arc::<Counts>::default();
         // The receiver lives as long as we do.
         let _ = self.new_meters.send((flow.clone(), counts.clone()));
         Meter { flow, counts, one_writer: PhantomData }
@@ -97,7 +100,7 @@ impl Metrics {
         families.finish().chain(self.connections_opened.collect()).chain(self.connections_open.collect()).collect()
     }
 
-    /// Drops each flow that has long had no meter and not been `configured`.
+    /// Drops each flow that has had no meter and has not been `configured` for `LINGER`.
     pub fn expire(&self, now: Instant, mut configured: impl FnMut(&Flow) -> bool) {
         self.ledger().accounts.retain(|flow, Account { open, closed, unused_since }| {
             for counts in open.extract_if(.., |counts| Arc::get_mut(counts).is_some()) {
@@ -145,7 +148,8 @@ mod tests {
 
     #[test]
     fn a_flow_expires_once_it_has_long_been_neither_configured_nor_in_use() {
-        let (metrics, start) = (Metrics::new().unwrap(), Instant::now());
+        let metrics = Metrics::new().unwrap();
+        let start = Instant::now();
         let [_, _, _busy] = ["kept", "removed", "busy"]
             .map(|subset| counted(&metrics, "shop", subset))
             .map(|meter| (meter.subset == "busy").then_some(meter));

@@ -22,15 +22,15 @@ pub struct Totals {
 }
 
 impl Totals {
-    pub(super) fn add(&mut self, occurrence: MetricEvent, count: u64) {
-        match self.occurrences.iter_mut().find(|(known, _)| *known == occurrence) {
+    pub(super) fn add(&mut self, event: MetricEvent, count: u64) {
+        match self.occurrences.iter_mut().find(|(known, _)| *known == event) {
             Some((_, total)) => *total += count,
-            None => self.occurrences.push((occurrence, count)),
+            None => self.occurrences.push((event, count)),
         }
     }
 
     pub fn sum(&self, of: impl Fn(MetricEvent) -> bool) -> u64 {
-        self.occurrences.iter().filter(|(occurrence, _)| of(*occurrence)).map(|(_, count)| count).sum()
+        self.occurrences.iter().filter(|(event, _)| of(*event)).map(|(_, count)| count).sum()
     }
 }
 
