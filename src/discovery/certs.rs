@@ -28,7 +28,7 @@ pub fn start(folder: &Path, service: &ServiceName, live: Arc<Live>) -> anyhow::R
     })
 }
 
-/// Does nothing if they are in force already. `roots` says where the roots came from.
+/// Publishes the credentials unless they are unchanged. `roots` names the source of the roots, for the log.
 pub fn publish(live: &Live, new: Credentials, roots: impl std::fmt::Display) {
     if live.credentials.get().is_some_and(|old| old.has_same_roots(&new) && old.own().is_same(new.own())) {
         return;
@@ -41,6 +41,7 @@ pub fn publish(live: &Live, new: Credentials, roots: impl std::fmt::Display) {
     live.credentials.publish(new);
 }
 
+/// The certificate files of one service, with the last leaf that was accepted.
 struct Files {
     /// The roots, the chain and the key.
     paths: [PathBuf; 3],
@@ -63,9 +64,12 @@ impl Files {
         let mut new = self.parse(&roots, &chain, &key)?;
         let service = new.own().id.service.clone();
         match &self.last_good {
-            // The roots are taken all the same, or a retired one would stay trusted.
+            // The leaf names another service, so keep the last good one. Still load the new roots, or a retired root
+            // would stay trusted.
             Some(last) if service != last.service && service != self.service => {
-                let (path, id, own) = (self.paths[1].display(), &new.own().id, &self.service);
+                let path = self.paths[1].display();
+                let id = &new.own().id;
+                let own = &self.service;
                 tracing::error!("refused, and the last good certificate stays in force: {path} names {id}, not {own}");
                 new = self.parse(&roots, &last.chain, &last.key)?;
             }

@@ -7,17 +7,19 @@ use humantime::format_rfc3339_seconds;
 
 use crate::proxy::live::Live;
 
-/// Every issuer that we know renews before the last tenth of a lifetime.
-const LAST_PART: u32 = 10;
+/// Warn in the last tenth of a lifetime: every known issuer renews before that.
+const WARNING_DIVISOR: u32 = 10;
 const WARNING_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub(crate) async fn warn_of_expiry(live: Arc<Live>) {
     let mut changes = live.credentials.subscribe();
     loop {
-        let (now, mut pause) = (SystemTime::now(), WARNING_INTERVAL);
+        let now = SystemTime::now();
+        let mut pause = WARNING_INTERVAL;
         for leaf in live.credentials.get().iter().flat_map(|credentials| credentials.leaves()) {
-            let last_part = leaf.not_after.duration_since(leaf.not_before).unwrap_or_default() / LAST_PART;
-            let (id, end) = (&leaf.id, format_rfc3339_seconds(leaf.not_after));
+            let last_part = leaf.not_after.duration_since(leaf.not_before).unwrap_or_default() / WARNING_DIVISOR;
+            let id = &leaf.id;
+            let end = format_rfc3339_seconds(leaf.not_after);
             match leaf.not_after.duration_since(now) {
                 Ok(left) if left > last_part => pause = pause.min(left - last_part),
                 Ok(left) => {

@@ -19,7 +19,8 @@ pub fn start(paths: Vec<PathBuf>, options: Options, live: Arc<Live>) -> anyhow::
     follow(paths, live, |_| Ok(options))
 }
 
-/// Starts the certificates too, since the files say which one to read, and it says which datacenter this is.
+/// Like [`start`], and also loads the certificates: the files name the service, and its certificate names the
+/// datacenter.
 pub(crate) fn start_sidecar(
     paths: Vec<PathBuf>,
     certs: &Path,
@@ -27,7 +28,7 @@ pub(crate) fn start_sidecar(
     live: Arc<Live>,
 ) -> anyhow::Result<()> {
     follow(paths, live.clone(), |snapshot| {
-        // Without an instance, the compiler says why.
+        // If the instance is missing, the compiler reports the error.
         let Some(instance) = compile::own_instance(snapshot, &options) else { return Ok(options) };
         let service = instance.service_name();
         super::certs::start(certs, &service, live.clone())?;

@@ -7,9 +7,10 @@ use crate::model::Diagnostic;
 use crate::proxy::live::Live;
 use crate::routing::Table;
 
+/// Publishes a source's tables and problems to [`Live`].
 pub struct Publisher {
     live: Arc<Live>,
-    /// Those of the newest compilation. Sorted, as the compiler gives them.
+    /// The diagnostics of the newest compilation, sorted.
     diagnostics: Vec<Diagnostic>,
     /// The table in force, as the compiler gave it.
     table: Option<Arc<Table>>,

@@ -22,7 +22,7 @@ const MAX_SETTLING: Duration = Duration::from_secs(2);
 /// For file systems that send no events.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Made before the first reading, so that no change falls between that and [`Watch::spawn`].
+/// A debounced file watcher. Create it before the first read, so that no change is missed before [`Watch::spawn`].
 pub struct Watch {
     roots: Vec<PathBuf>,
     is_wanted: fn(&Path) -> bool,
@@ -31,6 +31,7 @@ pub struct Watch {
     seen: FolderScan,
 }
 
+/// What the file system's events have reported, shared with the watcher's thread.
 #[derive(Default)]
 struct Events {
     arrived: Notify,
@@ -41,6 +42,7 @@ struct Events {
 /// A file's inode, size and time of change.
 type Stamp = [u64; 4];
 
+/// The watched files and folders at one moment.
 #[derive(Default, PartialEq)]
 struct FolderScan {
     files: Vec<(PathBuf, Stamp)>,
@@ -77,7 +79,7 @@ impl Watch {
             let mut due = None;
             loop {
                 tokio::select! {
-                    // Whoever signals has finished saving.
+                    // Skip the debounce: the sender of SIGHUP has finished saving.
                     Ok(()) = requests.changed() => self.settle(Duration::ZERO).await,
                     () = self.next_change() => {}
                     () = tokio::time::sleep_until(due.unwrap_or_else(Instant::now).into()), if due.is_some() => {
@@ -99,7 +101,7 @@ impl Watch {
                 return self.settle(DEBOUNCE).await;
             }
             self.events.finished().retain(|inode, stamp| earlier.get(inode) != Some(stamp));
-            // A busy neighbour of our files must not keep us surveying.
+            // Rate-limits rescans when unrelated files in a watched folder keep changing.
             tokio::time::sleep(DEBOUNCE_POLL_INTERVAL).await;
         }
     }
@@ -107,7 +109,8 @@ impl Watch {
     /// Waits until the files have rested for `quiet`, and nobody is writing to them.
     async fn settle(&mut self, quiet: Duration) {
         let start = Instant::now();
-        let (mut survey, mut changed_at) = (self.survey(), start);
+        let mut survey = self.survey();
+        let mut changed_at = start;
         while start.elapsed() < MAX_SETTLING
             && (changed_at.elapsed() < quiet || self.events.has_writer(&survey, &self.seen))
         {
@@ -128,7 +131,7 @@ impl Watch {
             // The watch on a deleted folder has ended by itself.
             self.watcher.unwatch(gone).ok();
         }
-        // Known folders too, as another may have taken the place of one.
+        // Watch known folders again too, since one may have been replaced.
         for folder in &survey.folders {
             if let Err(error) = self.watcher.watch(folder, RecursiveMode::NonRecursive) {
                 tracing::warn!(
@@ -167,7 +170,7 @@ impl Events {
     fn record(&self, event: Event) {
         for path in event.paths {
             let Ok(stat) = fs::metadata(&path) else { continue };
-            // A link is whole from the start.
+            // A new hard link or symlink is complete at once, so no close event is awaited.
             let is_begun = event.kind.is_create() && stat.nlink() == 1 && !path.is_symlink();
             self.finished().insert(stat.ino(), (!is_begun).then(|| stamp(&stat)));
         }

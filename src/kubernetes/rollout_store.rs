@@ -1,4 +1,5 @@
-//! One namespace of a cluster: its entries, whose status tells when the sidecars have them, and a ConfigMap for the state.
+//! The rollout store in a Kubernetes namespace. State is kept in a ConfigMap, and each config entry's status tells when
+//! the sidecars have applied it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -72,13 +73,15 @@ impl Kubernetes {
 
     async fn object(&self, kind: Kind, ServiceName { namespace, name }: &ServiceName) -> Result<(Document, Value)> {
         ensure!(&**namespace == DEFAULT_NAMESPACE, "name the service as `{name}`, and its namespace with --namespace");
-        let (place, resource) = (format!("the {kind} {}/{name}", self.0.name), crds::resource(kind));
+        let place = format!("the {kind} {}/{name}", self.0.name);
+        let resource = crds::resource(kind);
         let found = self.0.get(&resource, name).await.with_context(|| format!("cannot read {place}"))?;
         let object = found.unwrap_or_else(|| blank(&resource, name));
         Ok((Document { place, format: Format::Json, text: object.to_string() }, object))
     }
 
-    /// One that is spent stays until its status says that the sidecars know: a deleted object has no status.
+    /// Writes an entry, even a blank one. That is deleted only after its status shows that the sidecars have it, since
+    /// a deleted object has no status.
     async fn put(&self, entry: &Entry, Versioned { value: document, .. }: Versioned<Document>) -> Result<bool> {
         let written = self.0.put(&crds::resource(entry.kind()), serde_json::from_str(&document.text)?).await;
         written.with_context(|| format!("cannot write {}", document.place))
@@ -103,7 +106,7 @@ impl Kubernetes {
                 return Ok(arrival);
             }
             if object["metadata"]["labels"][MANAGED_BY] == US && is_blank(&document.entry(*kind, service)?) {
-                // It means nothing, so without the right to delete it, it may as well stay.
+                // A blank entry has no effect, so a failure to delete it, such as for lack of rights, is ignored.
                 self.0.delete(&crds::resource(*kind), &service.name, Some(version)).await.ok();
             }
         }

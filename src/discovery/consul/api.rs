@@ -24,7 +24,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'
 #[derive(Clone)]
 pub struct Api(Arc<Connection>);
 
-/// It never holds the token.
+/// A failed request to Consul. The message never contains the ACL token.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{cause}")]
 pub struct Error {
@@ -35,6 +35,7 @@ pub struct Error {
     pub retry_after: Option<Duration>,
 }
 
+/// A request to the HTTP API, before authentication headers are added.
 #[derive(Clone)]
 pub(super) struct Call {
     method: Method,
@@ -55,7 +56,7 @@ impl Api {
         Ok(Self(Arc::new(Connection::from_environment(address)?)))
     }
 
-    /// Any status is a reply.
+    /// Sends the request. An HTTP error status is returned as a `Reply`, not as an `Error`.
     pub(super) async fn send(&self, call: Call) -> Result<Reply, Error> {
         let failed = |error: anyhow::Error| Error::new(format_args!("{error:#}"));
         let token = self.0.token().map_err(failed)?;
@@ -99,12 +100,12 @@ impl Call {
         self
     }
 
-    /// `None` is the agent's own.
+    /// Directs the request to a datacenter. `None` is the agent's own.
     pub(crate) fn in_datacenter(self, datacenter: Option<&str>) -> Self {
         datacenter.into_iter().fold(self, |call, datacenter| call.with("dc", datacenter))
     }
 
-    /// Lets Consul hold the request. It adds up to a sixteenth, to spread its wake-ups.
+    /// Sets the wait time of a blocking query. The timeout allows for Consul's jitter of up to `wait / 16`.
     pub fn waiting(self, wait: Duration) -> Self {
         Self { timeout: wait + wait / 16 + TIMEOUT, ..self }.with("wait", format_args!("{}s", wait.as_secs()))
     }
@@ -131,7 +132,7 @@ impl Reply {
         memchr::memmem::find(&self.body, text.as_bytes()).is_some()
     }
 
-    /// Whether Consul itself says that there is no such thing, and not something in front of it.
+    /// Whether this is a 404 from Consul itself, which sets an index header, and not from a proxy in front of it.
     pub(crate) fn is_absence(&self) -> bool {
         self.status == StatusCode::NOT_FOUND && self.index().is_some()
     }
@@ -157,7 +158,7 @@ impl Reply {
         })
     }
 
-    /// Fails unless the reply is all that Consul knows.
+    /// Fails if ACLs filtered results out of the reply.
     pub fn whole(self) -> Result<Self, Error> {
         if self.header("x-consul-results-filtered-by-acls") == Some("true") {
             return Err(Error::denial("the reply was filtered by ACLs"));

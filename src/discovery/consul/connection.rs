@@ -1,4 +1,4 @@
-//! Where the agent is and how to prove ourselves to it, by the variables that Consul's own commands read.
+//! The agent's address, TLS settings and credentials, from the environment variables that Consul's CLI reads.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -43,7 +43,7 @@ impl Connection {
         connection.token().map(|_| connection)
     }
 
-    /// `None` leaves it to the agent's default token.
+    /// The ACL token to send. With `None`, the agent uses its default token.
     pub fn token(&self) -> Result<Option<HeaderValue>> {
         let token = match &self.token {
             Token::Given(token) => token.clone(),

@@ -1,4 +1,4 @@
-//! Watches what one proxy wants, and publishes a table whenever enough of it is known.
+//! Watches the Consul resources that one proxy needs, and publishes a table once enough of them have been read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::proxy::live::Live;
 use crate::routing::{Action, Table};
 use crate::transport::tls::Credentials;
 
-/// One write in Consul wakes several watches.
+/// Delay that batches changes, since one write in Consul wakes several watches.
 const BATCH_DELAY: Duration = Duration::from_millis(10);
 /// How long other changes wait for a resource that has just been asked for.
 const NEW_RESOURCE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -57,6 +57,7 @@ pub async fn start(api: Api, purpose: Purpose, live: Arc<Live>) -> anyhow::Resul
     Ok(())
 }
 
+/// Owns one proxy's watches, and compiles their results into tables.
 struct Follower {
     api: Api,
     purpose: Purpose,
@@ -100,7 +101,8 @@ impl Follower {
         sleep(BATCH_DELAY).await;
     }
 
-    /// Gives a time if it has put publishing off until then.
+    /// Updates the set of watches and publishes a table. If it is still waiting for new resources, returns the deadline
+    /// instead.
     fn step(&mut self) -> Option<Instant> {
         let states: Vec<_> = self.watches.iter().map(|(resource, watch)| (resource.clone(), watch.state())).collect();
         let mut known: FetchedResources =
@@ -108,10 +110,10 @@ impl Follower {
         let wants = WantedResources::of(&self.purpose, &known, &mut self.compiler);
         self.adjust_watches(&wants, &known);
         known.retain(|resource, _| self.watches.contains_key(resource));
-        let patience = if self.publisher.table().is_some() { NEW_RESOURCE_TIMEOUT } else { FIRST_TABLE_TIMEOUT };
+        let timeout = if self.publisher.table().is_some() { NEW_RESOURCE_TIMEOUT } else { FIRST_TABLE_TIMEOUT };
         let awaited =
             self.watches.iter().filter(|(it, watch)| !known.contains_key(it) && watch.state().failure.is_none());
-        let deadline = awaited.map(|(_, watch)| watch.started + patience).max().filter(|end| *end > Instant::now());
+        let deadline = awaited.map(|(_, watch)| watch.started + timeout).max().filter(|end| *end > Instant::now());
         if deadline.is_none() {
             self.publish(&wants, &known);
             self.adjust_watches(&wants, &known);
@@ -119,7 +121,8 @@ impl Follower {
         deadline
     }
 
-    /// The instances in the table in force. A chain that is kept as it last was still needs the news of its own.
+    /// The instance lists that the current table uses. A chain held at its last good version still needs endpoint
+    /// updates.
     fn in_use(&self, wants: &WantedResources) -> BTreeSet<Resource> {
         let targets =
             self.publisher.table().into_iter().flat_map(|table| table.targets()).filter(|it| it.mesh != wants.plain);
@@ -135,12 +138,13 @@ impl Follower {
     }
 
     fn publish(&mut self, wants: &WantedResources, known: &FetchedResources) {
-        let (mut snapshot, in_use) = (snapshot(known), self.in_use(wants));
+        let mut snapshot = snapshot(known);
+        let in_use = self.in_use(wants);
         for (resource, importance) in wants.resources.iter().filter(|(resource, _)| !known.contains_key(resource)) {
             match importance {
                 Importance::Everything => return,
                 _ if self.publisher.table().is_none() && !resource.is_remote() => return,
-                // There is no better chain to stay on.
+                // There is no earlier chain with these instances to fall back on, so publish without them.
                 _ if self.publisher.table().is_none() || in_use.contains(resource) => {}
                 Importance::Chains(kind, name) => hold_back(&mut snapshot, *kind, name, resource),
                 Importance::Nothing => {}
@@ -150,7 +154,7 @@ impl Follower {
         self.deleted_intentions.update(&snapshot.entries, std::time::Instant::now());
         snapshot.deleted_intentions = self.deleted_intentions.entries().cloned().collect();
         self.compiler.options().default_intention = wants.default_intention.unwrap_or(Action::Deny);
-        // The intentions of callees are not watched, so nothing can be said of them.
+        // Upstream services' intentions are not watched, so `callee_access` would be wrong and is cleared.
         let without_callees = |table| Arc::new(Table { callee_access: BTreeMap::new(), ..Arc::unwrap_or_clone(table) });
         self.publisher.put_in_force(self.compiler.compile(&snapshot), without_callees);
     }
@@ -193,11 +197,11 @@ impl Follower {
         }
     }
 
-    /// One line for each cause.
-    fn failures(&self, counts: impl Fn(&Resource, &Error) -> bool) -> Vec<String> {
+    /// Describes the watch failures that pass the filter, one line per distinct cause.
+    fn failures(&self, include: impl Fn(&Resource, &Error) -> bool) -> Vec<String> {
         let mut by_cause: BTreeMap<String, Vec<&Resource>> = BTreeMap::new();
         for (resource, watch) in &self.watches {
-            if let Some(error) = watch.state().failure.filter(|error| counts(resource, error)) {
+            if let Some(error) = watch.state().failure.filter(|error| include(resource, error)) {
                 by_cause.entry(error.cause).or_default().push(resource);
             }
         }

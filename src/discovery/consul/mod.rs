@@ -1,7 +1,8 @@
 //! Tables and credentials from a running Consul.
 //!
-//! A `resource` is one thing that Consul knows, a `reader` asks for it, and `replies` turns the answers into the model.
-//! `follow` keeps a `watch` on each resource that a proxy `wants`; `survey` reads them once, for the commands that inspect.
+//! `resource` lists the queries, `reader` runs one, and `replies` converts the responses to the model. `wants` works
+//! out which resources a proxy needs, and `follow` keeps a `watch` on each. `survey` reads them once, for the
+//! inspection commands.
 
 mod api;
 mod connection;

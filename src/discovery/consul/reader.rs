@@ -13,31 +13,34 @@ use super::restart::{AgentRestartGrace, hides_its_cause};
 use crate::model::{Declared, Entry, Snapshot};
 use crate::routing::Action;
 
-/// Also how long a connection that died without a word can go unnoticed.
+/// The wait time of a blocking query. It also bounds how long a dead connection can go unnoticed.
 const BLOCKING_QUERY_WAIT: Duration = Duration::from_secs(120);
-/// While a [`AgentRestartGrace`] holds, which must end even if Consul has no news.
+/// The wait time while [`AgentRestartGrace`] holds old results, which must expire even if nothing changes in Consul.
 const SHORT_WAIT: Duration = Duration::from_secs(5);
 
+/// Runs successive blocking queries for one resource.
 pub struct Reader {
     api: Api,
     resource: Resource,
     /// `None` at first and after a failure, when rights and settings are asked for again.
     position: Option<Position>,
-    /// Of the last body that was turned into data.
+    /// The hash of the last response body that was parsed.
     digest: Option<u64>,
     sidecar_id: String,
     default_intention: Action,
     cache: InstanceCache,
     grace: AgentRestartGrace,
-    /// Of a whole kind, as it last was.
+    /// The entries last returned for a [`Resource::Entries`].
     listed: Vec<Arc<Declared<Entry>>>,
 }
 
+/// The cursor from which the next blocking query waits.
 #[derive(Clone, PartialEq)]
 pub enum Position {
     Index(u64),
     Hash(String),
-    /// An older Consul gives no index with a match, so the list of all intentions is waited on in its place.
+    /// Older Consul versions return no index for an intention match, so the query blocks on the list of all intentions
+    /// instead.
     IndexOfList(u64),
     /// This Consul has no such kind of entry, until it is upgraded and so restarted.
     KindUnknown,
@@ -58,7 +61,7 @@ impl Reader {
     /// The first call returns at once, with data. Later ones wait, and give `None` if nothing has changed.
     pub async fn next(&mut self) -> Result<Option<Data>, Error> {
         let (reply, position) = match self.position.take() {
-            None | Some(Position::KindUnknown) => self.afresh().await?,
+            None | Some(Position::KindUnknown) => self.initial_read().await?,
             Some(Position::IndexOfList(index)) => match self.match_after(index).await? {
                 Some(answer) => answer,
                 None => {
@@ -76,7 +79,7 @@ impl Reader {
         let digest = digest(&reply);
         let reply = match self.resource {
             Resource::Entry(..) if reply.is_absence() => None,
-            // Of a kind, only the entries of services that the token may read are of use.
+            // ACL filtering is accepted here: only entries of services that the token may read are needed.
             Resource::Entries(_) => Some(reply.success()?),
             _ => Some(reply.success()?.whole()?),
         };
@@ -89,11 +92,11 @@ impl Reader {
         Ok(data)
     }
 
-    async fn afresh(&mut self) -> Answer {
+    async fn initial_read(&mut self) -> Answer {
         self.digest = None;
         self.grace.note_outage();
         match &self.resource {
-            // Only once, since a name could later come to mean another instance.
+            // Resolve the sidecar's id only once, since the name could later match another instance.
             Resource::Registration(id) if self.sidecar_id.is_empty() => self.sidecar_id = self.find_sidecar(id).await?,
             Resource::Intentions(service) => self.default_intention = self.api.default_policy(service).await?,
             Resource::Instances(Instances { service, remote, .. }) => {
@@ -105,15 +108,16 @@ impl Reader {
     }
 
     async fn now(&self) -> Answer {
-        let (reply, position) = self.ask(self.settled(self.call())).await?;
+        let (reply, position) = self.ask(self.consistent(self.call())).await?;
         if matches!(self.resource, Resource::Intentions(_)) && reply.status.is_success() && reply.index().is_none() {
-            return self.match_at(self.list_index(self.settled(Resource::AllIntentions.call())).await?).await;
+            return self.match_at(self.list_index(self.consistent(Resource::AllIntentions.call())).await?).await;
         }
         Ok((reply, position))
     }
 
     async fn after(&self, old: Position) -> Answer {
-        let (asked_at, wait) = (Instant::now(), if self.grace.is_holding() { SHORT_WAIT } else { BLOCKING_QUERY_WAIT });
+        let asked_at = Instant::now();
+        let wait = if self.grace.is_holding() { SHORT_WAIT } else { BLOCKING_QUERY_WAIT };
         let call = match &old {
             Position::Index(index) => self.call().with("index", index).waiting(wait),
             Position::Hash(hash) => self.call().with("hash", hash).waiting(wait),
@@ -129,9 +133,10 @@ impl Reader {
         match after.cmp(before) {
             // A server that has not caught up, or a catalog that was reset: only a consistent read can tell.
             Less if !is_same => self.now().await,
-            // When a snapshot is restored, those who wait are sent what they already had.
+            // After a snapshot restore, blocking queries return early with the old data, so read again.
             Equal if is_same && asked_at.elapsed() < wait => self.now().await,
-            // When an entry is deleted, older versions send it to those who wait. Asked again, they know better.
+            // Older Consul versions answer a blocking query with the entry that was just deleted. A second query sees
+            // the deletion.
             Greater if is_same && is_entry => self.ask(call).await,
             _ => Ok((reply, new)),
         }
@@ -146,7 +151,7 @@ impl Reader {
         Ok((reply, position))
     }
 
-    /// `None` if the wait ran out.
+    /// Waits for the list of all intentions to change, then reads the match. `None` if the wait timed out.
     async fn match_after(&self, old: u64) -> Result<Option<(Reply, Position)>, Error> {
         let asked_at = Instant::now();
         let new =
@@ -163,7 +168,7 @@ impl Reader {
     }
 
     async fn match_at(&self, list_index: u64) -> Answer {
-        Ok((self.api.send(self.settled(self.call())).await?, Position::IndexOfList(list_index)))
+        Ok((self.api.send(self.consistent(self.call())).await?, Position::IndexOfList(list_index)))
     }
 
     async fn parse(&mut self, reply: &Reply) -> Result<Data, Error> {
@@ -183,7 +188,7 @@ impl Reader {
         })
     }
 
-    /// An entry that the token may no longer see has not been deleted, and stays as it was.
+    /// Parses all entries of a kind. Keeps the last version of an entry that ACLs now hide, since it was not deleted.
     async fn whole_kind(&mut self, reply: &Reply) -> Result<Snapshot, Error> {
         let mut found = replies::entries(reply)?;
         let names: foldhash::HashSet<_> = found.entries.iter().map(|entry| entry.name.clone()).collect();
@@ -197,7 +202,8 @@ impl Reader {
     }
 
     async fn instances(&mut self, reply: &Reply, asked: &Instances) -> Result<Snapshot, Error> {
-        let (instances, remote) = (self.cache.read(reply, asked)?, asked.remote.as_deref());
+        let instances = self.cache.read(reply, asked)?;
+        let remote = asked.remote.as_deref();
         let sidecar = format!("{}-sidecar-proxy", asked.service);
         let mut rights = vec![("service", &*asked.service), ("node", "")];
         rights.extend((!asked.plain).then_some(("service", &*sidecar)));
@@ -234,8 +240,8 @@ impl Reader {
         }
     }
 
-    /// A leader that has just started can answer before it has replayed its log, unless it is asked not to.
-    fn settled(&self, call: Call) -> Call {
+    /// Asks the servers for a consistent read. A new leader could otherwise answer before it has replayed its log.
+    fn consistent(&self, call: Call) -> Call {
         if self.resource.is_agents_own() { call } else { call.with("consistent", "") }
     }
 }

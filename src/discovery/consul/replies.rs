@@ -19,12 +19,12 @@ use crate::transport::tls::Leaf;
 /// The id under which the compiler finds our own registration. Real ids repeat from node to node.
 const OWN_ID: &str = "(this sidecar)";
 
-/// What stands for the file in diagnostics.
-const PLACE: &str = "Consul";
+/// The file name that diagnostics show for data from Consul.
+const SOURCE_NAME: &str = "Consul";
 
 type JsonObject = serde_json::Map<String, Value>;
 
-/// One entry, or a list of them.
+/// Parses one config entry, or a list of them.
 pub fn entries(reply: &Reply) -> Result<Snapshot, Error> {
     let body: Value = reply.json()?;
     let expected = body.as_array().map_or(1, Vec::len);
@@ -45,7 +45,7 @@ pub fn matches(reply: &Reply, service: &str) -> Result<Snapshot, Error> {
     intentions(&list)
 }
 
-/// Intentions of any age come in one shape, which is regrouped here into an entry for each destination.
+/// Regroups a flat list of intentions, legacy or not, into one config entry per destination.
 pub fn intentions(list: &Value) -> Result<Snapshot, Error> {
     let mut entries = BTreeMap::new();
     for intention in items(list).ok_or_else(|| unexpected("list of intentions"))? {
@@ -72,7 +72,7 @@ pub fn intentions(list: &Value) -> Result<Snapshot, Error> {
     if found.entries.len() != expected { Err(unexpected("intention")) } else { Ok(found) }
 }
 
-/// The id of the sidecar that `--for` means: its own, that of the instance it fronts, or else that one's name.
+/// Resolves `--for` to a sidecar's id. It may be the id of the proxied instance, the sidecar's id, or the service name.
 pub(crate) fn sidecar_id(reply: &Reply, wanted: &str) -> Result<String, Error> {
     let services: JsonObject = reply.json()?;
     let sidecars = || services.values().filter(|service| service["Kind"] == PROXY_KIND);
@@ -91,7 +91,8 @@ pub(crate) fn sidecar_id(reply: &Reply, wanted: &str) -> Result<String, Error> {
     Err(Error::refusal(format!("the agent shows no sidecar for it ({hint})")))
 }
 
-/// Our own registration, as an instance that takes no traffic: the catalog has the one that does, with its health.
+/// Parses this sidecar's registration as a critical instance, so that it gets no traffic. The catalog supplies the real
+/// instance, with its health.
 pub(crate) fn registration(reply: &Reply) -> Result<Snapshot, Error> {
     let mut service: JsonObject = reply.json()?;
     service.remove("Datacenter");
@@ -134,7 +135,8 @@ impl InstanceCache {
 fn instance(item: &RawValue, asked: &Instances) -> Result<Arc<Declared<Instance>>, Error> {
     let mut found = decode(item, Severity::Warning).instances.pop().ok_or_else(|| unexpected("instance"))?;
     let instance = Arc::make_mut(&mut found);
-    // Consul has accepted it, and what we cannot read of it, such as a check's output, must not freeze its health.
+    // Consul accepted this instance. A field that we cannot parse, such as a check's output, must not block health
+    // updates.
     instance.diagnostics.clear();
     adapt(&mut instance.value, asked);
     Ok(found)
@@ -156,7 +158,7 @@ fn adapt(Instance { node, service, .. }: &mut Instance, asked: &Instances) {
     }
 }
 
-/// Only what tells a check's type.
+/// Parses health checks, keeping only the node, name and type of each.
 pub fn checks(reply: &Reply) -> Result<Vec<CheckState>, Error> {
     let check = |item: &Value| {
         let [node, name, r#type] = ["Node", "Name", "Type"].map(|key| item[key].as_str().unwrap_or_default().into());
@@ -178,7 +180,7 @@ pub fn leaf(reply: &Reply) -> Result<Data, Error> {
     Ok(Data::Leaf { chain, key, datacenter: leaf.id.datacenter.to_string() })
 }
 
-/// All of them: during a rotation, peers still show certificates from the one that is no longer active.
+/// Parses every CA root, active or not: during a rotation, peers still present certificates from the old one.
 pub fn roots(reply: &Reply) -> Result<Data, Error> {
     let body: Value = reply.json()?;
     let roots: Vec<_> =
@@ -196,7 +198,7 @@ pub fn names(reply: &Reply) -> Result<Data, Error> {
 }
 
 pub fn origin() -> Origin {
-    Origin { file: Some(PLACE.into()), ..Origin::default() }
+    Origin { file: Some(SOURCE_NAME.into()), ..Origin::default() }
 }
 
 /// Go writes an empty list as `null`.
@@ -204,16 +206,16 @@ pub fn items(list: &Value) -> Option<&[Value]> {
     if list.is_null() { Some(&[]) } else { list.as_array().map(Vec::as_slice) }
 }
 
-/// Lines of a reply mean nothing to anyone, so they are left out.
+/// Decodes JSON with the config file parser. Drops line numbers, which mean nothing for an API response.
 fn decode(document: &(impl ToString + ?Sized), unknown_fields: Severity) -> Snapshot {
-    fn unplace<T: Clone>(declared: &mut Arc<Declared<T>>) {
+    fn clear_location<T: Clone>(declared: &mut Arc<Declared<T>>) {
         let declared = Arc::make_mut(declared);
         declared.origin = origin();
         declared.diagnostics.iter_mut().for_each(|diagnostic| diagnostic.line = None);
     }
-    let mut found = read(PLACE, Format::Json, document.to_string().as_bytes(), unknown_fields);
-    found.entries.iter_mut().for_each(unplace);
-    found.instances.iter_mut().for_each(unplace);
+    let mut found = read(SOURCE_NAME, Format::Json, document.to_string().as_bytes(), unknown_fields);
+    found.entries.iter_mut().for_each(clear_location);
+    found.instances.iter_mut().for_each(clear_location);
     found
 }
 

@@ -1,4 +1,4 @@
-//! The things that Consul knows, each of which one query reads.
+//! The Consul resources that can be read, one query each.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,14 +9,15 @@ use crate::routing::Action;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Resource {
-    /// That of the sidecar which `--for` means, on the local agent.
+    /// The local agent's registration of the sidecar that `--for` selects.
     Registration(String),
     Leaf(Arc<str>),
     Roots,
-    /// Those that apply to one destination, with the default policy.
+    /// The intentions for one destination, with the default policy.
     Intentions(Arc<str>),
     AllIntentions,
-    /// The agent's own, which the chain of any service tells to a token with no right on the agent.
+    /// The agent's datacenter. It is read from the given service's discovery chain, which needs no ACL right on the
+    /// agent.
     Datacenter(Arc<str>),
     ServiceNames,
     Entry(Kind, Arc<str>),
@@ -24,6 +25,7 @@ pub enum Resource {
     Instances(Instances),
 }
 
+/// A query for the instances of one service.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Instances {
     pub service: Arc<str>,
@@ -33,6 +35,7 @@ pub struct Instances {
     pub plain: bool,
 }
 
+/// The parsed response for a [`Resource`].
 pub enum Data {
     Config(Snapshot),
     Intentions { entries: Snapshot, default: Action },

@@ -1,6 +1,6 @@
-//! What the catalog says while an agent restarts is about the agent, and says nothing of its instances.
+//! Masks the false health failures that the catalog reports while a Consul agent restarts.
 //!
-//! Its checks are critical until each has run once, and its node is dead or gone until it has rejoined.
+//! The agent's checks are critical until each has run once, and its node is dead or gone until it has rejoined.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,17 +9,17 @@ use foldhash::HashMap;
 
 use crate::model::{CheckState, Declared, Instance, Status};
 
-/// A check first runs within one interval, and an alias may learn of that a minute later.
-const FIRST_RUN: Duration = Duration::from_secs(120);
+/// How long a check may keep its old result. It first runs within one interval, and an alias check may lag by a minute.
+const FIRST_RUN_TIMEOUT: Duration = Duration::from_secs(120);
 const REJOIN_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Bridges that time with what was known before.
+/// Keeps the last known instances and check results during an agent's restart.
 #[derive(Default)]
 pub struct AgentRestartGrace {
     last: Vec<Arc<Declared<Instance>>>,
     /// Since when each check has been keeping its last result.
     held: HashMap<(String, String), Instant>,
-    /// Whether nothing has been believed since Consul could not be read.
+    /// Whether Consul has been unreachable since the last reply that was accepted.
     was_away: bool,
     back_since: Option<Instant>,
 }
@@ -34,8 +34,8 @@ impl AgentRestartGrace {
         (self.was_away, self.back_since) = (true, None);
     }
 
-    /// An agent that leaves takes its instances out of the catalog before it stops answering. `registered` are the
-    /// services of our own, by id.
+    /// Assumes an outage if the local agent still has a known instance in `registered`, its services by id. An agent
+    /// that leaves removes its instances from the catalog before it stops answering.
     pub(crate) fn note_registered(&mut self, registered: &serde_json::Value) {
         self.was_away |= self.last.iter().any(|instance| registered.get(&instance.service.id).is_some());
     }
@@ -65,9 +65,10 @@ impl AgentRestartGrace {
         let in_doubt = |check: &CheckState| is_rejoining || self.held.contains_key(&key(check));
         for check in checks.filter(|check| has_not_run(check, aliased).unwrap_or_else(|| in_doubt(check))) {
             let Some(old) = before.get(&key(check)) else { continue };
-            // Under `discard_check_output` no check has any, and its absence means nothing.
+            // Under `discard_check_output` no check has output, so empty output does not show that a check has yet to
+            // run.
             let since = self.held.get(&key(check)).copied().or((!old.output.is_empty()).then_some(now));
-            if let Some(since) = since.filter(|since| now - *since < FIRST_RUN) {
+            if let Some(since) = since.filter(|since| now - *since < FIRST_RUN_TIMEOUT) {
                 check.status.clone_from(&old.status);
                 held.insert(key(check), since);
             }
@@ -77,7 +78,8 @@ impl AgentRestartGrace {
     }
 }
 
-/// An alias that fails for a check with no output. That may be a probe which has not run, or a TTL that was failed.
+/// Whether this alias check fails because of a check with no output: either a probe that has not run, or a failed TTL
+/// check.
 pub(crate) fn hides_its_cause(check: &CheckState) -> bool {
     check.r#type == "alias" && check.status == "critical" && check.output.ends_with("failing: ")
 }
@@ -86,7 +88,8 @@ fn has_dead_agent(instance: &Instance) -> bool {
     instance.checks.iter().any(|check| check.check_id == "serfHealth" && check.status == "critical")
 }
 
-/// A probe or an alias that has failed always says why. `None` if the check behind an alias is not known.
+/// Whether a check is critical only because it has not run: a real failure of a probe or alias has output. `None` if
+/// the check behind an alias is unknown.
 fn has_not_run(check: &CheckState, aliased: &[CheckState]) -> Option<bool> {
     let is_probe = |check: &CheckState| matches!(&*check.r#type, "tcp" | "udp" | "http" | "grpc" | "h2ping");
     if hides_its_cause(check) {
@@ -115,12 +118,13 @@ mod tests {
     #[test]
     fn a_result_is_kept_only_for_a_while() {
         for (kind, output) in [("tcp", ""), ("alias", SILENT_ALIAS)] {
-            let (mut grace, start, aliased) =
-                (AgentRestartGrace::default(), Instant::now(), [check("http", "critical", "")]);
+            let mut grace = AgentRestartGrace::default();
+            let start = Instant::now();
+            let aliased = [check("http", "critical", "")];
             status(&mut grace, start, check(kind, "passing", "ok"), &[]);
             let mut after = |time| status(&mut grace, start + time, check(kind, "critical", output), &aliased);
-            assert_eq!([Duration::ZERO, FIRST_RUN / 2].map(&mut after), [Status::Passing; 2]);
-            assert_eq!([FIRST_RUN, FIRST_RUN].map(&mut after), [Status::Critical; 2]);
+            assert_eq!([Duration::ZERO, FIRST_RUN_TIMEOUT / 2].map(&mut after), [Status::Passing; 2]);
+            assert_eq!([FIRST_RUN_TIMEOUT, FIRST_RUN_TIMEOUT].map(&mut after), [Status::Critical; 2]);
         }
     }
 
@@ -129,8 +133,9 @@ mod tests {
         for [kind, before, after] in
             [["tcp", "ok", "refused"], ["tcp", "", ""], ["ttl", "ok", ""], ["alias", "ok", SILENT_ALIAS]]
         {
-            let (mut grace, now, aliased) =
-                (AgentRestartGrace::default(), Instant::now(), [check("ttl", "critical", "")]);
+            let mut grace = AgentRestartGrace::default();
+            let now = Instant::now();
+            let aliased = [check("ttl", "critical", "")];
             status(&mut grace, now, check(kind, "passing", before), &[]);
             grace.note_outage();
             assert_eq!(status(&mut grace, now, check(kind, "critical", after), &aliased), Status::Critical, "{kind}");
@@ -139,7 +144,8 @@ mod tests {
 
     #[test]
     fn an_empty_list_is_doubted_only_just_after_an_outage() {
-        let (mut grace, start) = (AgentRestartGrace::default(), Instant::now());
+        let mut grace = AgentRestartGrace::default();
+        let start = Instant::now();
         status(&mut grace, start, check("tcp", "passing", "ok"), &[]);
         grace.note_outage();
         assert_eq!(grace.apply(Vec::new(), &[], start).len(), 1);

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use super::api::{Api, Call, Error};
 use crate::routing::Action;
 
-/// The most that Consul answers at once.
-const MAX_QUESTIONS: usize = 64;
-/// The name of a service, and of a namespace, that nobody has.
+/// The most authorization checks that Consul answers in one request.
+const MAX_CHECKS_PER_REQUEST: usize = 64;
+/// A service and namespace name that nothing uses, so that no intention names it.
 const STRANGER: &str = "pointsman-default-policy";
 
 /// A kind of resource and the name of one, or an empty name for all.
@@ -18,30 +18,31 @@ pub type Readable<'a> = (&'a str, &'a str);
 
 impl Api {
     /// Whether the token may read each, here or in another datacenter.
-    pub(super) async fn may_read(&self, things: &[Readable<'_>], remote: Option<&str>) -> Result<Vec<bool>, Error> {
+    pub(super) async fn may_read(&self, resources: &[Readable<'_>], remote: Option<&str>) -> Result<Vec<bool>, Error> {
         let mut verdicts = Vec::new();
-        for some in things.chunks(MAX_QUESTIONS) {
+        for batch in resources.chunks(MAX_CHECKS_PER_REQUEST) {
             let question = |&(kind, name): &Readable| json!({"Resource": kind, "Segment": name, "Access": "read"});
             let call = Call::new(Method::POST, &["internal", "acl", "authorize"]).in_datacenter(remote);
-            let reply = self.send(call.json(&some.iter().map(question).collect())).await?;
+            let reply = self.send(call.json(&batch.iter().map(question).collect())).await?;
             if reply.status == StatusCode::UNAUTHORIZED && reply.says("ACL support disabled") {
-                return Ok(vec![true; things.len()]);
+                return Ok(vec![true; resources.len()]);
             }
             let answers: Value = reply.success()?.json()?;
-            verdicts.extend((0..some.len()).map(|index| answers[index]["Allow"] == true));
+            verdicts.extend((0..batch.len()).map(|index| answers[index]["Allow"] == true));
         }
         Ok(verdicts)
     }
 
-    pub(super) async fn must_read(&self, things: &[Readable<'_>], remote: Option<&str>) -> Result<(), Error> {
-        match things.iter().zip(self.may_read(things, remote).await?).find(|(_, may)| !may) {
+    pub(super) async fn must_read(&self, resources: &[Readable<'_>], remote: Option<&str>) -> Result<(), Error> {
+        match resources.iter().zip(self.may_read(resources, remote).await?).find(|(_, may)| !may) {
             None => Ok(()),
             Some(((kind, ""), _)) => Err(Error::denial(format!("the token lacks read on every {kind}"))),
             Some(((kind, name), _)) => Err(Error::denial(format!("the token lacks read on the {kind} {name}"))),
         }
     }
 
-    /// Only the agent's verdict takes in both `default_intention_policy` and the ACL default. It needs write on `own`.
+    /// Asks the agent to authorize an unknown caller, which needs write on the service `own`. Only that endpoint
+    /// reflects both `default_intention_policy` and the ACL default.
     pub(super) async fn default_policy(&self, own: &str) -> Result<Action, Error> {
         // Not even `*` names a caller from another namespace.
         let stranger = format!("spiffe://none.consul/ns/{STRANGER}/dc/none/svc/{STRANGER}");
@@ -52,7 +53,8 @@ impl Api {
         Ok(allow_if(is_default && verdict["Authorized"] == true))
     }
 
-    /// The same for a token that may only read. `is_masked` if an intention from `*` to `*` would answer instead.
+    /// Like `default_policy`, with a fallback for a read-only token. `is_masked` says that a `*` to `*` intention
+    /// exists, and would decide the check in place of the default.
     pub(super) async fn guess_default_policy(&self, callee: &str, is_masked: bool) -> Result<Action, Error> {
         match self.default_policy(callee).await {
             Err(error) if error.lacks_rights => {}

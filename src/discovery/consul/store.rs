@@ -14,6 +14,7 @@ pub struct StoredEntry {
     pub modify_index: u64,
 }
 
+/// A value in Consul's KV store.
 #[derive(Clone, Debug)]
 pub struct Key {
     pub value: Vec<u8>,

@@ -24,6 +24,7 @@ const OTHER_KINDS: [(&str, &str); 6] = [
     ("jwt-provider", "a service whose intentions use it refuses all traffic"),
 ];
 
+/// Configuration that was read from Consul once.
 pub struct ConsulSnapshot {
     pub snapshot: Snapshot,
     /// What to compile the snapshot with.
@@ -31,14 +32,15 @@ pub struct ConsulSnapshot {
 }
 
 impl ConsulSnapshot {
-    /// What a proxy or a question with this purpose would use, but for intentions.
+    /// Reads the resources needed to compile for `purpose`, except intentions.
     pub async fn of(api: &Api, purpose: &Purpose) -> Result<Self> {
         let options = Options::new(replies::purpose(purpose));
-        let (mut known, mut compiler) = (FetchedResources::new(), Compiler::new(options.clone()));
+        let mut known = FetchedResources::new();
+        let mut compiler = Compiler::new(options.clone());
         let mut wants = WantedResources::of(purpose, &known, &mut compiler);
         while let Some(resource) = first_unknown(&wants, &known) {
             let data = match &resource {
-                // The reader of a sidecar's chains need not be allowed to get its certificate.
+                // Skip the leaf: a user who inspects a sidecar's chains may have no right to its certificate.
                 Resource::Leaf(service) => {
                     let datacenter = datacenter(api, service).await?;
                     Data::Leaf { chain: String::new(), key: String::new(), datacenter }
@@ -56,7 +58,8 @@ impl ConsulSnapshot {
 
     /// Adds the intentions of each service that it holds, and the default policy.
     pub(crate) async fn with_intentions(mut self, api: &Api) -> Result<Self> {
-        let (services, mut destinations) = (compile::services(&self.snapshot), BTreeMap::new());
+        let services = compile::services(&self.snapshot);
+        let mut destinations = BTreeMap::new();
         for service in &services {
             let reply = async { api.send(Resource::Intentions(service.name.clone()).call()).await?.success()?.whole() };
             let found = reply.await.and_then(|reply| replies::matches(&reply, &service.name));
@@ -112,7 +115,7 @@ fn first_unknown(wants: &WantedResources, known: &FetchedResources) -> Option<Re
     wants.to_read(known).find(|resource| !known.contains_key(resource)).cloned()
 }
 
-/// Another datacenter that does not answer is worth a warning, and no more.
+/// Reads a resource once. A failure in a remote datacenter is only a warning.
 async fn read(api: &Api, resource: &Resource) -> Result<Data> {
     let cause = format!("cannot read {resource} from Consul");
     match Reader::new(api.clone(), resource.clone()).next().await {

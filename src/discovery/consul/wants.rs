@@ -17,6 +17,7 @@ pub(crate) const CONSUL: &str = "consul";
 /// kind is read with one query.
 const MAX_SINGLE_ENTRIES: usize = 8;
 
+/// The resources that a proxy needs, and the settings learnt from those already read.
 #[derive(Default)]
 pub struct WantedResources {
     pub resources: BTreeMap<Resource, Importance>,
@@ -26,7 +27,7 @@ pub struct WantedResources {
     pub plain: bool,
 }
 
-/// What must wait for as long as a resource has never been read.
+/// What cannot be published until a resource has been read once.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Importance {
     Nothing,
@@ -54,7 +55,7 @@ impl WantedResources {
             Purpose::Inspect { services, caller, plain } => {
                 caller.iter().for_each(|caller| wants.entry(Kind::ServiceDefaults, caller, Importance::Everything));
                 let starts = wants.named(Some(services), *plain, known);
-                // Even those of a service whose chain leads elsewhere can be asked about.
+                // Also read the service's own instances, which can be inspected even if its chain leads elsewhere.
                 for start in starts.iter().flatten() {
                     let own = wants.instances_of(&start.service, &start.datacenter);
                     own.into_iter().for_each(|own| wants.add(own, Importance::Nothing));
@@ -77,7 +78,7 @@ impl WantedResources {
         wants
     }
 
-    /// Not an entry that is about to come with its whole kind.
+    /// The resources to query. Skips an unread entry that the query for its whole kind will return.
     pub(crate) fn to_read<'a>(&'a self, known: &'a FetchedResources) -> impl Iterator<Item = &'a Resource> {
         self.resources.keys().filter(|resource| known.contains_key(resource) || !is_covered(resource, &self.resources))
     }
@@ -128,7 +129,7 @@ impl WantedResources {
         Some(upstreams.map(start).collect())
     }
 
-    /// `None` is every service.
+    /// Returns where the chains of `services` start. `None` selects every service.
     fn named(&mut self, services: Option<&[ServiceName]>, plain: bool, known: &FetchedResources) -> Option<Vec<Start>> {
         self.plain = plain;
         let any = services.and_then(<[_]>::first).map_or(CONSUL.into(), |service| service.name.clone());

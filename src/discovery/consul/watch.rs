@@ -1,4 +1,4 @@
-//! Keeps reading one resource, at a pace that spares Consul.
+//! Runs the query loop for one resource, with rate limiting and backoff.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -19,16 +19,17 @@ const UNCHANGED_QUERY_INTERVAL: Duration = Duration::from_secs(1);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
-/// Dropping it ends its query.
+/// A background task that follows one resource. Dropping it cancels the query.
 pub struct Watch {
     pub started: Instant,
     state: Arc<Mutex<QueryState>>,
     task: AbortHandle,
 }
 
+/// A watch's last good data, and its current error if it has one.
 #[derive(Clone, Default)]
 pub struct QueryState {
-    /// What was last good.
+    /// The result of the last successful query.
     pub data: Option<Arc<Data>>,
     pub failure: Option<Error>,
 }
@@ -37,14 +38,14 @@ pub struct QueryState {
 #[derive(Default)]
 pub struct Signals {
     pub changed: Notify,
-    /// Consul answers again, perhaps as a newer version.
+    /// Notified when a failed query succeeds again, since Consul may have been upgraded.
     recovered: Notify,
 }
 
 impl Watch {
-    pub fn start(api: &Api, resource: &Resource, bells: &Arc<Signals>) -> Self {
+    pub fn start(api: &Api, resource: &Resource, signals: &Arc<Signals>) -> Self {
         let state = Arc::<Mutex<QueryState>>::default();
-        let task = tokio::spawn(run(Reader::new(api.clone(), resource.clone()), state.clone(), bells.clone()));
+        let task = tokio::spawn(run(Reader::new(api.clone(), resource.clone()), state.clone(), signals.clone()));
         Self { started: Instant::now(), state, task: task.abort_handle() }
     }
 
@@ -59,14 +60,17 @@ impl Drop for Watch {
     }
 }
 
-async fn run(mut reader: Reader, shared: Arc<Mutex<QueryState>>, bells: Arc<Signals>) {
-    let (mut state, mut backoff, mut turn) = (QueryState::default(), FIRST_BACKOFF, Instant::now());
+async fn run(mut reader: Reader, shared: Arc<Mutex<QueryState>>, signals: Arc<Signals>) {
+    let mut state = QueryState::default();
+    let mut backoff = FIRST_BACKOFF;
+    let mut next_slot = Instant::now();
     let publish = |state: &QueryState| {
         shared.lock().unwrap_or_else(PoisonError::into_inner).clone_from(state);
-        bells.changed.notify_one();
+        signals.changed.notify_one();
     };
     loop {
-        let (asked_at, position) = (Instant::now(), reader.position());
+        let asked_at = Instant::now();
+        let position = reader.position();
         let outcome = reader.next().await;
         // A first reading that succeeds does not yet show that a blocking query will.
         if position.is_some() && (outcome.is_ok() || asked_at.elapsed() > MAX_BACKOFF) {
@@ -76,7 +80,7 @@ async fn run(mut reader: Reader, shared: Arc<Mutex<QueryState>>, bells: Arc<Sign
             Ok(None) => {}
             Ok(Some(data)) => {
                 if state.failure.is_some() {
-                    bells.recovered.notify_waiters();
+                    signals.recovered.notify_waiters();
                 }
                 state = QueryState { data: Some(Arc::new(data)), failure: None };
                 publish(&state);
@@ -92,12 +96,12 @@ async fn run(mut reader: Reader, shared: Arc<Mutex<QueryState>>, bells: Arc<Sign
             }
         }
         if reader.position() == Some(Position::KindUnknown) {
-            bells.recovered.notified().await;
+            signals.recovered.notified().await;
             sleep(UNCHANGED_QUERY_INTERVAL).await;
         } else if reader.position() == position {
             sleep_until(asked_at + UNCHANGED_QUERY_INTERVAL).await;
         }
-        turn = (turn + MIN_QUERY_INTERVAL).max(Instant::now());
-        sleep(turn.duration_since(Instant::now()).saturating_sub(MIN_QUERY_INTERVAL * BURST)).await;
+        next_slot = (next_slot + MIN_QUERY_INTERVAL).max(Instant::now());
+        sleep(next_slot.duration_since(Instant::now()).saturating_sub(MIN_QUERY_INTERVAL * BURST)).await;
     }
 }

@@ -27,17 +27,18 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_BACKOFF: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: Duration = Duration::from_secs(4);
 
+/// A client for the controller's feed.
 pub struct Controller {
     url: String,
     client: Client,
     token_file: PathBuf,
 }
 
-/// All that the controller has sent.
+/// The documents received from the controller, by topic.
 #[derive(Default)]
 pub struct View(BTreeMap<Topic, Document>);
 
-/// What makes tables of the documents.
+/// Chooses the topics to subscribe to, and builds tables from their documents.
 pub trait Subscriber {
     fn wanted(&self) -> Vec<Topic>;
     /// Completes when `wanted` has changed. It may be cancelled.
@@ -56,7 +57,8 @@ impl Controller {
 
     /// Publishes certificates and feeds the subscriber for ever. While the controller is away, both keep what they have.
     pub async fn follow(self, live: Arc<Live>, mut subscriber: impl Subscriber) {
-        let (mut pause, mut view) = (FIRST_BACKOFF, View::default());
+        let mut pause = FIRST_BACKOFF;
+        let mut view = View::default();
         loop {
             let began = Instant::now();
             let Err(error) = self.run_session(&live, &mut subscriber, &mut view).await;
@@ -75,7 +77,8 @@ impl Controller {
 
     async fn run_session(&self, live: &Live, subscriber: &mut impl Subscriber, view: &mut View) -> Result<Infallible> {
         let mut lines = timeout(CONNECT_TIMEOUT, self.connect()).await.context("it does not answer")??;
-        let (key, mut sent) = (crate::pki::new_key()?, BTreeSet::new());
+        let key = crate::pki::new_key()?;
+        let mut sent = BTreeSet::new();
         let mut request = Request::Hello { public_key: key.public_key_pem(), wanted: subscriber.wanted() };
         let mut deadline = Instant::now() + FEED_TIMEOUT;
         let mut reported = Vec::new();
@@ -153,7 +156,7 @@ fn publish(live: &Live, Certificates { roots, leaves }: &Certificates, key: &Key
 }
 
 impl View {
-    /// And all that they imply.
+    /// Drops every document except those of `topics` and of the topics that they transitively imply.
     fn keep_only(&mut self, mut topics: Vec<Topic>) {
         let mut before = std::mem::take(&mut self.0);
         while let Some(topic) = topics.pop() {
@@ -195,7 +198,8 @@ mod tests {
 
     #[test]
     fn a_topic_is_kept_with_all_that_it_implies_and_no_more() {
-        let (address, name) = (Topic::Address([10, 0, 0, 1].into()), ServiceName::new("default", "db"));
+        let address = Topic::Address([10, 0, 0, 1].into());
+        let name = ServiceName::new("default", "db");
         let chain = Chain { entries: Vec::new(), services: [name.clone()].into(), routed: None };
         let documents = [
             (address.clone(), Document::Address(AddressOwner::Routed(name.clone()))),

@@ -1,4 +1,4 @@
-//! What a proxy can ask for, and what it gets.
+//! The feed's topics, and the document that each carries.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -41,6 +41,7 @@ pub enum Document {
     Routes(Option<Routes>),
 }
 
+/// A proxy's configuration for its own pod.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PodConfig {
@@ -53,7 +54,7 @@ pub struct PodConfig {
     pub mesh_only: bool,
     /// Whether the cluster declares the ranges of both pods and Services.
     pub ranges_are_complete: bool,
-    /// Its ports that no Service exposes. A caller needs the consent of all its services.
+    /// The pod's ports that no Service exposes. The intentions of all the pod's services must allow a caller.
     pub unexposed_ports: Vec<u16>,
     /// What is wrong with its annotations.
     pub problems: Vec<String>,
@@ -64,7 +65,7 @@ pub struct PodConfig {
 pub struct ServedService {
     pub instance: Instance,
     pub ports: Vec<AppPort>,
-    /// Its defaults and its intentions, and the mesh's.
+    /// The service's defaults and intentions, and the mesh-wide entries.
     pub entries: Entries,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub deleted_intentions: Entries,
@@ -76,7 +77,7 @@ pub struct ServedService {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum AddressOwner {
-    /// Nothing yet, though the address is the cluster's; or a Service whose pods may have yet to be seen.
+    /// Not known yet: a cluster address with no pod or Service, or a Service whose pods may not have been seen.
     Unknown,
     Outside,
     Service(ServiceName),
@@ -111,19 +112,20 @@ pub struct Routes {
     /// The pod that they were chosen for.
     pub caller: ServiceName,
     pub resources: Vec<Arc<Declared<Resource>>>,
-    /// Each with its name in the mesh.
+    /// Each backend, with its service name in the mesh.
     pub backends: Vec<(BackendPort, ServiceName)>,
     /// The backends whose chains leave their namespaces, each with the Services that it leads to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub onward: Vec<(ServiceName, Vec<ServiceName>)>,
 }
 
+/// The ports and endpoints of one mesh service.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Members {
     /// Never empty: a Service without ports has one with the number 0.
     pub ports: Vec<Port>,
     pub pods: Vec<Member>,
-    /// Whether any pod does, even one that is not listed since it has no address yet.
+    /// Whether any pod asks for a sidecar, including one that is not listed because it has no address yet.
     #[serde(default)]
     pub asks_for_sidecar: bool,
 }
@@ -133,7 +135,7 @@ pub struct Members {
 pub struct Port {
     pub name: String,
     pub number: u16,
-    /// Empty leaves it to the entries.
+    /// If empty, the config entries decide the protocol.
     pub protocol: String,
 }
 
@@ -180,13 +182,14 @@ impl Diagnostic {
 }
 
 impl Members {
-    /// The instances as a caller of `port` sees them. That may be another Service's, whose chain led here: then the
-    /// port of the same name is meant, else of the same number, else the first.
+    /// The instances, with the target port that a call to `port` reaches. `port` may belong to another Service whose
+    /// chain led here, so it is matched by name, then by number, and otherwise the first port is used.
     pub fn instances(&self, port: &Port) -> impl Iterator<Item = Arc<Declared<Instance>>> {
         let by_name = self.ports.iter().position(|own| !own.name.is_empty() && own.name == port.name);
         let index = by_name.or_else(|| self.ports.iter().position(|own| own.number == port.number)).unwrap_or(0);
         self.pods.iter().filter_map(move |member| {
-            let (mut instance, port) = (member.instance.clone(), (*member.targets.get(index)?)?);
+            let mut instance = member.instance.clone();
+            let port = (*member.targets.get(index)?)?;
             instance.service.port = port;
             instance.service.ports = vec![AppPort { port, protocol: String::new() }];
             Some(Arc::new(Declared::new(instance)))

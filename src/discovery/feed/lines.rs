@@ -19,7 +19,7 @@ impl Lines {
         Self { stream: BufReader::with_capacity(2048, TokioIo::new(stream)), partial: Vec::new(), max_bytes }
     }
 
-    /// Loses nothing if it is cancelled.
+    /// Reads the next message. Cancel-safe: a partial line is kept for the next call.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         let room = self.max_bytes - self.partial.len();
         (&mut self.stream).take(room as u64).read_until(b'\n', &mut self.partial).await?;

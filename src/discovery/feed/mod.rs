@@ -19,7 +19,7 @@ pub use lines::Lines;
 pub const PATH: &str = "/v1/feed";
 /// The value of `Upgrade`. Either end ignores fields that it does not know, so only a change of meaning needs another.
 pub(crate) const PROTOCOL: &str = "pointsman-feed/1";
-/// What a pod's token must be made for, so that it opens nothing else.
+/// The audience of a pod's token, so that the token is valid for nothing else.
 pub(crate) const AUDIENCE: &str = "pointsman";
 /// The controller sends an update at least this often, if only an empty one.
 pub(crate) const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -34,7 +34,7 @@ pub(crate) const MAX_REFUSALS: usize = 32;
 pub enum Request {
     /// The first line. The key is a SubjectPublicKeyInfo in PEM.
     Hello { public_key: String, wanted: Vec<Topic> },
-    /// Replaces the list.
+    /// Replaces the list of subscribed topics.
     Want(Vec<Topic>),
     /// The last update is in force.
     Applied,
@@ -62,11 +62,11 @@ pub struct Update<D = Document> {
     pub takes_refusals: bool,
 }
 
-/// In PEM.
+/// A pod's trust roots and leaf certificates, in PEM.
 #[derive(Serialize, Deserialize)]
 pub struct Certificates {
     pub roots: String,
-    /// The pod calls out under the first.
+    /// The first is the client certificate for outbound calls.
     pub leaves: Vec<String>,
 }
 

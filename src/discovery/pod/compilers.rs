@@ -10,6 +10,7 @@ use crate::model::identity::ServiceName;
 use crate::model::{Diagnostic, Kind, Snapshot, Upstream};
 use crate::routing::{Action, Chain, Table};
 
+/// Compilers cached by their options. `before` holds those of the last table, and `after` those used for the next.
 #[derive(Default)]
 pub struct Compilers {
     before: HashMap<String, Compiler>,
@@ -20,7 +21,8 @@ pub struct Compilers {
 impl Compilers {
     /// The chain for calls to one port of a service.
     pub fn chain(&mut self, view: &View, upstream: &Upstream, port: &Port) -> Option<Arc<Chain>> {
-        let (own, service) = (view.own()?, destination(upstream));
+        let own = view.own()?;
+        let service = destination(upstream);
         if let Some(routed) = self.routed(view, &service, port) {
             return Some(routed);
         }
@@ -76,7 +78,8 @@ impl Compilers {
 /// What the chain for calls to one port of a service is made of.
 pub(super) fn snapshot(view: &View, service: &ServiceName, port: &Port) -> Option<Snapshot> {
     let (chain, served) = (view.chain(service)?, view.own()?.services.first()?);
-    let (caller, mut entries) = (served.instance.service_name(), chain.entries.clone());
+    let caller = served.instance.service_name();
+    let mut entries = chain.entries.clone();
     // The caller's ServiceDefaults has settings for its upstreams.
     let own_defaults = served.entries.iter().filter(|entry| entry.kind() == Kind::ServiceDefaults);
     let is_missing = !entries.iter().any(|entry| entry.kind() == Kind::ServiceDefaults && entry.name == caller);

@@ -21,6 +21,7 @@ pub fn start_gateway(controller: feed::Controller, purpose: GatewayPurpose, live
     tokio::spawn(controller.follow(live, gateway));
 }
 
+/// The feed subscriber of a gateway.
 struct Gateway {
     purpose: GatewayPurpose,
     compilers: Compilers,

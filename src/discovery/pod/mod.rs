@@ -24,6 +24,7 @@ pub fn start(controller: feed::Controller, pod: Pod, live: Arc<Live>) {
     tokio::spawn(controller.follow(live, sidecar));
 }
 
+/// The feed subscriber of a sidecar. It subscribes to addresses as the application calls them.
 struct Sidecar {
     pod: Pod,
     live: Arc<Live>,
@@ -64,11 +65,15 @@ impl Subscriber for Sidecar {
 }
 
 impl Sidecar {
-    /// Makes room, first at the cost of the oldest addresses that lead nowhere in the mesh.
+    /// Evicts addresses to stay under the subscription limit, starting with the oldest that are outside the mesh.
     fn forget_some(&mut self) {
         let table = self.live.table.get().unwrap_or_default();
         let is_meshed = |address: &IpAddr| {
-            table.capture.known.get(address).is_some_and(|at| at.ports.iter().any(|(_, way)| way.role().is_some()))
+            table
+                .capture
+                .known
+                .get(address)
+                .is_some_and(|at| at.ports.iter().any(|(_, action)| action.role().is_some()))
         };
         let newest = self.dialled.split_off(self.dialled.len() - feed::MAX_WANTED / 4);
         self.dialled.sort_by_key(is_meshed);

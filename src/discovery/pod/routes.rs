@@ -12,10 +12,12 @@ use crate::routing::{Chain, Table};
 
 impl Compilers {
     pub(super) fn gateway(&mut self, view: &View, purpose: &GatewayPurpose) -> Option<Table> {
-        let (own, version) = (view.own()?, version(view));
+        let own = view.own()?;
+        let version = version(view);
         let routes = view.routes(&Topic::Gateway)?;
         let purpose = Purpose::Gateway(GatewayPurpose { name: routes.parent.clone(), ..purpose.clone() });
-        let (served, backends) = (own.services.first()?, self.backends(view, routes));
+        let served = own.services.first()?;
+        let backends = self.backends(view, routes);
         let snapshot =
             Snapshot { entries: served.entries.clone(), resources: routes.resources.clone(), ..Snapshot::default() };
         let table = self.compile_with(own, purpose, "", &snapshot, backends)?;
@@ -26,7 +28,8 @@ impl Compilers {
     /// `None` if no route governs this pod's calls to that port.
     pub(super) fn routed(&mut self, view: &View, service: &ServiceName, port: &Port) -> Option<Arc<Chain>> {
         let routes = view.routes(&Topic::Routes(service.clone()))?;
-        let (services, caller) = (vec![routes.parent.clone()], Some(routes.caller.clone()));
+        let services = vec![routes.parent.clone()];
+        let caller = Some(routes.caller.clone());
         let purpose = Purpose::Inspect { services, caller, plain: false };
         let snapshot = Snapshot { resources: routes.resources.clone(), ..Snapshot::default() };
         let backends = self.backends(view, routes);
@@ -46,11 +49,12 @@ impl Compilers {
     }
 
     fn backend(&mut self, view: &View, to: BackendPort) -> Option<Arc<Chain>> {
-        let (own, service) = (view.own()?, to.service.clone());
+        let own = view.own()?;
+        let service = to.service.clone();
         let port = view.members(&service)?.ports.iter().find(|port| port.number == to.port)?;
         let is_plain = |service| view.members(service).is_some_and(|members| !members.asks_for_sidecar);
-        let (plain, caller) =
-            (view.chain(&service)?.services.iter().all(is_plain), own.services.first()?.instance.service_name());
+        let plain = view.chain(&service)?.services.iter().all(is_plain);
+        let caller = own.services.first()?.instance.service_name();
         let table = self.compile(
             own,
             Purpose::Backend { caller, to, plain },

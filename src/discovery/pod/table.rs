@@ -1,4 +1,4 @@
-//! The feed's documents into the table of one pod.
+//! Builds one pod's table from the feed's documents.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,7 +13,7 @@ use crate::model::identity::ServiceName;
 use crate::model::{Code, Declared, Diagnostic, Snapshot, Upstream};
 use crate::routing::*;
 
-/// What the sidecar knows of its pod without being told.
+/// The settings that the sidecar has locally, without the feed.
 pub struct Pod {
     /// Other sidecars call the first.
     pub addresses: Vec<IpAddr>,
@@ -105,8 +105,8 @@ impl Pod {
             ..Capture::default()
         };
         for (topic, document) in view.iter() {
-            let (Topic::Address(address), Document::Address(occupant)) = (topic, document) else { continue };
-            let destination = match occupant {
+            let (Topic::Address(address), Document::Address(owner)) = (topic, document) else { continue };
+            let destination = match owner {
                 AddressOwner::Unknown => continue,
                 AddressOwner::Outside => Destination { ports: Vec::new(), otherwise: CaptureAction::Outside },
                 AddressOwner::Service(service) => to_service(service, view, compilers, table)?,
@@ -141,7 +141,7 @@ impl Pod {
     }
 }
 
-/// No Service says whose such a port is, so the intentions of all the pod's services apply to it.
+/// Applies the intentions of all the pod's services to each port that no Service exposes, since none owns the port.
 fn guard_unexposed_ports(own: &PodConfig, table: &mut Table) {
     let mut all: Vec<_> =
         table.local_services().map(|service| (service.name.clone(), service.access.clone())).collect();
@@ -160,7 +160,7 @@ fn guard_unexposed_ports(own: &PodConfig, table: &mut Table) {
 /// Each port of a Service has a chain of its own, so the limit on one chain alone would not bound a caller's memory.
 const MAX_SERVICE_DESTINATIONS: usize = 40_000;
 
-/// As in Consul, a port that the Service does not have will do, and means its first.
+/// Builds the destination for a Service's address. As in Consul, an unknown port maps to the Service's first.
 fn to_service(service: &ServiceName, view: &View, compilers: &mut Compilers, table: &mut Table) -> Option<Destination> {
     let (destination_namespace, destination_name) = (service.namespace.to_string(), service.name.to_string());
     let upstream = Upstream { destination_namespace, destination_name, ..Upstream::default() };
@@ -192,7 +192,7 @@ fn to_routes(service: &ServiceName, view: &View, compilers: &mut Compilers, tabl
     Some(Destination { ports: routed.collect(), otherwise: CaptureAction::Outside })
 }
 
-/// Exactly that pod, ready or not. The connection lasts as long as the pod, whatever is spoken in it.
+/// Routes to one pod, ready or not. It is proxied as TCP, so the connection lasts as long as the pod.
 fn to_pod(own: &PodConfig, service: &ServiceName, name: &str, sidecar: IpAddr, app_port: u16) -> CaptureAction {
     let endpoint = Endpoint { app_port, ..Endpoint::new(name, Address::Ip((sidecar, MESH_PORT).into())) };
     let target = TargetSpec {

@@ -17,7 +17,7 @@ pub struct Annotations<'a> {
     pub problems: Vec<String>,
 }
 
-/// What bears on the pod's place in the mesh.
+/// The annotations that describe the pod's service registration and upstreams.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Registered {
     pub services: Vec<String>,
@@ -100,7 +100,7 @@ impl<'a> Annotations<'a> {
     }
 }
 
-/// A dot is left out, since it marks the identity of a ServiceAccount.
+/// Whether `text` is a valid name. Dots are reserved for identities derived from a ServiceAccount.
 fn is_label(text: &str) -> bool {
     crate::model::identity::is_spiffe_segment(text) && !text.contains('.') && text.len() <= 63
 }

@@ -14,9 +14,10 @@ use crate::proxy::checks::probe;
 use crate::routing::Probe;
 use crate::transport::client::{Client, Roots, Tls};
 
-/// By the path that the kubelet asks for. Nothing else of the application can be reached this way.
+/// The hooks, by the path that the kubelet requests. Nothing else in the application is reachable through them.
 pub type Hooks = BTreeMap<String, Hook>;
 
+/// A probe or lifecycle hook of the application. `seconds` is its timeout.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hook {
     pub port: u16,
@@ -34,12 +35,12 @@ pub enum Action {
 }
 
 impl Hook {
-    /// `asked` are the headers of the kubelet's request.
-    pub async fn run(&self, asked: &HeaderMap) -> Result<()> {
+    /// Runs the hook against the application on loopback, within its timeout.
+    pub async fn run(&self, kubelet_headers: &HeaderMap) -> Result<()> {
         let address = format!("{LOOPBACK}:{}", self.port);
         let attempt = async {
             let probe = match &self.action {
-                Action::Http { tls, path, headers } => return self.get(*tls, path, headers, asked).await,
+                Action::Http { tls, path, headers } => return self.get(*tls, path, headers, kubelet_headers).await,
                 Action::Tcp => Probe::Tcp { address },
                 Action::Grpc { service } => {
                     let address = format!("{address}/{service}");
@@ -51,8 +52,15 @@ impl Hook {
         tokio::time::timeout(Duration::from_secs(self.seconds), attempt).await.context("no answer in time")?
     }
 
-    async fn get(&self, tls: bool, path: &str, headers: &[(String, String)], asked: &HeaderMap) -> Result<()> {
-        let (scheme, path) = (if tls { "https" } else { "http" }, path.strip_prefix('/').unwrap_or(path));
+    async fn get(
+        &self,
+        tls: bool,
+        path: &str,
+        headers: &[(String, String)],
+        kubelet_headers: &HeaderMap,
+    ) -> Result<()> {
+        let scheme = if tls { "https" } else { "http" };
+        let path = path.strip_prefix('/').unwrap_or(path);
         let url = format!("{scheme}://{LOOPBACK}:{}/{}", self.port, path.replace(' ', "%20"));
         let mut request = Request::get(url).body(Bytes::new())?;
         let fields = request.headers_mut();
@@ -60,10 +68,10 @@ impl Hook {
             fields.append(HeaderName::try_from(name)?, value.parse()?);
         }
         // Applications know a probe by these, and may accept no other host than their pod's address.
-        if let Some((pod, _)) = asked.get(HOST).and_then(|host| host.to_str().ok()?.rsplit_once(':')) {
+        if let Some((pod, _)) = kubelet_headers.get(HOST).and_then(|host| host.to_str().ok()?.rsplit_once(':')) {
             fields.entry(HOST).or_insert(format!("{pod}:{}", self.port).parse()?);
         }
-        if let Some(agent) = asked.get(USER_AGENT) {
+        if let Some(agent) = kubelet_headers.get(USER_AGENT) {
             fields.entry(USER_AGENT).or_insert(agent.clone());
         }
         fields.entry(ACCEPT).or_insert(HeaderValue::from_static("*/*"));

@@ -11,7 +11,8 @@ pub use crate::discovery::pod::ports::{INBOUND_PORT, MESH_PORT, OUTBOUND_PORT};
 
 /// The sidecar runs as this user and group. Only connections with both are taken for its own, and not captured.
 pub(crate) const SIDECAR_USER: u32 = 5995;
-/// Unlike the user, since images give both one number. Below 65536, where a pod's user namespace ends.
+/// Differs from the user id, since images often use one number for both. Below 65536, where a pod's user namespace
+/// ends.
 pub(crate) const SIDECAR_GROUP: u32 = 60817;
 /// `/ready` and `/metrics`.
 pub(crate) const METRICS_PORT: u16 = 20200;
@@ -19,5 +20,5 @@ pub(crate) const METRICS_PORT: u16 = 20200;
 pub(crate) const PROBE_PORT: u16 = 20300;
 /// On loopback: the calls that start a drain or wait for the sidecar.
 pub(crate) const LIFECYCLE_PORT: u16 = 20600;
-/// The ports that take traffic from outside the pod as it is.
+/// The inbound ports that bypass capture.
 pub(crate) const OPEN_PORTS: [u16; 3] = [MESH_PORT, METRICS_PORT, PROBE_PORT];

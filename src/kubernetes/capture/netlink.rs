@@ -31,7 +31,7 @@ pub enum Hook {
     Output = 3,
 }
 
-/// Something about a packet.
+/// A packet field or metadata key that a rule can match.
 #[derive(Clone, Copy)]
 pub enum Field {
     OutputInterface,
@@ -48,6 +48,7 @@ pub enum Field {
 #[derive(Default)]
 pub struct Rule(Vec<u8>);
 
+/// The netlink messages of one atomic nftables transaction.
 pub struct Batch {
     table: &'static str,
     messages: Vec<(u16, u16, Vec<u8>)>,
@@ -117,7 +118,8 @@ impl Batch {
     pub(crate) fn commit(self) -> io::Result<()> {
         let mut bytes = message(BATCH_BEGIN, 0, 0, NFTABLES, &[]);
         for (index, (kind, flags, attributes)) in self.messages.iter().enumerate() {
-            // Errors are reported unasked and in order, so the first reply tells all.
+            // Only the last message asks for an ack. The kernel always reports errors, in order, so the first reply
+            // gives the outcome.
             let acknowledge = if index + 1 == self.messages.len() { ACKNOWLEDGE } else { 0 };
             bytes.extend(message(NFTABLES << 8 | kind, flags | acknowledge, FAMILY_INET, 0, attributes));
         }

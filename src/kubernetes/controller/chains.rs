@@ -10,9 +10,11 @@ use crate::discovery::feed::Entries;
 use crate::model::identity::ServiceName;
 use crate::model::{Code, Declared, Diagnostic, DiagnosticSubject, Entry, Kind, WILDCARD, in_force};
 
-/// How many destinations are worked out for one namespace at a time. The rest waits, so that other changes get through.
-const DESTINATIONS_PER_TURN: usize = 20_000;
+/// How many destinations one update computes per namespace. The rest goes to the backlog, so that other changes are not
+/// delayed.
+const DESTINATIONS_PER_UPDATE: usize = 20_000;
 
+/// The newest and the effective discovery chain of each service.
 #[derive(Default)]
 pub struct Chains {
     pub survey: ChainAnalyser,
@@ -25,6 +27,7 @@ pub struct Chains {
     backlog: HashSet<ServiceName>,
 }
 
+/// One service's chain: the newest version, and the one that proxies are given.
 struct Tracked {
     newest: Arc<ChainInputs>,
     in_force: Arc<ChainInputs>,
@@ -38,6 +41,7 @@ struct Tracked {
     refusal: Option<QuotaRefusal>,
 }
 
+/// Which limit on its namespace a chain has exceeded.
 #[derive(Clone, Copy)]
 enum QuotaRefusal {
     /// With the bytes that the chain would take.
@@ -62,7 +66,7 @@ impl Chains {
         Self { datacenter: datacenter.into(), ..Self::default() }
     }
 
-    /// Returns the services whose chain has changed, for better or worse, and those that got or lost the blame.
+    /// Recomputes outdated chains. Returns their services, and the services that their old or new errors name.
     pub fn update(&mut self, entries: &[Arc<Declared<Entry>>]) -> HashSet<ServiceName> {
         self.survey.update(entries);
         let owners = entries.iter().filter(|entry| entry.kind() != Kind::ServiceIntentions);
@@ -81,7 +85,7 @@ impl Chains {
                 let is_wanted = wanted.contains(service);
                 if self.is_current(service, is_wanted, others) {
                     continue;
-                } else if work >= DESTINATIONS_PER_TURN {
+                } else if work >= DESTINATIONS_PER_UPDATE {
                     self.backlog.insert(service.clone());
                     continue;
                 }
@@ -141,7 +145,8 @@ impl Chains {
         (newest.refused(service, over(format!("{MAX_NAMESPACE_CHAINS_MIB} MiB of entries"))), Some(refusal))
     }
 
-    /// Returns the work that it took. `others` is what the other chains of its namespace take.
+    /// Recomputes one chain, and returns its cost in destinations and entries. `others` is the usage of the namespace's
+    /// other chains.
     fn recompute(
         &mut self,
         service: &ServiceName,
@@ -183,7 +188,8 @@ impl Chains {
         self.tracked.get(service).map_or(&[], |tracked| &tracked.newest.errors)
     }
 
-    /// A chain can blame only entries of its own namespace, or anyone could spoil another's status by leading to it.
+    /// The errors of all chains, except those that name another namespace's entry. Otherwise anyone could spoil that
+    /// entry's status by routing to it.
     pub fn errors(&self) -> impl Iterator<Item = &Diagnostic> {
         self.tracked.iter().flat_map(|(service, tracked)| {
             let errors = tracked.newest.errors.iter();
@@ -211,7 +217,8 @@ impl Chains {
         stale.chain(self.stored.keys().filter(is_gone).map(|service| (service.clone(), None)))
     }
 
-    /// Replicas may differ on which state was the last good one. Once the leader has had time to write, its view holds.
+    /// Adopts the stored version of each chain that was already broken at the last call, and returns the services
+    /// affected. Replicas may disagree on the last good chain, and by then the leader has had time to store its own.
     pub(crate) fn defer_to_stored(&mut self) -> Vec<ServiceName> {
         let broken = self.tracked.iter_mut().filter(|(_, tracked)| !tracked.newest.errors.is_empty());
         let old = broken.filter_map(|(service, it)| std::mem::replace(&mut it.is_old, true).then(|| service.clone()));
@@ -224,13 +231,13 @@ impl Chains {
         services
     }
 
-    fn is_stored(&self, service: &ServiceName, closure: &ChainInputs) -> bool {
-        self.stored.get(service).is_some_and(|stored| are_same(stored, &closure.entries))
+    fn is_stored(&self, service: &ServiceName, inputs: &ChainInputs) -> bool {
+        self.stored.get(service).is_some_and(|stored| are_same(stored, &inputs.entries))
     }
 
     fn restored(&self, service: &ServiceName) -> Option<Arc<ChainInputs>> {
-        let closure = ChainAnalyser::of(self.stored.get(service)?).closure(service, &self.datacenter);
-        closure.errors.is_empty().then(|| Arc::new(closure))
+        let inputs = ChainAnalyser::of(self.stored.get(service)?).closure(service, &self.datacenter);
+        inputs.errors.is_empty().then(|| Arc::new(inputs))
     }
 
     /// The chain without the entries that are to blame, which is what Consul has after refusing them.
@@ -240,8 +247,8 @@ impl Chains {
         if rest.len() == broken.entries.len() {
             rest.clear();
         }
-        let closure = ChainAnalyser::of(&rest).closure(service, &self.datacenter);
-        if closure.errors.is_empty() { Arc::new(closure) } else { self.salvaged(service, &closure) }
+        let inputs = ChainAnalyser::of(&rest).closure(service, &self.datacenter);
+        if inputs.errors.is_empty() { Arc::new(inputs) } else { self.salvaged(service, &inputs) }
     }
 }
 

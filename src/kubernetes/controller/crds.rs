@@ -20,7 +20,8 @@ pub fn resource(kind: Kind) -> ApiResource {
 pub fn definition(kind: Kind) -> Value {
     let (ApiResource { group, version, plural, .. }, mut spec) = (resource(kind), Value::Null);
     kind.deserialize_spec(Tracer(&mut spec)).expect("the tracer offers whatever is asked for");
-    let (text, number) = (json!({"type": "string"}), json!({"type": "integer"}));
+    let text = json!({"type": "string"});
+    let number = json!({"type": "integer"});
     let time = json!({"type": "string", "format": "date-time", "nullable": true});
     let condition = json!({"type": "object", "required": ["type", "status"], "properties": {
         "type": text, "status": text, "reason": text, "message": text,
@@ -57,7 +58,7 @@ pub fn definition(kind: Kind) -> Value {
     })
 }
 
-/// Notes what a type asks for when it is deserialised, and gives it a blank.
+/// A deserializer that records the schema of whatever a type asks for, and feeds it placeholder values.
 struct Tracer<'a>(&'a mut Value);
 
 macro_rules! scalars {

@@ -23,16 +23,17 @@ const MAX_DEBOUNCE: Duration = Duration::from_millis(400);
 
 pub type Key = (Kind, Name);
 
+/// One config entry's custom resource, parsed.
 pub struct EntryObject {
     pub uid: String,
     pub generation: i64,
-    /// The lowest counts, among those that govern the same.
+    /// Precedence among objects that govern the same name: the controller's namespace first, then the oldest.
     rank: (bool, i64),
-    /// Under the name of what it governs.
+    /// The parsed entry, named after what it governs.
     pub entry: Result<Arc<Declared<Entry>>, Refusal>,
     /// Why this generation cannot be used, if `entry` is an earlier one or a stand-in.
     pub unreadable: Option<Refusal>,
-    /// That of `entry`.
+    /// The quota cost of `entry`.
     pub cost: EntryCost,
 }
 
@@ -43,6 +44,7 @@ pub struct Refusal {
     pub message: String,
 }
 
+/// All config entry objects, with the changes that are being debounced.
 pub struct EntryStore {
     pub objects: HashMap<Key, EntryObject>,
     /// Which object governs each thing.
@@ -50,7 +52,7 @@ pub struct EntryStore {
     waiting: HashMap<Key, Option<EntryObject>>,
     /// For each service with changes that wait, when the first came and when the last.
     busy: HashMap<ServiceName, (Instant, Instant)>,
-    /// As the API server has them.
+    /// Each object's status conditions, as the API server has them.
     pub conditions: HashMap<Key, Vec<Condition>>,
     /// Those whose status may be out of date.
     pub unsettled: BTreeSet<Key>,
@@ -108,7 +110,7 @@ impl EntryObject {
         let namespace = object.namespace().unwrap_or_default();
         let namesake = (refusal.reason != "Ignored").then(|| ServiceName::new("", &object.name_any()));
         let sources = if refusal.reason == "Limit" { &Value::Null } else { &object.data["spec"]["sources"] };
-        // It is read like any other, so a status can lead it no further than a spec could.
+        // The stand-in is validated like any entry, so a status cannot name a destination that a spec could not.
         let stand_in = |to: ServiceName| {
             let spec =
                 json!({"spec": {"destination": {"name": to.name, "namespace": to.namespace}, "sources": sources}});
@@ -130,12 +132,12 @@ impl EntryObject {
 }
 
 fn entry(kind: Kind, object: &DynamicObject, namespace: &str, settings: &Settings) -> Result<Declared<Entry>, Refusal> {
-    // The others include kubectl's copy of the whole object.
+    // Keep only our own annotations: the others include kubectl's copy of the whole object.
     let mut annotations = object.annotations().clone();
     annotations.retain(|key, _| key.to_ascii_lowercase().starts_with("pointsman"));
     let metadata = json!({"name": object.name_any(), "annotations": annotations});
     let mut spec = object.data["spec"].clone();
-    name_homes(&mut spec, settings);
+    map_namespaces(&mut spec, settings);
     let api_version = crds::resource(kind).api_version;
     let document = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec});
     let document = document.to_string();
@@ -167,15 +169,15 @@ fn entry(kind: Kind, object: &DynamicObject, namespace: &str, settings: &Setting
 }
 
 /// Replaces each namespace that a spec refers to by its name in the mesh. Otherwise a deny might match nobody.
-fn name_homes(value: &mut Value, settings: &Settings) {
+fn map_namespaces(value: &mut Value, settings: &Settings) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(|item| name_homes(item, settings)),
+        Value::Array(items) => items.iter_mut().for_each(|item| map_namespaces(item, settings)),
         Value::Object(fields) => {
             for (key, value) in fields {
                 match (&**key, value) {
                     ("namespace", Value::String(namespace)) => *namespace = settings.home(namespace).into(),
                     ("requestHeaders" | "responseHeaders" | "config" | "arguments", _) => {}
-                    (_, value) => name_homes(value, settings),
+                    (_, value) => map_namespaces(value, settings),
                 }
             }
         }
@@ -185,7 +187,9 @@ fn name_homes(value: &mut Value, settings: &Settings) {
 
 /// An entry governs only its own namespace, whatever it says, unless that is one of the two for the whole mesh.
 fn governed(entry: &Entry, namespace: &str, settings: &Settings) -> Result<ServiceName, String> {
-    let (home, name, is_mesh_wide) = (settings.home(namespace), &*entry.name.name, settings.is_mesh_wide(namespace));
+    let home = settings.home(namespace);
+    let name = &*entry.name.name;
+    let is_mesh_wide = settings.is_mesh_wide(namespace);
     let places = || format!("the namespace {} or {}", settings.pod.namespace, settings.mesh_namespace);
     match &entry.spec {
         Spec::ProxyDefaults(_) | Spec::Mesh(_) if is_mesh_wide => Ok(name.into()),
@@ -238,7 +242,7 @@ impl EntryStore {
         if old == Some(object.cost) { Ok(()) } else { quota.check(&key.1.namespace, old, object.cost) }
     }
 
-    /// Gives an object that cannot be used what stays in force in its place.
+    /// Applies the quota. If the object is unusable, substitutes its last good entry, or a stand-in for intentions.
     fn settle(&self, key: &Key, new: &mut EntryObject, object: &DynamicObject, settings: &Settings) {
         if let Err(cause) = self.check_quota(key, new) {
             new.entry = Err(Refusal::limit(cause));
@@ -326,7 +330,7 @@ impl EntryStore {
         self.unsettled.extend(keys.cloned());
     }
 
-    /// The destination of intentions that count.
+    /// The destination of a ServiceIntentions object, unless another object takes precedence.
     pub fn destination(&self, key: &Key) -> Option<&ServiceName> {
         let entry = self.objects.get(key)?.entry.as_ref().ok()?;
         (key.0 == Kind::ServiceIntentions && self.rival(key, entry).is_none()).then_some(&entry.name)

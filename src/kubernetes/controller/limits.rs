@@ -1,4 +1,4 @@
-//! What the objects of one namespace may cost the controller and other namespaces' proxies.
+//! Per-namespace quotas, which bound what one namespace can cost the controller and other namespaces' proxies.
 
 use std::sync::Arc;
 

@@ -61,7 +61,7 @@ pub struct Settings {
     pub leaf_lifetime: Duration,
     /// Where mesh-wide entries count, besides the controller's own namespace.
     pub mesh_namespace: String,
-    /// These share one set of names, under the first of them.
+    /// Namespaces that act as one in the mesh, under the name of the first.
     pub shared_namespaces: Vec<String>,
     pub denies_by_default: bool,
     /// Where Services get their addresses, for a cluster that does not say.
@@ -132,7 +132,7 @@ async fn start(settings: Arc<Settings>) -> Result<Arc<Controller>> {
 impl Controller {
     fn state(&self) -> MutexGuard<'_, ControllerState> {
         self.state.lock().unwrap_or_else(|_| {
-            // The state may be half changed, and the other replica or a restart has it whole.
+            // A panic may have left the state inconsistent. Exit: another replica or a restart has it intact.
             std::process::exit(1)
         })
     }
@@ -158,7 +158,8 @@ impl Settings {
     }
 
     fn id_of(&self, service: &ServiceName) -> SpiffeId {
-        let (trust_domain, datacenter) = (self.trust_domain.as_str().into(), self.datacenter.as_str().into());
+        let trust_domain = self.trust_domain.as_str().into();
+        let datacenter = self.datacenter.as_str().into();
         SpiffeId { trust_domain, partition: None, datacenter, service: service.clone() }
     }
 }

@@ -1,4 +1,4 @@
-//! One namespace as a command sees it, with the user's own rights and no controller to ask.
+//! Access to one namespace for CLI commands, with the user's own credentials and without the controller.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -64,7 +64,8 @@ impl Namespace {
         lists.extend(selector.is_empty().then_some((Watched::EndpointSlice, "")));
         let mut state = ControllerState::new(Arc::new(settings()));
         for (watched, labels) in lists {
-            let (resource, params) = (watched.resource(), ListParams::default().labels(labels));
+            let resource = watched.resource();
+            let params = ListParams::default().labels(labels);
             let objects = with_timeout(self.api(&resource).list(&params)).await;
             for object in objects.with_context(|| format!("cannot list the {} of {}", resource.plural, self.name))? {
                 state.observe(watched, Name::new(&self.name, &object.name_any()), Some(&object));
@@ -79,7 +80,7 @@ impl Namespace {
     }
 }
 
-/// What the API server said. The library's own error says it three times over.
+/// The API server's error, with its message once. The error from kube repeats it three times.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 struct Refusal {
@@ -101,7 +102,7 @@ fn unless_overtaken<T>(outcome: Result<T>, codes: &[u16]) -> Result<bool> {
     }
 }
 
-/// None of them bears on which pods of one namespace a service has.
+/// Placeholder settings. None of them affects which pods of one namespace belong to a service.
 pub(super) fn settings() -> Settings {
     let (trust_domain, datacenter, ca_secret, creates_ca, leaf_lifetime) = Default::default();
     let (mesh_namespace, shared_namespaces, denies_by_default, sidecar, gateways) = Default::default();

@@ -27,12 +27,12 @@ use crate::routing::ConcurrencyLimit;
 
 /// Twice what the API server stores, since a review holds the old object and the new.
 const MAX_BODY_BYTES: usize = 4 << 20;
-/// Connections that are not feeds, and so have proved nothing.
+/// The limit on connections that have not been upgraded to an authenticated feed.
 const MAX_UNAUTHENTICATED: usize = 4096;
-/// So that no one pod can take all those places.
+/// Keeps one pod from using up `MAX_UNAUTHENTICATED`.
 const MAX_UNAUTHENTICATED_PER_ADDRESS: u32 = 512;
 /// For all bodies that are being read from one address. Further ones wait.
-const MAX_BODY_BYTES_AT_AN_ADDRESS: usize = 2 * MAX_BODY_BYTES;
+const MAX_BODY_BYTES_PER_ADDRESS: usize = 2 * MAX_BODY_BYTES;
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the API server keeps an idle connection, so that no review meets our close.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -41,35 +41,43 @@ type Reply = Response<Full<Bytes>>;
 type Refused = (StatusCode, String);
 
 pub async fn serve(listener: TcpListener, controller: Arc<Controller>) {
-    let places = Arc::new(Semaphore::new(MAX_UNAUTHENTICATED));
+    let permits = Arc::new(Semaphore::new(MAX_UNAUTHENTICATED));
     let mut by_address: HashMap<IpAddr, (Arc<ConcurrencyLimit>, Arc<Semaphore>)> = HashMap::default();
-    while let Ok(place) = places.clone().acquire_owned().await {
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((socket, caller)) => {
                 if by_address.len() == by_address.capacity() {
                     by_address.retain(|_, (open, _)| open.get() > 0);
                 }
-                let new = || (Arc::default(), Arc::new(Semaphore::new(MAX_BODY_BYTES_AT_AN_ADDRESS)));
-                let (open, room) = by_address.entry(caller.ip()).or_insert_with(new);
+                let new = || (Arc::default(), Arc::new(Semaphore::new(MAX_BODY_BYTES_PER_ADDRESS)));
+                let (open, body_budget) = by_address.entry(caller.ip()).or_insert_with(new);
                 let Some(held) = open.hold(MAX_UNAUTHENTICATED_PER_ADDRESS) else {
                     continue;
                 };
-                let (controller, room) = (controller.clone(), room.clone());
+                let controller = controller.clone();
+                let body_budget = body_budget.clone();
                 // A connection that breaks concerns only its caller.
-                tokio::spawn(async move { drop((serve_connection(socket, controller, room).await, place, held)) });
+                tokio::spawn(
+                    async move { drop((serve_connection(socket, controller, body_budget).await, permit, held)) },
+                );
             }
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
         }
     }
 }
 
-async fn serve_connection(socket: TcpStream, controller: Arc<Controller>, room: Arc<Semaphore>) -> anyhow::Result<()> {
+async fn serve_connection(
+    socket: TcpStream,
+    controller: Arc<Controller>,
+    body_budget: Arc<Semaphore>,
+) -> anyhow::Result<()> {
     socket.set_nodelay(true)?;
     let stream = timeout(READ_TIMEOUT, controller.serving.acceptor.accept(socket)).await??;
     let service = hyper::service::service_fn(|request| {
-        let (controller, room) = (controller.clone(), room.clone());
+        let controller = controller.clone();
+        let body_budget = body_budget.clone();
         async move {
-            let routed = route(request, controller, &room).await;
+            let routed = route(request, controller, &body_budget).await;
             Ok::<_, Infallible>(routed.unwrap_or_else(|(code, why)| reply(code, why)))
         }
     });
@@ -78,16 +86,22 @@ async fn serve_connection(socket: TcpStream, controller: Arc<Controller>, room: 
     Ok(builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
 }
 
-async fn route(request: Request<Incoming>, controller: Arc<Controller>, room: &Semaphore) -> Result<Reply, Refused> {
+async fn route(
+    request: Request<Incoming>,
+    controller: Arc<Controller>,
+    body_budget: &Semaphore,
+) -> Result<Reply, Refused> {
     match request.uri().path() {
         "/ready" => Ok(reply(StatusCode::OK, "ready".into())),
-        "/inject" => answer(request, room, |review| webhook::inject(&controller, review)).await,
-        "/validate" => answer(request, room, |review: Box<RawValue>| webhook::validate(&controller, &review)).await,
+        "/inject" => answer(request, body_budget, |review| webhook::inject(&controller, review)).await,
+        "/validate" => {
+            answer(request, body_budget, |review: Box<RawValue>| webhook::validate(&controller, &review)).await
+        }
         status::PATH if controller.serving.is_replica(bearer(&request)) => {
-            answer(request, room, |asked: Vec<_>| controller.state().has_applied(&asked)).await
+            answer(request, body_budget, |asked: Vec<_>| controller.state().has_applied(&asked)).await
         }
         status::REFUSED_PATH if controller.serving.is_replica(bearer(&request)) => {
-            answer(request, room, |(): ()| controller.state().own_refusals()).await
+            answer(request, body_budget, |(): ()| controller.state().own_refusals()).await
         }
         feed::PATH => open_feed(request, controller).await,
         _ => Err((StatusCode::NOT_FOUND, "there is nothing here".into())),
@@ -114,12 +128,12 @@ async fn open_feed(request: Request<Incoming>, controller: Arc<Controller>) -> R
 
 async fn answer<Q: DeserializeOwned, A: Serialize>(
     request: Request<Incoming>,
-    room: &Semaphore,
-    think: impl FnOnce(Q) -> A,
+    body_budget: &Semaphore,
+    handle: impl FnOnce(Q) -> A,
 ) -> Result<Reply, Refused> {
     let answered = async {
-        let question = serde_json::from_slice(&timeout(READ_TIMEOUT, read(request.into_body(), room)).await??)?;
-        anyhow::Ok(serde_json::to_string(&think(question))?)
+        let question = serde_json::from_slice(&timeout(READ_TIMEOUT, read(request.into_body(), body_budget)).await??)?;
+        anyhow::Ok(serde_json::to_string(&handle(question))?)
     };
     let mut reply =
         reply(StatusCode::OK, answered.await.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?);
@@ -127,14 +141,15 @@ async fn answer<Q: DeserializeOwned, A: Serialize>(
     Ok(reply)
 }
 
-/// Anyone may send a body, so it takes its room before it is read.
-async fn read<B>(body: B, room: &Semaphore) -> anyhow::Result<Vec<u8>>
+/// Reads a body after reserving its size from the address's byte budget, since the sender may be unauthenticated.
+async fn read<B>(body: B, body_budget: &Semaphore) -> anyhow::Result<Vec<u8>>
 where
     B: Body<Data = Bytes, Error: std::error::Error + Send + Sync + 'static> + Unpin,
 {
     let size = body.size_hint().upper().unwrap_or(u64::MAX).min(MAX_BODY_BYTES as u64);
-    let _taken = room.acquire_many(size as u32).await?;
-    let (mut body, mut bytes) = (Limited::new(body, MAX_BODY_BYTES), Vec::new());
+    let _taken = body_budget.acquire_many(size as u32).await?;
+    let mut body = Limited::new(body, MAX_BODY_BYTES);
+    let mut bytes = Vec::new();
     // Copied, since a list of tiny chunks takes many times their size.
     while let Some(frame) = body.frame().await {
         bytes.extend_from_slice(&frame.map_err(anyhow::Error::from_boxed)?.into_data().unwrap_or_default());
@@ -161,9 +176,9 @@ mod tests {
 
     #[test]
     fn a_body_is_read_only_when_its_address_has_room_for_it() {
-        let room = Semaphore::new(4);
-        let read = |text: &'static str| read(Full::from(text), &room).now_or_never().map(Result::unwrap);
-        let other = room.try_acquire_many(2).unwrap();
+        let body_budget = Semaphore::new(4);
+        let read = |text: &'static str| read(Full::from(text), &body_budget).now_or_never().map(Result::unwrap);
+        let other = body_budget.try_acquire_many(2).unwrap();
         assert_eq!((read("ab"), read("abc")), (Some(b"ab".to_vec()), None));
         drop(other);
         assert_eq!(read("abc"), Some(b"abc".to_vec()));

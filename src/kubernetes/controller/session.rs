@@ -19,18 +19,19 @@ use crate::discovery::feed::{Certificates, FEED_TIMEOUT, HEARTBEAT, Lines, MAX_R
 use crate::model::identity::ServiceName;
 
 const MAX_REQUEST_BYTES: usize = 1 << 20;
-/// A proxy needs one, but those that it has lost linger until they time out.
+/// A proxy needs only one feed, but its broken connections linger until they time out.
 const MAX_FEEDS_OF_A_POD: usize = 8;
-/// The least between two updates, and costly ones earn more, so that no proxy can keep the controller busy.
+/// The minimum pause between updates. A costly update lengthens it, so that no proxy can keep the controller busy.
 const MIN_INTERVAL: Duration = Duration::from_millis(5);
 
+/// One proxy's connection to the feed.
 struct Session<'a> {
     controller: &'a Controller,
     pod: &'a AuthenticatedPod,
     id: SubscriberId,
     lines: Lines,
     wanted: Vec<Topic>,
-    /// Those of them that are still kept from the proxy, and since when it wants each.
+    /// The wanted topics that cannot be answered yet, each with the time of its request.
     unsure: HashMap<Topic, std::time::Instant>,
     wake: Arc<Notify>,
     issued: Option<Issued>,
@@ -61,7 +62,8 @@ impl Session<'_> {
         let Request::Hello { public_key, wanted } = hello else { bail!("it did not begin with a hello") };
         let public_key = pem::parse(public_key).context("the public key is not PEM")?.into_contents();
         self.want(wanted)?;
-        let (mut heartbeat, mut authority) = (Instant::now(), self.controller.authority.subscribe());
+        let mut heartbeat = Instant::now();
+        let mut authority = self.controller.authority.subscribe();
         let (controller, mut fresh) = (self.controller, self.controller.freshness.as_of.subscribe());
         loop {
             tokio::select! {
@@ -121,7 +123,8 @@ impl Session<'_> {
         ensure!(wanted.len() <= MAX_WANTED, "it wants more than the limit of {MAX_WANTED} topics");
         let is_implied = |topic: &Topic| !matches!(topic, Topic::Address(_) | Topic::Ranges | Topic::Gateway);
         ensure!(!wanted.iter().any(is_implied), "it wants a topic that only comes with another");
-        let (before, now) = (HashSet::from_iter(&self.wanted), std::time::Instant::now());
+        let before = HashSet::from_iter(&self.wanted);
+        let now = std::time::Instant::now();
         let since = |topic: &Topic| self.unsure.get(topic).copied().or((!before.contains(topic)).then_some(now));
         self.unsure = wanted.iter().filter_map(|topic| Some((topic.clone(), since(topic)?))).collect();
         self.wanted = wanted;
@@ -129,15 +132,16 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// The application may have heard of a pod or a Service before we have. So it is told that nothing of the mesh is
-    /// at an address only by a state that is newer than its question, or if another proxy has had that answer.
+    /// The wanted topics that can be answered now. The application may learn of a pod or Service before we do. So an
+    /// address is reported as outside the mesh only from state newer than the request, or if another proxy already has
+    /// that answer.
     fn answerable(&mut self, state: &ControllerState, as_of: Option<std::time::Instant>) -> Vec<Topic> {
         self.unsure.retain(|topic, asked| {
             let (Topic::Address(address), render_context) = (topic, state.render_context()) else { return false };
             render_context.awaits_check(*address)
-                || render_context.is_outside_for_now(*address)
+                || (render_context.is_outside_for_now(*address)
                     && as_of < Some(*asked)
-                    && !state.subscriptions.is_held(topic)
+                    && !state.subscriptions.is_held(topic))
         });
         if !self.unsure.is_empty() {
             self.controller.freshness.wanted.notify_one();
@@ -147,9 +151,10 @@ impl Session<'_> {
         self.wanted.iter().filter(|topic| !self.unsure.contains_key(topic) && !is_held_back(topic)).cloned().collect()
     }
 
-    /// Of all that the proxy says, only its public key goes into a certificate.
+    /// Issues new certificates if needed. The public key is the only input from the proxy that goes into them.
     fn renew(&mut self, public_key: &[u8], services: Vec<ServiceName>) -> Result<Option<Certificates>> {
-        let (settings, by) = (&self.controller.settings, self.controller.authority.borrow().clone());
+        let settings = &self.controller.settings;
+        let by = self.controller.authority.borrow().clone();
         let serves = |it: &Issued| it.services == services && Arc::ptr_eq(&it.by, &by) && Instant::now() < it.renew_at;
         if self.issued.as_ref().is_some_and(serves) {
             return Ok(None);

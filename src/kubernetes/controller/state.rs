@@ -1,4 +1,4 @@
-//! All that one replica knows, and the way from a change in the cluster to the proxies that it concerns.
+//! One replica's view of the cluster, and how a change reaches the proxies that depend on it.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -49,7 +49,7 @@ pub type Dependencies = HashSet<Dependency>;
 
 /// A namespace of the mesh, and the title of an entry in it.
 pub type RefusedEntry = (Arc<str>, String);
-/// Why each is refused.
+/// The reason for each entry that a proxy has refused.
 pub type ProxyRefusals = HashMap<RefusedEntry, String>;
 
 pub struct ControllerState {
@@ -68,7 +68,8 @@ pub struct ControllerState {
 
 impl ControllerState {
     pub fn new(settings: Arc<Settings>) -> Self {
-        let (cluster, chains) = (Cluster::new(settings.clone()), Chains::new(&settings.datacenter));
+        let cluster = Cluster::new(settings.clone());
+        let chains = Chains::new(&settings.datacenter);
         Self {
             gateways: Gateways::new(settings.readable_secrets()),
             settings,
@@ -153,7 +154,7 @@ impl ControllerState {
         [self.entries.next_commit(), self.cluster.next_expiry(), backlog].into_iter().flatten().min()
     }
 
-    /// Whether some proxy holds an address that only a check of the watches can settle.
+    /// Whether a proxy subscribes to an address whose answer waits for a watch freshness check.
     pub(crate) fn awaits_check(&self) -> bool {
         let services = self.cluster.unchecked.keys().filter_map(|name| self.cluster.services.get(name));
         let mut addresses = services.flat_map(|service| &service.addresses);
@@ -209,8 +210,8 @@ mod tests {
             service_cidrs,
             ..crate::kubernetes::controller::outside::settings()
         }));
-        let (id, topic) =
-            (state.subscriptions.join("caller".into(), Arc::default()), Topic::Address([10, 96, 0, 7].into()));
+        let id = state.subscriptions.join("caller".into(), Arc::default());
+        let topic = Topic::Address([10, 96, 0, 7].into());
         let news = move |state: &mut ControllerState| {
             state.publish(Instant::now());
             let (render_context, subscriptions) = state.parts();

@@ -1,4 +1,5 @@
-//! Which proxy holds which document. Each is rendered once, however many hold it, and only while somebody does.
+//! Tracks which proxy subscribes to which document. A document is rendered once for all its subscribers, and cached
+//! only while it has any.
 
 use std::sync::Arc;
 
@@ -18,11 +19,12 @@ pub type SubscriberId = u64;
 /// A topic, and the pod that it is about if it differs from pod to pod.
 type CacheKey = (Topic, Option<Name>);
 
+/// The rendered documents (`pages`) and the proxies that subscribe to them (`readers`).
 #[derive(Default)]
 pub struct SubscriptionCache {
     pages: HashMap<CacheKey, CachedResource>,
     readers: HashMap<SubscriberId, Subscriber>,
-    /// Counts up with each change to a page.
+    /// Incremented whenever a cached document changes.
     revision: u64,
     last_reader: SubscriberId,
 }
@@ -36,9 +38,9 @@ struct CachedResource {
 struct Subscriber {
     pod: Name,
     wake: Arc<Notify>,
-    /// The revision of each page as it was last sent.
+    /// The revision of each document as it was last sent.
     held: HashMap<CacheKey, u64>,
-    /// The hub's revision when the last update was made, and when the last that is in force was.
+    /// The cache's revision at the last update sent, and (`applied`) at the last update acknowledged.
     sent: u64,
     applied: u64,
     refused: Vec<Refused>,
@@ -46,7 +48,7 @@ struct Subscriber {
 
 impl SubscriptionCache {
     pub(crate) fn readers_in(&self, pod: &Name) -> usize {
-        self.readers.values().filter(|reader| reader.pod == *pod).count()
+        self.readers.values().filter(|subscriber| subscriber.pod == *pod).count()
     }
 
     pub(crate) fn is_held(&self, topic: &Topic) -> bool {
@@ -65,24 +67,29 @@ impl SubscriptionCache {
     }
 
     pub fn leave(&mut self, id: SubscriberId) {
-        for subject in self.readers.remove(&id).into_iter().flat_map(|reader| reader.held.into_keys()) {
-            self.release(&subject, id);
+        for key in self.readers.remove(&id).into_iter().flat_map(|subscriber| subscriber.held.into_keys()) {
+            self.release(&key, id);
         }
     }
 
     pub(crate) fn refresh(&mut self, changed: &Dependencies, render_context: &RenderContext) {
-        let stale = self.pages.iter_mut().filter(|(_, page)| page.rendered.facts.iter().any(|it| changed.contains(it)));
-        for ((topic, pod), page) in stale {
-            let old = std::mem::replace(&mut page.rendered, render_context.render(topic, pod.as_ref()));
-            if old.json.get() != page.rendered.json.get() {
+        let stale =
+            self.pages.iter_mut().filter(|(_, cached)| cached.rendered.facts.iter().any(|it| changed.contains(it)));
+        for ((topic, pod), cached) in stale {
+            let old = std::mem::replace(&mut cached.rendered, render_context.render(topic, pod.as_ref()));
+            if old.json.get() != cached.rendered.json.get() {
                 self.revision += 1;
-                page.revision = self.revision;
-                page.readers.iter().filter_map(|id| self.readers.get(id)).for_each(|reader| reader.wake.notify_one());
+                cached.revision = self.revision;
+                cached
+                    .readers
+                    .iter()
+                    .filter_map(|id| self.readers.get(id))
+                    .for_each(|subscriber| subscriber.wake.notify_one());
             }
         }
     }
 
-    /// What the reader lacks of the topics that it wants and of all that they imply.
+    /// Builds the update that brings a subscriber up to date on `wanted` and on all the topics that those imply.
     pub fn collect(
         &mut self,
         id: SubscriberId,
@@ -90,61 +97,68 @@ impl SubscriptionCache {
         render_context: &RenderContext,
     ) -> Update<Arc<RawValue>> {
         let mut update = Update { certificates: None, changed: Vec::new(), dropped: Vec::new(), takes_refusals: true };
-        let Some(reader) = self.readers.get_mut(&id) else { return update };
-        let (mut before, mut open) = (std::mem::take(&mut reader.held), [wanted, &[Topic::Own]].concat());
-        while let Some(topic) = open.pop() {
+        let Some(subscriber) = self.readers.get_mut(&id) else { return update };
+        let mut before = std::mem::take(&mut subscriber.held);
+        let mut pending = [wanted, &[Topic::Own]].concat();
+        while let Some(topic) = pending.pop() {
             // A proxy cannot name the pod: it gets its own.
-            let subject = (topic.clone(), RenderContext::is_personal(&topic).then(|| reader.pod.clone()));
-            if reader.held.contains_key(&subject) {
+            let key = (topic.clone(), RenderContext::is_personal(&topic).then(|| subscriber.pod.clone()));
+            if subscriber.held.contains_key(&key) {
                 continue;
             }
-            let page = self.pages.entry(subject.clone()).or_insert_with_key(|(topic, pod)| CachedResource {
+            let cached = self.pages.entry(key.clone()).or_insert_with_key(|(topic, pod)| CachedResource {
                 rendered: render_context.render(topic, pod.as_ref()),
                 revision: 0,
                 readers: HashSet::default(),
             });
-            page.readers.insert(id);
-            open.extend_from_slice(&page.rendered.implies);
-            if before.remove(&subject) != Some(page.revision) {
-                update.changed.push((topic, page.rendered.json.clone()));
+            cached.readers.insert(id);
+            pending.extend_from_slice(&cached.rendered.implies);
+            if before.remove(&key) != Some(cached.revision) {
+                update.changed.push((topic, cached.rendered.json.clone()));
             }
-            reader.held.insert(subject, page.revision);
+            subscriber.held.insert(key, cached.revision);
         }
-        reader.sent = self.revision;
-        for subject in before.into_keys() {
-            self.release(&subject, id);
-            update.dropped.push(subject.0);
+        subscriber.sent = self.revision;
+        for key in before.into_keys() {
+            self.release(&key, id);
+            update.dropped.push(key.0);
         }
         update
     }
 
     pub(crate) fn acknowledge(&mut self, id: SubscriberId) {
-        self.readers.entry(id).and_modify(|reader| reader.applied = reader.sent);
+        self.readers.entry(id).and_modify(|subscriber| subscriber.applied = subscriber.sent);
     }
 
     pub(crate) fn set_refused(&mut self, id: SubscriberId, refused: Vec<Refused>) {
-        self.readers.entry(id).and_modify(|reader| reader.refused = refused);
+        self.readers.entry(id).and_modify(|subscriber| subscriber.refused = refused);
     }
 
     /// What proxies have refused, each with its pod.
     pub fn refusals(&self) -> impl Iterator<Item = (&Name, &Refused)> {
-        self.readers.values().flat_map(|reader| reader.refused.iter().map(|refused| (&reader.pod, refused)))
+        self.readers.values().flat_map(|subscriber| subscriber.refused.iter().map(|refused| (&subscriber.pod, refused)))
     }
 
-    /// The entries in the pages that some proxy has yet to put in force.
+    /// The config entries behind documents that some proxy has not acknowledged yet.
     pub(crate) fn lagging(&self) -> HashSet<(Kind, &ServiceName)> {
-        let lags = |page: &&CachedResource| {
-            page.readers.iter().filter_map(|id| self.readers.get(id)).any(|reader| reader.applied < page.revision)
+        let lags = |cached: &&CachedResource| {
+            cached
+                .readers
+                .iter()
+                .filter_map(|id| self.readers.get(id))
+                .any(|subscriber| subscriber.applied < cached.revision)
         };
-        let facts = self.pages.values().filter(lags).flat_map(|page| &page.rendered.facts);
-        facts
-            .filter_map(|fact| if let Dependency::Entry(kind, name) = fact { Some((*kind, name)) } else { None })
+        let dependencies = self.pages.values().filter(lags).flat_map(|cached| &cached.rendered.facts);
+        dependencies
+            .filter_map(
+                |dependency| if let Dependency::Entry(kind, name) = dependency { Some((*kind, name)) } else { None },
+            )
             .collect()
     }
 
-    fn release(&mut self, subject: &CacheKey, id: SubscriberId) {
-        if self.pages.get_mut(subject).is_some_and(|page| page.readers.remove(&id) && page.readers.is_empty()) {
-            self.pages.remove(subject);
+    fn release(&mut self, key: &CacheKey, id: SubscriberId) {
+        if self.pages.get_mut(key).is_some_and(|cached| cached.readers.remove(&id) && cached.readers.is_empty()) {
+            self.pages.remove(key);
         }
     }
 }

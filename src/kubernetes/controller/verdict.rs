@@ -23,9 +23,10 @@ pub struct Condition {
     pub message: String,
 }
 
+/// What an entry's status conditions are built from.
 pub struct StatusReport {
     pub standing: EntryStatus,
-    /// Of intentions, for a replica that starts after they have lost it.
+    /// The destination of intentions. It is stored in the status for a replica that starts after the spec has lost it.
     destination: Option<ServiceName>,
 }
 
@@ -101,8 +102,10 @@ impl ControllerState {
         if let Some(refusal) = self.entries.rival(key, entry) {
             return Some(EntryStatus::Refused(refusal));
         }
-        let (survey, is_intentions) = (&self.chains.survey, key.0 == Kind::ServiceIntentions);
-        let (title, own) = (entry.title(), survey.diagnostics(key.0, &entry.name));
+        let survey = &self.chains.survey;
+        let is_intentions = key.0 == Kind::ServiceIntentions;
+        let title = entry.title();
+        let own = survey.diagnostics(key.0, &entry.name);
         let blamed = blamed.iter().copied().filter(|error| error.subject == title);
         let (mut errors, warnings): (Vec<_>, Vec<_>) =
             own.iter().chain(blamed).cloned().partition(Diagnostic::is_error);
@@ -124,9 +127,10 @@ impl ControllerState {
         })
     }
 
-    /// Where the entry means less here than it would in Consul.
+    /// Notes on where the entry has a narrower effect here than it would in Consul.
     fn narrowings(&self, entry: &Entry) -> Vec<String> {
-        let (render_context, mut notes) = (self.render_context(), Vec::new());
+        let render_context = self.render_context();
+        let mut notes = Vec::new();
         let mut named: Vec<ServiceName> = entry.owner().into_iter().collect();
         match &entry.spec {
             Spec::ServiceIntentions(spec) => {
@@ -168,7 +172,7 @@ impl ControllerState {
     }
 }
 
-/// Without the subject, which the reader is looking at.
+/// Formats a diagnostic without its subject, since it is shown on that object.
 pub(crate) fn sentence(problem: &Diagnostic) -> String {
     Diagnostic { subject: String::new(), ..problem.clone() }.to_string()
 }

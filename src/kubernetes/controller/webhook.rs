@@ -33,12 +33,13 @@ pub fn inject(controller: &Controller, mut review: Value) -> Value {
     respond(&review, outcome.map_err(|error| format!("{error:#}")))
 }
 
-/// Refuses only what is wrong whatever else there is, or past a limit, so that entries can be applied in any order.
+/// Rejects only an entry that is invalid by itself or over a limit, so that entries can be applied in any order.
 pub(crate) fn validate(controller: &Controller, review: &RawValue) -> Value {
     answer_review(review, |request| examine(controller, request))
 }
 
-/// What is nested too deep to read must be refused: an error would let it in, and no list that holds it can be read.
+/// Answers a review, and denies one that nests too deeply to parse. A webhook error would admit the object, and then no
+/// list that contains it could be read.
 fn answer_review(review: &RawValue, examine: impl FnOnce(&Value) -> Result<Vec<String>, String>) -> Value {
     #[derive(Default, Deserialize)]
     struct Review {

@@ -1,4 +1,4 @@
-//! Posts a Warning event, once, on each pod whose place in the mesh is not what its owner may expect.
+//! Posts a Warning event, once, on each pod that lacks its sidecar, has capture off, or has an ambiguous identity.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;

@@ -1,8 +1,8 @@
 //! Makes sure that this replica has seen all pods and Services, before it says that nothing is at an address.
 //!
-//! A watch delivers the changes to one kind in order. So the replica marks its own pod and its own Service, and once
-//! both marks have come back it has all that was written before them. Unlike a search by address, that costs the API
-//! server the same for any number of addresses and pods.
+//! A watch delivers the changes to one kind in order. So the replica writes a marker annotation to its own pod and
+//! Service. Once the watches return both markers, it has seen every earlier write. Unlike a lookup by address, this
+//! check costs the API server the same for any number of addresses and pods.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,22 +18,24 @@ use super::{CALL_TIMEOUT, api, with_timeout};
 use crate::kubernetes::controller::{Controller, Name, OWN_NAME};
 
 const MARK: &str = "pointsman.dev/watch-mark";
-/// Between two checks. All who ask meanwhile share the next.
+/// The minimum time between freshness checks. Requests made meanwhile share the next check.
 const MIN_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
+/// Tracks how current the pod and Service watches are known to be.
 #[derive(Default)]
 pub struct WatchFreshness {
     /// The state holds every pod and Service that the API server had by this time. It is sent after each check.
     pub as_of: watch::Sender<Option<Instant>>,
-    /// Raised by those who need a later time.
+    /// Notified to request another check.
     pub wanted: Notify,
     /// The marks that have yet to come back.
     awaited: watch::Sender<Vec<(Watched, Name, String)>>,
 }
 
 impl WatchFreshness {
-    /// For a change that a watch has brought, once it is in the state. A list has no order, so its objects do not count.
+    /// Looks for a marker in a watch event that has been applied to the state. Not for listed objects, which have no
+    /// order.
     pub fn notice(&self, watched: Watched, name: &Name, object: &DynamicObject) {
         let Some(mark) = object.annotations().get(MARK) else { return };
         self.awaited.send_modify(|awaited| awaited.retain(|it| (it.0, &it.1, &it.2) != (watched, name, mark)));
@@ -57,7 +59,7 @@ pub async fn keep(controller: Arc<Controller>) {
             Err(error) => {
                 tracing::warn!("cannot tell whether an address is outside the mesh: {error:#}");
                 tokio::time::sleep(RETRY_AFTER).await;
-                // Those who still wait ask again.
+                // Wake the waiting sessions, so that they request another check.
                 freshness.as_of.send_modify(|_| ());
             }
         }
@@ -65,13 +67,14 @@ pub async fn keep(controller: Arc<Controller>) {
 }
 
 async fn catch_up(controller: &Controller) -> Result<()> {
-    let (pod, awaited) = (&controller.settings.pod, &controller.freshness.awaited);
+    let pod = &controller.settings.pod;
+    let awaited = &controller.freshness.awaited;
     let mark = format!("{:016x}", fastrand::u64(..));
     let own = [(Watched::Pod, pod.clone()), (Watched::Service, Name::new(&pod.namespace, OWN_NAME))];
     awaited.send_replace(own.iter().map(|(watched, name)| (*watched, name.clone(), mark.clone())).collect());
     let patch = Patch::Merge(json!({"metadata": {"annotations": {MARK: mark}}}));
     for (watched, name) in own {
-        // By way of the status, which takes no right to change a spec.
+        // Patch through the status subresource, which needs no right to change a spec.
         let objects = api(&controller.client, &watched.resource(), Some(&name.namespace));
         let marked = with_timeout(objects.patch_status(&name.name, &PatchParams::default(), &patch)).await;
         marked.with_context(|| format!("cannot mark the {watched:?} {name}"))?;

@@ -25,7 +25,7 @@ pub(crate) const LABEL: &str = "pointsman.dev/last-good-chain";
 const ENTRY_PREFIX: &str = "pointsman-entry-";
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const WRITES_AT_A_TIME: usize = 200;
-/// A chain up to this size is stored whole. Of a larger one, each entry over the second size is stored apart.
+/// A chain up to this size is stored whole. In a larger one, each entry over `MAX_INLINE_ENTRY` gets its own ConfigMap.
 const MAX_WHOLE_CHAIN: usize = 8192;
 const MAX_INLINE_ENTRY: usize = 256;
 
@@ -38,6 +38,7 @@ pub struct StoredChains {
     entries: HashMap<String, Arc<Declared<Entry>>>,
 }
 
+/// One entry of a stored chain: inline, or the hash that names its ConfigMap.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 enum Part {

@@ -1,4 +1,5 @@
-//! Elects the replica that writes. Every replica serves, and two that both write for a moment write the same.
+//! Leader election with a Lease. Only the leader writes, and every replica serves. A brief overlap of two leaders is
+//! harmless, as both write the same.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant, SystemTime};
@@ -36,13 +37,14 @@ pub(crate) async fn resign(controller: &Controller) {
         && lease.data["spec"]["holderIdentity"] == *controller.settings.pod.name
     {
         lease.data["spec"]["holderIdentity"] = "".into();
-        // Failing that, the term runs out.
+        // If this write fails, the Lease expires by itself.
         drop(with_timeout(leases.replace(OWN_NAME, &PostParams::default(), &lease)).await);
     }
 }
 
 async fn claim(controller: &Controller, seen: &mut (Value, Instant)) -> Result<bool> {
-    let (leases, me) = (leases(controller), &*controller.settings.pod.name);
+    let leases = leases(controller);
+    let me = &*controller.settings.pod.name;
     let now = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
     let data =
         json!({"spec": {"holderIdentity": me, "leaseDurationSeconds": LEASE_DURATION.as_secs(), "renewTime": now}});

@@ -1,4 +1,4 @@
-//! An object as it is watched. One that cannot be read must not fail the whole list that it is in.
+//! Lenient deserialisation of watched objects, so that one unreadable object does not fail the whole list.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -10,6 +10,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+/// A `DynamicObject` that falls back to its metadata and status if it nests too deeply to parse.
 #[derive(Clone, Debug)]
 pub struct LenientObject(pub DynamicObject);
 

@@ -1,4 +1,4 @@
-//! The two roots, each in a Secret: the mesh's, and the one by which the controller itself is known.
+//! The two root CAs, each in a Secret: one for the mesh, and one for the controller's serving certificate.
 //!
 //! They are apart so that no pod's certificate can pass for the controller's, and so that replacing the mesh's root
 //! does not cut the sidecars off from the feed that tells them of it.
@@ -27,19 +27,21 @@ const FORMAT: &str = "1";
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
+/// The CA that signs the certificates of pods.
 pub struct MeshAuthority {
     pub signer: Authority,
     /// In PEM: the signer's root, and any others that are trusted beside it.
     pub roots: String,
 }
 
+/// The controller's own TLS identity, as a server and as a client of other replicas.
 pub struct Serving {
     /// In PEM.
     pub root: String,
     pub acceptor: TlsAcceptor,
     /// Calls the other replicas by their addresses.
     pub client: Client,
-    /// Known only to those who can read the Secret.
+    /// The bearer token between replicas. It is derived from the root's key, so only readers of the Secret know it.
     pub replica_token: String,
 }
 
@@ -77,7 +79,8 @@ impl Serving {
     pub(crate) async fn obtain(client: &kube::Client, settings: &Settings) -> Result<Self> {
         // Running pods hold this root in their specs, so it must outlast them all.
         let secret = secret(client, settings, SERVING_SECRET, Some(50 * YEAR)).await?;
-        let (root, root_key) = (field(&secret, "tls.crt")?, field(&secret, "tls.key")?);
+        let root = field(&secret, "tls.crt")?;
+        let root_key = field(&secret, "tls.key")?;
         let host = host_name(&settings.pod.namespace);
         let Credentials { certificate, key } = Authority::from_pem(&root, &root_key)?.issue_for_host(&host)?;
         let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes())?];
@@ -100,7 +103,8 @@ pub(crate) fn fingerprint(text: &str) -> String {
     digest::digest(&digest::SHA256, text.as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Given a lifetime, it makes a missing root. Of replicas that race, one creates it and the others read that one.
+/// Reads a CA's Secret. With a `lifetime`, creates it if missing. If replicas race, one creates it and the others read
+/// that.
 async fn secret(
     client: &kube::Client,
     settings: &Settings,
@@ -136,7 +140,7 @@ fn field(secret: &DynamicObject, key: &str) -> Result<String> {
     Ok(String::from_utf8(bytes.0)?)
 }
 
-/// Tells the API server which root the webhooks are known by.
+/// Sets the `caBundle` of the webhook configurations to the serving root.
 pub(crate) async fn announce_root(controller: &Controller) -> Result<()> {
     let bundle = json!(ByteString(controller.serving.root.clone().into()));
     for kind in ["MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"] {
@@ -161,7 +165,7 @@ pub(crate) async fn announce_root(controller: &Controller) -> Result<()> {
 pub async fn keep(controller: Arc<Controller>) {
     let settings = &controller.settings;
     loop {
-        let look = async {
+        let poll = async {
             announce_root(&controller).await?;
             let new =
                 MeshAuthority::of(&secret(&controller.client, settings, &settings.ca_secret, None).await?, settings)?;
@@ -171,7 +175,7 @@ pub async fn keep(controller: Arc<Controller>) {
             }
             anyhow::Ok(())
         };
-        if let Err(error) = look.await {
+        if let Err(error) = poll.await {
             tracing::warn!("the roots stay as they are: {error:#}");
         }
         tokio::time::sleep(POLL_INTERVAL).await;

@@ -21,17 +21,18 @@ use crate::kubernetes::controller::verdict::{Condition, EntryStatus, StatusRepor
 use crate::kubernetes::controller::{Controller, Name, OWN_NAME, crds};
 use crate::model::{DiagnosticSubject, Kind};
 
-/// Where a replica tells the leader how far its own proxies are.
+/// The endpoint at which the leader asks a replica which versions its proxies have applied.
 pub const PATH: &str = "/v1/applied";
-/// Where it tells what they have refused.
+/// The endpoint at which the leader asks a replica which entries its proxies have refused.
 pub(crate) const REFUSED_PATH: &str = "/v1/refused";
-/// How often replicas are asked for refusals while nothing is pending, and at most.
+/// How often replicas are polled for refusals when idle. The shorter interval applies while a status or refusal is
+/// pending.
 const REFUSALS_INTERVAL: Duration = Duration::from_secs(2);
 const PENDING_REFUSALS_INTERVAL: Duration = Duration::from_millis(250);
 const ACK_POLL_INTERVAL: Duration = Duration::from_millis(25);
-/// Within this time, the proxies' acknowledgements are waited for, so that one write says all.
+/// How long to wait for the proxies' acknowledgements, so that one status write is usually enough.
 const ACK_TIMEOUT: Duration = Duration::from_secs(1);
-/// Notes depend on Services too, and writes can fail.
+/// How often every status is reviewed, since its notes also depend on Services, and writes can fail.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(10);
 const OBJECTS_AT_A_TIME: usize = 256;
 const WRITES_AT_ONCE: usize = 8;
@@ -92,7 +93,8 @@ async fn write(controller: &Controller, Version { key, uid, generation }: Versio
         return;
     }
     // Argo's plugin requires the two times to agree, so they are set together on every write.
-    let (time, mut listed) = (now(), json!(conditions));
+    let time = now();
+    let mut listed = json!(conditions);
     for condition in listed.as_array_mut().into_iter().flatten() {
         (condition["lastTransitionTime"], condition["observedGeneration"]) = (json!(time), json!(generation));
     }
@@ -124,7 +126,7 @@ async fn applied_everywhere(controller: &Controller, versions: &[Version]) -> Ve
     applied
 }
 
-/// Of several pods that refuse an entry, the first by name speaks for it.
+/// Collects the refusals of all replicas. If several pods refuse an entry, the first by name is reported.
 async fn refused_anywhere(controller: &Controller) -> ProxyRefusals {
     let mut all = controller.state().own_refusals();
     all.extend(ask_replicas::<Vec<_>>(controller, REFUSED_PATH, &()).await.into_iter().flatten().flatten());
@@ -161,8 +163,8 @@ async fn ask<A: DeserializeOwned>(
 }
 
 impl ControllerState {
-    /// What this replica's proxies have refused. A pod speaks only of its own namespace's entries, or it could keep
-    /// another's from ever counting as applied.
+    /// The entries that this replica's proxies have refused. A pod's refusal counts only in its own namespace, or it
+    /// could keep another namespace's entry from ever being reported as applied.
     pub(crate) fn own_refusals(&self) -> Vec<(RefusedEntry, String)> {
         let mut refusals = std::collections::BTreeMap::new();
         for (pod, refused) in self.subscriptions.refusals() {
@@ -191,12 +193,13 @@ impl ControllerState {
         versions.iter().map(has_applied).collect()
     }
 
-    /// Some of the objects whose status is not what it should be in the end.
+    /// A bounded batch of objects whose status differs from the one they should have once fully applied.
     fn outdated(&mut self, review_all: bool) -> Vec<(Version, StatusReport)> {
         if review_all {
             self.entries.unsettled.extend(self.entries.objects.keys().cloned());
         }
-        let (mut unsettled, mut outdated) = (std::mem::take(&mut self.entries.unsettled), Vec::new());
+        let mut unsettled = std::mem::take(&mut self.entries.unsettled);
+        let mut outdated = Vec::new();
         if unsettled.is_empty() {
             return outdated;
         }

@@ -1,4 +1,4 @@
-//! Which pod a token proves.
+//! Authenticates a pod by its ServiceAccount token, with a TokenReview.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::kubernetes::controller::cluster::Cluster;
 use crate::kubernetes::controller::inject::{items, text};
 use crate::kubernetes::controller::{Controller, Name};
 
-/// Reviews under way at once, so that a crowd of callers is not passed on to the API server.
+/// Limits concurrent TokenReviews, so that a burst of callers does not overload the API server.
 static REVIEWS: Semaphore = Semaphore::const_new(16);
 
 pub struct AuthenticatedPod {
@@ -22,12 +22,13 @@ pub struct AuthenticatedPod {
 }
 
 impl AuthenticatedPod {
-    /// Another pod may have the name by now.
+    /// Whether this pod still exists. Compares the uid, since another pod may have taken the name.
     pub fn is_in(&self, cluster: &Cluster) -> bool {
         cluster.pods.get(&self.name).is_some_and(|pod| pod.uid == self.uid)
     }
 
-    /// Until then its sidecar gets no table and takes no connection, which callers would have sent in plain text.
+    /// Whether the pod's address is known. Until then its sidecar gets no table and accepts no connections, since
+    /// callers would send them in plain text.
     fn has_address_in(&self, cluster: &Cluster) -> bool {
         self.is_in(cluster) && !cluster.pods[&self.name].addresses.is_empty()
     }
@@ -37,9 +38,9 @@ pub(crate) async fn review(controller: &Controller, token: &str) -> Result<Authe
     ensure!(!token.is_empty(), "a token is needed");
     let reviews = resource("authentication.k8s.io/v1", "TokenReview", "tokenreviews");
     let question = object(&reviews, "", json!({"spec": {"token": token, "audiences": [AUDIENCE]}}));
-    let turn = REVIEWS.acquire().await?;
+    let permit = REVIEWS.acquire().await?;
     let answer = with_timeout(api(&controller.client, &reviews, None).create(&PostParams::default(), &question)).await;
-    drop(turn);
+    drop(permit);
     let status = &answer.context("the token cannot be reviewed")?.data["status"];
     // An authenticator that knows nothing of audiences lists none.
     let is_valid = status["authenticated"] == true && items(&status["audiences"]).contains(&AUDIENCE.into());

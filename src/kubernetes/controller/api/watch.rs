@@ -21,6 +21,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 const BATCH_DELAY: Duration = Duration::from_millis(10);
 const MAX_BATCH_DELAY: Duration = Duration::from_millis(200);
 
+/// A kind of object that the controller watches.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Watched {
     Node,
@@ -68,7 +69,7 @@ impl Watched {
     fn config(self) -> Config {
         let config = Config::default().page_size(250);
         match self {
-            // The others only repeat what selectors say, and later than the pods themselves.
+            // Skip the slices that Kubernetes derives from selectors: the pod watch gives the same information sooner.
             Self::EndpointSlice => {
                 config.labels("endpointslice.kubernetes.io/managed-by!=endpointslice-controller.k8s.io")
             }
@@ -102,7 +103,8 @@ pub async fn start(controller: &Arc<Controller>) {
 
 /// Drops `listed` after the first complete list.
 async fn follow(controller: Arc<Controller>, watched: Watched, changed: Arc<Notify>, listed: oneshot::Sender<()>) {
-    let (resource, mut listed) = (watched.resource(), Some(listed));
+    let resource = watched.resource();
+    let mut listed = Some(listed);
     let namespace =
         matches!(watched, Watched::LastGood | Watched::NamespaceRecord).then_some(&*controller.settings.pod.namespace);
     let objects: Api<LenientObject> = match namespace {
@@ -110,7 +112,8 @@ async fn follow(controller: Arc<Controller>, watched: Watched, changed: Arc<Noti
         None => Api::all_with(controller.client.clone(), &resource),
     };
     let mut events = std::pin::pin!(watcher(objects, watched.config()));
-    let (mut known, mut unconfirmed) = (HashSet::default(), HashSet::default());
+    let mut known = HashSet::default();
+    let mut unconfirmed = HashSet::default();
     let name =
         |object: &kube::api::DynamicObject| Name::new(&object.namespace().unwrap_or_default(), &object.name_any());
     while let Some(event) = events.next().await {
@@ -169,7 +172,7 @@ async fn publish(controller: Arc<Controller>, changed: Arc<Notify>) {
         if controller.state().awaits_check() {
             controller.freshness.wanted.notify_one();
         }
-        // However much is going on, most of the time is left for the proxies.
+        // Sleep in proportion to the time spent publishing, so that sessions get most of the time under load.
         tokio::time::sleep((began.elapsed() * 2).clamp(BATCH_DELAY, MAX_BATCH_DELAY)).await;
     }
 }

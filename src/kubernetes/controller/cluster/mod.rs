@@ -27,6 +27,7 @@ use super::{Name, Settings};
 use crate::config::compile::DELETION_DELAY;
 use crate::model::identity::ServiceName;
 
+/// The cluster's pods and Services, indexed by address, selector and mesh name.
 pub struct Cluster {
     settings: Arc<Settings>,
     pub pods: BTreeMap<Name, Pod>,
@@ -38,7 +39,7 @@ pub struct Cluster {
     selected_by: HashMap<Name, Vec<Name>>,
     /// For each Service, the pods that it selects.
     selected: HashMap<Name, BTreeSet<Name>>,
-    /// What each Service is called in the mesh, and the reverse.
+    /// Each Service's names in the mesh. `namesakes` is the reverse index.
     mesh_names: HashMap<Name, MeshNames>,
     namesakes: HashMap<ServiceName, BTreeSet<Name>>,
     /// For each pod with a sidecar, the Service that it calls out as.
@@ -48,12 +49,13 @@ pub struct Cluster {
     records: Records,
     /// Until when each deleted Service still counts, so that replacing one changes nothing.
     deleted: HashMap<Name, Instant>,
-    /// When each Service came or changed, until the watch of pods is known to have come as far.
+    /// When each Service was added or changed. Removed once the pod watch is known to have caught up with that time.
     pub unchecked: HashMap<Name, Instant>,
     /// What has changed since it was last taken.
     pub changed: Dependencies,
 }
 
+/// The object that owns an IP address.
 #[derive(Clone, PartialEq)]
 pub enum Holder {
     Pod(Name),
@@ -133,7 +135,7 @@ impl Cluster {
         self.select_anew(name);
     }
 
-    /// All pods that the API server had by that time have been seen.
+    /// Records that the pod watch has caught up to `as_of`.
     pub(crate) fn set_checked(&mut self, as_of: Instant) {
         self.changed
             .extend(self.unchecked.extract_if(|_, came| *came <= as_of).map(|(name, _)| Dependency::Service(name)));
@@ -197,7 +199,8 @@ impl Cluster {
             && (!service.selector.is_empty() || self.slice_with(name, pod).is_some())
     }
 
-    /// An address may be handed on before its last holder is seen to go, so only a new claim displaces another.
+    /// Updates the addresses that `holder` owns. An address may be reused before its last holder's deletion is seen, so
+    /// only a new claim displaces another.
     fn move_in(&mut self, holder: Holder, old: Option<Vec<IpAddr>>, new: Option<Vec<IpAddr>>) {
         let (old, new) = (old.unwrap_or_default(), new.unwrap_or_default());
         for address in old.iter().filter(|address| !new.contains(address)) {
@@ -208,7 +211,7 @@ impl Cluster {
         }
         let is_leaving = |holder: &Holder| matches!(holder, Holder::Pod(pod) if self.pods.get(pod).is_some_and(|pod| pod.is_leaving));
         for address in &new {
-            if !self.holders.contains_key(address) || !old.contains(address) && !is_leaving(&holder) {
+            if !self.holders.contains_key(address) || (!old.contains(address) && !is_leaving(&holder)) {
                 self.holders.insert(*address, holder.clone());
             }
             if self.ranges.notice(*address, &holder) {
@@ -259,7 +262,7 @@ impl Cluster {
     }
 }
 
-/// The old value, or `None` if nothing changes.
+/// Sets or removes `name`. Returns the old value, or `None` if nothing changes.
 fn replace<T: PartialEq>(all: &mut BTreeMap<Name, T>, name: &Name, new: Option<T>) -> Option<Option<T>> {
     (all.get(name) != new.as_ref()).then(|| match new {
         Some(new) => all.insert(name.clone(), new),

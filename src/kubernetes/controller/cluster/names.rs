@@ -18,11 +18,11 @@ pub(super) struct MeshNames {
     all: BTreeSet<ServiceName>,
 }
 
-/// The Services that a pod calls out as.
+/// The Service whose name a pod uses as its identity in outbound calls.
 pub(super) struct Identity {
-    /// The one that it began with, and returns to if that is deleted and created again.
+    /// The pod's original Service. The pod returns to it if it is deleted and recreated.
     pub first: Name,
-    /// `None` while no Service lends it a name.
+    /// The Service in use now. `None` while the pod has none.
     pub current: Option<Name>,
 }
 
@@ -117,7 +117,7 @@ impl Cluster {
         }
     }
 
-    /// Where its pods disagree, a Service goes by the name of most of those that serve it.
+    /// Computes a Service's mesh names. If its pods' names differ, the main name is the one with the highest [`Votes`].
     fn names_of(&self, service: &Name) -> MeshNames {
         let own = ServiceName::new(self.settings.home(&service.namespace), &service.name);
         let mut votes: BTreeMap<ServiceName, Votes> = BTreeMap::new();
@@ -134,7 +134,7 @@ impl Cluster {
     }
 }
 
-/// Compared field by field.
+/// The support for one name among a Service's pods. Fields are compared in order.
 #[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Votes {
     has_long_running: bool,

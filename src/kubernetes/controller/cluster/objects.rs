@@ -1,4 +1,4 @@
-//! The little that is kept of each pod, Service and EndpointSlice.
+//! The fields that the controller keeps of each pod, Service and EndpointSlice.
 
 use std::net::IpAddr;
 
@@ -18,13 +18,13 @@ pub struct Pod {
     pub account: String,
     pub node: String,
     pub node_address: String,
-    /// None while it has no network of its own: before its start, after its end, or on the host's.
+    /// Empty while the pod has no network of its own: before it starts, after it finishes, or on the host network.
     pub addresses: Vec<IpAddr>,
     /// The TCP ports that its containers declare.
     pub ports: Vec<(String, u16)>,
     pub open_ports: Vec<u16>,
     pub has_sidecar: bool,
-    /// Even if it was started while nothing was there to inject one.
+    /// True even if the pod was created while the injector was absent, and so has no sidecar.
     pub asks_for_sidecar: bool,
     /// Whether its traffic passes through its sidecar without being addressed to it.
     pub is_captured: bool,

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use super::Holder;
 use crate::routing::is_private;
 
-/// An address leads to its last holder for a while: nodes drop a Service late, and a pod deleted by force runs on.
+/// How long a released address stays reserved: nodes drop a Service late, and a force-deleted pod keeps running.
 const RELEASED_IP_TTL: Duration = Duration::from_secs(60);
 
 /// What declares a range.
@@ -21,14 +21,15 @@ pub enum RangeOwner {
     Settings,
 }
 
+/// The cluster's pod and Service CIDRs, declared or inferred.
 #[derive(Default)]
 pub struct Ranges {
     by_owner: BTreeMap<RangeOwner, Vec<IpNet>>,
     /// Their union, in order.
     declared: Vec<IpNet>,
-    /// Around the addresses that were seen elsewhere, since many network plugins declare nothing.
+    /// Ranges guessed around addresses seen outside the declared ones, since many network plugins declare none.
     inferred: BTreeSet<IpNet>,
-    /// Until when each undeclared address that was given up stays the cluster's, and the same in order of time.
+    /// When each released, undeclared address stops being reserved. `lapsing` has the same in order of time.
     vacated: HashMap<IpAddr, Instant>,
     lapsing: VecDeque<(Instant, IpAddr)>,
 }
@@ -47,8 +48,8 @@ impl Ranges {
     /// Returns whether that changes anything.
     pub fn notice(&mut self, address: IpAddr, holder: &Holder) -> bool {
         let prefix = match (address, holder, is_private(address)) {
-            // An API server that declares no range for Services allows none that is larger. In the small private
-            // blocks that would take in the machines' own network, or public addresses.
+            // An API server that declares no Service range allows none larger than /12. In the small private blocks, a
+            // /12 would cover the nodes' network or public addresses.
             (IpAddr::V4(v4), Holder::Service(_), true) if !matches!(v4.octets()[0], 172 | 192 | 198) => 12,
             (IpAddr::V4(_), _, true) => 16,
             (IpAddr::V6(_), _, true) => 48,
@@ -109,7 +110,8 @@ mod tests {
 
     #[test]
     fn a_range_is_inferred_widely_only_where_that_takes_in_no_strangers() {
-        let (service, pod) = (Holder::Service("kubernetes".into()), Holder::Pod("web".into()));
+        let service = Holder::Service("kubernetes".into());
+        let pod = Holder::Pod("web".into());
         for (holder, around) in [
             (&service, "10.96.0.1/12"),
             (&service, "172.20.0.1/16"),
@@ -128,7 +130,9 @@ mod tests {
 
     #[test]
     fn an_address_stays_reserved_for_a_while_after_its_last_holder() {
-        let (mut ranges, address, start) = (Ranges::default(), IpAddr::from([10, 0, 0, 1]), Instant::now());
+        let mut ranges = Ranges::default();
+        let address = IpAddr::from([10, 0, 0, 1]);
+        let start = Instant::now();
         ranges.vacate(address, start);
         ranges.vacate(address, start + RELEASED_IP_TTL / 2);
         assert!(ranges.lapse(start + RELEASED_IP_TTL).is_empty() && ranges.is_reserved(address));

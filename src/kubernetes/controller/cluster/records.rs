@@ -1,5 +1,5 @@
-//! What the cluster's objects cannot tell a replica that starts: which Services have joined the mesh, and which name a
-//! pod has kept. The leader stores one record for each namespace.
+//! State that a starting replica cannot derive from the cluster's objects: which Services have joined the mesh, and
+//! which identity each pod has kept. The leader stores one record per namespace.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub struct NamespaceRecord {
     pub identities: BTreeMap<String, Arc<str>>,
 }
 
-/// As the API server has them.
+/// The stored records, by namespace.
 #[derive(Default)]
 pub struct Records(BTreeMap<Arc<str>, NamespaceRecord>);
 

@@ -31,12 +31,13 @@ use crate::model::gateway::{Body, CONTROLLER_NAME, GROUP, Resource, ResourceKind
 use crate::model::identity::DEFAULT_NAMESPACE;
 use crate::model::{Code, Declared, Diagnostic, Origin, Severity};
 
-/// Those that only Gateway API needs. What others refer to comes first.
+/// The kinds watched only for Gateway API. A kind comes before those that refer to it.
 pub(crate) const KINDS: [ResourceKind; 5] = {
     use ResourceKind::*;
     [ReferenceGrant, HttpRoute, GrpcRoute, GatewayClass, Gateway]
 };
 
+/// The Gateway API objects, the core objects that they refer to, and the analysis of their routes.
 #[derive(Default)]
 pub struct Gateways {
     objects: BTreeMap<(ResourceKind, Name), GatewayApiObject>,
@@ -49,16 +50,17 @@ pub struct Gateways {
     services: HashMap<Name, Running>,
     /// Whether something has changed since the last review.
     review_due: bool,
-    /// The version of each of our Gateways that is in the survey. A new one waits there until its Secrets are read.
+    /// The version of each of our Gateways that the route analyser sees. A new version waits until its Secrets have
+    /// been read.
     in_force: HashMap<Name, Arc<Declared<Resource>>>,
     /// The namespaces in which Secrets may be read. `None` is all.
     secret_namespaces: Option<Vec<String>>,
     quota: Quota,
     /// The Secrets that the API server has been asked for, whatever it said.
     tried_secrets: HashMap<Name, secrets::Tried>,
-    /// The Gateways in the survey that name a Secret which could never be read.
+    /// The Gateways in force that name a Secret which has never been read successfully.
     lacking_secrets: HashSet<Name>,
-    /// Raised when a Gateway names another.
+    /// Notified when a Gateway names a Secret that has not been fetched yet.
     secret_named: Arc<Notify>,
 }
 
@@ -143,7 +145,7 @@ impl Gateways {
         from.take_while(move |(key, _)| key.0 == kind).map(|((_, name), object)| (name, object))
     }
 
-    /// Of a GatewayClass or a Gateway.
+    /// Whether a GatewayClass or a Gateway belongs to this controller.
     fn is_ours(&self, object: &GatewayApiObject) -> bool {
         match &object.resource.body {
             Body::GatewayClass(class) => class.controller_name == CONTROLLER_NAME,
@@ -177,7 +179,8 @@ impl GatewayApiObject {
         self.cost = None;
     }
 
-    /// By the reader of files, so that both mean the same. Fields of a newer Gateway API are warnings.
+    /// Parses with the config file parser, so that files and objects mean the same. Fields of a newer Gateway API are
+    /// warnings.
     fn of(kind: ResourceKind, object: &DynamicObject) -> Option<Self> {
         let metadata = json!({
             "name": object.name_any(),

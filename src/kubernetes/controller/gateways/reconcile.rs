@@ -31,6 +31,7 @@ struct Applied {
     failure: Option<String>,
 }
 
+/// The writes that one reconcile pass has found necessary.
 #[derive(Default)]
 struct Work {
     /// With the uid of the Gateway.
@@ -61,8 +62,12 @@ pub async fn keep(controller: Arc<Controller>) {
         for (name, uid, manifests) in work.apply {
             let outcome = apply(&controller, &name, &uid, &manifests).await;
             let failure = outcome.err().map(|error| format!("{:.2000}", format!("{error:#}")));
-            let is_news = |why: &&String| applied.get(&name).is_none_or(|last| last.failure.as_ref() != Some(why));
-            failure.iter().filter(is_news).for_each(|why| tracing::warn!("cannot run the Gateway {name}: {why}"));
+            let is_new_failure =
+                |why: &&String| applied.get(&name).is_none_or(|last| last.failure.as_ref() != Some(why));
+            failure
+                .iter()
+                .filter(is_new_failure)
+                .for_each(|why| tracing::warn!("cannot run the Gateway {name}: {why}"));
             applied.insert(name, Applied { manifests, at: Instant::now(), failure });
             controller.state().gateways.review_due = true;
         }
@@ -78,7 +83,7 @@ fn review(controller: &Controller, applied: &mut HashMap<Name, Applied>) -> Work
     let state = controller.state();
     let (gateways, class) = (&state.gateways, &controller.settings.gateways.gateway_class);
     let mut work = Work { lacks_class: !class.is_empty() && gateways.class(class).is_none(), ..Work::default() };
-    // A status must not name a generation that the survey has yet to see.
+    // A status must not name a generation that the route analyser has yet to see.
     if gateways.is_stale {
         return Work::default();
     }
@@ -128,8 +133,8 @@ impl Work {
             let manifests = manifests(controller, object, gateway, &ports);
             let is_whole = service.and(deployment).is_some();
             let is_current = |last: &Applied| {
-                let patience = if is_whole && last.failure.is_none() { RESYNC_INTERVAL } else { RETRY_AFTER };
-                last.manifests == manifests && last.at.elapsed() < patience
+                let reapply_after = if is_whole && last.failure.is_none() { RESYNC_INTERVAL } else { RETRY_AFTER };
+                last.manifests == manifests && last.at.elapsed() < reapply_after
             };
             if !applied.is_some_and(is_current) {
                 self.apply.push((name.clone(), object.uid.clone(), manifests));
@@ -149,7 +154,7 @@ impl Work {
         self.set_status(&name, object, object.gateway_status(&status, service.map_or(&[], |it| &it.addresses)));
     }
 
-    /// It holds only for the version that it was made from, so it cannot undo another controller's write.
+    /// Queues a status patch if needed. It carries the `resourceVersion`, so it cannot undo another controller's write.
     fn set_status(&mut self, name: &Name, object: &GatewayApiObject, status: Value) {
         if !object.has_status(&status) {
             let patch = json!({"metadata": {"resourceVersion": object.version}, "status": status});
@@ -161,16 +166,14 @@ impl Work {
 async fn write_status(controller: &Controller, (kind, name, patch): (ResourceKind, Name, Value)) {
     let objects = api(&controller.client, &api_resource(kind), kind.is_namespaced().then_some(&*name.namespace));
     let outcome = with_timeout(objects.patch_status(&name.name, &PatchParams::default(), &Patch::Merge(patch))).await;
-    report(&format!("write the status of {kind} {name}"), unless_overtaken(outcome));
+    report(&format!("write the status of {kind} {name}"), ignore_conflict(outcome));
 }
 
 async fn create_class(controller: &Controller) -> Result<()> {
     let resource = api_resource(ResourceKind::GatewayClass);
     let class = DynamicObject::new(&controller.settings.gateways.gateway_class, &resource);
     let class = class.data(json!({"spec": {"controllerName": CONTROLLER_NAME}}));
-    unless_overtaken(
-        with_timeout(api(&controller.client, &resource, None).create(&PostParams::default(), &class)).await,
-    )
+    ignore_conflict(with_timeout(api(&controller.client, &resource, None).create(&PostParams::default(), &class)).await)
 }
 
 fn workload_apis(controller: &Controller, name: &Name) -> [kube::Api<DynamicObject>; 2] {
@@ -179,7 +182,8 @@ fn workload_apis(controller: &Controller, name: &Name) -> [kube::Api<DynamicObje
 
 /// Touches neither object if one of them is somebody else's.
 async fn apply(controller: &Controller, name: &Name, uid: &str, manifests: &[Value; 2]) -> Result<()> {
-    let (apis, mut is_new) = (workload_apis(controller, name), false);
+    let apis = workload_apis(controller, name);
+    let mut is_new = false;
     for (objects, manifest) in apis.iter().zip(manifests) {
         let found = with_timeout(objects.get_opt(&name.name)).await?;
         let kind = manifest["kind"].as_str().unwrap_or_default();
@@ -202,7 +206,7 @@ async fn apply(controller: &Controller, name: &Name, uid: &str, manifests: &[Val
 async fn stop(controller: &Controller, name: &Name, uid: &str) -> Result<()> {
     for objects in workload_apis(controller, name) {
         if with_timeout(objects.get_opt(&name.name)).await?.is_some_and(|found| is_owned(&found, uid)) {
-            unless_overtaken(with_timeout(objects.delete(&name.name, &DeleteParams::background())).await)?;
+            ignore_conflict(with_timeout(objects.delete(&name.name, &DeleteParams::background())).await)?;
         }
     }
     Ok(())
@@ -212,8 +216,8 @@ fn is_owned(object: &DynamicObject, uid: &str) -> bool {
     Running::of(object).is_some_and(|running| running.owner == uid)
 }
 
-/// An object that has changed or gone, or a CRD that is not there, is news that the watch will bring.
-fn unless_overtaken<T>(outcome: Result<T>) -> Result<()> {
+/// Ignores 404 and 409: the watch will report the changed or deleted object, or the CRD once it exists.
+fn ignore_conflict<T>(outcome: Result<T>) -> Result<()> {
     match outcome {
         Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if [404, 409].contains(&it.code)) => {
             Ok(())

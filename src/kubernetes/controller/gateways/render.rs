@@ -11,11 +11,11 @@ use crate::model::identity::ServiceName;
 
 impl RenderContext<'_> {
     /// A pod gets only a Gateway of its own namespace, whose certificates it could mount or has been granted anyway.
-    pub fn gateway(&self, pod: &Name, facts: &mut Vec<Dependency>) -> Option<Routes> {
-        facts.extend([Dependency::Routes, Dependency::Pod(pod.clone())]);
+    pub fn gateway(&self, pod: &Name, deps: &mut Vec<Dependency>) -> Option<Routes> {
+        deps.extend([Dependency::Routes, Dependency::Pod(pod.clone())]);
         let name = self.gateway_of(pod)?;
-        let excerpt = self.gateways.survey.for_gateway(&name, self)?;
-        Some(self.routes_of(name, pod, &excerpt, facts))
+        let subset = self.gateways.survey.for_gateway(&name, self)?;
+        Some(self.routes_of(name, pod, &subset, deps))
     }
 
     /// Whether the pod's Gateway would go out without a certificate that may well exist.
@@ -27,34 +27,34 @@ impl RenderContext<'_> {
         Some(Name::new(&pod.namespace, self.cluster.pods.get(pod)?.labels.get(GATEWAY_LABEL)?))
     }
 
-    /// Those that govern a pod's calls to a service of the mesh.
-    pub(crate) fn mesh_routes(&self, service: &ServiceName, pod: &Name, facts: &mut Vec<Dependency>) -> Option<Routes> {
-        facts.extend([Dependency::Routes, Dependency::Members(service.clone())]);
-        let excerpt =
+    /// The routes that govern a pod's calls to a mesh service.
+    pub(crate) fn mesh_routes(&self, service: &ServiceName, pod: &Name, deps: &mut Vec<Dependency>) -> Option<Routes> {
+        deps.extend([Dependency::Routes, Dependency::Members(service.clone())]);
+        let subset =
             |(name, _): (&Name, _)| Some((name.clone(), self.gateways.survey.for_caller(name, &pod.namespace, self)?));
-        let (parent, excerpt) = self.cluster.named(service).find_map(excerpt)?;
-        Some(self.routes_of(parent, pod, &excerpt, facts))
+        let (parent, subset) = self.cluster.named(service).find_map(subset)?;
+        Some(self.routes_of(parent, pod, &subset, deps))
     }
 
     /// Whether a route from any namespace has one of the service's Services as its parent.
-    pub(crate) fn has_routes(&self, service: &ServiceName, facts: &mut Vec<Dependency>) -> bool {
-        facts.push(Dependency::Members(service.clone()));
-        facts.extend(self.cluster.named(service).map(|(name, _)| Dependency::Routed(name.clone())));
+    pub(crate) fn has_routes(&self, service: &ServiceName, deps: &mut Vec<Dependency>) -> bool {
+        deps.push(Dependency::Members(service.clone()));
+        deps.extend(self.cluster.named(service).map(|(name, _)| Dependency::Routed(name.clone())));
         self.cluster.named(service).any(|(name, _)| self.gateways.routed.contains(name))
     }
 
-    fn routes_of(&self, parent: Name, pod: &Name, excerpt: &ResourceSubset, facts: &mut Vec<Dependency>) -> Routes {
-        facts.extend(excerpt.backends.iter().map(|backend| Dependency::Service(backend.service.clone())));
-        let backends = excerpt.backends.iter().map(|backend| (backend.clone(), self.in_mesh(&backend.service)));
-        for service in excerpt.onward.keys() {
-            facts.push(Dependency::Service(service.clone()));
-            let chain = self.chain(&self.in_mesh(service), facts);
-            facts.extend(
-                chain.services.into_iter().map(Dependency::Members).filter(|_| !excerpt.onward[service].is_empty()),
+    fn routes_of(&self, parent: Name, pod: &Name, subset: &ResourceSubset, deps: &mut Vec<Dependency>) -> Routes {
+        deps.extend(subset.backends.iter().map(|backend| Dependency::Service(backend.service.clone())));
+        let backends = subset.backends.iter().map(|backend| (backend.clone(), self.in_mesh(&backend.service)));
+        for service in subset.onward.keys() {
+            deps.push(Dependency::Service(service.clone()));
+            let chain = self.chain(&self.in_mesh(service), deps);
+            deps.extend(
+                chain.services.into_iter().map(Dependency::Members).filter(|_| !subset.onward[service].is_empty()),
             );
         }
-        let onward = excerpt.onward.clone().into_iter().filter(|(_, onward)| !onward.is_empty()).collect();
-        Routes { parent, caller: pod.clone(), resources: excerpt.resources(), backends: backends.collect(), onward }
+        let onward = subset.onward.clone().into_iter().filter(|(_, onward)| !onward.is_empty()).collect();
+        Routes { parent, caller: pod.clone(), resources: subset.resources(), backends: backends.collect(), onward }
     }
 
     fn in_mesh(&self, service: &Name) -> ServiceName {

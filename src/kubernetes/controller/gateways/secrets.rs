@@ -16,8 +16,8 @@ use crate::model::gateway::{Body, Resource, ResourceKind};
 use crate::model::referenced;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
-/// Where there are more, they take turns.
-const READS_IN_A_LOOK: usize = 20;
+/// The most Secrets read in one poll. Any more are read round-robin.
+const READS_PER_POLL: usize = 20;
 const READS_AT_ONCE: usize = 8;
 /// For the Gateways of one namespace together.
 const MAX_SECRETS: usize = 256;
@@ -27,10 +27,11 @@ const MAX_SECRETS: usize = 256;
 struct NamedSecrets {
     /// By the namespace of the Gateways.
     readable: BTreeMap<Arc<str>, BTreeSet<Name>>,
-    /// Each with the reason.
+    /// The Secrets that may not be read, each with the reason.
     unreadable: HashMap<Name, String>,
 }
 
+/// The last attempt to read a Secret.
 pub(super) struct Tried {
     at: Instant,
     /// Whether the API server has ever given the Secret, or said that there is none.
@@ -44,15 +45,15 @@ pub async fn start(controller: &Arc<Controller>) {
 }
 
 async fn keep(controller: Arc<Controller>) {
-    let (named, mut next_look) = (controller.state().gateways.secret_named.clone(), Instant::now() + POLL_INTERVAL);
+    let (named, mut next_poll) = (controller.state().gateways.secret_named.clone(), Instant::now() + POLL_INTERVAL);
     loop {
-        drop(tokio::time::timeout_at(next_look.into(), named.notified()).await);
-        let looks_again = Instant::now() >= next_look;
-        if read(&controller, looks_again).await {
+        drop(tokio::time::timeout_at(next_poll.into(), named.notified()).await);
+        let reread = Instant::now() >= next_poll;
+        if read(&controller, reread).await {
             named.notify_one();
         }
-        if looks_again {
-            next_look = Instant::now() + POLL_INTERVAL;
+        if reread {
+            next_poll = Instant::now() + POLL_INTERVAL;
         }
         let mut state = controller.state();
         if state.gateways.is_stale {
@@ -62,8 +63,8 @@ async fn keep(controller: Arc<Controller>) {
 }
 
 /// Returns whether there was any to read, and so may be more.
-async fn read(controller: &Controller, looks_again: bool) -> bool {
-    let names = controller.state().gateways.secrets_to_read(looks_again);
+async fn read(controller: &Controller, reread: bool) -> bool {
+    let names = controller.state().gateways.secrets_to_read(reread);
     let has_any = !names.is_empty();
     let read = |name| async move {
         let found = get(controller, &name).await;
@@ -136,10 +137,11 @@ impl Gateways {
             || grants.any(|(_, grant)| grant_allows(&grant.resource, gateway, ResourceKind::Secret, secret))
     }
 
-    /// Some of the newly named, and with `looks_again` of those read longest ago. Namespaces take turns.
+    /// The next batch to read: newly named Secrets and, with `reread`, those read longest ago. Namespaces take
+    /// turns.
     ///
     /// Also forgets those that no Gateway may use any more.
-    fn secrets_to_read(&mut self, looks_again: bool) -> Vec<Name> {
+    fn secrets_to_read(&mut self, reread: bool) -> Vec<Name> {
         let named = self.named_secrets().readable;
         let all: BTreeSet<&Name> = named.values().flatten().collect();
         for (unnamed, _) in self.tried_secrets.extract_if(|name, _| !all.contains(name)).collect::<Vec<_>>() {
@@ -149,12 +151,12 @@ impl Gateways {
         for secrets in named.values() {
             let last_tried = |secret| self.tried_secrets.get(secret).map(|tried| tried.at);
             let mut queue: Vec<_> = secrets.iter().map(|secret| (last_tried(secret), secret)).collect();
-            queue.retain(|(tried, _)| looks_again || tried.is_none());
+            queue.retain(|(tried, _)| reread || tried.is_none());
             queue.sort();
             due.extend(queue.into_iter().enumerate());
         }
         due.sort();
-        due.into_iter().take(READS_IN_A_LOOK).map(|(_, (_, secret))| secret.clone()).collect()
+        due.into_iter().take(READS_PER_POLL).map(|(_, (_, secret))| secret.clone()).collect()
     }
 
     /// After a failure the Secret stays as it was.
@@ -227,16 +229,16 @@ mod tests {
 
     #[test]
     fn many_secrets_take_turns() {
-        let mut gateways = gateways(READS_IN_A_LOOK * 3);
-        let mut look = || {
+        let mut gateways = gateways(READS_PER_POLL * 3);
+        let mut poll = || {
             let names = gateways.secrets_to_read(true);
             names.iter().for_each(|name| gateways.note_secret(name.clone(), Ok(None)));
             names
         };
-        let all = BTreeSet::from_iter([look(), look(), look()].concat());
-        assert_eq!(all.len(), READS_IN_A_LOOK * 3);
-        let turns = [look(), look(), look()];
-        assert!(turns.iter().all(|turn| turn.len() == READS_IN_A_LOOK));
+        let all = BTreeSet::from_iter([poll(), poll(), poll()].concat());
+        assert_eq!(all.len(), READS_PER_POLL * 3);
+        let turns = [poll(), poll(), poll()];
+        assert!(turns.iter().all(|turn| turn.len() == READS_PER_POLL));
         assert_eq!(BTreeSet::from_iter(turns.concat()), all);
     }
 }

@@ -34,7 +34,8 @@ impl GatewayApiObject {
             let conditions = self.conditions(old, &parent.conditions);
             json!({"parentRef": parent.parent_ref, "controllerName": CONTROLLER_NAME, "conditions": conditions})
         };
-        let (mut unwritten, mut all) = (Vec::from_iter(parents), Vec::new());
+        let mut unwritten = Vec::from_iter(parents);
+        let mut all = Vec::new();
         for old in items(&self.status["parents"]) {
             if old["controllerName"] != CONTROLLER_NAME {
                 all.push(old.clone());

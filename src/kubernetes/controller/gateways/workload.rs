@@ -88,10 +88,12 @@ pub fn manifests(
     gateway: &Gateway,
     ports: &BTreeSet<u16>,
 ) -> [Value; 2] {
-    let (template, name) = (&controller.settings.gateways, &object.resource.name);
+    let template = &controller.settings.gateways;
+    let name = &object.resource.name;
     let (key, manager) = MANAGED.split_once('=').unwrap_or_default();
     let selector = json!({GATEWAY_LABEL: name.name, key: manager});
-    let (mut labels, annotations) = (json!(gateway.infrastructure.labels), json!(gateway.infrastructure.annotations));
+    let mut labels = json!(gateway.infrastructure.labels);
+    let annotations = json!(gateway.infrastructure.annotations);
     (labels[GATEWAY_LABEL], labels[key]) = (json!(name.name), json!(manager));
     let owner = json!({"apiVersion": format!("{GROUP}/v1"), "kind": "Gateway", "name": name.name, "uid": object.uid, "controller": true});
     let metadata = json!({
@@ -119,10 +121,11 @@ pub fn manifests(
         .map(|(version, kind, spec)| json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}))
 }
 
-/// It names no listener, so that changing them restarts nothing.
+/// The gateway's pod spec. It names no listener, so changing listeners restarts no pod.
 fn pod(controller: &Controller, selector: &Value) -> Value {
     let settings = &controller.settings;
-    let (namespace, root) = (&*settings.pod.namespace, &*controller.serving.root);
+    let namespace = &*settings.pod.namespace;
+    let root = &*controller.serving.root;
     let mut container = Injector { template: &settings.sidecar, namespace, root, captures: None }.proxy("gateway");
     let mut args =
         vec![format!("--drain-lead={DRAIN_LEAD_SECONDS}s"), format!("--drain-deadline={DRAIN_DEADLINE_SECONDS}s")];

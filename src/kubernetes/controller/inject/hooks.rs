@@ -12,7 +12,8 @@ const PLACES: [&str; 5] =
 
 /// `grace` is the pod's grace period, in seconds.
 pub fn take_over(container: &mut Value, open_ports: &[u16], grace: u64, hooks: &mut Hooks) -> Result<()> {
-    let (name, ports) = (text(&container["name"]).to_owned(), container["ports"].clone());
+    let name = text(&container["name"]).to_owned();
+    let ports = container["ports"].clone();
     for place in PLACES {
         let Some(handler) = container.pointer_mut(place).and_then(Value::as_object_mut) else { continue };
         let found = ["httpGet", "tcpSocket", "grpc"].into_iter().find_map(|kind| Some((kind, handler.get(kind)?)));

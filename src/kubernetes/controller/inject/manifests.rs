@@ -12,7 +12,8 @@ const QUOTE_ME: (char, &str) = ('\u{1}', "\"\\x01");
 impl Injector<'_> {
     /// Gives the manifests as YAML, and warnings.
     pub(crate) fn inject_all(&self, manifests: &[u8]) -> Result<(String, Vec<String>)> {
-        let (manifests, mut warnings) = (encoding_rs::UTF_8.decode(manifests).0, Vec::new());
+        let manifests = encoding_rs::UTF_8.decode(manifests).0;
+        let mut warnings = Vec::new();
         let mut documents = Vec::new();
         for document in serde_yaml::Deserializer::from_str(&manifests) {
             let mut yaml = serde_yaml::Value::deserialize(document)?;
@@ -29,7 +30,8 @@ impl Injector<'_> {
     }
 
     fn visit(&self, object: &mut Value, warnings: &mut Vec<String>) -> Result<()> {
-        let (kind, name) = (text(&object["kind"]).to_owned(), text(&object["metadata"]["name"]).to_owned());
+        let kind = text(&object["kind"]).to_owned();
+        let name = text(&object["metadata"]["name"]).to_owned();
         if let Some(items) = object.get_mut("items").and_then(Value::as_array_mut).filter(|_| kind.ends_with("List")) {
             return items.iter_mut().try_for_each(|item| self.visit(item, warnings));
         }
@@ -64,7 +66,7 @@ fn suit_kubernetes(value: &mut Value) {
         Value::Object(fields) => {
             let is_file = fields.contains_key("path");
             for (key, value) in fields {
-                let is_mode = key == "defaultMode" || key == "mode" && is_file;
+                let is_mode = key == "defaultMode" || (key == "mode" && is_file);
                 match u32::from_str_radix(text(value), 8) {
                     Ok(mode) if is_mode => *value = mode.into(),
                     _ => suit_kubernetes(value),

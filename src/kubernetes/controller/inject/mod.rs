@@ -21,7 +21,7 @@ pub(crate) const SIDECAR: &str = "pointsman";
 pub(crate) const CAPTURE: &str = "pointsman-capture";
 /// Long enough for every caller to have heard that the pod is leaving.
 const LINGER_SECONDS: u64 = 3;
-/// Each gets variables for every upstream, so a short review could otherwise make a huge answer.
+/// Each container gets variables for every upstream, so a small admission request could otherwise produce a huge patch.
 const MAX_CONTAINERS: usize = 128;
 /// Annotations of Consul's that would change what happens, and that have no effect here.
 const UNSUPPORTED: [&str; 5] = [
@@ -54,9 +54,10 @@ pub struct Template {
     pub transparent_proxy: bool,
 }
 
+/// The settings for injecting a sidecar into the pods of one namespace.
 pub struct Injector<'a> {
     pub template: &'a Template,
-    /// The controller's.
+    /// The controller's namespace.
     pub namespace: &'a str,
     /// The root by which the controller is known, in PEM.
     pub root: &'a str,
@@ -90,7 +91,8 @@ impl Injector<'_> {
     fn add_sidecar(&self, spec: &mut Value, annotations: &mut Annotations) -> Result<()> {
         let captures =
             annotations.flag("transparent-proxy").or(self.captures).unwrap_or(self.template.transparent_proxy);
-        let (upstreams, exemptions) = (annotations.registered("").upstreams, annotations.exemptions());
+        let upstreams = annotations.registered("").upstreams;
+        let exemptions = annotations.exemptions();
         let lifecycle_port =
             annotations.number("sidecar-proxy-lifecycle-graceful-port").unwrap_or(capture::LIFECYCLE_PORT);
         check(spec, captures, &upstreams, lifecycle_port)?;
@@ -132,7 +134,8 @@ fn check(spec: &Value, captures: bool, upstreams: &[Upstream], lifecycle_port: u
         "the pod has more than the limit of {MAX_CONTAINERS} containers"
     );
     for container in containers {
-        let (name, own_group) = (text(&container["name"]), container["securityContext"]["runAsGroup"].as_u64());
+        let name = text(&container["name"]);
+        let own_group = container["securityContext"]["runAsGroup"].as_u64();
         ensure!(name != SIDECAR, "the container {name} has the sidecar's name: rename it");
         // Its user may come from its image, which cannot be seen here.
         let escapes =

@@ -13,6 +13,7 @@ use crate::kubernetes::controller::state::Dependency;
 use crate::model::identity::ServiceName;
 use crate::model::{AppPort, CheckState, Connect, Instance, Labels, Node, Registration};
 
+/// The mesh services that one pod belongs to.
 #[derive(Default)]
 pub struct Memberships {
     /// Each with the ports that the pod serves under it. The pod calls out as the first.
@@ -24,9 +25,10 @@ pub struct Memberships {
 }
 
 impl RenderContext<'_> {
-    pub(crate) fn members(&self, name: &ServiceName, facts: &mut Vec<Dependency>) -> Members {
-        facts.push(Dependency::Members(name.clone()));
-        let (ports, mut pods) = (self.ports(name), BTreeMap::new());
+    pub(crate) fn members(&self, name: &ServiceName, deps: &mut Vec<Dependency>) -> Members {
+        deps.push(Dependency::Members(name.clone()));
+        let ports = self.ports(name);
+        let mut pods = BTreeMap::new();
         for (pod_name, pod) in self.cluster.members_of(name).filter(|(_, pod)| !pod.addresses.is_empty()) {
             let new = || Member {
                 instance: self.instance(name, pod_name, pod),
@@ -34,7 +36,7 @@ impl RenderContext<'_> {
             };
             pods.entry(pod_name).or_insert_with(new);
         }
-        let pods = pods.into_values().chain(self.outsiders(name, &ports, facts)).collect();
+        let pods = pods.into_values().chain(self.outsiders(name, &ports, deps)).collect();
         Members { ports, pods, asks_for_sidecar: self.asks_for_sidecar(name) }
     }
 
@@ -42,9 +44,9 @@ impl RenderContext<'_> {
         self.cluster.has_joined(name) || self.cluster.members_of(name).any(|(_, pod)| pod.asks_for_sidecar)
     }
 
-    /// What EndpointSlices list besides pods. An address of the cluster's is not theirs to give, or they could lead a
-    /// route into a namespace that has granted nothing.
-    fn outsiders(&self, name: &ServiceName, ports: &[Port], facts: &mut Vec<Dependency>) -> Vec<Member> {
+    /// The EndpointSlice addresses outside the cluster. Cluster addresses are excluded, or a slice could lead a route
+    /// into a namespace that has granted nothing.
+    fn outsiders(&self, name: &ServiceName, ports: &[Port], deps: &mut Vec<Dependency>) -> Vec<Member> {
         let by_hand = self.cluster.named(name).filter(|(_, service)| service.selector.is_empty());
         let listed = by_hand.flat_map(|(service, _)| self.cluster.slices_of(service)).flat_map(|slice| {
             let target = |port: &Port| Some(slice.ports.iter().find(|(name, _)| *name == port.name)?.1);
@@ -54,27 +56,29 @@ impl RenderContext<'_> {
         let is_outside =
             |address| !self.cluster.holders.contains_key(&address) && !self.cluster.ranges.is_reserved(address);
         let member = |(address, targets): (IpAddr, _)| {
-            let (id, namespace, name) = (address.to_string(), name.namespace.to_string(), name.name.to_string());
+            let id = address.to_string();
+            let namespace = name.namespace.to_string();
+            let name = name.name.to_string();
             let service = Registration { address: id.clone(), id, namespace, name, ..Registration::default() };
             Member { instance: Instance { service, ..Instance::default() }, targets }
         };
         let listed: BTreeMap<_, _> = listed.collect();
         // An address may become the cluster's after it was listed.
-        facts.extend(
+        deps.extend(
             listed.keys().copied().map(Dependency::Address).chain((!listed.is_empty()).then_some(Dependency::Ranges)),
         );
         listed.into_iter().filter(|(address, _)| is_outside(*address)).map(member).collect()
     }
 
     /// The services whose identities a pod holds.
-    pub(crate) fn memberships(&self, name: &Name, facts: &mut Vec<Dependency>) -> Memberships {
-        facts.push(Dependency::Pod(name.clone()));
+    pub(crate) fn memberships(&self, name: &Name, deps: &mut Vec<Dependency>) -> Memberships {
+        deps.push(Dependency::Pod(name.clone()));
         let Some(pod) = self.cluster.pods.get(name) else { return Memberships::default() };
         let mut services: Vec<(ServiceName, Vec<AppPort>)> = Vec::new();
         for selecting in self.cluster.services_of(name) {
             let Some(service) = self.cluster.member_name(selecting, name, pod) else { continue };
             if services.iter().all(|(known, _)| *known != service) {
-                facts.extend(self.cluster.named(&service).map(|(namesake, _)| Dependency::Service(namesake.clone())));
+                deps.extend(self.cluster.named(&service).map(|(namesake, _)| Dependency::Service(namesake.clone())));
                 let ports = self.ports(&service);
                 let targets = self.targets(&service, &ports, name, pod).into_iter().zip(ports);
                 let served =

@@ -1,4 +1,4 @@
-//! The feed's documents, each with the facts that it was made from.
+//! Renders the feed's documents, and records the dependencies of each.
 
 mod members;
 mod own;
@@ -18,6 +18,7 @@ use crate::discovery::feed::{AddressOwner, Chain, Document, Topic};
 use crate::model::Kind;
 use crate::model::identity::ServiceName;
 
+/// A read-only view of the controller's state, from which documents are rendered.
 pub struct RenderContext<'a> {
     pub settings: &'a Settings,
     pub cluster: &'a Cluster,
@@ -26,6 +27,7 @@ pub struct RenderContext<'a> {
     pub gateways: &'a Gateways,
 }
 
+/// A serialised document, with the topics that it implies and its dependencies.
 pub struct Rendered {
     pub json: Arc<RawValue>,
     pub implies: Vec<Topic>,
@@ -40,37 +42,37 @@ impl RenderContext<'_> {
     }
 
     pub(crate) fn render(&self, topic: &Topic, pod: Option<&Name>) -> Rendered {
-        let mut facts = Vec::new();
+        let mut deps = Vec::new();
         let document = match topic {
-            Topic::Own => Document::Own(pod.and_then(|pod| self.own(pod, &mut facts)).unwrap_or_default()),
+            Topic::Own => Document::Own(pod.and_then(|pod| self.own(pod, &mut deps)).unwrap_or_default()),
             Topic::Ranges => {
-                facts.push(Dependency::Ranges);
+                deps.push(Dependency::Ranges);
                 Document::Ranges(self.cluster.ranges.all())
             }
-            Topic::Address(address) => Document::Address(self.address_owner(*address, &mut facts)),
-            Topic::Chain(service) => Document::Chain(self.chain(service, &mut facts)),
-            Topic::Gateway => Document::Routes(pod.and_then(|pod| self.gateway(pod, &mut facts))),
-            Topic::Routes(service) => Document::Routes(pod.and_then(|pod| self.mesh_routes(service, pod, &mut facts))),
-            Topic::Members(service) => Document::Members(self.members(service, &mut facts)),
+            Topic::Address(address) => Document::Address(self.address_owner(*address, &mut deps)),
+            Topic::Chain(service) => Document::Chain(self.chain(service, &mut deps)),
+            Topic::Gateway => Document::Routes(pod.and_then(|pod| self.gateway(pod, &mut deps))),
+            Topic::Routes(service) => Document::Routes(pod.and_then(|pod| self.mesh_routes(service, pod, &mut deps))),
+            Topic::Members(service) => Document::Members(self.members(service, &mut deps)),
         };
         let json = to_raw_value(&document).expect("documents have only text for keys").into();
-        Rendered { json, implies: document.implies(), facts }
+        Rendered { json, implies: document.implies(), facts: deps }
     }
 
-    pub fn chain(&self, service: &ServiceName, facts: &mut Vec<Dependency>) -> Chain {
-        let routed = self.has_routes(service, facts).then(|| service.clone());
+    pub fn chain(&self, service: &ServiceName, deps: &mut Vec<Dependency>) -> Chain {
+        let routed = self.has_routes(service, deps).then(|| service.clone());
         let mut chain = Chain { entries: Vec::new(), services: [service.clone()].into(), routed };
-        facts.push(Dependency::Chain(service.clone()));
+        deps.push(Dependency::Chain(service.clone()));
         if let Some((tracked_as, closure)) = self.chains.in_force(service) {
-            facts.push(Dependency::Chain(tracked_as.clone()));
-            facts.extend(closure.entries.iter().map(|entry| Dependency::Entry(entry.kind(), entry.name.clone())));
+            deps.push(Dependency::Chain(tracked_as.clone()));
+            deps.extend(closure.entries.iter().map(|entry| Dependency::Entry(entry.kind(), entry.name.clone())));
             chain.entries.clone_from(&closure.entries);
             chain.services.extend(closure.services.iter().filter(|_| tracked_as == service).cloned());
         }
         chain
     }
 
-    /// Whether the address counts as outside the mesh only for want of a pod or a Service, which may be on its way here.
+    /// Whether the address is outside the mesh only for lack of a pod or Service that the watches may yet deliver.
     pub(crate) fn is_outside_for_now(&self, address: IpAddr) -> bool {
         let is_vacant = match self.cluster.holders.get(&address) {
             Some(Holder::Service(name)) => self.cluster.lacks_pods(name),
@@ -81,23 +83,24 @@ impl RenderContext<'_> {
             && matches!(self.address_owner(address, &mut Vec::new()), AddressOwner::Outside | AddressOwner::Routed(_))
     }
 
-    /// Whether a Service is at the address whose pods may be on their way here, so that only a check can settle it.
+    /// Whether the address belongs to a Service with no known pods, so that its answer must wait for a watch freshness
+    /// check.
     pub(crate) fn awaits_check(&self, address: IpAddr) -> bool {
         matches!(self.cluster.holders.get(&address), Some(Holder::Service(_)))
             && self.address_owner(address, &mut Vec::new()) == AddressOwner::Unknown
     }
 
-    fn address_owner(&self, address: IpAddr, facts: &mut Vec<Dependency>) -> AddressOwner {
-        facts.extend([Dependency::Address(address), Dependency::Ranges]);
+    fn address_owner(&self, address: IpAddr, deps: &mut Vec<Dependency>) -> AddressOwner {
+        deps.extend([Dependency::Address(address), Dependency::Ranges]);
         match self.cluster.holders.get(&address) {
-            Some(Holder::Service(service)) => match self.meshed_service(service, facts) {
+            Some(Holder::Service(service)) => match self.meshed_service(service, deps) {
                 Some(meshed @ AddressOwner::Service(_)) => meshed,
                 _ if self.cluster.unchecked.contains_key(service) && self.cluster.lacks_pods(service) => {
                     AddressOwner::Unknown
                 }
                 other => other.unwrap_or(AddressOwner::Outside),
             },
-            Some(Holder::Pod(pod)) => self.meshed_pod(pod, facts).unwrap_or(AddressOwner::Outside),
+            Some(Holder::Pod(pod)) => self.meshed_pod(pod, deps).unwrap_or(AddressOwner::Outside),
             None if self.cluster.ranges.is_reserved(address) => AddressOwner::Unknown,
             None => AddressOwner::Outside,
         }
@@ -105,10 +108,10 @@ impl RenderContext<'_> {
 
     /// A Service joins the mesh when its first pod with a sidecar is ready, so that none of its callers is left with
     /// no instance on the way, and then it stays. One without pods is in the mesh if entries say where its traffic goes.
-    fn meshed_service(&self, service: &Name, facts: &mut Vec<Dependency>) -> Option<AddressOwner> {
-        facts.push(Dependency::Service(service.clone()));
+    fn meshed_service(&self, service: &Name, deps: &mut Vec<Dependency>) -> Option<AddressOwner> {
+        deps.push(Dependency::Service(service.clone()));
         let name = self.cluster.mesh_name(service)?;
-        facts.extend([Dependency::Members(name.clone()), Dependency::Chain(name.clone())]);
+        deps.extend([Dependency::Members(name.clone()), Dependency::Chain(name.clone())]);
         let pods = || self.cluster.members_of(name);
         let is_routed = |(_, chain): (_, &crate::config::compile::ChainInputs)| {
             let routing = [Kind::ServiceRouter, Kind::ServiceSplitter, Kind::ServiceResolver];
@@ -122,12 +125,12 @@ impl RenderContext<'_> {
             }
             None => self.chains.in_force(name).is_some_and(is_routed),
         };
-        let routed = || self.has_routes(name, facts).then(|| AddressOwner::Routed(name.clone()));
+        let routed = || self.has_routes(name, deps).then(|| AddressOwner::Routed(name.clone()));
         is_meshed.then(|| AddressOwner::Service(name.clone())).or_else(routed)
     }
 
-    fn meshed_pod(&self, name: &Name, facts: &mut Vec<Dependency>) -> Option<AddressOwner> {
-        let services = self.memberships(name, facts).services;
+    fn meshed_pod(&self, name: &Name, deps: &mut Vec<Dependency>) -> Option<AddressOwner> {
+        let services = self.memberships(name, deps).services;
         let pod = self.cluster.pods.get(name).filter(|pod| pod.asks_for_sidecar)?;
         let served = services.iter().filter(|_| pod.has_sidecar);
         let ports = served.flat_map(|(service, ports)| ports.iter().map(|port| (port.port, service.clone())));

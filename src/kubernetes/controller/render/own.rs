@@ -14,15 +14,15 @@ use crate::model::*;
 const PERMISSIVE: &str = "permissive";
 
 impl RenderContext<'_> {
-    pub(super) fn own(&self, name: &Name, facts: &mut Vec<Dependency>) -> Option<PodConfig> {
-        let memberships = self.memberships(name, facts);
+    pub(super) fn own(&self, name: &Name, deps: &mut Vec<Dependency>) -> Option<PodConfig> {
+        let memberships = self.memberships(name, deps);
         let pod = self.cluster.pods.get(name)?;
-        let served = |(service, ports)| self.served(&service, ports, name, pod, facts);
+        let served = |(service, ports)| self.served(&service, ports, name, pod, deps);
         let mut services: Vec<_> = memberships.services.into_iter().map(served).collect();
         if let Some((service, served)) = memberships.unselected.as_ref().zip(services.last_mut()) {
-            self.close_unless_named(service, served, facts);
+            self.close_unless_named(service, served, deps);
         }
-        facts.push(Dependency::Ranges);
+        deps.push(Dependency::Ranges);
         let placed = |upstream: &Upstream| Upstream {
             destination_namespace: self.settings.home(or(&upstream.destination_namespace, &name.namespace)).into(),
             ..upstream.clone()
@@ -46,9 +46,10 @@ impl RenderContext<'_> {
         tls_mode(entry) == Some(PERMISSIVE) && !mesh.is_some_and(|mesh| mesh.allow_enabling_permissive_mutual_tls)
     }
 
-    /// In a namespace that has intentions, leaving a Service must not take a pod out from under them.
-    fn close_unless_named(&self, service: &ServiceName, served: &mut ServedService, facts: &mut Vec<Dependency>) {
-        facts.push(Dependency::Intentions(service.namespace.clone()));
+    /// Adds a deny-all intention for a pod that no Service selects, unless intentions name it or its namespace has
+    /// none. Otherwise a pod could escape its intentions by leaving its Service.
+    fn close_unless_named(&self, service: &ServiceName, served: &mut ServedService, deps: &mut Vec<Dependency>) {
+        deps.push(Dependency::Intentions(service.namespace.clone()));
         let is_named = self.chains.survey.entry(Kind::ServiceIntentions, service).is_some();
         if is_named || !self.entries.has_intentions(&service.namespace) {
             return;
@@ -65,7 +66,7 @@ impl RenderContext<'_> {
         ports: Vec<AppPort>,
         name: &Name,
         pod: &Pod,
-        facts: &mut Vec<Dependency>,
+        deps: &mut Vec<Dependency>,
     ) -> ServedService {
         let governing = [
             (Kind::ServiceDefaults, service.clone()),
@@ -76,15 +77,15 @@ impl RenderContext<'_> {
             (Kind::ServiceIntentions, ServiceName::new(WILDCARD, WILDCARD)),
         ];
         let chain = self.chains.in_force(service);
-        facts.extend(governing.iter().map(|(kind, name)| Dependency::Entry(*kind, name.clone())));
-        facts.extend(
+        deps.extend(governing.iter().map(|(kind, name)| Dependency::Entry(*kind, name.clone())));
+        deps.extend(
             [service].into_iter().chain(chain.map(|(tracked_as, _)| tracked_as)).cloned().map(Dependency::Chain),
         );
         let settled = |(kind, name): &(Kind, ServiceName)| {
             let is_it = |entry: &&Arc<Declared<Entry>>| entry.kind() == *kind && entry.name == *name;
             let newest = self.chains.survey.entry(*kind, name)?;
             let is_valid = !self.chains.survey.diagnostics(*kind, name).iter().any(Diagnostic::is_error);
-            // Intentions are part of no chain, so the sidecar gets the newest and judges each source.
+            // Intentions are in no chain, so the sidecar gets the newest version and validates each source itself.
             let last_good = chain.and_then(|(_, chain)| chain.entries.iter().find(is_it));
             Some(in_force(newest, is_valid, last_good).unwrap_or(newest).clone())
         };

@@ -1,4 +1,4 @@
-//! Ordinary edits of pods and Services that must open no door.
+//! Tests that ordinary edits of pods and Services do not change a pod's identity or a Service's mesh membership.
 
 use std::time::Duration;
 
