@@ -1,4 +1,4 @@
-//! What the admin listener remembers while nobody looks, so that the dashboard opens on the last minutes.
+//! Traffic history recorded in the background, so that the dashboard shows the last minutes as soon as it opens.
 
 use std::cell::LazyCell;
 use std::collections::HashSet;

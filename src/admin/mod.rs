@@ -35,6 +35,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Reply = Response<Full<Bytes>>;
 
+/// The endpoints that one admin listener serves.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
     Everything,
@@ -46,6 +47,7 @@ pub enum Scope {
     Lifecycle,
 }
 
+/// The state shared by all admin listeners.
 pub struct Admin {
     proxy: Arc<Proxy>,
     recall: Mutex<DashboardHistory>,
@@ -53,7 +55,7 @@ pub struct Admin {
 }
 
 impl Admin {
-    /// Everything here runs on the caller's runtime, never on a worker.
+    /// Starts recording history. The admin server runs on the caller's runtime, never on a proxy worker.
     pub fn start(proxy: Arc<Proxy>) -> Arc<Self> {
         let admin = Arc::new(Self { proxy, recall: Mutex::default(), census: Mutex::default() });
         let recording = admin.clone();
@@ -68,8 +70,8 @@ impl Admin {
     }
 
     pub async fn serve(self: Arc<Self>, listener: TcpListener, scope: Scope) {
-        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(place) = places.clone().acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let Ok((socket, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
@@ -81,9 +83,9 @@ impl Admin {
                 });
                 let mut builder = http1::Builder::new();
                 builder.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).half_close(true);
-                // A connection that breaks concerns only its caller.
+                // A connection error affects only that client.
                 let _ = builder.serve_connection(TokioIo::new(socket), service).await;
-                drop(place);
+                drop(permit);
             });
         }
     }
@@ -149,7 +151,8 @@ async fn answer(body: Incoming, proxy: &Proxy) -> Reply {
     }
 }
 
-/// A web page can reach a loopback listener through a name of its own that it points there, but not under these.
+/// Whether `Host` is absent, `localhost` or an IP address. This blocks DNS rebinding, by which a web page could reach a
+/// loopback listener under its own domain.
 fn is_addressed_directly(request: &Request<Incoming>) -> bool {
     let Some(host) = request.headers().get(HOST) else { return true };
     Authority::try_from(host.as_bytes()).is_ok_and(|authority| {

@@ -1,4 +1,4 @@
-//! What a sidecar answers to the kubelet and to its own pod.
+//! A pod's endpoints: the application's kubelet probes, and the lifecycle hooks.
 
 use http::{Request, StatusCode};
 use hyper::body::Incoming;
@@ -17,7 +17,8 @@ pub async fn hook(hooks: &Hooks, request: &Request<Incoming>) -> Reply {
     }
 }
 
-/// The paths are Consul's, which Jobs written for it call. The kubelet itself ends the sidecar after the application.
+/// Serves Consul's lifecycle paths, which Jobs written for Consul call. Shutdown only starts a drain: the kubelet stops
+/// the sidecar after the application exits.
 pub fn lifecycle(proxy: &Proxy, path: &str) -> Reply {
     match path {
         "/graceful_shutdown" => {

@@ -1,4 +1,4 @@
-//! `/metrics`: the proxy's counters, and gauges that are read off at the moment of the scrape.
+//! `/metrics`: the proxy's counters, and gauges computed at scrape time.
 
 use std::sync::{Arc, Weak};
 use std::time::{Instant, SystemTime};
@@ -10,7 +10,8 @@ use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TextEncoder};
 use crate::proxy::Proxy;
 use crate::routing::{EndpointState, HealthRegistry, Table};
 
-/// The instances by standing. Requests also need the health board's locks, so it is read only after a change.
+/// Cached gauges of instances in and out of rotation. They are recomputed only after a change, because that takes
+/// health registry locks which requests also need.
 #[derive(Default)]
 pub struct EndpointGauges {
     table: Weak<Table>,
@@ -19,20 +20,21 @@ pub struct EndpointGauges {
     families: Vec<MetricFamily>,
 }
 
-pub(crate) fn render(proxy: &Proxy, census: &mut EndpointGauges) -> prometheus::Result<String> {
+pub(crate) fn render(proxy: &Proxy, endpoint_gauges: &mut EndpointGauges) -> prometheus::Result<String> {
     let mut families = proxy.telemetry.metrics.gather();
     if let Some(table) = proxy.live.table.get() {
-        census.refresh(&table, &proxy.live.health, Instant::now())?;
-        families.extend_from_slice(&census.families);
+        endpoint_gauges.refresh(&table, &proxy.live.health, Instant::now())?;
+        families.extend_from_slice(&endpoint_gauges.families);
     }
-    families.extend(read_off(proxy)?.gather());
+    families.extend(current_gauges(proxy)?.gather());
     families.retain(|family| !family.get_metric().is_empty());
     TextEncoder::new().encode_to_string(&families)
 }
 
 impl EndpointGauges {
     fn refresh(&mut self, table: &Arc<Table>, health: &HealthRegistry, now: Instant) -> prometheus::Result<()> {
-        let (epoch, mut valid_until) = (health.epoch(), None);
+        let epoch = health.epoch();
+        let mut valid_until = None;
         let is_same = self.table.as_ptr() == Arc::as_ptr(table) && self.epoch == epoch;
         if is_same && self.valid_until.is_none_or(|until| now < until) {
             return Ok(());
@@ -42,15 +44,15 @@ impl EndpointGauges {
         let is_own =
             |target| table.local_services().flat_map(|own| own.route.targets()).any(|app| Arc::ptr_eq(app, target));
         for target in table.targets().filter(|target| !is_own(target)) {
-            let standings = health.standings(target, now);
-            let ends = standings.iter().filter_map(|standing| match standing {
+            let states = health.standings(target, now);
+            let ends = states.iter().filter_map(|standing| match standing {
                 EndpointState::LastResort { until, .. } => *until,
                 _ => None,
             });
             valid_until = ends.chain(valid_until).min();
-            let in_rotation = standings.iter().filter(|standing| matches!(standing, EndpointState::In { .. })).count();
-            for (standing, count) in [("in", in_rotation), ("out", standings.len() - in_rotation)] {
-                // The crate tells series apart by their values run together, so the standing parts the two names.
+            let in_rotation = states.iter().filter(|standing| matches!(standing, EndpointState::In { .. })).count();
+            for (standing, count) in [("in", in_rotation), ("out", states.len() - in_rotation)] {
+                // The prometheus crate hashes label values concatenated, so `standing` separates service from subset.
                 let values = [&target.service.to_string(), standing, &target.subset, &target.datacenter];
                 instances.with_label_values(&values).set(count as f64);
             }
@@ -60,8 +62,9 @@ impl EndpointGauges {
     }
 }
 
-fn read_off(proxy: &Proxy) -> prometheus::Result<Registry> {
-    let (registry, live) = (Registry::new(), &proxy.live);
+fn current_gauges(proxy: &Proxy) -> prometheus::Result<Registry> {
+    let registry = Registry::new();
+    let live = &proxy.live;
     let gauge = |name: &str, help: &str, labels: &[&str]| {
         let gauge = GaugeVec::new(Opts::new(format!("pointsman_{name}"), help), labels)?;
         registry.register(Box::new(gauge.clone())).map(|()| gauge)

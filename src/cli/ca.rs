@@ -205,7 +205,7 @@ fn next_step(folder: &Folder) -> Result<&'static str> {
     })
 }
 
-/// A reader that has left must not stop the work halfway.
+/// Prints a line and ignores errors, so that a closed stdout does not interrupt the operation.
 fn report(line: String) {
     let _ = writeln!(stdout(), "{line}");
 }

@@ -23,7 +23,7 @@ impl ConsulFlags {
         self.consul.clone().or_else(|| std::env::var("CONSUL_HTTP_ADDR").ok().filter(|address| !address.is_empty()))
     }
 
-    /// `None` if there are files to read. With neither, it exits as for any wrong usage.
+    /// The Consul client, or `None` if `files` are given. With neither files nor an address, exits with a usage error.
     pub fn api(&self, files: &[PathBuf]) -> anyhow::Result<Option<Api>> {
         if !files.is_empty() {
             return Ok(None);

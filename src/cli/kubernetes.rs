@@ -103,7 +103,7 @@ impl Command {
 
 impl Controller {
     fn run(self) -> anyhow::Result<ExitCode> {
-        // Certificates are renewed at a heartbeat, which must come several times in their lives.
+        // Certificates are renewed on the feed's heartbeat, so their lifetime must span several heartbeats.
         ensure!(*self.leaf_lifetime >= crate::discovery::feed::HEARTBEAT * 6, "--leaf-lifetime must be at least 30s");
         let settings = Settings {
             listen: self.listen,

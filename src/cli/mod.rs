@@ -65,7 +65,7 @@ pub fn main() -> ExitCode {
         Command::Completions { shell } => print_completions(shell),
     };
     outcome.unwrap_or_else(|error| {
-        // A reader such as `head` may leave early, which is no failure of ours.
+        // A broken pipe, as from `head`, is not a failure.
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }

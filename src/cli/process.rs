@@ -1,4 +1,4 @@
-//! What a command sets up in its process.
+//! Process setup: the async runtime, logging and resource limits.
 
 use std::io;
 use std::path::Path;
@@ -20,10 +20,10 @@ pub(crate) fn start_logging(level: tracing::Level) -> io::Result<LineWriter> {
     Ok(log)
 }
 
-/// Takes all the open files that we are allowed, and returns how many that is.
+/// Raises the soft limit on open files to the hard limit, and returns it, capped at 2^20.
 pub(crate) fn raise_file_limit() -> u32 {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    // If this is refused, the present limit serves.
+    // On failure, keep the current limit.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20) as u32
 }

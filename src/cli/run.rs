@@ -1,4 +1,4 @@
-//! What every kind of proxy has in common: its flags, and its life from start to drain.
+//! The flags and lifecycle, from startup to drain, shared by the sidecar, gateway and local proxies.
 
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -77,7 +77,8 @@ impl ProxyFlags {
         Self { edge: Some(edge), ..self }
     }
 
-    /// `start_sources` feeds the proxy. It runs inside a runtime that lasts as long as the process.
+    /// Runs the proxy. `start_sources` starts its configuration sources, on a runtime that lasts as long as the
+    /// process.
     pub fn run(
         self,
         kind: Kind,
@@ -102,9 +103,12 @@ impl ProxyFlags {
         kind: Kind,
         start_sources: impl AsyncFnOnce(&Arc<Live>) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let (live, options) = (Arc::new(Live::default()), self.options(kind));
-        let (mut hangup, reloading) = (signal(SignalKind::hangup())?, live.clone());
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let live = Arc::new(Live::default());
+        let options = self.options(kind);
+        let mut hangup = signal(SignalKind::hangup())?;
+        let reloading = live.clone();
         tokio::spawn(async move {
             while hangup.recv().await.is_some() {
                 reloading.reload.raise();
@@ -151,7 +155,7 @@ impl ProxyFlags {
             edge: self.edge.clone(),
             is_sidecar: kind == Kind::Sidecar,
             head_timeout: self.head_timeout.into(),
-            // The rest is for connections to upstreams, files and the admin listener.
+            // Reserve the remaining file descriptors for upstream connections, files and the admin listener.
             max_connections: self.max_connections.unwrap_or((files - files / 8).saturating_sub(32).max(1)),
             buffer_budget: self.buffer_budget.unwrap_or_else(default_buffer_budget),
             drain_lead: self.drain_lead.into(),

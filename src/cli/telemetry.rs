@@ -37,19 +37,21 @@ impl TelemetryFlags {
         Ok(Telemetry { metrics: Metrics::new()?, access_log: self.start_access_log(live)?, tracer })
     }
 
-    /// The log follows the configuration, and is opened anew on SIGHUP so that it can be rotated.
+    /// Opens the access log, and reopens it when its configuration changes or on SIGHUP, for log rotation.
     fn start_access_log(&self, live: &Arc<Live>) -> Result<Arc<AccessLog>> {
         let sink = self.access_log.clone().map(|path| if path == *"-" { LogSink::Stdout } else { LogSink::File(path) });
         if let Some(LogSink::File(path)) = &sink {
             LogSink::check(path).with_context(|| format!("--access-log {}", path.display()))?;
         }
-        let (mut tables, mut reloads) = (live.table.subscribe(), live.reload.subscribe());
+        let mut tables = live.table.subscribe();
+        let mut reloads = live.reload.subscribe();
         let (live, format, log) = (live.clone(), self.access_log_format, Arc::<AccessLog>::default());
         let wanted = move || match sink.clone() {
             Some(sink) => Some((sink, format.unwrap_or(LogFormat::Json))),
             None => live.table.get()?.access_logs.as_ref().map(|logs| configured(logs, format)),
         };
-        let (mut open, following) = (wanted(), log.clone());
+        let mut open = wanted();
+        let following = log.clone();
         log.open(open.clone());
         tokio::spawn(async move {
             loop {
@@ -74,7 +76,7 @@ fn configured(logs: &AccessLogs, format: Option<LogFormat>) -> (LogSink, LogForm
     (sink, format.unwrap_or(if logs.text_format.is_empty() { LogFormat::Json } else { LogFormat::Text }))
 }
 
-/// The service that spans are filed under.
+/// The service name that spans are reported under.
 pub(crate) fn own_name(live: &Live) -> String {
     live.table.get().and_then(|table| table.caller.as_ref().map(ToString::to_string)).unwrap_or("pointsman".into())
 }

@@ -1,4 +1,4 @@
-//! Where a socket is.
+//! Socket addresses: an IP address, a host name or a Unix socket.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -8,7 +8,7 @@ use std::sync::Arc;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Address {
     Ip(SocketAddr),
-    /// Looked up each time it is dialled.
+    /// A host name and port, resolved on every connect.
     Host(Arc<str>, u16),
     Unix(Arc<Path>),
 }

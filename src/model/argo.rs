@@ -1,6 +1,6 @@
 //! Argo's Rollout and AnalysisTemplate, as they are written.
 //!
-//! The numbers of a metric are text here, because `{{args.NAME}}` may stand in any of them.
+//! A metric's numeric fields are strings here, because any of them may contain `{{args.NAME}}`.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use super::{Declared, Diagnostic, DiagnosticSubject, Labels};
 use crate::model::identity::ServiceName;
 
-/// Declares structs whose fields are all optional. Those after `..` are accepted and mean nothing to us.
+/// Declares structs whose fields are all optional. For those after `..`, only their presence is recorded.
 macro_rules! objects {
     ($($(#[$doc:meta])* pub struct $name:ident {
         $($(#[$attr:meta])* pub $field:ident: $type:ty,)* $(.. $($ignored:ident)*)?
@@ -24,7 +24,7 @@ macro_rules! objects {
     )*};
 }
 
-/// What some files hold.
+/// The Rollouts and AnalysisTemplates read from a set of files.
 #[derive(Default)]
 pub struct Manifests {
     pub rollouts: Vec<Declared<ArgoObject<Rollout>>>,
@@ -32,6 +32,7 @@ pub struct Manifests {
     pub diagnostics: Vec<Diagnostic>,
 }
 
+/// A Kubernetes object of one of Argo's kinds.
 #[derive(Clone, Debug)]
 pub struct ArgoObject<T> {
     pub kind: String,

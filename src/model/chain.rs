@@ -165,10 +165,10 @@ records! { "camelCase";
 }
 
 impl Split {
-    /// All traffic, in hundredths of a percent.
+    /// 100% of the traffic, in hundredths of a percent.
     pub const WHOLE: i64 = 10_000;
 
-    /// The weight in hundredths of a percent. Consul multiplies in float32, which decides the ties.
+    /// The weight in hundredths of a percent. Multiplies in float32 so that it rounds as Consul does.
     pub fn hundredths(&self) -> i64 {
         (self.weight as f32 * 100.0).round() as i64
     }
@@ -181,7 +181,7 @@ impl LoadBalancer {
 }
 
 impl Failover {
-    /// The places to try, in order, whichever of the two forms they are written in.
+    /// The failover targets in order, whether written as `datacenters` or as `targets`.
     pub fn candidates(&self) -> impl Iterator<Item = Reference> {
         let in_datacenter = |datacenter: &str| Reference {
             service: self.service.clone(),

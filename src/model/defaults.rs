@@ -181,7 +181,8 @@ records! { "camelCase";
 }
 
 impl UpstreamConfig {
-    /// Lays `upper` over these settings. A block replaces the whole block.
+    /// Overrides the protocol, connect timeout, limits and passive health check with those set in `upper`. Blocks are
+    /// replaced whole, not merged.
     pub(crate) fn overlay(&mut self, upper: &Self) {
         if !upper.protocol.is_empty() {
             self.protocol.clone_from(&upper.protocol);
@@ -195,7 +196,7 @@ impl UpstreamConfig {
 }
 
 impl EnvoyExtension {
-    /// Whether traffic that it would have refused gets through without it.
+    /// Whether the extension is required or looks like access control, so that ignoring it could admit denied traffic.
     pub(crate) fn restricts_access(&self) -> bool {
         self.required || ["auth", "rbac", "jwt"].iter().any(|word| self.name.contains(word))
     }

@@ -1,4 +1,4 @@
-//! What is wrong with a configuration, and where.
+//! Configuration errors and warnings, with their source locations.
 
 use std::fmt;
 use std::sync::Arc;
@@ -127,7 +127,7 @@ impl fmt::Display for Code {
     }
 }
 
-/// Text from a file, made safe for one line of a log or a terminal.
+/// Escapes control characters, so that untrusted text is safe on one line of a log or terminal.
 pub(crate) fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -143,7 +143,7 @@ pub(crate) fn did_you_mean<'a>(written: &str, known: impl IntoIterator<Item = &'
 /// The one of `known` that `written` is most likely a misspelling of.
 pub(crate) fn likely<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let fold = |text: &str| text.to_lowercase().replace(['_', '-'], "");
-    // Edit distances are costly, and a tenant decides how long and how many the names are.
+    // Bound the work: edit distances are costly, and tenants control the length and number of names.
     const MAX_LENGTH: usize = 128;
     const MAX_CANDIDATES: usize = 1_000;
     if written.len() > MAX_LENGTH {

@@ -20,7 +20,7 @@ impl GoDuration {
     /// The name under which serde formats see this type.
     pub const NAME: &str = "GoDuration";
 
-    /// `None` if it is unset or negative.
+    /// Converts to a `Duration`. `None` if it is zero (unset) or negative.
     pub(crate) fn positive(self) -> Option<Duration> {
         (self.0 > 0).then(|| Duration::from_nanos(self.0.unsigned_abs()))
     }
@@ -86,7 +86,8 @@ impl fmt::Display for GoDuration {
             let text = format!("{}.{:0digits$}", value / scale, value % scale);
             text.trim_end_matches('0').trim_end_matches('.').to_owned()
         };
-        let (minutes, seconds) = (nanos / (60 * SECOND), decimal(nanos % (60 * SECOND), 9));
+        let minutes = nanos / (60 * SECOND);
+        let seconds = decimal(nanos % (60 * SECOND), 9);
         f.write_str(if self.0 < 0 { "-" } else { "" })?;
         match nanos {
             1..1_000 => write!(f, "{nanos}ns"),

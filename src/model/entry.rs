@@ -10,9 +10,11 @@ use crate::model::identity::ServiceName;
 /// The name that stands for every service, subset or namespace.
 pub(crate) const WILDCARD: &str = "*";
 
+/// A Consul config entry, from any source.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
-    /// The service that it governs: for intentions, the destination. `global` and `mesh` for those two kinds.
+    /// The service that the entry configures (for intentions, the destination). It is `global` for ProxyDefaults and
+    /// `mesh` for Mesh.
     pub name: ServiceName,
     /// Kubernetes annotations or native `Meta`, where our extensions are written.
     #[serde(default, skip_serializing_if = "is_unset")]
@@ -33,12 +35,12 @@ macro_rules! kinds {
         impl Kind {
             pub const ALL: &[Kind] = &[$(Kind::$kind,)*];
 
-            /// As Kubernetes spells it.
+            /// The kind's name on Kubernetes, such as `ServiceRouter`.
             pub fn name(self) -> &'static str {
                 match self { $(Kind::$kind => stringify!($kind),)* }
             }
 
-            /// As Consul's own files and API spell it.
+            /// The kind's name in Consul's files and API, such as `service-router`.
             pub(crate) fn native_name(self) -> &'static str {
                 match self { $(Kind::$kind => $native,)* }
             }
@@ -108,7 +110,7 @@ impl DiagnosticSubject for Entry {
     }
 }
 
-/// The service that a reference means when it is written beside `base`: what it leaves out carries over.
+/// Resolves a service reference. An empty namespace or name defaults to that of `base`.
 pub(crate) fn referenced(base: &ServiceName, namespace: &str, name: &str) -> ServiceName {
     let keep = |written: &str, base: &Arc<str>| if written.is_empty() { base.clone() } else { written.into() };
     ServiceName { namespace: keep(namespace, &base.namespace), name: keep(name, &base.name) }

@@ -46,7 +46,7 @@ impl From<ServiceName> for String {
 impl fmt::Display for ServiceName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &*self.namespace {
-            // Written short, a name with a slash would be read back as another namespace's service.
+            // A name with a slash keeps its namespace, or it would parse back as a service of another namespace.
             DEFAULT_NAMESPACE if !self.name.contains('/') => f.pad(&self.name),
             namespace => f.pad(&format!("{namespace}/{}", self.name)),
         }

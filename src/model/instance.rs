@@ -1,4 +1,4 @@
-//! One running copy of a service, in the shape of Consul's `/v1/health/service` reply.
+//! Service instances, in the shape of Consul's `/v1/health/service` response.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,7 @@ records! { "PascalCase";
         pub id: String,
         pub node: String,
         pub address: String,
-        /// Empty means the reader's own.
+        /// Empty means the local datacenter.
         pub datacenter: String,
         pub tagged_addresses: Labels,
         pub meta: Labels,
@@ -53,7 +53,8 @@ records! { "snake_case";
         pub kind: String,
         pub address: String,
         pub port: u16,
-        /// In a pod, the ports behind its one sidecar, of which a caller names one. No definition has them.
+        /// The application ports behind a pod's sidecar, of which a caller selects one. Never read from a service
+        /// definition.
         #[serde(skip_deserializing)]
         pub ports: Vec<AppPort>,
         pub socket_path: String,
@@ -71,7 +72,7 @@ records! { "snake_case";
 
     pub struct AppPort {
         pub port: u16,
-        /// Empty for the service's own.
+        /// Empty means the service's protocol.
         pub protocol: String,
     }
 
@@ -168,7 +169,7 @@ records! { "snake_case";
     }
 }
 
-/// From best to worst.
+/// A health check status, ordered from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
     Passing,
@@ -183,7 +184,7 @@ impl Status {
 }
 
 impl Instance {
-    /// The service that it serves. A proxy that is registered on its own serves its destination.
+    /// The instance's service. For a separately registered proxy, that is its destination service.
     pub(crate) fn service_name(&self) -> ServiceName {
         ServiceName::new(or(&self.service.namespace, DEFAULT_NAMESPACE), self.bare_service_name())
     }
@@ -203,7 +204,7 @@ impl Instance {
         if self.is_proxy() { Some(&self.service) } else { self.service.connect.sidecar_service.as_deref() }
     }
 
-    /// Whether `--for ID` means this instance: by its own id or its sidecar's, or as the one that it fronts.
+    /// Whether `--for ID` selects this instance: by its id, its sidecar's id or the sidecar's destination service id.
     pub(crate) fn answers_to(&self, id: &str) -> bool {
         let fronts = |sidecar: &Registration| sidecar.proxy.as_ref().is_some_and(|p| p.destination_service_id == id);
         self.service.id == id || self.sidecar().is_some_and(|sidecar| sidecar.id == id || fronts(sidecar))
@@ -213,13 +214,13 @@ impl Instance {
         or(&self.service.address, or(&self.node.address, LOOPBACK))
     }
 
-    /// Where it takes mutual TLS, if anywhere.
+    /// The address at which it accepts mutual TLS, if any.
     pub(crate) fn mesh_address(&self) -> Option<(&str, u16)> {
         let listener = self.sidecar().or(self.service.connect.native.then_some(&self.service))?;
         Some((or(&listener.address, self.host()), listener.port))
     }
 
-    /// An id is unique on its node.
+    /// A unique key for the instance. The id alone is only unique on its node.
     pub fn identity(&self) -> [&str; 4] {
         [&self.node.datacenter, &self.node.node, &self.service.namespace, &self.service.id]
     }
@@ -278,7 +279,7 @@ impl Registration {
 }
 
 impl CheckDefinition {
-    /// Whether we run checks of its type.
+    /// Whether Pointsman can run this type of check.
     pub fn runs(&self) -> bool {
         matches!(self.types().next(), Some("http" | "tcp" | "grpc"))
     }

@@ -1,4 +1,4 @@
-//! Who may call a service.
+//! ServiceIntentions: Consul's authorization rules for the callers of a service.
 
 use super::HeaderMatch;
 

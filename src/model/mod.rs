@@ -47,13 +47,13 @@ pub use origin::*;
 pub use progress::*;
 pub use tls::*;
 
-/// All that a source knows at one moment. Whatever did not change should be the same `Arc` as last time.
+/// The full contents of a configuration source. Unchanged items should keep their `Arc` from the last snapshot.
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub entries: Vec<Arc<Declared<Entry>>>,
-    /// Intentions that were deleted moments ago. They still deny what they denied.
+    /// Recently deleted intentions, whose denials still apply.
     pub deleted_intentions: Vec<Arc<Declared<Entry>>>,
-    /// Intentions whose destination cannot be read. The source decides which service they close.
+    /// Intentions whose destination is unreadable. The source decides to which service they deny access.
     pub without_destination: Vec<Declared<Entry>>,
     pub instances: Vec<Arc<Declared<Instance>>>,
     pub resources: Vec<Arc<Declared<gateway::Resource>>>,

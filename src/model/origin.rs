@@ -8,7 +8,7 @@ use xxhash_rust::xxh64::xxh64;
 use super::Diagnostic;
 use crate::model::identity::ServiceName;
 
-/// A value with its place, and with what was found wrong while reading it.
+/// A value with its source location and the diagnostics from parsing it.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Declared<T> {
     pub value: T,
@@ -21,7 +21,7 @@ pub struct Declared<T> {
 /// Something that a diagnostic can be about.
 pub trait DiagnosticSubject {
     fn title(&self) -> String;
-    /// `None` if it bears on every service.
+    /// The service that it belongs to, or `None` if it affects every service.
     fn owner(&self) -> Option<ServiceName>;
 }
 
@@ -35,13 +35,13 @@ impl<T: DiagnosticSubject> Declared<T> {
         self.diagnostics.iter().any(Diagnostic::is_error)
     }
 
-    /// Completes a diagnostic whose field is relative to this value.
+    /// Adds the file, line and subject to a diagnostic whose field path is relative to this value.
     pub(crate) fn locate(&self, diagnostic: Diagnostic) -> Diagnostic {
         let field = self.origin.spell(&diagnostic.field);
         self.claim(Diagnostic { line: self.origin.line_of(&field), field, ..diagnostic })
     }
 
-    /// Completes a diagnostic that already has its line and its whole field path.
+    /// Adds the file and subject to a diagnostic that already has its line and full field path.
     pub fn claim(&self, diagnostic: Diagnostic) -> Diagnostic {
         let file = self.origin.file.clone();
         Diagnostic { file, subject: self.value.title(), service: self.value.owner(), ..diagnostic }
@@ -56,6 +56,7 @@ impl<T> Deref for Declared<T> {
     }
 }
 
+/// The source location of a value and its fields.
 #[derive(Clone, Debug, Default)]
 pub struct Origin {
     pub file: Option<Arc<str>>,
@@ -86,7 +87,7 @@ impl Origin {
         }
     }
 
-    /// The line of the field or, if it was left out, of the nearest one around it.
+    /// The field's line or, if it is absent, that of its nearest ancestor.
     fn line_of(&self, mut field: &str) -> Option<u32> {
         loop {
             if let Ok(found) = self.fields.0.binary_search_by_key(&FieldLines::key(field), |&(key, _)| key) {

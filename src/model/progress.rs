@@ -1,4 +1,4 @@
-//! How far a rollout has come. Its runner leaves this on the splitter, so every source brings it to the proxies.
+//! A rollout's progress. It is stored on the ServiceSplitter, so every configuration source delivers it to proxies.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,10 +8,10 @@ pub struct Progress {
     pub name: String,
     /// `Progressing`, `Paused`, `Healthy` or `Degraded`.
     pub phase: String,
-    /// From 1.
+    /// The current step, counted from 1.
     pub step: usize,
     pub steps: usize,
-    /// The canary's, in percent.
+    /// The canary's weight, in percent.
     pub weight: f64,
     /// The number of the stable revision.
     pub revision: u32,

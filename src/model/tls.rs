@@ -1,6 +1,6 @@
-//! What a proxy offers in the handshakes of one direction.
+//! The TLS versions and cipher suites that a proxy offers, inbound or outbound.
 
-/// The TLS 1.2 suites that we have. Those of TLS 1.3 are not up for choice.
+/// The supported TLS 1.2 cipher suites. Those of TLS 1.3 are not configurable.
 pub(crate) const CIPHER_SUITES: [&str; 6] = [
     "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256",
     "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384",
@@ -13,7 +13,7 @@ pub(crate) const CIPHER_SUITES: [&str; 6] = [
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TlsOffer {
     pub v1_3: bool,
-    /// One for each of [`CIPHER_SUITES`].
+    /// Whether each of [`CIPHER_SUITES`] is enabled.
     pub v1_2_suites: [bool; CIPHER_SUITES.len()],
 }
 

@@ -13,11 +13,11 @@ use crate::proxy::Proxy;
 use crate::telemetry::{Direction, Flow, History};
 use views::View;
 
-/// The page loads only its own files, and the browser refuses to make markup of any string.
+/// The Content-Security-Policy: same-origin resources only, and Trusted Types so that no string becomes markup.
 pub(crate) const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-/// Its type and contents.
+/// The content type and contents of the static file at `path`.
 pub fn file(path: &str) -> Option<(&'static str, &'static str)> {
     const SCRIPT: &str = "text/javascript; charset=utf-8";
     Some(match path {
@@ -34,9 +34,10 @@ pub fn file(path: &str) -> Option<(&'static str, &'static str)> {
     })
 }
 
-/// The proxy at a glance, and in full the view that `?view=ID` names, or else the first.
+/// The body of `/dashboard.json`: a summary of the proxy, and the details of `?view=ID` or else of the first view.
 pub fn state(proxy: &Proxy, DashboardHistory { history, last_problems }: &DashboardHistory, query: &str) -> Value {
-    let (live, now) = (&proxy.live, Instant::now());
+    let live = &proxy.live;
+    let now = Instant::now();
     let table = live.table.get().unwrap_or_default();
     let views = views::of(&table);
     let wanted = query.strip_prefix("view=").map(|id| percent_encoding::percent_decode_str(id).decode_utf8_lossy());

@@ -1,4 +1,4 @@
-//! One view as routes, branches, targets and flows, each of which points to the next by position.
+//! Renders one view as JSON arrays of routes, branches, targets and flows, which refer to each other by index.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,14 +16,15 @@ use crate::telemetry::{Direction, Flow, History};
 const MAX_ROUTES: usize = 50;
 const MAX_INSTANCES: usize = 60;
 
-/// The targets and flows that have been pointed to so far.
+/// Collects the targets that branches refer to, each with its flow (the key of its metrics).
 struct DashboardBuilder<'a> {
     direction: Direction,
     targets: Vec<(&'a Target, Flow)>,
 }
 
 pub fn draw(view: &View, proxy: &Proxy, history: &History, now: Instant) -> Value {
-    let (routes, mut picture) = (view.routes, DashboardBuilder { direction: view.direction, targets: Vec::new() });
+    let routes = view.routes;
+    let mut picture = DashboardBuilder { direction: view.direction, targets: Vec::new() };
     let drawn = each_route(routes, |index| picture.route(routes, index));
 
     let mut known = BTreeSet::new();
@@ -68,7 +69,8 @@ pub fn draw(view: &View, proxy: &Proxy, history: &History, now: Instant) -> Valu
     })
 }
 
-/// In order, but the last route is drawn first, so that flows have the order and colours of its splits.
+/// Returns the routes' results in order, but visits the last route first, so that flows get the order and colours of
+/// its splits. Takes at most `MAX_ROUTES`.
 fn each_route<T>(routes: &[Route], mut draw: impl FnMut(usize) -> T) -> Vec<T> {
     let last = routes.len().checked_sub(1).map(&mut draw);
     (0..routes.len().min(MAX_ROUTES).saturating_sub(1)).map(draw).chain(last).collect()
@@ -84,14 +86,15 @@ impl<'a> DashboardBuilder<'a> {
         json!({"index": index, "title": describe::route(routes, index), "notes": describe::actions(route), "branches": branches})
     }
 
-    /// The branches of every route of its chain, each marked with the route that leads to it.
+    /// The branches of every route in the backend's chain, each annotated with its route's conditions.
     fn backend(&mut self, backend: &'a Backend, share: f64) -> Vec<Value> {
         let routes = match &backend.chain {
             Ok(chain) => chain.routes(),
             Err(why) => return vec![json!({"kind": "split", "share": share, "target": null, "notes": [why]})],
         };
         let draw = |index: usize| {
-            let (route, is_last) = (&routes[index], index + 1 == routes.len());
+            let route = &routes[index];
+            let is_last = index + 1 == routes.len();
             let when = (!is_last).then(|| format!("if {}", describe::matcher(&route.matcher)));
             let notes = when.into_iter().chain(describe::filters(&backend.filters)).chain(describe::actions(route));
             let mut branches = self.branches(route, if is_last { "split" } else { "conditional" }, share);
@@ -126,10 +129,10 @@ impl<'a> DashboardBuilder<'a> {
     }
 
     fn target(&mut self, target: &'a Arc<Target>, direction: Direction) -> usize {
-        let is_it = |(known, flow): &(&Target, Flow)| {
+        let is_same_target = |(known, flow): &(&Target, Flow)| {
             known.fingerprint() == target.fingerprint() && flow.direction == direction
         };
-        self.targets.iter().position(is_it).unwrap_or_else(|| {
+        self.targets.iter().position(is_same_target).unwrap_or_else(|| {
             self.targets.push((target, flow(direction, target)));
             self.targets.len() - 1
         })

@@ -1,16 +1,17 @@
-//! Counts as the figures and curves of the dashboard.
+//! Turns request counters into the dashboard's rates, latencies and time series.
 
 use serde_json::{Value, json};
 
 use crate::telemetry::{Flow, History, MetricEvent, Metrics, Traffic};
 
-/// "Now" is this many steps.
-const RECENT: u32 = 5;
+/// The number of history steps over which current figures are computed.
+const RECENT_STEPS: u32 = 5;
 
-/// Of these flows together, now. What cannot be said without traffic is null.
+/// The current request rate, error ratio and latency of these flows combined. Without traffic, only the rate is set.
 pub(crate) fn figures(history: &History, flows: &[Flow]) -> Value {
-    let traffic: Traffic = flows.iter().flat_map(|flow| history.steps(flow, RECENT)).sum();
-    let (finished, time) = (f64::from(traffic.finished), History::STEP * history.length().clamp(1, RECENT));
+    let traffic: Traffic = flows.iter().flat_map(|flow| history.steps(flow, RECENT_STEPS)).sum();
+    let finished = f64::from(traffic.finished);
+    let time = History::STEP * history.length().clamp(1, RECENT_STEPS);
     json!({
         "rate": finished / time.as_secs_f64(),
         "errors": (finished > 0.).then(|| (f64::from(traffic.failed) / finished).min(1.)),
@@ -29,10 +30,10 @@ pub fn curves(history: &History, flow: &Flow) -> Value {
     })
 }
 
-/// For each flow, what the proxy itself has done to its requests since the start, and how often.
+/// Each flow's counts of proxy errors, retries, ejections, failovers and redistributions since startup.
 pub fn events(metrics: &Metrics, flows: &[Flow]) -> Vec<Vec<(String, u64)>> {
-    let named = |&(occurrence, count): &(MetricEvent, u64)| {
-        let name = match occurrence {
+    let named = |&(event, count): &(MetricEvent, u64)| {
+        let name = match event {
             MetricEvent::Error(reason) => reason.code().into(),
             MetricEvent::Retry(why) => format!("retry after {why}"),
             MetricEvent::Ejection => "ejection".into(),

@@ -1,4 +1,4 @@
-//! What the dashboard can show of a table: one view for each set of routes.
+//! Splits the proxy's compiled configuration (`Table`) into dashboard views, one for each set of routes.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -9,15 +9,16 @@ use crate::model::{Progress, or};
 use crate::routing::{Chain, Edge, LocalService, Protocol, Role, Route, Subject, Table, Target, Test, VirtualHost};
 use crate::telemetry::{Direction, Flow};
 
+/// One page of the dashboard: an upstream, a gateway listener, an inbound service or an exposed path.
 pub struct View<'a> {
     pub id: String,
     pub group: &'static str,
     pub name: String,
     pub protocol: Protocol,
     pub listener: Option<&'a Address>,
-    /// A host that `explain` takes for this view.
+    /// The host to pass to `explain` to reach these routes.
     pub host: String,
-    /// A gateway's listener, in the words of `explain`.
+    /// For a gateway, the listener as `explain` describes it.
     pub site: Option<String>,
     pub direction: Direction,
     pub routes: &'a [Route],
@@ -25,7 +26,9 @@ pub struct View<'a> {
 }
 
 pub fn of(table: &Table) -> Vec<View<'_>> {
-    let (mut sites, mut upstreams, mut others) = (Vec::new(), Vec::new(), Vec::new());
+    let mut sites = Vec::new();
+    let mut upstreams = Vec::new();
+    let mut others = Vec::new();
     for listener in &table.listeners {
         let address = &listener.address;
         match &listener.role {
@@ -41,11 +44,11 @@ pub fn of(table: &Table) -> Vec<View<'_>> {
     let listened: BTreeSet<_> = upstreams.iter().filter_map(|view| view.chain).map(|chain| &chain.service).collect();
     let rest = table.chains.values().filter(|chain| !listened.contains(&chain.service));
     upstreams.extend(rest.map(|chain| View::of_chain("Upstreams", chain, None)));
-    let (mut views, mut namesakes) =
+    let (mut views, mut id_counts) =
         (sites.into_iter().chain(upstreams).chain(others).collect::<Vec<_>>(), HashMap::new());
     for view in &mut views {
         let id = format!("{}/{}", view.group.to_lowercase(), view.name);
-        let count: usize = *namesakes.entry(id.clone()).and_modify(|count| *count += 1).or_insert(1);
+        let count: usize = *id_counts.entry(id.clone()).and_modify(|count| *count += 1).or_insert(1);
         view.id = if count == 1 { id } else { format!("{id}#{count}") };
     }
     views
@@ -107,7 +110,7 @@ impl<'a> View<'a> {
         self.routes.iter().flat_map(|route| &route.rule).flat_map(|rule| rule.chains()).map(|chain| &**chain)
     }
 
-    /// Those of its legs and their failovers, in order. Mirrors are no part of its traffic.
+    /// The sorted metric keys of the view's split and failover targets. Mirrors are excluded.
     pub fn flows(&self) -> Vec<Flow> {
         let routes = self.routes.iter().chain(self.backends().flat_map(|chain| chain.routes()));
         let targets = routes.flat_map(|route| &route.legs).flat_map(|leg| leg.targets());

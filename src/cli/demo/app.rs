@@ -21,11 +21,13 @@ use crate::transport::client::Client;
 
 const MAX_REPLY_BYTES: usize = 1 << 20;
 
-/// Answers every request with `greeting`, and with a bug every third of them with a 500.
+/// Answers every request with `greeting`. While `has_bug` is set, every third response is a 500.
 pub async fn serve(listener: TcpListener, greeting: Bytes, has_bug: Arc<AtomicBool>) {
     let requests = Arc::new(AtomicUsize::new(0));
     while let Ok((stream, _)) = listener.accept().await {
-        let (greeting, has_bug, requests) = (greeting.clone(), has_bug.clone(), requests.clone());
+        let greeting = greeting.clone();
+        let has_bug = has_bug.clone();
+        let requests = requests.clone();
         let answer = service_fn(move |_| {
             let fails = has_bug.load(Relaxed) && requests.fetch_add(1, Relaxed).is_multiple_of(3);
             std::future::ready(
@@ -36,7 +38,7 @@ pub async fn serve(listener: TcpListener, greeting: Bytes, has_bug: Arc<AtomicBo
     }
 }
 
-/// Plays `web`.
+/// The client application, `web`, which calls through its sidecar.
 #[derive(Clone)]
 pub struct Caller {
     pub client: Client,
@@ -55,7 +57,7 @@ impl Caller {
         }
     }
 
-    /// What its sidecar finds wrong with the files.
+    /// The configuration errors that its sidecar reports.
     pub async fn problems(&self) -> Result<Vec<String>> {
         #[derive(Deserialize)]
         struct Status {

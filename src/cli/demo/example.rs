@@ -1,4 +1,4 @@
-//! The example's files, which the binary carries.
+//! The example configuration files, embedded in the binary.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -29,7 +29,7 @@ pub struct Example {
     pub instances: Vec<Instance>,
     /// Where `web` reaches `my-app`.
     pub upstream: SocketAddr,
-    /// Holds each port of the files until its user starts.
+    /// Listeners that reserve each configured port until its application or sidecar starts.
     pub reserved: BTreeMap<u16, TcpListener>,
 }
 
@@ -43,7 +43,8 @@ pub struct Instance {
 }
 
 impl Example {
-    /// With `usual_ports`, only those that are taken are replaced by free ones.
+    /// Writes the files to `folder`. With `usual_ports`, only ports in use are replaced by free ones; otherwise all
+    /// are.
     pub fn write(folder: &Path, entries: ExampleFiles, usual_ports: bool) -> Result<Self> {
         let mut reserved = BTreeMap::new();
         let mut moved = BTreeMap::new();
@@ -68,7 +69,7 @@ impl Example {
     }
 }
 
-/// That port of loopback, or else any.
+/// Binds that loopback port, or any free one if that fails.
 pub(crate) fn reserve(port: u16) -> Result<TcpListener> {
     let listener = TcpListener::bind(&[port, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..]);
     listener.context("cannot listen on loopback")

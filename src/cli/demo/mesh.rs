@@ -26,7 +26,7 @@ const TRUST_DOMAIN: &str = "demo.consul";
 const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 const START_DEADLINE: Duration = Duration::from_secs(30);
 
-/// Dropping it ends the sidecars and then removes the folder.
+/// The running demo. Dropping it kills the sidecars and then removes the folder.
 pub struct Mesh {
     pub caller: Caller,
     pub v2_has_bug: Arc<AtomicBool>,
@@ -39,13 +39,13 @@ struct Sidecar {
     id: String,
     admin: SocketAddr,
     log: PathBuf,
-    /// It exits when its stdin ends, so also if we are killed.
+    /// The sidecar exits when its stdin closes, so it does not outlive a killed demo.
     process: Child,
 }
 
 impl Mesh {
     pub async fn start(entries: ExampleFiles) -> Result<Self> {
-        // Another program can take a port between our letting go of it and a sidecar's binding it.
+        // Retry once: another program can take a port after it is released and before a sidecar binds it.
         match Self::try_start(entries, true).await {
             Ok(mesh) => Ok(mesh),
             Err(_) => Self::try_start(entries, false).await,
@@ -90,7 +90,7 @@ impl Mesh {
         self.folder.path().join("config")
     }
 
-    /// Only `web`'s sidecar matters: the others may be stopped, to see what happens.
+    /// Fails if `web`'s sidecar has exited. The user may stop the others as an experiment.
     pub(crate) fn check_running(&mut self) -> Result<()> {
         self.sidecars[0].check_running()
     }
@@ -106,7 +106,7 @@ impl Sidecar {
         command.env_clear().envs(std::env::vars_os().filter(|(name, _)| {
             !["POINTSMAN_", "CONSUL_"].iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
         }));
-        // In a group of its own, so that Ctrl-C reaches us alone.
+        // A separate process group, so that Ctrl-C reaches only the demo.
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(File::create(&log)?);
         Ok(Self { process: command.spawn().context("cannot start a sidecar")?, id, admin, log })
     }

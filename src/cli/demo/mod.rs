@@ -22,7 +22,7 @@ use crate::rollout::Observer;
 
 const CALLERS: usize = 16;
 const PACE: Duration = Duration::from_millis(10);
-/// The live share is that of this many requests.
+/// The number of recent requests over which the live traffic split is computed.
 const WINDOW: usize = 400;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,15 +33,16 @@ pub enum Show {
     Rollouts,
 }
 
-/// `narrator` makes what tells of a rollout.
-pub async fn run<O: Observer>(show: Show, narrator: impl Fn() -> O) -> Result<()> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+/// Runs the demo. `new_observer` creates the progress printer for each rollout.
+pub async fn run<O: Observer>(show: Show, new_observer: impl Fn() -> O) -> Result<()> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let demo = async {
         let mut mesh = Mesh::start(if show == Show::Rollouts { example::RELEASE } else { example::CANARY }).await?;
         match show {
             Show::Live => watch(&mut mesh).await,
             Show::Requests(requests) => count(&mesh, requests).await,
-            Show::Rollouts => release::tell(&mesh, narrator).await,
+            Show::Rollouts => release::tell(&mesh, new_observer).await,
         }
     };
     tokio::select! {
@@ -77,7 +78,9 @@ async fn watch(mesh: &mut Mesh) -> Result<()> {
     introduce(mesh)?;
     let terminal = stdout().is_terminal();
     let refresh = Duration::from_millis(if terminal { 200 } else { 2000 });
-    let (mut window, mut shown, mut problems) = (VecDeque::new(), Instant::now(), Vec::new());
+    let mut window = VecDeque::new();
+    let mut shown = Instant::now();
+    let mut problems = Vec::new();
     // On a terminal the share stays on one line, which is erased before anything is printed.
     let (erase, end) = if terminal { ("\r\x1b[K", "") } else { ("", "\n") };
     loop {
@@ -101,7 +104,9 @@ async fn watch(mesh: &mut Mesh) -> Result<()> {
 }
 
 fn introduce(mesh: &Mesh) -> Result<()> {
-    let (upstream, admin, splitter) = (mesh.caller.upstream, mesh.caller.admin, mesh.config().join(example::SPLITTER));
+    let upstream = mesh.caller.upstream;
+    let admin = mesh.caller.admin;
+    let splitter = mesh.config().join(example::SPLITTER);
     Ok(writeln!(
         stdout(),
         "\

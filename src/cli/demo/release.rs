@@ -18,7 +18,8 @@ use crate::rollout::{MetricProvider, Observer, Outcome, Rollout};
 const SPEED: u32 = 10;
 
 pub async fn tell<O: Observer>(mesh: &Mesh, observer: impl Fn() -> O) -> Result<()> {
-    let (admin, config) = (mesh.caller.admin, mesh.config());
+    let admin = mesh.caller.admin;
+    let config = mesh.config();
     writeln!(
         stdout(),
         "\
@@ -36,10 +37,11 @@ Follow it on the dashboard, or from another terminal:
     {
         writeln!(stdout(), "\n{title}")?;
         mesh.v2_has_bug.store(has_bug, Relaxed);
-        let gauge = SidecarGauge { caller: mesh.caller.clone(), before: canary_counts(&mesh.caller).await? };
-        let (mut tally, mut observer) = (Tally::default(), observer());
+        let provider = SidecarGauge { caller: mesh.caller.clone(), before: canary_counts(&mesh.caller).await? };
+        let mut tally = Tally::default();
+        let mut observer = observer();
         let outcome = tokio::select! {
-            outcome = rollout.start(plan(mesh)?, &gauge, &mut observer) => outcome?,
+            outcome = rollout.start(plan(mesh)?, &provider, &mut observer) => outcome?,
             never = keep_calling(&mesh.caller, &mut tally) => match never {},
         };
         drop(observer);
@@ -73,7 +75,7 @@ async fn keep_calling(caller: &Caller, tally: &mut Tally) -> std::convert::Infal
     }
 }
 
-/// Gives the canary's error rate since the release began, whatever it is asked.
+/// Stands in for Prometheus: answers every query with the canary's error rate since the release began.
 struct SidecarGauge {
     caller: Caller,
     before: [f64; 2],
@@ -91,7 +93,7 @@ impl MetricProvider for SidecarGauge {
     }
 }
 
-/// The canary's errors, and all its answers.
+/// The canary's 5xx and total request counts, from the metrics of `web`'s sidecar.
 async fn canary_counts(caller: &Caller) -> Result<[f64; 2]> {
     let metrics = get(&caller.client, caller.admin, "/metrics").await?;
     let metrics = String::from_utf8_lossy(metrics.body());

@@ -1,4 +1,4 @@
-//! Who answered how many requests.
+//! Counts responses by the version that served them.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -22,7 +22,8 @@ impl Tally {
 
     /// A bar and the shares, on one line.
     pub fn line(&self) -> String {
-        let (mut bar, mut legend) = (String::new(), String::new());
+        let mut bar = String::new();
+        let mut legend = String::new();
         for (name, _, share) in self.rows() {
             let shade = match name {
                 "v1" => "░",

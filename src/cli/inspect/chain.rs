@@ -37,7 +37,7 @@ impl Command {
     pub fn run(mut self) -> anyhow::Result<ExitCode> {
         let service: ServiceName = self.source.operand(self.service, "SERVICE").into();
         let snapshot = self.source.load(Some(&service))?;
-        // The whole set counts, as it does when Consul is given it, but only this chain's warnings are of interest.
+        // Report errors in the whole configuration, as Consul would, but warnings only for this service.
         let mut diagnostics = compile::check(&snapshot, &self.source.datacenter);
         diagnostics.retain(|problem| problem.is_error() || problem.service.as_ref() == Some(&service));
         let unknown = warn_if_unknown(&snapshot, &service);
@@ -76,7 +76,7 @@ fn sites(table: &Table) -> impl Iterator<Item = (String, &Chain)> {
     edges.flat_map(|edge| edge.sites.iter().map(|site| (describe::site(edge, site), &*site.chain)))
 }
 
-/// `None` for a route of Consul's.
+/// A Gateway API rule as JSON. `None` for a route from Consul's config entries.
 fn rule_as_json(route: &Route, snapshot: &Snapshot) -> Option<Value> {
     let backend = |Backend { name, weight, filters, chain }: &Backend| {
         let (chain, error) = (chain.as_ref().ok().map(|chain| as_json(chain, snapshot)), chain.as_ref().err());

@@ -37,8 +37,9 @@ impl Command {
         let diagnostics = compile::check(&snapshot, &self.source.datacenter);
         let errors = diagnostics.iter().filter(|diagnostic| diagnostic.is_error()).count();
         let of_gateway_api = snapshot.resources.iter().filter(|resource| !resource.kind().group().is_empty()).count();
-        let (entries, instances, warnings) =
-            (snapshot.entries.len() + of_gateway_api, snapshot.instances.len(), diagnostics.len() - errors);
+        let entries = snapshot.entries.len() + of_gateway_api;
+        let instances = snapshot.instances.len();
+        let warnings = diagnostics.len() - errors;
         let is_valid = errors == 0 && (warnings == 0 || !self.strict);
         if self.format.json {
             let mut report =
@@ -55,7 +56,7 @@ impl Command {
             counts.extend((warnings > 0).then(|| count(warnings, "warning", "warnings")));
             output::print(&format!("{verdict}: {}\n", counts.join(", ")))?;
         }
-        // Freeing a large set piece by piece would only delay the exit.
+        // Skip freeing a large snapshot: that would only delay the exit.
         std::mem::forget(snapshot);
         Ok(if is_valid { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }

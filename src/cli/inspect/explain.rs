@@ -81,7 +81,7 @@ impl Command {
             headers: self.headers.clone(),
             caller: self.from.as_deref().map(Into::into),
         };
-        // A flag wins over a variable.
+        // A source given by a flag overrides an admin address from the environment.
         let is_inherited = |admin: &SocketAddr| {
             std::env::var(ADMIN_VARIABLE).is_ok_and(|text| admin_address(&text).is_ok_and(|set| set == *admin))
         };

@@ -1,4 +1,4 @@
-//! An explanation as a tree, for people.
+//! Renders the result of `explain` as a text tree.
 
 use super::output::{BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, Tree, paint};
 use crate::config::explain::{Explanation, RotationState, TakenBackend, TakenRoute, TakenSplit, TriedTarget, describe};
@@ -54,10 +54,10 @@ fn split_as_tree(split: &TakenSplit, pinned: bool) -> Tree {
     if !split.targets.iter().any(|target| target.serving) {
         children.push(Tree::leaf(paint(BAD, "no usable instance: a request that comes here fails")));
     }
-    children.extend(split.intention.as_ref().map(|verdict| {
-        let action = if verdict.allowed { paint(GOOD, "allow") } else { paint(BAD, "deny") };
-        let label = verdict.intention.as_ref().map(|label| paint(PLAIN, format!(" {label}"))).unwrap_or_default();
-        Tree::leaf(format!("intention{label}: {action} {}", paint(FAINT, format!("({})", verdict.why))))
+    children.extend(split.intention.as_ref().map(|decision| {
+        let action = if decision.allowed { paint(GOOD, "allow") } else { paint(BAD, "deny") };
+        let label = decision.intention.as_ref().map(|label| paint(PLAIN, format!(" {label}"))).unwrap_or_default();
+        Tree::leaf(format!("intention{label}: {action} {}", paint(FAINT, format!("({})", decision.why))))
     }));
     if split.only_callee_knows {
         children.push(Tree::note("intention: not known here; ask the callee's sidecar, with --from"));

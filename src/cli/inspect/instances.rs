@@ -87,7 +87,8 @@ impl<'a> Row<'a> {
 
     fn cells(&self) -> [String; 7] {
         let meta: Vec<String> = self.meta.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        let (sidecar, tags) = (self.sidecar.as_deref().unwrap_or("none"), self.tags.join(","));
+        let sidecar = self.sidecar.as_deref().unwrap_or("none");
+        let tags = self.tags.join(",");
         [self.id, &self.address, sidecar, self.datacenter, self.status, &tags, &meta.join(" ")].map(printable)
     }
 }

@@ -56,7 +56,7 @@ impl Source {
         given.or_else(|| swallowed(&mut self.config)).unwrap_or_else(|| wrong_usage(&format!("{name} is missing")))
     }
 
-    /// Of Consul, only what that service's chain uses, or everything for `None`.
+    /// Loads the configuration. From Consul it fetches only what the chain of `service` uses, or everything for `None`.
     fn load(&mut self, service: Option<&ServiceName>) -> anyhow::Result<Snapshot> {
         let purpose = service.map(|it| Purpose::Inspect { services: vec![it.clone()], caller: None, plain: false });
         let Some(survey) = self.survey(purpose.as_ref())? else { return Ok(self.files()) };
@@ -68,7 +68,7 @@ impl Source {
         FileSet::new(self.config.clone()).load()
     }
 
-    /// `None` if the source is files.
+    /// Fetches a snapshot from Consul. `None` if the source is files.
     fn survey(&self, purpose: Option<&Purpose>) -> anyhow::Result<Option<ConsulSnapshot>> {
         let Some(api) = self.consul.api(&self.config)? else { return Ok(None) };
         let runtime = crate::cli::process::runtime()?;
@@ -79,7 +79,7 @@ impl Source {
     }
 }
 
-/// With `num_args`, `--config` also takes an operand that follows it.
+/// Takes back the last of several `--config` values: clap also assigns it a positional argument that follows.
 pub(super) fn swallowed(config: &mut Vec<PathBuf>) -> Option<String> {
     let has_spare = config.len() > 1;
     config.pop_if(|_| has_spare).map(|last| last.to_string_lossy().into_owned())
@@ -89,7 +89,7 @@ pub(super) fn wrong_usage(message: &str) -> ! {
     clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, format!("{message}\n\nSee --help.\n")).exit()
 }
 
-/// Any name has a chain, so a misspelt one is only worth a warning.
+/// Warns of an unknown service. It is not an error, because every name has a default discovery chain.
 fn warn_if_unknown(snapshot: &Snapshot, service: &ServiceName) -> Option<Diagnostic> {
     compile::unknown_service(service, &compile::services(snapshot))
 }

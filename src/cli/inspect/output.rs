@@ -21,7 +21,8 @@ pub struct Format {
     pub json: bool,
 }
 
-/// All text from files and proxies passes through here, so that none of it can steer the terminal.
+/// Styles text and escapes control characters. All text from files and proxies goes through here, to prevent terminal
+/// escape injection.
 pub(crate) fn paint(style: Style, text: impl ToString) -> String {
     format!("{style}{}{style:#}", printable(&text.to_string()))
 }

@@ -1,4 +1,4 @@
-//! Tells of a release as it goes: a line for each event and, on a terminal, a last line that keeps moving.
+//! Prints a release's progress: a line for each event and, on a terminal, a status line that updates in place.
 
 use std::io::{IsTerminal, Write, stderr};
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use crate::rollout::steps::{AnalysisResult, Measurement, Phase, Record, Release,
 use crate::rollout::{Observer, now};
 
 const BAR_WIDTH: usize = 20;
-/// Proxies that take less than this are not worth a line.
+/// Waits for the proxies that are shorter than this are not reported.
 const NOTABLE_WAIT: Duration = Duration::from_secs(3);
 
 pub struct ProgressPrinter {
@@ -19,7 +19,7 @@ pub struct ProgressPrinter {
     last: Option<RolloutState>,
     told_wait: Option<String>,
     tells_steps: bool,
-    /// What wipes the moving line. Empty where there is none.
+    /// The escape sequence that erases the status line. Empty if there is no status line.
     erase: &'static str,
 }
 
@@ -29,11 +29,11 @@ impl ProgressPrinter {
         Self { began: Instant::now(), last: None, told_wait: None, tells_steps: true, erase }
     }
 
-    /// It speaks only of what holds things up.
+    /// A printer that reports only waits and notes, not steps.
     pub(crate) fn of_trouble() -> Self {
-        let mut narrator = Self::new();
-        (narrator.tells_steps, narrator.erase) = (false, "");
-        narrator
+        let mut printer = Self::new();
+        (printer.tells_steps, printer.erase) = (false, "");
+        printer
     }
 
     fn say(&self, line: &str) {
@@ -41,7 +41,7 @@ impl ProgressPrinter {
         self.redraw(&format!("{}  {line}\n", paint(FAINT, format!("{:3}:{:02}", seconds / 60, seconds % 60))));
     }
 
-    /// A release must go on though nobody reads of it.
+    /// Ignores write errors: the release must continue even if stderr is closed.
     fn redraw(&self, text: &str) {
         stderr().write_all(self.erase.as_bytes()).and_then(|()| anstream::stderr().write_all(text.as_bytes())).ok();
     }
@@ -97,7 +97,8 @@ impl Drop for ProgressPrinter {
 }
 
 fn headline(state: &RolloutState) -> Option<String> {
-    let (release, steps) = (&state.release, state.release.course.steps.len());
+    let release = &state.release;
+    let steps = state.release.course.steps.len();
     Some(match (release.phase, release.current()) {
         _ if release.lacks_its_traffic() => return None,
         (Phase::Stepping, Some(step)) => {
@@ -116,7 +117,8 @@ fn headline(state: &RolloutState) -> Option<String> {
 
 /// The canary's share as a bar, and what is left of a pause.
 pub(crate) fn gauge(state: &RolloutState) -> String {
-    let (release, weight) = (&state.release, state.traffic().weight);
+    let release = &state.release;
+    let weight = state.traffic().weight;
     let filled = (weight / 100.0 * BAR_WIDTH as f64).ceil() as usize;
     let bar = ["█".repeat(filled.min(BAR_WIDTH)), "░".repeat(BAR_WIDTH.saturating_sub(filled))].concat();
     let left = match (release.phase, release.current(), release.arrived) {

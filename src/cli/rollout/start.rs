@@ -52,15 +52,17 @@ impl Command {
         let namespace = manifests.rollouts.first().and_then(|it| it.scalars.get("metadata.namespace")).cloned();
         output::report(&diagnostics)?;
         let Some(plan) = plan else { return Ok(ExitCode::FAILURE) };
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let (rollout, prometheus) = (target.open(plan.name.clone(), namespace).await?, Prometheus::new()?);
-        let mut narrator = ProgressPrinter::new();
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let rollout = target.open(plan.name.clone(), namespace).await?;
+        let prometheus = Prometheus::new()?;
+        let mut printer = ProgressPrinter::new();
         let outcome = tokio::select! {
-            outcome = rollout.start(plan, &prometheus, &mut narrator) => Some(outcome),
+            outcome = rollout.start(plan, &prometheus, &mut printer) => Some(outcome),
             _ = interrupt.recv() => None,
             _ = terminate.recv() => None,
         };
-        drop(narrator);
+        drop(printer);
         match outcome.transpose()? {
             Some(Outcome::Ended(state)) => status::conclude(&state),
             Some(Outcome::Released(reason)) => {

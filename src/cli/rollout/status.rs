@@ -13,7 +13,7 @@ use crate::rollout::{Observer, Rollout, has_runner};
 
 const NO_RUNNER: &str = "nothing is running it; `pointsman rollout start` goes on from here";
 
-/// Prints where the release stands. It fails if that is an abort, or an end that the proxies do not have.
+/// Prints the release's status. Fails if it was aborted, or ended before the proxies applied it.
 pub(crate) fn conclude(state: &RolloutState) -> Result<ExitCode> {
     confirm(state)?;
     Ok(if state.release.phase == Phase::Degraded { ExitCode::FAILURE } else { ExitCode::SUCCESS })
@@ -33,7 +33,8 @@ fn is_unattended(state: &RolloutState) -> bool {
 }
 
 fn summary(state: &RolloutState) -> String {
-    let (progress, revision) = (state.progress(), &state.revision);
+    let progress = state.progress();
+    let revision = &state.revision;
     let stable = format!("revision {} ({})", revision.number, revision.selects);
     let (style, detail) = match &*progress.phase {
         "Healthy" => (GOOD, format!("{stable} is stable, {}", progress.message)),
@@ -67,16 +68,17 @@ pub async fn get(rollout: &Rollout, as_json: bool) -> Result<ExitCode> {
 pub async fn watch(rollout: &Rollout) -> Result<ExitCode> {
     let mut state = rollout.state().await?;
     output::print(&describe(&state))?;
-    let (mut narrator, mut was_unattended) = (ProgressPrinter::new(), is_unattended(&state));
+    let mut printer = ProgressPrinter::new();
+    let mut was_unattended = is_unattended(&state);
     while !state.is_over() {
-        narrator.state(&state);
+        printer.state(&state);
         if !std::mem::replace(&mut was_unattended, is_unattended(&state)) && was_unattended {
-            narrator.note(NO_RUNNER);
+            printer.note(NO_RUNNER);
         }
         tokio::time::sleep(rollout.store.pace()).await;
         state = rollout.state().await?;
     }
-    drop(narrator);
+    drop(printer);
     conclude(&state)
 }
 
@@ -124,14 +126,18 @@ fn tally(record: &Record) -> String {
 }
 
 pub async fn history(rollout: &Rollout, as_json: bool) -> Result<ExitCode> {
-    let (state, mut rows, mut text) = (rollout.state().await?, Vec::new(), String::new());
+    let state = rollout.state().await?;
+    let mut rows = Vec::new();
+    let mut text = String::new();
     for revision in state.history.iter().chain([&state.revision]) {
-        let (instances, is_current) = (rollout.healthy(&state, &revision.selects).await?, *revision == state.revision);
+        let instances = rollout.healthy(&state, &revision.selects).await?;
+        let is_current = *revision == state.revision;
         let mut row = json!(revision);
         (row["instances"], row["current"]) = (instances.into(), is_current.into());
         rows.push(row);
         let (mark, style) = if is_current { ('*', STRONG) } else { (' ', PLAIN) };
-        let (number, instances) = (revision.number, count(instances, "instance", "instances"));
+        let number = revision.number;
+        let instances = count(instances, "instance", "instances");
         let line =
             format!("{mark} {number:3}  {}  {}  ({}; {instances})", revision.since, revision.selects, revision.cause);
         text += &(paint(style, line) + "\n");

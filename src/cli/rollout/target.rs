@@ -1,4 +1,4 @@
-//! Which rollout, in which store.
+//! The flags that select a rollout and its store.
 
 use std::path::PathBuf;
 
@@ -38,7 +38,7 @@ pub struct Named {
 }
 
 impl Target {
-    /// `namespace` is the Rollout's own, which means something only on Kubernetes.
+    /// Opens the rollout's store. `namespace` comes from the Rollout manifest, and applies only on Kubernetes.
     pub async fn open(self, name: String, namespace: Option<String>) -> Result<Rollout> {
         ensure!(is_name(&name), "{name:?} is no name of a rollout: that is the `metadata.name` of its Rollout");
         if self.kubernetes || self.namespace.is_some() || self.context.is_some() {

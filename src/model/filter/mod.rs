@@ -8,7 +8,7 @@ use crate::model::pattern::{Budget, Pattern};
 use parse::{Expression, Operator};
 use selector::{Selector, Value};
 
-/// A filter whose selectors, operators and values are known to fit each other.
+/// A parsed and type-checked filter expression.
 #[derive(Clone, Debug)]
 pub struct Filter(Expression<Test>);
 
@@ -28,6 +28,7 @@ struct Test {
     operand: Operand,
 }
 
+/// A test's operator and its parsed right-hand side.
 #[derive(Clone, Debug)]
 enum Operand {
     Text(String),
@@ -94,7 +95,7 @@ impl Test {
 }
 
 impl Operand {
-    /// A missing map key passes no test, and so passes every negated one.
+    /// Tests a field's value. A missing map key fails every test, and so passes every negated one.
     fn accepts(&self, value: Value) -> bool {
         match (self, value) {
             (Self::Text(wanted), Value::Text(Some(text))) => wanted == text,
@@ -114,7 +115,7 @@ impl Operand {
     }
 }
 
-/// As Go reads an integer of any base.
+/// Parses an integer with an optional base prefix, as Go does.
 fn integer(text: &str) -> Option<i64> {
     let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text).to_ascii_lowercase();
     let (radix, digits) = match unsigned.as_bytes() {
@@ -128,7 +129,7 @@ fn integer(text: &str) -> Option<i64> {
     i64::from_str_radix(&format!("{sign}{digits}"), radix).ok()
 }
 
-/// As Go reads a boolean.
+/// Parses a boolean as Go's `strconv.ParseBool` does.
 pub fn flag(text: &str) -> Option<bool> {
     match text {
         "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
@@ -149,7 +150,7 @@ pub(crate) fn unescape(quoted: &str) -> Result<String, usize> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// Returns what follows the escape.
+/// Decodes one escape into `bytes`, and returns the text after it.
 fn push_escape<'a>(escape: &'a str, bytes: &mut Vec<u8>) -> Option<&'a str> {
     let letter = escape.chars().next()?;
     if let Some(position) = "abfnrtv\\\"".find(letter) {

@@ -1,4 +1,4 @@
-//! The grammar of filters. Keywords are not reserved, so a reading that fails gives way to the next.
+//! A recursive-descent parser for filters. Keywords are not reserved, so it backtracks when an alternative fails.
 
 use super::{InvalidFilter, unescape};
 
@@ -6,6 +6,7 @@ const MAX_BYTES: usize = 16 * 1024;
 const MAX_DEPTH: usize = 64;
 const BLANKS: [char; 4] = [' ', '\t', '\r', '\n'];
 
+/// A boolean expression with leaves of type `T`.
 #[derive(Clone, Debug)]
 pub enum Expression<T> {
     Any(Vec<Self>),
@@ -80,7 +81,7 @@ pub fn parse(text: &str) -> Result<Expression<Test>, InvalidFilter> {
 
 struct Parser<'a> {
     rest: &'a str,
-    /// The furthest point at which a reading failed, and what it wanted there.
+    /// The remaining input at the furthest failure, and what was expected there. Used for the error message.
     furthest: (&'a str, &'static str),
 }
 
@@ -141,7 +142,7 @@ impl<'a> Parser<'a> {
     fn membership(&mut self) -> Option<Test> {
         let value = self.value()?;
         let Some(negated) = self.negatable("in") else {
-            // A bare word that led nowhere was more likely meant as a selector, whose error stands.
+            // A dotted word without `in` was probably meant as a selector, so keep the selector's error.
             let as_selector = value.starts_with(|c: char| c.is_ascii_alphabetic()) && value.contains('.');
             return if as_selector { None } else { self.expected("`in`, as only that test begins with a value") };
         };
@@ -204,7 +205,7 @@ impl<'a> Parser<'a> {
         if self.keywords(&[word, ""]) { Some(false) } else { self.keywords(&["not", word, ""]).then_some(true) }
     }
 
-    /// Reads these words, each after at least one blank, or nothing.
+    /// Consumes all of these words, each after at least one blank, or else consumes nothing.
     fn keywords(&mut self, words: &[&str]) -> bool {
         self.attempt(|p| words.iter().all(|word| p.blanks() && p.eat(word)).then_some(())).is_some()
     }

@@ -8,14 +8,15 @@ use Reader::{EachCheck, EachPath, EachUpstream, OfProxy, Whole};
 use super::InvalidFilter;
 use crate::model::{CheckState, ExposedPath, Instance, Labels, Proxy, TaggedAddress, Upstream, did_you_mean};
 
+/// A field path, resolved to the function that reads it.
 #[derive(Clone, Debug)]
 pub struct Selector {
     reader: Reader,
-    /// What stood for the `*` of its path.
+    /// The map key that matched `*` in the field's path.
     key: String,
 }
 
-/// `None` is a missing map key.
+/// The value of a selected field. `None` is a missing map key.
 #[derive(Clone, Copy)]
 pub enum Value<'a> {
     Text(Option<&'a str>),
@@ -27,6 +28,7 @@ pub enum Value<'a> {
     Objects(usize),
 }
 
+/// Reads a field from an instance, from its proxy, or from each element of one of its lists.
 #[derive(Clone, Copy, Debug)]
 enum Reader {
     Whole(for<'a> fn(&'a Instance, &str) -> Value<'a>),
@@ -62,7 +64,7 @@ impl Selector {
         Err(InvalidFilter { kind: "selector", cause: format!("an instance has no field {name}"), hint })
     }
 
-    /// Whether the field passes: through a list of objects, in any of them.
+    /// Whether the field satisfies `passes`. For a field in a list of objects, one element is enough.
     pub fn any(&self, instance: &Instance, passes: impl Fn(Value) -> bool) -> bool {
         let proxy = || instance.service.proxy.as_deref().unwrap_or(&BLANK_PROXY);
         match self.reader {
@@ -74,7 +76,7 @@ impl Selector {
         }
     }
 
-    /// A value of the field's type.
+    /// A placeholder value of the field's type, for type-checking.
     pub fn sample(&self) -> Value<'static> {
         static BLANK: LazyLock<(Instance, CheckState, Upstream, ExposedPath)> = LazyLock::new(Default::default);
         match self.reader {

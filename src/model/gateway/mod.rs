@@ -16,14 +16,15 @@ use super::{DiagnosticSubject, Labels};
 use crate::model::identity::ServiceName;
 
 pub(crate) const GROUP: &str = "gateway.networking.k8s.io";
-/// What a GatewayClass of ours names.
+/// The `controllerName` of the GatewayClasses that Pointsman implements.
 pub(crate) const CONTROLLER_NAME: &str = "pointsman.dev/gateway";
 
+/// A Gateway API object, or a core object that one refers to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Resource {
     /// A GatewayClass or a Namespace counts as being in the default namespace.
     pub name: ServiceName,
-    /// In seconds since 1970. One without counts as the newest.
+    /// The creation time in Unix seconds. A resource without one counts as the newest.
     pub created: Option<i64>,
     #[serde(flatten)]
     pub body: Body,

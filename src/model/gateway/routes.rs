@@ -20,7 +20,7 @@ records! { "camelCase";
     }
 
     pub struct ParentRef {
-        /// Left out, it is Gateway API's. Empty, it is the core group.
+        /// `None` means the Gateway API group, and an empty string the core group.
         pub group: Option<String>,
         pub kind: String,
         pub namespace: String,
@@ -169,7 +169,7 @@ records! { "camelCase";
 }
 
 impl ParentRef {
-    /// The Gateway or Service that it names, when it is written in `route`.
+    /// The Gateway or Service referred to. The namespace defaults to that of `route`.
     pub fn target(&self, route: &ServiceName) -> Option<(ResourceKind, ServiceName)> {
         let kind = match (self.group.as_deref().unwrap_or(GROUP), or(&self.kind, "Gateway")) {
             (GROUP, "Gateway") => ResourceKind::Gateway,
@@ -179,7 +179,7 @@ impl ParentRef {
         Some((kind, referenced(route, &self.namespace, &self.name)))
     }
 
-    /// Whether it means the listener or Service port of this name and number.
+    /// Whether the reference selects the listener or Service port with this name and number.
     pub(crate) fn covers(&self, name: &str, port: u16) -> bool {
         (self.section_name.is_empty() || self.section_name == name) && (self.port == 0 || self.port == port)
     }

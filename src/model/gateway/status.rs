@@ -1,4 +1,4 @@
-//! What becomes of Gateways and routes, in the shape of their `status`.
+//! The `status` of Gateways and routes, as Gateway API defines it.
 
 use serde::Serialize;
 
@@ -8,13 +8,13 @@ use crate::model::identity::ServiceName;
 /// True if some backend of the route is reached without mutual TLS.
 pub(crate) const PLAIN_TEXT: &str = "pointsman.dev/PlainText";
 pub(crate) const PARTIALLY_INVALID: &str = "PartiallyInvalid";
-/// Those that are left out when they do not hold.
+/// Condition types that are omitted when false.
 pub(crate) const OCCASIONAL_CONDITIONS: [&str; 2] = [PLAIN_TEXT, PARTIALLY_INVALID];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Statuses {
     pub gateways: Vec<GatewayStatus>,
-    /// Every route, even one with no parent of ours.
+    /// The status of every route, including those with no parent that Pointsman manages.
     pub routes: Vec<RouteStatus>,
 }
 
@@ -57,11 +57,11 @@ pub struct StatusCondition {
     pub message: String,
 }
 
-/// Why a condition does not hold.
+/// Why a status condition is false.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Refusal {
     pub reason: &'static str,
-    /// The field to blame, below `spec`.
+    /// The offending field, relative to `spec`.
     pub field: String,
     pub message: String,
 }

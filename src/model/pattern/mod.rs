@@ -1,4 +1,4 @@
-//! Regular expressions that mean what they mean in RE2, which Consul and Envoy use.
+//! Regular expressions with the semantics of RE2, which Consul and Envoy use.
 //!
 //! A pattern is checked and sized without being compiled, so the controller never pays for a tenant's patterns.
 
@@ -18,16 +18,17 @@ pub(crate) const MAX_PATTERN_BYTES: usize = 4096;
 const MAX_COMPILED_MIB: usize = 4;
 const DEFAULT_BUDGET_MIB: usize = 128;
 
-/// Every pattern that is in use, by its translation. Equal patterns of many chains are compiled once.
+/// Live patterns by translated text, so that a pattern shared by many discovery chains is compiled once.
 static IN_USE: LazyLock<Mutex<std::collections::HashMap<Arc<str>, Weak<OnceLock<Regex>>>>> =
     LazyLock::new(Mutex::default);
 
-/// What the patterns of one entry may take when compiled, and have taken so far.
+/// The memory limit for one entry's compiled patterns, and the amount used so far.
 pub struct Budget {
     limit_mib: usize,
     spent: Cell<usize>,
 }
 
+/// A validated RE2 pattern, compiled on first use.
 #[derive(Clone, Debug)]
 pub struct Pattern {
     source: String,
@@ -45,7 +46,7 @@ impl Budget {
         self.spent.get()
     }
 
-    /// `size` is what one pattern takes in all, of which `counted` bytes are spent already.
+    /// Charges a pattern of `size` bytes, of which `counted` were charged earlier.
     fn spend(&self, size: usize, counted: usize) -> Result<(), InvalidPattern> {
         self.spent.update(|spent| spent + size.min(MAX_COMPILED_MIB << 20).saturating_sub(counted));
         if size > MAX_COMPILED_MIB << 20 {
@@ -103,7 +104,7 @@ impl Pattern {
         Ok(Self { source: source.into(), translated, regex })
     }
 
-    /// Compiles it now, so that no request has to.
+    /// Compiles the pattern now, to keep that off the request path.
     pub(crate) fn prepare(&self) {
         self.regex();
     }
@@ -117,7 +118,7 @@ impl Pattern {
         &self.source
     }
 
-    /// A stray byte counts as one character, so that it cannot slip past `.*` in a deny rule.
+    /// Invalid UTF-8 is matched as a replacement character, so that it cannot evade `.*` in a deny rule.
     pub fn is_match(&self, value: &[u8]) -> bool {
         self.regex().is_match(&String::from_utf8_lossy(value))
     }
@@ -158,7 +159,7 @@ fn translate(source: &str) -> Result<String, InvalidPattern> {
     Ok(text)
 }
 
-/// Escapes what RE2 takes literally and the regex crate does not: `\Q...\E`, and a brace that begins no count.
+/// Escapes what is literal in RE2 but not in the regex crate: `\Q...\E`, and a brace that starts no repetition.
 fn escape_literals(source: &str) -> String {
     let mut text = String::new();
     let mut rest = source;

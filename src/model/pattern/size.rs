@@ -6,14 +6,14 @@ use regex_syntax::ast::{self, Ast, ClassSetItem, Flag, GroupKind};
 use regex_syntax::hir::{Class, Hir, HirKind};
 use regex_syntax::utf8::Utf8Sequences;
 
-/// What any compiled pattern takes, beside its states.
+/// The fixed overhead of a compiled pattern, in bytes.
 const BASE: usize = 6 << 10;
 const STATE: usize = 48;
 /// One byte range of a character class.
 const TRANSITION: usize = 20;
-/// The least for a Unicode class.
+/// The minimum size of a Unicode class.
 const UNICODE_CLASS: usize = 8 << 10;
-/// Folding the case of a class takes time for each character, however small the result, so each counts as a byte.
+/// The charge for case-folding all of Unicode. Folding takes time per character, so each is charged one byte.
 const ALL_CHARACTERS: usize = 1 << 20;
 
 /// A lower bound that is known before the classes are looked up, which is the costly step.
@@ -47,13 +47,14 @@ fn states(hir: &Hir) -> usize {
     }
 }
 
+/// Counts the character classes of a pattern that are costly to translate.
 #[derive(Default)]
 struct WideClasses {
     unicode: usize,
     /// A character inside nested classes is folded once for each.
     folded_characters: usize,
     nesting: usize,
-    /// Whether any part of the pattern may.
+    /// Whether any part of the pattern is case-insensitive.
     ignores_case: bool,
 }
 
