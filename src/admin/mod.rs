@@ -91,7 +91,8 @@ impl Admin {
     }
 
     async fn reply(&self, request: Request<Incoming>, scope: Scope) -> Reply {
-        let (proxy, is_read) = (&*self.proxy, matches!(*request.method(), Method::GET | Method::HEAD));
+        let proxy = &*self.proxy;
+        let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
         match scope {
             Scope::Hooks(hooks) => return pod::hook(hooks, &request).await,
             Scope::Lifecycle => return pod::lifecycle(proxy, request.uri().path()),
@@ -117,9 +118,9 @@ impl Admin {
             }
             "/explain" if request.method() == Method::POST => answer(request.into_body(), proxy).await,
             "/dashboard.json" if is_read => {
-                let mut recall = self.recall.lock().await;
-                recall.note(proxy.problems(), Instant::now());
-                json(&dashboard::state(proxy, &recall, request.uri().query().unwrap_or_default()))
+                let mut history = self.recall.lock().await;
+                history.note(proxy.problems(), Instant::now());
+                json(&dashboard::state(proxy, &history, request.uri().query().unwrap_or_default()))
             }
             path => match dashboard::file(path).filter(|_| is_read) {
                 Some((content_type, contents)) => typed(StatusCode::OK, content_type, contents),

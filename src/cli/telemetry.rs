@@ -45,7 +45,9 @@ impl TelemetryFlags {
         }
         let mut tables = live.table.subscribe();
         let mut reloads = live.reload.subscribe();
-        let (live, format, log) = (live.clone(), self.access_log_format, Arc::<AccessLog>::default());
+        let live = live.clone();
+        let format = self.access_log_format;
+        let log = Arc::<AccessLog>::default();
         let wanted = move || match sink.clone() {
             Some(sink) => Some((sink, format.unwrap_or(LogFormat::Json))),
             None => live.table.get()?.access_logs.as_ref().map(|logs| configured(logs, format)),

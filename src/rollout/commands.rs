@@ -66,7 +66,8 @@ impl Rollout {
     ) -> Result<RolloutState> {
         loop {
             let Versioned { value: mut state, version } = self.existing().await?;
-            let (was_over, refusal) = (state.is_over(), || format!("cannot {verb} {}", self.name));
+            let was_over = state.is_over();
+            let refusal = || format!("cannot {verb} {}", self.name);
             change(&mut state).await.with_context(refusal)?;
             if was_over && !state.is_over() {
                 self.claim(&state.service).await.with_context(refusal)?;

@@ -219,7 +219,8 @@ impl Driver<'_> {
     }
 
     fn decide(&mut self, state: &mut RolloutState) {
-        let (plan, now) = (self.runner.map(|runner| runner.plan), now());
+        let plan = self.runner.map(|runner| runner.plan);
+        let now = now();
         for (plan, (id, answer)) in plan.into_iter().cycle().zip(&self.answers) {
             state.record(plan, *id, answer, now);
         }
@@ -231,11 +232,11 @@ impl Driver<'_> {
     }
 
     fn measure(&mut self, state: &RolloutState) {
-        let Some(Runner { plan, gauge, .. }) = self.runner else { return };
+        let Some(Runner { plan, gauge: provider, .. }) = self.runner else { return };
         self.answers.drain(..).for_each(|(stored, _)| self.tickets.retain(|id| *id != stored));
         for (id, metric) in state.due(plan, now()) {
             if !self.tickets.contains(&id) {
-                let answer = gauge.measure(&metric.query);
+                let answer = provider.measure(&metric.query);
                 self.measuring.spawn(async move { (id, answer.await) });
                 self.tickets.push(id);
             }

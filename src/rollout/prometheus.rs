@@ -63,7 +63,8 @@ async fn run_query(client: &Client, query: &Query) -> Result<Data> {
 
 /// Removes the host from an error. The address may be a secret, and errors are stored and shown on dashboards.
 fn without_host(error: &anyhow::Error, host: &str) -> anyhow::Error {
-    let (text, host) = (format!("{error:#}"), host.trim_matches(['[', ']']).to_lowercase());
+    let text = format!("{error:#}");
+    let host = host.trim_matches(['[', ']']).to_lowercase();
     let causes = text.split(": ").filter_map(|cause| match cause {
         _ if cause.starts_with("cannot connect") => Some("cannot connect"),
         _ if cause.starts_with("TLS with") => Some("TLS failed"),

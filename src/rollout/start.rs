@@ -27,7 +27,7 @@ impl Rollout {
     pub async fn start(
         &self,
         mut plan: Plan,
-        gauge: &dyn MetricProvider,
+        provider: &dyn MetricProvider,
         observer: &mut dyn Observer,
     ) -> Result<Outcome> {
         if let Some(last) = self.load().await?.value {
@@ -77,7 +77,7 @@ impl Rollout {
                     *state
                 }
                 (StartDecision::Fresh(state), stored) => {
-                    self.check(&state, &plan, gauge).await?;
+                    self.check(&state, &plan, provider).await?;
                     match stored {
                         Some(old)
                             if old.canary_is_parked && (&old.service, &old.sides) != (&state.service, &state.sides) =>
@@ -94,7 +94,7 @@ impl Rollout {
             self.claim(&state.service).await?;
             state.take_over(lease.clone(), now());
             if self.save(&state, version).await? {
-                let runner = Runner { plan: &plan, lease: &lease, gauge };
+                let runner = Runner { plan: &plan, lease: &lease, gauge: provider };
                 return Ok(Outcome::Ended(self.drive(Some(runner), observer).await?.into()));
             }
         }
@@ -135,7 +135,7 @@ impl Rollout {
     }
 
     /// Preflight checks: the edits apply, both sides have healthy instances, and the metric queries work.
-    async fn check(&self, state: &RolloutState, plan: &Plan, gauge: &dyn MetricProvider) -> Result<()> {
+    async fn check(&self, state: &RolloutState, plan: &Plan, provider: &dyn MetricProvider) -> Result<()> {
         self.dry_run(state).await?;
         let (RolloutState { service, revision, release, sides, .. }, fix) = (state, "deploy it first");
         let what = |selects: &str| {
@@ -151,7 +151,7 @@ impl Rollout {
 
         let mut problems = Vec::new();
         for metric in plan.metrics().filter(|metric| !metric.dry_run) {
-            match gauge.measure(&metric.query).await {
+            match provider.measure(&metric.query).await {
                 Ok(data) => {
                     let mistakes = metric.conditions().filter_map(|it| it.mistake(matches!(data, Data::List(_))));
                     problems.extend(mistakes.map(|mistake| metric.locate(mistake)));

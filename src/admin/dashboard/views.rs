@@ -44,8 +44,8 @@ pub fn of(table: &Table) -> Vec<View<'_>> {
     let listened: BTreeSet<_> = upstreams.iter().filter_map(|view| view.chain).map(|chain| &chain.service).collect();
     let rest = table.chains.values().filter(|chain| !listened.contains(&chain.service));
     upstreams.extend(rest.map(|chain| View::of_chain("Upstreams", chain, None)));
-    let (mut views, mut id_counts) =
-        (sites.into_iter().chain(upstreams).chain(others).collect::<Vec<_>>(), HashMap::new());
+    let mut views = sites.into_iter().chain(upstreams).chain(others).collect::<Vec<_>>();
+    let mut id_counts = HashMap::new();
     for view in &mut views {
         let id = format!("{}/{}", view.group.to_lowercase(), view.name);
         let count: usize = *id_counts.entry(id.clone()).and_modify(|count| *count += 1).or_insert(1);

@@ -62,7 +62,9 @@ impl Mesh {
         let name = MeshName { trust_domain: TRUST_DOMAIN.into(), datacenter: DEFAULT_DATACENTER.into() };
         certs.init(&Authority::generate(TRUST_DOMAIN, LIFETIME)?, name)?;
 
-        let (mut apps, mut admins, v2_has_bug) = (JoinSet::new(), Vec::new(), Arc::<AtomicBool>::default());
+        let mut apps = JoinSet::new();
+        let mut admins = Vec::new();
+        let v2_has_bug = Arc::<AtomicBool>::default();
         for instance in &instances {
             certs.issue([instance.name.as_str().into()], None, LIFETIME)?;
             let listener = reserved.remove(&instance.port).context("an application's port was not reserved")?;

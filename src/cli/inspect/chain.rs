@@ -83,8 +83,8 @@ fn rule_as_json(route: &Route, snapshot: &Snapshot) -> Option<Value> {
         json!({"name": name, "weight": weight, "filters": describe::filters(filters), "chain": chain, "error": error})
     };
     let rule = route.rule.as_ref()?;
-    let (conditions, backends) =
-        (describe::matcher(&route.matcher), rule.backends.iter().map(backend).collect::<Value>());
+    let conditions = describe::matcher(&route.matcher);
+    let backends = rule.backends.iter().map(backend).collect::<Value>();
     Some(
         json!({"rule": rule.name, "conditions": conditions, "filters": describe::filters(&rule.filters), "backends": backends}),
     )

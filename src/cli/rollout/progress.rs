@@ -47,7 +47,8 @@ impl ProgressPrinter {
     }
 
     fn tell(&self, state: &RolloutState) {
-        let (release, before) = (&state.release, self.last.as_ref().map(|last| &last.release));
+        let release = &state.release;
+        let before = self.last.as_ref().map(|last| &last.release);
         if before.is_none() {
             let [stable, canary] = [&state.revision.selects, &release.canary].map(|it| paint(STRONG, it));
             self.say(&format!("{}: from {stable} to {canary}", paint(PLAIN, &state.service)));

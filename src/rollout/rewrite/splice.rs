@@ -220,8 +220,8 @@ impl Splicer<'_> {
     fn cut(&self, slot: &Slot) -> Vec<Splice> {
         let collection = &slot.0;
         let member = slot.member();
-        let (comma, earlier) =
-            (self.comma_after(member), slot.1.checked_sub(1).map(|index| &collection.members[index]));
+        let comma = self.comma_after(member);
+        let earlier = slot.1.checked_sub(1).map(|index| &collection.members[index]);
         let end = comma.map_or(member.span.end, |comma| comma + 1);
         let own = match (self.indent(slot), comma, earlier) {
             (Some(_), ..) => self.text.line_start(member.span.start).saturating_sub(1)..self.text.line_end(end),
