@@ -18,10 +18,11 @@ use time::OffsetDateTime;
 use super::leaf::{Leaf, parse};
 use crate::model::identity::SpiffeId;
 
-/// Certificates start this long before they are made, for peers whose clocks are slow.
+/// How far `notBefore` is backdated, so that peers with slow clocks accept a new certificate.
 pub(super) const BACKDATING: Duration = Duration::from_secs(60);
 const MAX_LIFETIME: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
+/// A root certificate and its key, which sign leaf certificates in memory.
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     root: CertificateDer<'static>,
@@ -66,7 +67,7 @@ impl Authority {
         &self.root
     }
 
-    /// What [`Self::from_pem`] reads.
+    /// The root and its key in PEM, as [`Self::from_pem`] reads them.
     pub fn credentials(&self) -> Credentials {
         Credentials { certificate: to_pem(&self.root), key: self.issuer.key().serialize_pem() }
     }
@@ -110,7 +111,8 @@ impl Authority {
 
     /// A certificate for an HTTPS server, which lasts as long as the root.
     pub fn issue_for_host(&self, host: &str) -> Result<Credentials> {
-        let (key, mut params) = (new_key()?, params(host, MAX_LIFETIME)?);
+        let key = new_key()?;
+        let mut params = params(host, MAX_LIFETIME)?;
         params.not_after = self.not_after;
         params.subject_alt_names = vec![SanType::DnsName(host.try_into()?)];
         params.use_authority_key_identifier_extension = true;

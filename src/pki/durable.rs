@@ -1,4 +1,4 @@
-//! Writes files so that a reader sees the old content or the new, and so does whoever comes after a crash.
+//! Atomic, durable file writes: a reader sees either the old content or the new, even after a crash.
 
 use std::collections::BTreeSet;
 use std::fs::{File, Permissions};
@@ -13,7 +13,7 @@ use super::folder::cannot;
 
 pub(crate) const SECRET: u32 = 0o600;
 pub(crate) const PUBLIC: u32 = 0o644;
-/// A file system commits the syncs that wait at the same time together.
+/// Threads that write in parallel, because a file system commits concurrent fsyncs together.
 const WRITERS: usize = 32;
 /// Bounds the temporary files that a crash leaves behind.
 const BATCH: usize = 512;
@@ -28,7 +28,7 @@ pub fn replace(path: PathBuf, content: String, mode: u32) -> Result<()> {
     replace_all(&[NewFile { path, content, mode }])
 }
 
-/// Each file is on disk before it gets its name, and they get their names in order.
+/// Syncs each file to disk under a temporary name, then renames the files into place in order.
 pub fn replace_all(files: &[NewFile]) -> Result<()> {
     for batch in files.chunks(BATCH) {
         for (file, staged) in batch.iter().zip(stage_all(batch)?) {

@@ -15,6 +15,7 @@ use super::state::CaState;
 use super::{Authority, Credentials, Leaf};
 use crate::model::identity::{ServiceName, SpiffeId, is_spiffe_segment};
 
+/// A CA on disk: `certs` holds what sidecars read, and `private` holds the CA's keys.
 pub struct Folder {
     certs: PathBuf,
     private: PathBuf,
@@ -68,7 +69,8 @@ impl Folder {
         self.trust(authority)
     }
 
-    /// Writes `NAME.pem` and `NAME.key` for each, and returns the former. If any name is refused, it writes nothing.
+    /// Writes `NAME.pem` and `NAME.key` for each service, and returns the certificates with their paths. Writes nothing
+    /// if any name is refused.
     pub fn issue(
         &self,
         services: impl IntoIterator<Item = ServiceName>,
@@ -78,12 +80,15 @@ impl Folder {
         let (_lock, state) = self.open()?;
         let mut mesh = state.mesh();
         mesh.datacenter = datacenter.map_or(mesh.datacenter, str::to_owned);
-        let (authority, mut files, mut leaves) = (state.signing.authority()?, Vec::new(), Vec::new());
+        let authority = state.signing.authority()?;
+        let mut files = Vec::new();
+        let mut leaves = Vec::new();
         self.ensure_own_roots(&state)?;
         for service in services {
             let name = service.name.clone();
             ensure!(!name.eq_ignore_ascii_case("ca"), "the name {name:?} is reserved: ca.pem holds the roots");
-            let (id, path) = (mesh.id_of(service)?, self.certs.join(format!("{name}.pem")));
+            let id = mesh.id_of(service)?;
+            let path = self.certs.join(format!("{name}.pem"));
             ensure_same_identity(&path, &id)?;
             let issued = authority.issue(&id, lifetime)?;
             leaves.push((path.clone(), Leaf::from_pem(issued.certificate.as_bytes())?));
@@ -95,7 +100,7 @@ impl Folder {
         replace_all(&files).map(|()| leaves)
     }
 
-    /// Other processes wait until the returned file is dropped.
+    /// Locks the CA and reads its state. Other processes wait until the returned file is dropped.
     pub(super) fn open(&self) -> Result<(File, CaState)> {
         let path = self.state_path();
         if !path.exists() && self.roots_path().exists() {
@@ -133,7 +138,7 @@ impl Folder {
         Ok(roots)
     }
 
-    /// A `ca.pem` that holds roots, but not the signing one, has retired it or is another mesh's.
+    /// Fails if `ca.pem` has roots but not the signing root: that root was retired, or the file is another mesh's.
     pub(super) fn ensure_own_roots(&self, state: &CaState) -> Result<()> {
         if self.roots()?.is_empty() || self.trusts(Some(&state.signing))? {
             return Ok(());
@@ -201,12 +206,14 @@ impl MeshName {
                 "{text:?} is not a valid {what}: use letters, digits, '-', '_' and '.', and do not start with '.'"
             );
         }
-        let (trust_domain, datacenter) = (self.trust_domain.as_str().into(), self.datacenter.as_str().into());
+        let trust_domain = self.trust_domain.as_str().into();
+        let datacenter = self.datacenter.as_str().into();
         Ok(SpiffeId { trust_domain, partition: None, datacenter, service })
     }
 }
 
-/// A file is named after the service alone, so another namespace or datacenter would land on the same one.
+/// Refuses to overwrite another identity's certificate. File names hold only the service name, so namespaces and
+/// datacenters can collide.
 fn ensure_same_identity(path: &Path, id: &SpiffeId) -> Result<()> {
     if path.exists()
         && let Ok(old) = Leaf::from_pem(&fs::read(path).with_context(|| cannot("read", path))?)

@@ -1,4 +1,4 @@
-//! What a service's certificate says of itself.
+//! Reads the identity, validity and public key of a service's certificate.
 
 use std::time::{Duration, SystemTime};
 
@@ -10,11 +10,11 @@ use x509_parser::prelude::{GeneralName, X509Certificate};
 use super::authority::BACKDATING;
 use crate::model::identity::SpiffeId;
 
-/// Parsed, not verified.
+/// A service's certificate, parsed but not verified.
 pub struct Leaf {
     pub id: SpiffeId,
     pub expires: SystemTime,
-    /// What it was issued for.
+    /// The lifetime that it was issued with, not counting backdating.
     pub lifetime: Duration,
     /// A SubjectPublicKeyInfo in DER.
     pub public_key: Vec<u8>,
@@ -29,7 +29,8 @@ impl Leaf {
         let names = parsed.subject_alternative_name()?.map_or(&[][..], |names| &names.value.general_names);
         let uri = names.iter().find_map(|name| if let GeneralName::URI(uri) = name { Some(uri) } else { None });
         let id = uri.context("the certificate has no SPIFFE ID")?.parse()?;
-        let (starts, expires) = (parsed.validity().not_before.to_datetime(), parsed.validity().not_after.to_datetime());
+        let starts = parsed.validity().not_before.to_datetime();
+        let expires = parsed.validity().not_after.to_datetime();
         let lifetime = (expires - starts).unsigned_abs();
         let lifetime = if lifetime > BACKDATING { lifetime - BACKDATING } else { lifetime };
         Ok(Self { id, expires: expires.into(), lifetime, public_key: parsed.public_key().raw.to_vec(), der })

@@ -6,7 +6,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
-/// At least one.
+/// Parses all certificates in `pem`, and fails if there is none.
 pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
     let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(pem)).collect();
     let all = all.map_err(|error| error.to_string())?;
@@ -15,7 +15,7 @@ pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> 
 
 /// Joins a chain with the key that belongs to it. The error is about the key.
 pub(crate) fn with_key(chain: Vec<CertificateDer<'static>>, key: &[u8]) -> Result<Arc<CertifiedKey>, String> {
-    // The parser's own errors quote the line that they stopped at.
+    // The parser's error is dropped: it quotes the offending line, which could be key material.
     let key = PrivateKeyDer::from_pem_slice(without_bom(key)).map_err(|_| "no PEM private key was found")?;
     match CertifiedKey::from_der(chain, key, &rustls::crypto::aws_lc_rs::default_provider()) {
         Ok(key) => Ok(Arc::new(key)),

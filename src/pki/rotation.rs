@@ -20,7 +20,7 @@ pub enum Stage {
     Retire,
 }
 
-/// Which root a leaf needs.
+/// Which root signed a leaf.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signer {
     Current,
@@ -29,10 +29,11 @@ pub enum Signer {
     Foreign,
 }
 
+/// The result of the `reissue` stage.
 pub struct Reissued {
     pub signed: Vec<PathBuf>,
     pub expired: Vec<PathBuf>,
-    /// Those of `signed` whose lifetime the end of either root has cut, and when each ends now.
+    /// The leaves in `signed` whose lifetime was capped by the expiry of either root, each with its new expiry.
     pub cut_short: Vec<(PathBuf, SystemTime)>,
 }
 
@@ -63,7 +64,7 @@ impl Folder {
         Ok(self.leaves()?.into_iter().map(with_signer).collect())
     }
 
-    /// Run again, it puts back a new root that `ca.pem` has lost, and replaces one that has expired.
+    /// Runs the `add` stage. A rerun restores a new root that is missing from `ca.pem`, or replaces an expired one.
     pub(crate) fn add_root(&self, lifetime: Duration) -> Result<()> {
         let (_lock, mut state) = self.open()?;
         if self.trusts(Some(&state.signing))? && !self.trusts(state.outgoing.as_ref())? {
@@ -101,16 +102,19 @@ impl Folder {
         self.trust(&incoming)
     }
 
-    /// Each leaf keeps its key, so that only one file changes, and gets its first lifetime anew.
+    /// Runs the `reissue` stage. Each leaf keeps its key, so that only one file changes, and gets its original lifetime
+    /// again.
     ///
-    /// One that has expired stays so, or whoever still holds its key would be let in again.
+    /// Expired leaves are skipped: renewing one would readmit whoever still holds its key.
     pub(crate) fn reissue_leaves(&self) -> Result<Reissued> {
         let (_lock, mut state) = self.open()?;
         if let Some(incoming) = state.incoming.take() {
             state.outgoing = Some(std::mem::replace(&mut state.signing, incoming));
         }
         let (old, new) = self.old_and_new_root(&state)?;
-        let (mut files, mut expired, mut cut_short) = (Vec::new(), Vec::new(), Vec::new());
+        let mut files = Vec::new();
+        let mut expired = Vec::new();
+        let mut cut_short = Vec::new();
         for (path, leaf) in self.leaves()?.into_iter().filter(|(_, leaf)| old.has_signed(leaf)) {
             if leaf.has_expired() {
                 expired.push(path);
@@ -141,7 +145,7 @@ impl Folder {
         self.save(&state)
     }
 
-    /// Fails unless the mesh could run on the new one alone.
+    /// Returns the outgoing and the signing root. Fails unless the signing root is unexpired and in `ca.pem`.
     fn old_and_new_root(&self, state: &CaState) -> Result<(Authority, Authority)> {
         let Some(old) = &state.outgoing else { bail!("no rotation is under way: the first stage is `add`") };
         let new = state.signing.authority()?;

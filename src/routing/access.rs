@@ -1,4 +1,4 @@
-//! Intentions, as the callee's sidecar enforces them.
+//! Authorization of inbound traffic by intentions, Consul's allow and deny rules between services.
 
 use std::sync::Arc;
 
@@ -20,13 +20,14 @@ pub struct Access {
     pub closed: Option<String>,
 }
 
+/// A rule that allows or denies a source service, outright or per HTTP request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Intention {
-    /// For people, such as `web => my-app`.
+    /// A label for messages, such as `web => my-app`.
     pub label: String,
-    /// The config entry that it stands in, for people.
+    /// The config entry that defines the intention, for messages.
     pub entry: Arc<str>,
-    /// `None` is any.
+    /// `None` matches any namespace, as it matches any name in `source_name`.
     pub source_namespace: Option<String>,
     pub source_name: Option<String>,
     /// `None` leaves it to `permissions`.
@@ -50,6 +51,7 @@ pub enum Action {
     Deny,
 }
 
+/// An authorization result, with the rule that produced it.
 #[derive(Clone, Copy, Debug)]
 pub struct Decision<'a> {
     pub action: Action,
@@ -62,7 +64,7 @@ pub struct Decision<'a> {
 }
 
 impl Access {
-    /// No intentions.
+    /// A policy without intentions, in which `default` decides for every caller.
     pub fn by_default(default: Action) -> Self {
         Self { intentions: Vec::new(), also_required: Vec::new(), default, closed: None }
     }
@@ -120,7 +122,8 @@ impl Access {
 
     fn decide_by<'a>(&self, intention: Option<&'a Intention>, request: Option<&Head>, default: Action) -> Decision<'a> {
         let plain = |action| Decision { action, intention, permission: None, ambiguous_path: false };
-        // A connection from when the service spoke TCP carries requests that no permission sees.
+        // Permissions need an HTTP request. A TCP connection opened before the service changed to HTTP is denied, since
+        // it would carry requests that no permission checks.
         let (intention, request) = match (intention, request.filter(|request| !request.is_tcp())) {
             _ if self.closed.is_some() => return plain(Action::Deny),
             (None, _) => return plain(default),
@@ -128,14 +131,14 @@ impl Access {
             (Some(_), None) => return plain(Action::Deny),
             (Some(intention), Some(request)) => (intention, request),
         };
-        let judge = |request: &Head| {
+        let evaluate = |request: &Head| {
             let permission = intention.permissions.iter().position(|permission| permission.matches(request));
             Decision { permission, ..plain(permission.map_or(default, |at| intention.permissions[at].action)) }
         };
-        let decision = judge(request);
+        let decision = evaluate(request);
         let is_settled = decision.action == Action::Deny
             || !intention.permissions.iter().any(Permission::tests_path)
-            || holds_however_read(request, |as_read| judge(as_read).action == Action::Allow);
+            || holds_however_read(request, |as_read| evaluate(as_read).action == Action::Allow);
         if is_settled { decision } else { Decision { ambiguous_path: true, ..plain(Action::Deny) } }
     }
 }

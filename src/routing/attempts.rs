@@ -8,9 +8,9 @@ use std::time::Duration;
 use super::{RetryPolicy, back_off};
 use crate::message::{Delivery, Head, ProxyError, Reason};
 
-/// How often a request that no application saw may be sent again.
+/// The most resends of a request that reached no application.
 const MAX_UNSEEN_RESENDS: u32 = 16;
-/// How often an idempotent request that met a dying connection may be sent again.
+/// The most resends of an idempotent request that failed on a stale pooled connection.
 const MAX_STALE_RESENDS: u32 = 2;
 
 /// The attempts of one request so far.
@@ -47,9 +47,9 @@ pub enum RetryDecision {
 }
 
 impl Attempts {
-    /// Whether the failure speaks against the instance, so that the request should not return to it.
-    pub(crate) fn is_refusal(fault: &ProxyError) -> bool {
-        fault.delivery == Delivery::Unseen && !matches!(fault.reason, Reason::StaleConnection | Reason::RefusedStream)
+    /// Whether the instance refused the request before its application saw it, so that later attempts should avoid it.
+    pub(crate) fn is_refusal(error: &ProxyError) -> bool {
+        error.delivery == Delivery::Unseen && !matches!(error.reason, Reason::StaleConnection | Reason::RefusedStream)
     }
 
     /// Whether the next attempt should avoid pooled connections.
@@ -64,19 +64,19 @@ impl Attempts {
         random: u64,
     ) -> RetryDecision {
         self.may_have_been_seen |= outcome.err().is_none_or(ProxyError::may_have_been_seen);
-        if let Err(fault) = outcome
-            && fault.may_have_been_seen()
+        if let Err(error) = outcome
+            && error.may_have_been_seen()
         {
-            self.last_seen_fault = Some(Box::new(fault.clone()));
+            self.last_seen_fault = Some(Box::new(error.clone()));
         }
         if !context.can_resend {
             return RetryDecision::Stop;
         }
-        if outcome.is_err_and(|fault| self.take_resend(fault, context)) {
+        if outcome.is_err_and(|error| self.take_resend(error, context)) {
             return RetryDecision::Resend;
         }
         let policy = context.policy;
-        let is_covered = outcome.map_or_else(|fault| policy.covers_fault(fault), |head| policy.covers_response(head));
+        let is_covered = outcome.map_or_else(|error| policy.covers_fault(error), |head| policy.covers_response(head));
         if !is_covered || self.retries >= policy.retries {
             return RetryDecision::Stop;
         }
@@ -84,22 +84,23 @@ impl Attempts {
         RetryDecision::Retry(policy.least_wait + back_off(self.retries - 1, random))
     }
 
-    /// What to report when `last` ends the exchange. It is never "unseen" if an earlier attempt may have been seen.
+    /// The error to report when `last` ends the exchange. Its delivery is never `Unseen` if an earlier attempt may have
+    /// reached an application.
     pub fn final_fault(self, last: ProxyError) -> ProxyError {
         if last.delivery != Delivery::Unseen || !self.may_have_been_seen {
             return last;
         }
-        let fault = match self.last_seen_fault {
+        let error = match self.last_seen_fault {
             Some(seen) => *seen,
             None => Reason::UpstreamReset.because(format_args!("the response called for a retry, which met {last}")),
         };
-        fault.with_delivery(Delivery::Uncertain)
+        error.with_delivery(Delivery::Uncertain)
     }
 
-    fn take_resend(&mut self, fault: &ProxyError, context: AttemptContext) -> bool {
-        let (count, limit) = match fault.delivery {
-            // With no other instance, a route's retries are better: they back off, and return to this one.
-            Delivery::Unseen if Self::is_refusal(fault) => {
+    fn take_resend(&mut self, error: &ProxyError, context: AttemptContext) -> bool {
+        let (count, limit) = match error.delivery {
+            // With no other instance, the route's retry policy is preferred: it backs off and tries this one again.
+            Delivery::Unseen if Self::is_refusal(error) => {
                 let prefers_retry = context.policy.is_active() && !context.has_other_instance;
                 if !context.is_outbound || prefers_retry {
                     return false;

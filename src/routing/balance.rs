@@ -21,7 +21,7 @@ pub enum Balancing {
     Maglev,
 }
 
-/// An instance that is in.
+/// An endpoint that is eligible for load balancing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Candidate {
     /// Its position among the target's endpoints.
@@ -31,8 +31,8 @@ pub struct Candidate {
     pub seed: u64,
 }
 
-/// Every policy is a wheel of slots, in which an instance appears in proportion to its weight. They differ in how the
-/// wheel is laid out and in where a request starts on it.
+/// A load balancer. Every policy uses a circular array of slots, in which an instance appears in proportion to its
+/// weight. Policies differ in the order of the slots and in the slot at which a pick starts.
 pub struct Balancer {
     policy: Balancing,
     candidates: Vec<Candidate>,
@@ -121,7 +121,7 @@ fn ring(candidates: &[Candidate], min_size: u64, max_size: u64) -> (Vec<u64>, Ve
     ring.into_iter().unzip()
 }
 
-/// Instances take turns at claiming the first free slot of their own permutation.
+/// Builds the Maglev table: instances take turns to claim the first free slot of their own permutation.
 fn maglev(candidates: &[Candidate]) -> Vec<u32> {
     let mut order: Vec<usize> = (0..candidates.len()).collect();
     order.sort_unstable_by_key(|position| candidates[*position].seed);
@@ -129,7 +129,8 @@ fn maglev(candidates: &[Candidate]) -> Vec<u32> {
     let mut cursors: Vec<usize> = sorted.iter().map(|candidate| candidate.seed as usize % MAGLEV_SLOTS).collect();
     let mut slots = vec![u32::MAX; MAGLEV_SLOTS];
     for turn in interleave(&sorted).into_iter().cycle().take(MAGLEV_SLOTS) {
-        let (cursor, seed) = (&mut cursors[turn as usize], sorted[turn as usize].seed);
+        let cursor = &mut cursors[turn as usize];
+        let seed = sorted[turn as usize].seed;
         let step = (seed >> 32) as usize % (MAGLEV_SLOTS - 1) + 1;
         while slots[*cursor] != u32::MAX {
             *cursor = (*cursor + step) % MAGLEV_SLOTS;

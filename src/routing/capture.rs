@@ -1,4 +1,4 @@
-//! Where a captured connection goes, by the address that it was meant for.
+//! Transparent proxying: what to do with a captured connection, by its original destination address.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -8,13 +8,14 @@ use ipnet::IpNet;
 
 use super::{Chain, Role};
 
+/// What the proxy knows about the destinations of captured connections.
 #[derive(Clone, Debug, Default)]
 pub struct Capture {
-    /// The cluster's addresses, of which nothing is assumed.
+    /// The cluster's address ranges. An address in them has no action until it appears in `known`.
     pub ranges: Vec<IpNet>,
     /// Whether the cluster declares the ranges of both pods and Services, so that `ranges` has all its addresses.
     pub ranges_are_complete: bool,
-    /// Those that the application has dialled.
+    /// The destinations that the application has dialled and the controller has resolved.
     pub known: BTreeMap<IpAddr, Destination>,
     /// Whether addresses outside the mesh are refused.
     pub mesh_only: bool,
@@ -24,6 +25,7 @@ pub struct Capture {
     pub permissive_http: BTreeMap<SocketAddr, Role>,
 }
 
+/// The actions for one IP address: by port, with a fallback for other ports.
 #[derive(Clone, Debug)]
 pub struct Destination {
     pub ports: Vec<(u16, CaptureAction)>,
@@ -33,36 +35,36 @@ pub struct Destination {
 #[derive(Clone, Debug)]
 pub enum CaptureAction {
     Mesh(Role),
-    /// As it is, to the address that was meant.
+    /// Passthrough to the original destination.
     Outside,
     Refused(&'static str),
 }
 
 impl Capture {
-    /// `None` if the controller has yet to say.
+    /// The action for a destination, or `None` if the controller has not resolved it yet.
     pub fn way(&self, to: SocketAddr) -> Option<&CaptureAction> {
         // A cluster can grow into any private range, and nothing announces that beforehand.
-        self.way_by_ranges(to).filter(|_| self.known.contains_key(&to.ip()) || !is_private(to.ip()))
+        self.action_by_ranges(to).filter(|_| self.known.contains_key(&to.ip()) || !is_private(to.ip()))
     }
 
-    /// For when no answer comes. `None` where the address may be the cluster's, and nothing but an answer will do.
+    /// The fallback action when the controller does not answer. `None` if the address may belong to the cluster.
     pub(crate) fn way_without_asking(&self, to: SocketAddr) -> Option<&CaptureAction> {
-        if self.ranges_are_complete { self.way_by_ranges(to) } else { self.way(to) }
+        if self.ranges_are_complete { self.action_by_ranges(to) } else { self.way(to) }
     }
 
-    fn way_by_ranges(&self, to: SocketAddr) -> Option<&CaptureAction> {
-        let way = match self.known.get(&to.ip()) {
+    fn action_by_ranges(&self, to: SocketAddr) -> Option<&CaptureAction> {
+        let action = match self.known.get(&to.ip()) {
             Some(Destination { ports, otherwise }) => {
-                ports.iter().find(|(port, _)| *port == to.port()).map_or(otherwise, |(_, way)| way)
+                ports.iter().find(|(port, _)| *port == to.port()).map_or(otherwise, |(_, action)| action)
             }
             None if self.ranges.iter().any(|range| range.contains(&to.ip())) => return None,
             None => &CaptureAction::Outside,
         };
-        Some(match way {
+        Some(match action {
             CaptureAction::Outside if self.mesh_only => {
                 &CaptureAction::Refused("it is outside the mesh, and meshDestinationsOnly is set")
             }
-            way => way,
+            action => action,
         })
     }
 
@@ -72,8 +74,11 @@ impl Capture {
     }
 
     pub fn chains(&self) -> impl Iterator<Item = &Arc<Chain>> {
-        let ways = self.known.values().flat_map(|at| at.ports.iter().map(|(_, way)| way).chain([&at.otherwise]));
-        ways.filter_map(|way| if let CaptureAction::Mesh(Role::Upstream(chain)) = way { Some(chain) } else { None })
+        let actions =
+            self.known.values().flat_map(|at| at.ports.iter().map(|(_, action)| action).chain([&at.otherwise]));
+        actions.filter_map(
+            |action| if let CaptureAction::Mesh(Role::Upstream(chain)) = action { Some(chain) } else { None },
+        )
     }
 }
 
@@ -83,7 +88,8 @@ impl CaptureAction {
     }
 }
 
-/// With the shared, benchmarking and reserved blocks, which clusters use when the private ones run out.
+/// Whether the address is private. Includes the shared, benchmarking and reserved blocks, which clusters use when the
+/// private ones run out.
 pub fn is_private(address: IpAddr) -> bool {
     match address {
         IpAddr::V4(v4) => {

@@ -22,7 +22,7 @@ impl Cors {
         request.method() == b"OPTIONS" && has("origin") && has(REQUESTED_METHOD)
     }
 
-    /// The filter alone says who is allowed, so what a backend grants is dropped.
+    /// Sets the response's CORS headers. Drops the backend's own, because only the filter decides who is allowed.
     pub(crate) fn grant(&self, request: &Head, response: &mut Fields) {
         let is_grant = |name: &[u8]| name.get(..15).is_some_and(|start| start.eq_ignore_ascii_case(b"access-control-"));
         response.retain(|name, _| !is_grant(name));
@@ -33,7 +33,7 @@ impl Cors {
             response.append("access-control-allow-credentials", "true");
         }
         let mut list = |name: &str, allowed: &[String], asked_in: &str| {
-            // With credentials a browser takes `*` for a name, so it is told what it asked for.
+            // With credentials, browsers treat `*` as a literal name, so the requested values are echoed instead.
             let value = if self.credentials && allowed.iter().any(|item| item == ANY) {
                 request.fields.joined(asked_in, b", ").unwrap_or_default().into_owned()
             } else {

@@ -8,6 +8,7 @@ use super::normalize::holds_however_read;
 use super::{Chain, ListenerInfo, Normalization, Normalized, Rule};
 use crate::message::{Head, ProxyError, Reason};
 
+/// One port of a gateway, with the virtual hosts that share it.
 #[derive(Debug)]
 pub struct Edge {
     pub front: ListenerInfo,
@@ -22,7 +23,7 @@ pub struct VirtualHost {
     pub name: String,
     pub hostname: Hostname,
     pub certificates: Vec<Arc<CertifiedKey>>,
-    /// It has no catch-all.
+    /// The listener's routes. There is no catch-all route.
     pub chain: Arc<Chain>,
 }
 
@@ -32,7 +33,7 @@ pub struct Hostname(pub String);
 
 impl Edge {
     pub(crate) fn site(&self, hostname: &[u8]) -> Option<&VirtualHost> {
-        self.sites.iter().find(|site| site.hostname.takes(hostname))
+        self.sites.iter().find(|virtual_host| virtual_host.hostname.takes(hostname))
     }
 
     /// Normalises the request and finds its listener. `None` asks for a redirect to the normalised target.
@@ -40,12 +41,12 @@ impl Edge {
         if self.normalization.apply(request)? == Normalized::Redirect {
             return Ok(None);
         }
-        let site = self.site(request.domain()).ok_or(Reason::NoRoute)?;
+        let virtual_host = self.site(request.domain()).ok_or(Reason::NoRoute)?;
         let by_handshake = || self.site(server_name.unwrap_or_default().as_bytes());
-        if self.front.is_tls && !by_handshake().is_some_and(|shown| std::ptr::eq(shown, site)) {
+        if self.front.is_tls && !by_handshake().is_some_and(|sni_host| std::ptr::eq(sni_host, virtual_host)) {
             return Err(Reason::Misdirected.into());
         }
-        Ok(Some(site))
+        Ok(Some(virtual_host))
     }
 }
 
@@ -73,7 +74,7 @@ impl Hostname {
         }
     }
 
-    /// The names that both take.
+    /// The narrower of two hostnames, or `None` if they do not overlap.
     pub fn intersect<'a>(&'a self, other: &'a Self) -> Option<&'a Self> {
         let (narrow, wide) = if self.specificity() >= other.specificity() { (self, other) } else { (other, self) };
         wide.takes(narrow.0.as_bytes()).then_some(narrow)

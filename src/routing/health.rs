@@ -12,12 +12,14 @@ use crate::message::{ProxyError, Reason};
 const MAX_WEIGHT: u16 = 128;
 const MAX_EJECTION: Duration = Duration::from_secs(300);
 
+/// The health records of all endpoints, shared by all workers.
 #[derive(Default)]
 pub struct HealthRegistry {
     entries: Mutex<HashMap<EndpointKey, Weak<Health>>>,
     epoch: Arc<AtomicU64>,
 }
 
+/// The active and passive health state of one endpoint.
 #[derive(Default)]
 pub struct Health {
     state: Mutex<HealthState>,
@@ -48,7 +50,7 @@ pub enum Status {
     Critical,
 }
 
-/// What connections to an instance have shown.
+/// An instance's reachability, as observed on connections to it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Connectivity {
     #[default]
@@ -63,7 +65,7 @@ pub enum Connectivity {
 pub struct Ejection {
     pub max_failures: u32,
     pub base_time: Duration,
-    /// An instance that has stayed in for this long has one earlier ejection forgiven.
+    /// An instance has one earlier ejection forgiven for each such interval that it stays in rotation.
     pub interval: Duration,
     /// The chance that reaching `max_failures` ejects; 0 turns ejection off.
     pub enforcing_percent: u32,
@@ -76,7 +78,7 @@ pub enum EndpointState {
     In {
         weight: u16,
     },
-    /// Used only when no instance of the leg is in, so that our own suspicion never causes an outage.
+    /// Used only when no instance of the split is in rotation, so that passive health checks never cause an outage.
     LastResort {
         why: String,
         until: Option<Instant>,
@@ -87,7 +89,7 @@ pub enum EndpointState {
 }
 
 impl HealthRegistry {
-    /// The record lasts for as long as someone holds it.
+    /// The shared health record of an endpoint, created on first use and kept while any reference to it exists.
     pub fn of(&self, key: &EndpointKey) -> Arc<Health> {
         let mut entries = lock(&self.entries);
         if let Some(health) = entries.get(key).and_then(Weak::upgrade) {
@@ -101,18 +103,18 @@ impl HealthRegistry {
         health
     }
 
-    /// Changes whenever any standing may have, except by the passing of time.
+    /// A counter that changes whenever an [`EndpointState`] may have changed, except when an ejection expires.
     pub(crate) fn epoch(&self) -> u64 {
         self.epoch.load(SeqCst)
     }
 
-    /// One for each of the target's endpoints, in order.
+    /// The state of each of the target's endpoints, in order.
     pub fn standings(&self, target: &Target, now: Instant) -> Vec<EndpointState> {
         let mut ejections_left = match target.ejection.max_percent as usize {
             0 => 0,
             percent => (target.endpoints.len() * percent / 100).max(1),
         };
-        let standing = |endpoint: &Endpoint| {
+        let state_of = |endpoint: &Endpoint| {
             let state = lock(&self.of(&target.key_of(endpoint)).state).clone();
             let weight = match endpoint.status.max(state.checks) {
                 Status::Critical => return EndpointState::Out { why: "a health check is critical" },
@@ -138,7 +140,7 @@ impl HealthRegistry {
                 (Connectivity::Reachable, _) => EndpointState::In { weight: weight.min(MAX_WEIGHT) },
             }
         };
-        target.endpoints.iter().map(standing).collect()
+        target.endpoints.iter().map(state_of).collect()
     }
 }
 
@@ -151,22 +153,22 @@ impl Health {
         lock(&self.state).checks
     }
 
-    /// Returns whether that was news.
+    /// Returns whether the connectivity changed.
     pub(crate) fn set_reach(&self, reach: Connectivity) -> bool {
         self.update(|state| state.reach = reach)
     }
 
-    /// Returns whether that was news.
+    /// Returns whether the status changed.
     pub(crate) fn set_checks(&self, status: Status) -> bool {
         self.update(|state| state.checks = status)
     }
 
-    /// Returns whether that was news.
+    /// Returns whether the list changed.
     pub(crate) fn set_unreachable_ports(&self, ports: Vec<u16>) -> bool {
         self.update(|state| state.unreachable_ports = ports)
     }
 
-    /// Whether neither connections nor the instance's own sidecar have said anything against it.
+    /// Whether the instance is reachable, passes its checks and has no unreachable application port.
     pub(crate) fn has_no_known_problem(&self) -> bool {
         let state = lock(&self.state);
         state.reach == Connectivity::Reachable && state.checks == Status::Passing && state.unreachable_ports.is_empty()
@@ -188,11 +190,12 @@ impl Health {
             return false;
         }
         self.update(|state| {
-            let Some(time_in) = now.checked_duration_since(state.ejected_until.unwrap_or(now)) else { return };
-            let forgiven = time_in.as_millis() / policy.interval.as_millis().max(1);
+            let Some(time_in_rotation) = now.checked_duration_since(state.ejected_until.unwrap_or(now)) else { return };
+            let forgiven = time_in_rotation.as_millis() / policy.interval.as_millis().max(1);
             state.ejections = state.ejections.saturating_sub(forgiven.try_into().unwrap_or(u32::MAX)) + 1;
-            let time_out = policy.base_time.saturating_mul(state.ejections).min(MAX_EJECTION.max(policy.base_time));
-            state.ejected_until = now.checked_add(time_out);
+            let ejection_time =
+                policy.base_time.saturating_mul(state.ejections).min(MAX_EJECTION.max(policy.base_time));
+            state.ejected_until = now.checked_add(ejection_time);
         })
     }
 
@@ -210,7 +213,8 @@ impl Health {
 
 impl Default for Ejection {
     fn default() -> Self {
-        let (base_time, interval) = (Duration::from_secs(30), Duration::from_secs(10));
+        let base_time = Duration::from_secs(30);
+        let interval = Duration::from_secs(10);
         Self { max_failures: 5, base_time, interval, enforcing_percent: 100, max_percent: 10 }
     }
 }

@@ -15,9 +15,10 @@ const COOKIE: u8 = 2;
 const QUERY: u8 = 3;
 const END_OF_NAME: &[u8] = b"\0";
 const ROOT: usize = 0;
-/// Trying this many is quicker than walking the trie, so they all stay at its root.
+/// Up to this many routes, a linear scan beats the trie, so they all stay at its root.
 const FEW_ROUTES: usize = 3;
 
+/// A byte trie from required request text to the positions of routes.
 #[derive(Debug)]
 pub(super) struct RouteIndex {
     nodes: Vec<Node>,
@@ -42,12 +43,12 @@ impl RouteIndex {
         let mut index = Self { nodes: vec![Node::default()] };
         for (position, choices) in keys.iter().enumerate() {
             let rarest = choices.iter().min_by_key(|key| sharers[&key[..]]).filter(|_| keys.len() > FEW_ROUTES);
-            index.file(rarest.map_or(&[], |key| key), position as u32);
+            index.insert(rarest.map_or(&[], |key| key), position as u32);
         }
         index
     }
 
-    fn file(&mut self, key: &[u8], position: u32) {
+    fn insert(&mut self, key: &[u8], position: u32) {
         let mut node = ROOT;
         for &byte in key {
             node = self.child(node, byte).unwrap_or_else(|| {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::PathMatch;
 
-/// How many of something are in use.
+/// A count of resources in use, such as connections or requests. The limit is passed to [`Self::hold`].
 #[derive(Debug, Default)]
 pub struct ConcurrencyLimit(AtomicU32);
 
@@ -26,7 +26,7 @@ pub struct Rate {
     pub burst: u32,
 }
 
-/// Holds the time, in nanoseconds, at which the bucket is full again.
+/// A rate limiter. Its only state is the time, in nanoseconds, at which the bucket is full again.
 #[derive(Debug, Default)]
 pub struct TokenBucket(AtomicU64);
 
@@ -49,7 +49,7 @@ impl Drop for ConcurrencyPermit {
 }
 
 impl TokenBucket {
-    /// `now` counts from any fixed moment.
+    /// Takes a token, and returns whether one was available. `now` counts from any fixed moment.
     pub fn take(&self, rate: Rate, now: Duration) -> bool {
         let now = now.as_nanos() as u64;
         let cost = 1_000_000_000 / u64::from(rate.per_second.max(1));

@@ -107,7 +107,7 @@ impl PathMatch {
         match self {
             Self::Any => true,
             Self::Exact(text) => same(Some(path), text, ignore_case),
-            // `OPTIONS *` has no path, and a catch-all still takes it.
+            // `OPTIONS *` has no path, but the prefix `/` must still match it.
             Self::Prefix(text) => same(path.get(..text.len()), text, ignore_case) || text == "/",
             Self::Segments(text) => matches!(path.strip_prefix(text.as_bytes()), Some([] | [b'/', ..])),
             Self::Regex(pattern) => pattern.is_match(path),
@@ -115,7 +115,8 @@ impl PathMatch {
     }
 
     fn matches_unescaped(&self, path: &[u8]) -> bool {
-        let (mut sent, mut wanted) = (unescaped(path), unescaped(self.literal().as_bytes()));
+        let mut sent = unescaped(path);
+        let mut wanted = unescaped(self.literal().as_bytes());
         match self {
             Self::Exact(_) => wanted.eq(sent),
             Self::Prefix(_) => wanted.all(|byte| sent.next() == Some(byte)),
@@ -162,7 +163,8 @@ impl Condition {
         if self.subject.is_host() {
             return !self.invert && self.accepts(request.domain());
         }
-        // An inverted test of one list item would deny the very value that the rule spells out.
+        // Inverted tests skip single list items: any one item differs from a rule value that is itself a list, so that
+        // value would be denied.
         let any_item = |line| !self.invert && list_items(line).any(|item| self.accepts(item));
         request.fields.values(name).any(|line| self.accepts(line) || any_item(line))
     }
@@ -176,7 +178,9 @@ impl Condition {
             Test::Prefix(text) => same(value.get(..text.len()), text, ignore_case),
             Test::Suffix(text) => same(value.len().checked_sub(text.len()).map(|at| &value[at..]), text, ignore_case),
             Test::Contains(text) => value.windows(text.len().max(1)).any(|part| same(Some(part), text, ignore_case)),
-            Test::Regex(pattern) => pattern.is_match(value) || is_host && pattern.is_match(&value.to_ascii_lowercase()),
+            Test::Regex(pattern) => {
+                pattern.is_match(value) || (is_host && pattern.is_match(&value.to_ascii_lowercase()))
+            }
         };
         passed != self.invert
     }

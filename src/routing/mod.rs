@@ -1,9 +1,10 @@
 //! The compiled table, and every decision that a request meets on its way through it.
 //!
-//! In order: [`Chain::select`] picks a route, [`Route::draw_leg`] a leg, and a [`Balancer`] an instance of the leg's
+//! In order: [`Chain::select`] picks a route, [`Route::draw_leg`] a split, and a [`Balancer`] an instance of the
+//! split's
 //! first target that has one. At the callee, [`Access::admit`] decides. Time and randomness are arguments.
 //!
-//! A route from Gateway API has a [`Rule`] in place of legs, which leads on to the chain of one of its backends.
+//! A route from Gateway API has a [`Rule`] in place of splits, which leads on to the chain of one of its backends.
 
 mod access;
 mod attempts;

@@ -1,4 +1,4 @@
-//! Brings a request to one spelling before rules see it. The application gets that same spelling.
+//! Request normalisation, which runs before rules are matched. The application receives the normalised request.
 
 use crate::message::{Head, ProxyError, Reason};
 
@@ -60,7 +60,7 @@ impl Normalization {
         // Decoding beside a stray percent sign could spell a new escape, which the application would decode again.
         if !has_stray_percent(&path) {
             path = decode(&path, |byte| {
-                !self.keep_path && is_unreserved(byte) || action != EscapedSlashes::Keep && is_slash(byte)
+                (!self.keep_path && is_unreserved(byte)) || (action != EscapedSlashes::Keep && is_slash(byte))
             });
         }
         if !self.keep_path {
@@ -80,11 +80,12 @@ pub fn normal_spelling(path: &str) -> String {
     String::from_utf8_lossy(&decode(path.as_bytes(), is_unreserved)).into_owned()
 }
 
-/// A way in which some applications read a path, and the byte without which it changes nothing.
+/// A transformation that some applications apply to a path, paired with the byte that a path must contain to be
+/// affected.
 type PathInterpretation = (u8, fn(&[u8]) -> Vec<u8>);
 
-/// In the order in which they are taken. Servlet containers drop parameters before they decode, and others after.
-const LIBERTIES: [PathInterpretation; 5] = [
+/// In the order in which they are applied. Servlet containers drop path parameters before decoding, and others after.
+const PATH_INTERPRETATIONS: [PathInterpretation; 5] = [
     (b';', drop_parameters),
     (b'%', decode_delimiters),
     (b'\\', |path| segments(path).flat_map(|segment| [b"/", segment]).flatten().copied().collect()),
@@ -92,8 +93,9 @@ const LIBERTIES: [PathInterpretation; 5] = [
     (b'/', |path| path.chunk_by(|one, next| [*one, *next] == *b"//").map(|run| run[0]).collect()),
 ];
 
-/// Whether `holds` for the request with each other path that an application could read in it. It never does where
-/// applications could take the path to mean almost any other.
+/// Whether `holds` is true for every other path that an application could interpret the request's path as. False for
+/// paths that could mean almost anything: those with a stray `%`, a `#`, a `%00` or a dot segment in any
+/// interpretation.
 pub(super) fn holds_however_read(request: &Head, holds: impl Fn(&Head) -> bool) -> bool {
     let path = request.path();
     if is_plain(path) {
@@ -104,9 +106,9 @@ pub(super) fn holds_however_read(request: &Head, holds: impl Fn(&Head) -> bool) 
         return false;
     }
     let mut readings = vec![path.to_vec()];
-    for (byte, take) in LIBERTIES {
+    for (byte, interpret) in PATH_INTERPRETATIONS {
         for at in 0..readings.len() {
-            let reading = readings[at].contains(&byte).then(|| take(&readings[at]));
+            let reading = readings[at].contains(&byte).then(|| interpret(&readings[at]));
             readings.extend(reading.filter(|reading| !readings.contains(reading)));
         }
     }
@@ -124,7 +126,7 @@ fn drop_parameters(path: &[u8]) -> Vec<u8> {
     names.collect::<Vec<_>>().join(&b'/')
 }
 
-/// The escapes that stay are put in upper case. The path must have no stray percent sign.
+/// Decodes escaped delimiters and unreserved bytes, and upper-cases other escapes. The path must have no stray `%`.
 fn decode_delimiters(path: &[u8]) -> Vec<u8> {
     let mut decoded = decode(path, |byte| is_unreserved(byte) || b"/\\;:@!$&'()*+,=".contains(&byte));
     for at in 0..decoded.len() {
@@ -149,7 +151,7 @@ fn is_plain(path: &[u8]) -> bool {
     let mut previous = 0;
     path.iter().all(|&byte| {
         let after_slash = std::mem::replace(&mut previous, byte) == b'/';
-        !(matches!(byte, b'%' | b'\\' | b';' | b'#') || after_slash && matches!(byte, b'/' | b'.'))
+        !(matches!(byte, b'%' | b'\\' | b';' | b'#') || (after_slash && matches!(byte, b'/' | b'.')))
     })
 }
 
@@ -167,7 +169,8 @@ fn has_stray_percent(path: &[u8]) -> bool {
 }
 
 fn decode(path: &[u8], wanted: impl Fn(u8) -> bool) -> Vec<u8> {
-    let (mut decoded, mut at) = (Vec::with_capacity(path.len()), 0);
+    let mut decoded = Vec::with_capacity(path.len());
+    let mut at = 0;
     while at < path.len() {
         let escaped = escape_at(path, at).filter(|byte| wanted(*byte));
         decoded.push(escaped.unwrap_or(path[at]));

@@ -9,15 +9,16 @@ pub const SLOW_CONNECT: Duration = Duration::from_millis(1500);
 /// An application may give up on a caller that has kept it waiting for this long.
 const SLOW_CALLER: Duration = Duration::from_secs(1);
 
+/// How an attempt counts in outlier detection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Success,
     Failure,
-    /// It says nothing of the instance.
+    /// The instance is not at fault, so the attempt counts as neither.
     Neutral,
 }
 
-/// Where the time of an attempt went.
+/// The timing of an attempt, used to tell a slow instance from a slow caller.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AttemptTiming {
     /// Since the request arrived.
@@ -40,15 +41,17 @@ impl Outcome {
     }
 
     /// For a failure before the response has begun.
-    pub fn of_fault(fault: &ProxyError, timing: AttemptTiming) -> Self {
+    pub fn of_fault(error: &ProxyError, timing: AttemptTiming) -> Self {
         use Reason::*;
         let Some(at_instance) = timing.at_instance else { return Self::Neutral };
-        match fault.reason {
-            _ if fault.delivery == Delivery::Rejected => Self::Neutral,
+        match error.reason {
+            _ if error.delivery == Delivery::Rejected => Self::Neutral,
             Draining | NotReady | Overloaded | RefusedStream | StaleConnection | Unhealthy => Self::Neutral,
-            // These take an instance out until it answers again, and an ejection would only delay its return.
+            // These already take an instance out of rotation until it answers again. An ejection would only delay its
+            // return.
             ConnectFailed | ConnectTimeout | TlsFailed | PeerSilent => Self::Neutral,
-            // So does an application that refuses connections. This is one that leaves them unanswered.
+            // An application that refuses connections is likewise out already. Only one that leaves them unanswered
+            // counts.
             AppUnreachable => Self::failure_unless(at_instance < SLOW_CONNECT),
             RequestTimeout => Self::failure_unless(timing.waits_for_caller || at_instance < timing.total / 2),
             AttemptTimeout | IdleTimeout => Self::failure_unless(timing.waits_for_caller),
@@ -57,8 +60,8 @@ impl Outcome {
     }
 
     /// For a failure in the body of a good response. A timeout there may be the usual end of a long stream.
-    pub fn of_cut_response(fault: &ProxyError, timing: AttemptTiming) -> Self {
-        match fault.reason {
+    pub fn of_cut_response(error: &ProxyError, timing: AttemptTiming) -> Self {
+        match error.reason {
             Reason::UpstreamReset | Reason::BadResponse => Self::failure_unless(timing.has_slow_caller()),
             _ => Self::Success,
         }

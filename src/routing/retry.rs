@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::message::{Delivery, Head, Known, ProxyError, Reason};
 
-/// For each target and sidecar, so that retries cannot multiply the load on a failing service.
+/// The most concurrent retries per target and sidecar, so that retries cannot multiply the load on a failing service.
 pub const MAX_RETRIES_IN_FLIGHT: u32 = 3;
 
 /// With no conditions, nothing is retried.
@@ -27,7 +27,8 @@ pub enum RetryOn {
     RefusedStream,
     RateLimited,
     Status(u16),
-    /// Only in the response's head: by its trailers the caller has had part of the answer.
+    /// Matches `grpc-status` in the response headers only: by the trailers, the caller has received part of the
+    /// response.
     GrpcStatus(u8),
 }
 
@@ -68,17 +69,17 @@ impl RetryPolicy {
         })
     }
 
-    /// A fault also meets the conditions on the status with which it would be answered.
-    pub(crate) fn covers_fault(&self, fault: &ProxyError) -> bool {
-        if fault.delivery == Delivery::Rejected {
-            return fault.reason == Reason::RateLimited && self.on.contains(&RetryOn::RateLimited);
+    /// Whether the policy retries this error. An error also matches conditions on the status that it is answered with.
+    pub(crate) fn covers_fault(&self, error: &ProxyError) -> bool {
+        if error.delivery == Delivery::Rejected {
+            return error.reason == Reason::RateLimited && self.on.contains(&RetryOn::RateLimited);
         }
         self.on.iter().any(|condition| match *condition {
             RetryOn::Any5xx | RetryOn::GatewayError | RetryOn::Reset => true,
-            RetryOn::ConnectFailure => fault.delivery == Delivery::Unseen,
-            RetryOn::RefusedStream => fault.reason == Reason::RefusedStream,
-            RetryOn::Status(status) => fault.status == status,
-            RetryOn::GrpcStatus(code) => fault.reason.grpc_status() == code,
+            RetryOn::ConnectFailure => error.delivery == Delivery::Unseen,
+            RetryOn::RefusedStream => error.reason == Reason::RefusedStream,
+            RetryOn::Status(status) => error.status == status,
+            RetryOn::GrpcStatus(code) => error.reason.grpc_status() == code,
             RetryOn::RateLimited => false,
         })
     }

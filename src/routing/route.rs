@@ -1,4 +1,4 @@
-//! A compiled chain: routes in order, each split into weighted legs.
+//! A chain: the compiled routes of one service, in order, each with its weighted splits.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,11 +12,12 @@ use crate::message::Head;
 use crate::model::Progress;
 use crate::model::identity::ServiceName;
 
+/// The compiled routes of one service (Consul's discovery chain). The first route that matches applies.
 #[derive(Debug)]
 pub struct Chain {
     pub service: ServiceName,
     pub protocol: Protocol,
-    /// Those that set its weights, the service's own first.
+    /// The rollouts that set the chain's weights, the service's own first.
     pub rollouts: Vec<Arc<Progress>>,
     routes: Vec<Route>,
     index: RouteIndex,
@@ -27,17 +28,17 @@ pub struct Chain {
 pub struct Route {
     pub matcher: Matcher,
     pub legs: Vec<WeightedTarget>,
-    /// A route with one has nothing else but its matcher.
+    /// A Gateway API rule. If it is set, `matcher` is the only other field in use.
     pub rule: Option<Arc<Rule>>,
-    /// Requests that carry this value take the same leg on every sidecar.
+    /// Requests that carry this value take the same split on every sidecar.
     pub sticky: Option<Subject>,
-    /// A leg with no usable instance gives its share to the others, and a retry may change leg.
+    /// A split with no usable instance gives its share to the others, and a retry may change split.
     pub redistribute: bool,
     /// Replaces the part of the path that `matcher` matched.
     pub prefix_rewrite: Option<String>,
     pub timeouts: Timeouts,
     pub retry: RetryPolicy,
-    /// Applied after the leg's, on requests and responses alike.
+    /// Applied after the split's, on requests and responses alike.
     pub request_edits: HeaderEdits,
     pub response_edits: HeaderEdits,
     pub hash_policies: Vec<HashPolicy>,
@@ -45,6 +46,7 @@ pub struct Route {
     pub faults: Vec<InjectedFault>,
 }
 
+/// One split of a route: a weight, a primary target and its failover targets.
 #[derive(Clone, Debug)]
 pub struct WeightedTarget {
     /// Counts against the sum of the route's weights. Consul's are hundredths of a percent.
@@ -121,17 +123,17 @@ impl Route {
             .chain(onward)
     }
 
-    /// Draws one of the `eligible` legs in proportion to its weight, and gives its position.
+    /// Draws one of the `eligible` splits in proportion to its weight, and gives its position.
     pub fn draw_leg(&self, request: &Head, random: u64, eligible: impl Fn(usize) -> bool) -> Option<usize> {
-        let legs = || self.legs.iter().enumerate().filter(|(position, leg)| leg.weight > 0 && eligible(*position));
+        let legs = || self.legs.iter().enumerate().filter(|(position, split)| split.weight > 0 && eligible(*position));
         if let Some(user) = self.sticky_hash(request) {
-            let ranked = legs().map(|(position, leg)| (position, leg.rank(user, position, &self.legs)));
+            let ranked = legs().map(|(position, split)| (position, split.rank(user, position, &self.legs)));
             return ranked.min_by(|one, other| one.1.total_cmp(&other.1)).map(|(position, _)| position);
         }
-        draw_weighted(legs().map(|(position, leg)| (position, leg.weight)), random)
+        draw_weighted(legs().map(|(position, split)| (position, split.weight)), random)
     }
 
-    /// `Some` if the request's leg does not depend on chance.
+    /// `Some` if the request's split does not depend on chance.
     pub fn sticky_hash(&self, request: &Head) -> Option<u64> {
         let value = self.sticky.as_ref()?.read(request)?;
         (!value.is_empty()).then(|| xxh64(&value, 0))
@@ -147,7 +149,7 @@ impl Route {
 }
 
 impl WeightedTarget {
-    /// The whole of a route's traffic.
+    /// A split that sends all of a route's traffic to `primary`.
     pub fn to(primary: Arc<Target>) -> Self {
         let (request_edits, response_edits) = Default::default();
         Self { weight: 10_000, primary, failover: Vec::new(), request_edits, response_edits }
@@ -158,12 +160,12 @@ impl WeightedTarget {
         std::iter::once(&self.primary).chain(&self.failover)
     }
 
-    /// Weighted rendezvous hashing: the lowest rank wins, and a leg's rank only falls as its weight rises. It depends
-    /// on the leg's name, so that reordering the splits moves nobody.
+    /// Weighted rendezvous hashing: the lowest rank wins, and a split's rank only falls as its weight rises. It depends
+    /// on the split's name, so that reordering the splits moves nobody.
     fn rank(&self, user: u64, position: usize, legs: &[WeightedTarget]) -> f64 {
         let Self { primary, .. } = self;
-        let namesakes = legs[..position].iter().filter(|leg| leg.primary.fingerprint() == primary.fingerprint());
-        let mut hasher = Xxh64::new(user.wrapping_add(namesakes.count() as u64));
+        let duplicates = legs[..position].iter().filter(|split| split.primary.fingerprint() == primary.fingerprint());
+        let mut hasher = Xxh64::new(user.wrapping_add(duplicates.count() as u64));
         for name in [&primary.service.namespace, &primary.service.name, &*primary.subset, &*primary.datacenter] {
             hasher.update(name.as_bytes());
             hasher.update(b"/");
@@ -178,7 +180,7 @@ impl Share {
     }
 }
 
-/// Of positions with their weights, one in proportion to its weight.
+/// Picks one of the `(position, weight)` choices at random, in proportion to its weight.
 pub(super) fn draw_weighted(mut choices: impl Iterator<Item = (usize, u32)> + Clone, random: u64) -> Option<usize> {
     let total: u64 = choices.clone().map(|(_, weight)| u64::from(weight)).sum();
     let point = ((u128::from(random) * u128::from(total)) >> 64) as u64;
@@ -189,7 +191,7 @@ pub(super) fn draw_weighted(mut choices: impl Iterator<Item = (usize, u32)> + Cl
     })
 }
 
-/// Strictly between 0 and 1.
+/// Maps a random number to a value strictly between 0 and 1.
 fn unit_interval(random: u64) -> f64 {
     ((random >> 12) as f64 + 0.5) / (1u64 << 52) as f64
 }

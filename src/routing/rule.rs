@@ -16,11 +16,11 @@ pub struct Rule {
     pub front: ListenerInfo,
 }
 
-/// The listener or Service port that a rule stands behind.
+/// The listener or Service port that a rule is attached to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct ListenerInfo {
     pub is_tls: bool,
-    /// `None` leaves it to the request's `Host`.
+    /// `None` takes the port from the request's `Host`.
     pub port: Option<u16>,
 }
 
@@ -30,7 +30,8 @@ pub struct Backend {
     pub name: String,
     pub weight: u32,
     pub filters: Vec<Filter>,
-    /// Its routes carry the rule's timeouts, retries and mirrors. A backend that cannot be used keeps its share.
+    /// The backend's chain, whose routes carry the rule's timeouts, retries and mirrors. `Err` says why the backend is
+    /// unusable; it keeps its share of requests, which then fail.
     pub chain: Result<Arc<Chain>, String>,
 }
 
@@ -44,7 +45,7 @@ pub enum Filter {
     },
     Redirect(Redirect),
     Cors(Cors),
-    /// One that we cannot run. It may be a guard, so it is never skipped.
+    /// A filter that we cannot run. Requests fail rather than skip it, since it may enforce access control.
     Unresolved(String),
 }
 
@@ -142,14 +143,15 @@ impl NewPath {
 }
 
 impl Redirect {
-    fn answer(&self, request: &Head, front: ListenerInfo) -> Result<Answer, ProxyError> {
+    fn answer(&self, request: &Head, listener: ListenerInfo) -> Result<Answer, ProxyError> {
         let hostname = self.hostname.as_ref().map_or(request.hostname(), String::as_bytes);
         if hostname.is_empty() {
             return Err(Reason::BadRequest.because("a redirect needs the request's Host"));
         }
-        let (scheme, usual) = if self.to_tls.unwrap_or(front.is_tls) { ("https://", 443) } else { ("http://", 80) };
-        let port = match self.port.or(self.to_tls.map(|_| usual)).or(front.port) {
-            Some(port) if port == usual => Vec::new(),
+        let (scheme, default_port) =
+            if self.to_tls.unwrap_or(listener.is_tls) { ("https://", 443) } else { ("http://", 80) };
+        let port = match self.port.or(self.to_tls.map(|_| default_port)).or(listener.port) {
+            Some(port) if port == default_port => Vec::new(),
             Some(port) => format!(":{port}").into_bytes(),
             None => request.fields.known(Known::Host).unwrap_or_default()[request.hostname().len()..].to_vec(),
         };

@@ -9,6 +9,7 @@ use crate::model::TlsOffer;
 use crate::model::address::Address;
 use crate::model::identity::ServiceName;
 
+/// The immutable routing configuration of one proxy.
 #[derive(Clone, Debug, Default)]
 pub struct Table {
     /// A short hash of the configuration, the same wherever the same configuration is loaded.
@@ -32,9 +33,10 @@ pub struct Listener {
     pub role: Role,
 }
 
+/// What a listener does with its connections.
 #[derive(Clone, Debug)]
 pub enum Role {
-    /// Whatever a pod's rules turn aside. [`Table::capture`] says what becomes of it.
+    /// Connections that a pod's capture rules redirect here. [`Table::capture`] decides how each is handled.
     Captured { inbound: bool },
     /// Plain text from the application to one upstream.
     Upstream(Arc<Chain>),
@@ -53,7 +55,7 @@ pub enum Role {
 pub struct LocalService {
     pub name: ServiceName,
     pub protocol: Protocol,
-    /// Its one leg has one plain-text target, whose one endpoint is the application.
+    /// The route to the application: one split, with one plain-text target, whose one endpoint is the application.
     pub route: Route,
     pub access: Arc<Access>,
     pub normalization: Normalization,
@@ -87,20 +89,20 @@ impl LocalService {
 }
 
 impl Role {
-    /// The chains that it holds itself.
+    /// The chains that this role references directly.
     pub fn chains(&self) -> impl Iterator<Item = &Arc<Chain>> {
-        let (own, sites) = match self {
+        let (own, virtual_hosts) = match self {
             Self::Upstream(chain) | Self::Exposed(chain) => (Some(chain), &[][..]),
             Self::Edge(edge) => (None, &edge.sites[..]),
             _ => (None, &[][..]),
         };
-        own.into_iter().chain(sites.iter().map(|site| &site.chain))
+        own.into_iter().chain(virtual_hosts.iter().map(|host| &host.chain))
     }
 }
 
 impl Table {
     pub fn role(&self, address: &Address) -> Option<&Role> {
-        let captured = || if let Address::Ip(meant) = address { self.capture.role(*meant) } else { None };
+        let captured = || if let Address::Ip(destination) = address { self.capture.role(*destination) } else { None };
         self.listeners.iter().find(|listener| listener.address == *address).map(|found| &found.role).or_else(captured)
     }
 
@@ -108,7 +110,8 @@ impl Table {
     pub(crate) fn chain_for_host(&self, hostname: &str) -> Option<&Arc<Chain>> {
         let find = |hostname: &str| {
             let mut labels = hostname.split('.');
-            let (name, second) = (labels.next()?, labels.next());
+            let name = labels.next()?;
+            let second = labels.next();
             let whole = || self.chains.get(&hostname.into());
             let in_namespace = || self.chains.get(&ServiceName::new(second?, name));
             let beside_caller = || self.chains.get(&ServiceName::new(&self.caller.as_ref()?.namespace, hostname));

@@ -10,12 +10,14 @@ use super::{Balancing, Ejection, Status};
 use crate::model::address::Address;
 use crate::model::identity::{DEFAULT_DATACENTER, ServiceName};
 
+/// An immutable [`TargetSpec`] with its fingerprint. The equivalent of an Envoy cluster.
 #[derive(Debug)]
 pub struct Target {
     spec: TargetSpec,
     fingerprint: u64,
 }
 
+/// The endpoints of a service subset in one datacenter, and the settings for connecting to them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct TargetSpec {
     pub service: ServiceName,
@@ -64,7 +66,7 @@ pub struct Endpoint {
     pub address: Address,
     /// Which of several application ports behind that sidecar is meant; 0 for its first.
     pub app_port: u16,
-    /// What the catalog says.
+    /// The health status in the service catalog.
     pub status: Status,
     pub passing_weight: u16,
     pub warning_weight: u16,
@@ -139,7 +141,8 @@ impl TargetSpec {
     }
 
     pub fn build(self) -> Arc<Target> {
-        // Keyed, so that nobody can write an entry whose fingerprint is another's.
+        // The hash is randomly keyed, so that nobody can craft a config entry whose fingerprint collides with
+        // another's.
         static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         Arc::new(Target { fingerprint: HASHER.hash_one(&self), spec: self })
     }
@@ -180,7 +183,9 @@ impl fmt::Display for TargetSpec {
 
 impl Endpoint {
     pub fn new(id: &str, address: Address) -> Self {
-        let (id, status, checks) = (id.into(), Status::Passing, Vec::new());
+        let id = id.into();
+        let status = Status::Passing;
+        let checks = Vec::new();
         Self { id, address, app_port: 0, status, passing_weight: 1, warning_weight: 1, checks }
     }
 }

@@ -16,7 +16,7 @@ pub enum Transport {
 }
 
 impl Transport {
-    /// Whatever has arrived. Empty at a clean end of input.
+    /// Reads the available bytes. Empty at a clean EOF.
     pub(crate) fn poll_chunk(&mut self, cx: &mut Context) -> Poll<io::Result<BytesMut>> {
         if let Self::Plain(socket) = self {
             return socket.poll_chunk(cx);
@@ -55,7 +55,7 @@ impl Transport {
         }
     }
 
-    /// Ends our direction and leaves the other open.
+    /// Half-closes: shuts down the write side and leaves the read side open.
     pub(crate) fn poll_shutdown(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         match self {
             Self::Plain(socket) => Pin::new(socket).poll_shutdown(cx),
@@ -65,14 +65,14 @@ impl Transport {
 
     /// Ends our direction and reads to the end of the other. Closing with input unread would send a reset, which can
     /// overtake what we last wrote.
-    pub async fn close(&mut self, patience: std::time::Duration) {
+    pub async fn close(&mut self, timeout: std::time::Duration) {
         let close = async {
             std::future::poll_fn(|cx| self.poll_shutdown(cx)).await?;
             while std::future::poll_fn(|cx| self.poll_read_with(cx, |_| ())).await? > 0 {}
             io::Result::Ok(())
         };
         // Either way the connection is over.
-        let _ = tokio::time::timeout(patience, close).await;
+        let _ = tokio::time::timeout(timeout, close).await;
     }
 
     pub fn socket(&self) -> &Socket {

@@ -7,9 +7,10 @@ use std::io;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-/// The most descriptors that traffic leaves to the admin listener, health checks and reloads.
+/// The most file descriptors that are reserved for the admin listener, health checks and reloads.
 const MAX_RESERVE: u64 = 32;
 
+/// How close a file descriptor's number is to the process's limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DescriptorPressure {
     None,
@@ -36,7 +37,7 @@ impl DescriptorPressure {
     }
 }
 
-/// Whether the error is about our own descriptors, ports or memory, and says nothing of the other end.
+/// Whether the error means that we ran out of descriptors, ports or memory, so that the peer is not at fault.
 pub fn is_exhaustion(error: &io::Error) -> bool {
     let is_out_of_ports = error.kind() == io::ErrorKind::QuotaExceeded;
     is_out_of_ports

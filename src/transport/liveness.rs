@@ -17,7 +17,7 @@ const FAIL_LONE_LINK_AFTER: u32 = 360;
 /// After 10 s without use a link stops pinging, so that an idle proxy does nothing.
 const COLD_AFTER: u32 = 40;
 
-/// What a peer's silence costs it.
+/// How far the reaction to a silent peer has escalated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Silence {
     #[default]
@@ -54,7 +54,7 @@ pub struct Liveness {
 }
 
 impl Liveness {
-    /// Returns whether this ends a doubt about the peer.
+    /// Records input from the peer. Returns whether [`Self::is_vouched_for`] was false until now.
     pub fn hear(&mut self) -> bool {
         let was_in_doubt = !self.is_vouched_for();
         self.heard = true;

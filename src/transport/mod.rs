@@ -23,14 +23,15 @@ pub use write_buffer::WriteBuffer;
 
 use crate::message::{Head, Part, ProxyError};
 
-/// After reading this much, a shared connection lets its streams pass it on while it is still in the cache.
+/// After reading this much, a multiplexed connection yields, so that its streams forward the data while it is in the
+/// CPU cache.
 const READ_PER_TURN: usize = 256 * 1024;
 
 /// One side of one exchange: a caller, from which a request comes and to which the response goes, or an upstream.
 ///
 /// A 101 response reopens both directions as a tunnel. Dropping a pipe before its exchange is complete cancels that.
 pub trait Pipe {
-    /// After the last part this yields only a [`Part::Hangup`] or a fault.
+    /// Receives the next part. After the last part this yields only a [`Part::Hangup`] or an error.
     fn poll_recv(&mut self, cx: &mut Context) -> Poll<Result<Part, ProxyError>>;
 
     /// Called in place of [`Pipe::poll_recv`] while its parts cannot be passed on.
@@ -51,9 +52,9 @@ pub trait Pipe {
     }
 
     /// Ends the exchange in a way that cannot be taken for success.
-    fn abort(&mut self, fault: &ProxyError);
+    fn abort(&mut self, error: &ProxyError);
 
-    /// Whether [`Pipe::abort`] tells the other end the fault itself, so that no error response is needed.
+    /// Whether [`Pipe::abort`] conveys the error to the other end, so that no error response is needed.
     fn carries_faults(&self) -> bool {
         false
     }
@@ -72,12 +73,13 @@ pub trait Pipe {
     fn close_after_response(&mut self) {}
 }
 
-/// Whether a request can still turn out to be unseen, which decides how long its body is kept.
+/// Whether an upstream may still report that no application saw the request. Decides how long the body is kept for a
+/// resend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Receipt {
-    /// It can, and only a little of the body leaves until that is settled.
+    /// It still may, and only a limited part of the body is sent until the upstream confirms.
     Awaited,
-    /// It can, until the response begins.
+    /// It still may, until the response begins.
     Unknown,
     /// The application is taking the body.
     Confirmed,

@@ -35,7 +35,7 @@ thread_local! {
 
 pub struct Socket {
     stream: Stream,
-    /// TLS asks for 4 KiB at a time, which must not mean a system call each.
+    /// Buffered input. TLS reads 4 KiB at a time, which would otherwise cost a system call each.
     read_ahead: BytesMut,
     read_ahead_reserved: Reservation,
     received: Cell<u64>,
@@ -69,7 +69,7 @@ macro_rules! with_stream {
 }
 
 impl Socket {
-    /// Fails as if descriptors had run out, rather than take one of the reserve.
+    /// Connects to `address`. Fails with `EMFILE` rather than use one of the reserved file descriptors.
     pub async fn connect(address: &Address) -> io::Result<Self> {
         let socket: Self = match address {
             Address::Ip(address) => Stream::Tcp(connect_tcp(*address).await?).into(),
@@ -108,7 +108,7 @@ impl Socket {
         UnixStream::pair().map(|(one, other)| (Stream::Unix(one).into(), Stream::Unix(other).into()))
     }
 
-    /// Whatever has arrived. Empty at the end of input.
+    /// Reads the available bytes. Empty at EOF.
     pub(crate) fn poll_chunk(&mut self, cx: &mut Context) -> Poll<io::Result<BytesMut>> {
         self.poll_receive(cx, |arrived| keep(arrived, 0))
     }
@@ -179,19 +179,20 @@ impl Socket {
         rustix::io::ioctl_fionread(&*self.options()).map_or(0, |bytes| bytes as u32)
     }
 
-    /// Acknowledges what has arrived now, and not with our next write.
+    /// Sends a TCP ACK now (`TCP_QUICKACK`), instead of with the next write.
     pub(crate) fn acknowledge(&self) {
-        // A Unix socket refuses, and has no need.
+        // This fails on a Unix socket, which has no ACKs.
         #[cfg(target_os = "linux")]
         let _ = self.options().set_tcp_quickack(true);
     }
 
-    /// Asks the kernel itself, which may know of a close that the event loop has not heard of yet.
+    /// Whether the socket has neither input nor a close pending. Asks the kernel, which may know before the event loop
+    /// does.
     pub(crate) fn is_quiet(&self) -> bool {
         self.options().peek(&mut [MaybeUninit::uninit()]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 
-    /// A reset is a close that the peer cannot take for the end of a message.
+    /// Sets whether closing sends RST, which the peer cannot mistake for the end of a message.
     pub(crate) fn set_close_is_reset(&self, is_reset: bool) {
         // This fails only on a socket that is broken already.
         if self.close_is_reset.replace(is_reset) != is_reset {
@@ -205,7 +206,7 @@ impl Socket {
         self.send_flags.set(SendFlags::MORE);
     }
 
-    /// Tries before it asks the event loop, since a socket nearly always has room.
+    /// Attempts the send before polling for readiness, since a socket is nearly always writable.
     fn poll_send(
         &self,
         cx: &mut Context,
@@ -260,7 +261,7 @@ impl AsyncRead for Socket {
     }
 }
 
-/// All of the scratch buffer after its first `skipped` bytes.
+/// Takes the scratch buffer's contents after the first `skipped` bytes. Copies if it is less than half full.
 fn keep(scratch: &mut Vec<u8>, skipped: usize) -> BytesMut {
     if scratch.len() < scratch.capacity() / 2 || scratch.len() == skipped {
         return BytesMut::from(&scratch[skipped..]);
@@ -270,7 +271,7 @@ fn keep(scratch: &mut Vec<u8>, skipped: usize) -> BytesMut {
     taken
 }
 
-/// Tells the event loop to wait for the next event.
+/// Passed to `try_io` to clear tokio's readiness, so that it waits for the next event.
 fn would_block() -> io::Result<()> {
     Err(io::ErrorKind::WouldBlock.into())
 }
@@ -347,7 +348,7 @@ async fn connect_by_name(host: &str, port: u16) -> io::Result<TcpStream> {
     connected
 }
 
-/// Connecting a UDP socket sends nothing.
+/// Whether the host has a route to `address`. Tests it by connecting a UDP socket, which sends nothing.
 fn has_route_to(address: SocketAddr) -> bool {
     let socket = socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::DGRAM, None);
     socket.is_ok_and(|socket| socket.connect(&address.into()).is_ok())

@@ -43,7 +43,8 @@ impl Client {
         )
     }
 
-    /// The URL is absolute. A longer body is an error, and no status is.
+    /// Sends a request with an absolute URL and reads the response. A body over `max_body_bytes` is an error; an HTTP
+    /// error status is not.
     pub async fn send(&self, request: Request<Bytes>, max_body_bytes: usize) -> Result<Response<Bytes>> {
         let (head, body) = self.open(request).await?.into_parts();
         let body = Limited::new(body, max_body_bytes).collect().await.map_err(anyhow::Error::from_boxed);

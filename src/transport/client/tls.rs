@@ -1,4 +1,4 @@
-//! TLS as the web has it: a host name under a set of roots. The mesh's own is in `wire::tls`.
+//! Web PKI TLS, which verifies a host name against a set of roots. Mesh mTLS is in `transport::tls`.
 
 use std::sync::{Arc, LazyLock};
 

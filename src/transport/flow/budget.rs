@@ -1,4 +1,4 @@
-//! The one count of the body bytes that the process has buffered. All workers share it.
+//! The buffer budget: a process-wide count of buffered body bytes, shared by all workers.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -30,6 +30,7 @@ pub struct Reservation {
     purpose: ReservedFor,
 }
 
+/// What a [`Reservation`] covers, which decides how it is counted.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ReservedFor {
     /// Data whose reader is not taking it, or a window that has grown. Each counts as one of [`Usage::holders`].

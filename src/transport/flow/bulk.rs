@@ -1,4 +1,4 @@
-//! Whether a shared connection carries bulk, behind which a small request would have to wait.
+//! Detects bulk transfers on a multiplexed connection, which would delay small requests on it.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ const LONG_TRANSFER: Duration = Duration::from_millis(25);
 const LOADED_BYTES: usize = 64 * 1024;
 const PERIOD: Duration = Duration::from_secs(1);
 
+/// Tracks the long, large transfers on one connection.
 #[derive(Default)]
 pub struct BulkConnection {
     /// Open streams whose transfer has proved long.
@@ -24,7 +25,7 @@ pub struct BulkConnection {
 pub enum BulkStream {
     #[default]
     Small,
-    /// The time of its first large piece, in milliseconds, which keeps every stream small.
+    /// The time of the stream's first large piece, in milliseconds. A `u32` keeps the per-stream state small.
     LargeSince(u32),
     Bulk,
 }

@@ -14,7 +14,7 @@ pub use window::{DEFAULT_WINDOW, MAX_WINDOW, RateSample, ReceiveWindow};
 
 use crate::message::{Delivery, ProxyError, Reason};
 
-/// The fault of a stream for which [`Usage::must_shed`] holds.
+/// The error for a stream that is reset because of [`Usage::must_shed`].
 pub(crate) fn shed_fault() -> ProxyError {
     Reason::Overloaded.because("too much data is waiting that nobody reads").with_delivery(Delivery::Uncertain)
 }

@@ -45,7 +45,7 @@ impl Usage {
         (self.free() / shares).max(MIN_WINDOW)
     }
 
-    /// The most that one connection may reserve for a window that follows its path.
+    /// The most that one connection may reserve to grow its window to the bandwidth-delay product.
     pub(crate) fn growth_limit(&self) -> usize {
         self.free() / (self.holders + 2)
     }

@@ -10,7 +10,8 @@ use super::Usage;
 /// The size while the path needs no more and the budget is not short.
 pub const DEFAULT_WINDOW: usize = 256 * 1024;
 pub const MAX_WINDOW: usize = 16 << 20;
-/// The least for bulk on a long path, where the default could be several times what the path holds.
+/// The smallest window for bulk transfers on a high-latency path, where the default could be several times the
+/// bandwidth-delay product.
 const MIN_BULK_WINDOW: usize = 16 * 1024;
 const LONG_PATH: Duration = Duration::from_millis(5);
 /// While the rate is rising or packets are lost, the window is this many times what arrives in a round trip.
@@ -24,6 +25,7 @@ const SHRINK_AFTER: Duration = Duration::from_secs(5);
 /// After shrinking, a window stays for this long, so that the peer is not flooded with changes.
 const REGROW_AFTER: Duration = Duration::from_millis(100);
 
+/// Sizes a connection's stream receive window from its RTT, its arrival rate and the buffer budget.
 pub struct ReceiveWindow {
     size: usize,
     shrunk_at: Option<Duration>,
@@ -36,7 +38,7 @@ pub struct ReceiveWindow {
     paused_at: Duration,
 }
 
-/// What has lately arrived of one stream, or of a connection whose streams cannot be told apart.
+/// The bytes received recently on one stream, or on a whole connection if its streams cannot be told apart.
 #[derive(Default)]
 pub struct RateSample {
     burst: IntervalBytes,
@@ -55,7 +57,7 @@ struct Peak {
     bytes: usize,
     /// When a stream last received at least half as much.
     seen_at: Duration,
-    /// The peak when it had last risen by a quarter, and the time of that.
+    /// The value of the peak when it last rose by a quarter, and when that happened.
     risen_to: usize,
     risen_at: Duration,
     interval: u32,

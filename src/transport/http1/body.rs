@@ -10,6 +10,7 @@ use crate::transport::WriteBuffer;
 
 const MAX_CHUNK_LINE: usize = 4096;
 
+/// The state of reading a message body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decoder {
     Sized { left: u64 },
@@ -20,6 +21,7 @@ pub enum Decoder {
     Trailers { searched: usize },
 }
 
+/// The framing of a message body that is being written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoder {
     Sized {

@@ -18,6 +18,7 @@ pub enum Side {
     Client,
 }
 
+/// The parser and serializer of one HTTP/1 connection.
 pub struct Codec {
     side: Side,
     input: BytesMut,
@@ -27,6 +28,7 @@ pub struct Codec {
     keep_alive: Option<Duration>,
 }
 
+/// The state of the current request and its response.
 #[derive(Default)]
 struct Exchange {
     reading: Progress<Decoder>,
@@ -128,7 +130,7 @@ impl Codec {
         Ok(head)
     }
 
-    /// What the end of input means. `None` if it cuts a message short.
+    /// Handles EOF, and returns the part that it stands for. `None` if it truncates a message.
     pub fn decode_end(&mut self) -> Option<Part> {
         self.close = true;
         match self.exchange.reading {
@@ -180,7 +182,8 @@ impl Codec {
     }
 
     pub fn encode(&mut self, part: Part) -> Result<(), &'static str> {
-        let (last, out) = (part.is_last(), &mut self.output);
+        let last = part.is_last();
+        let out = &mut self.output;
         let encoded = match (part, &mut self.exchange.writing) {
             (Part::Head(head), _) => return self.encode_head(&head),
             (Part::Hangup, _) => return Ok(()),
@@ -289,7 +292,7 @@ impl Exchange {
 }
 
 impl Side {
-    /// Who is to blame for malformed input.
+    /// The reason for malformed input: a bad request on the server side, a bad response on the client side.
     fn malformed(self) -> Reason {
         if self == Self::Server { Reason::BadRequest } else { Reason::BadResponse }
     }

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 /// callers give up, and no lower, because a busy worker notices a FIN late.
 const HALF_CLOSE_WITHIN: Duration = Duration::from_millis(80);
 
+/// Classifies a caller's FIN as a half-close or a disconnect, by how soon it follows the last input.
 #[derive(Default)]
 pub struct Departure {
     last_input: Option<Instant>,
-    /// How many bytes waited in the kernel at the last look, if there has been one since the last read.
+    /// The unread bytes in the kernel at the last check. `None` if there has been no check since the last read.
     unread: Option<u32>,
     close: Option<CallerClose>,
 }

@@ -8,11 +8,12 @@ use httparse::{Header, ParserConfig, Status};
 
 use crate::message::{Fields, Head, Known, Length, MAX_FIELDS, ProxyError, Reason, list_items};
 
-/// Room for this many fits in one page of the stack. A head with more is read again.
+/// Header slots for the first parse, which fit in one stack page. A head with more fields is parsed again.
 const USUAL_FIELDS: usize = 96;
 
-static IN_HOST: [bool; 256] = {
-    let (mut table, mut byte) = ([false; 256], 0u8);
+static IS_HOST_BYTE: [bool; 256] = {
+    let mut table = [false; 256];
+    let mut byte = 0u8;
     while byte.is_ascii() {
         table[byte as usize] = byte.is_ascii_alphanumeric()
             || matches!(byte, b'$'..=b'+' | b'.' | b'-' | b':' | b'_' | b'[' | b']' | b'~' | b'!' | b';' | b'=');
@@ -28,6 +29,7 @@ pub struct Parsed {
     pub hop: Hop,
 }
 
+/// What a message's HTTP version and hop-by-hop headers say about its connection and framing.
 #[derive(Clone, Copy, Default)]
 pub struct Hop {
     pub is_1_0: bool,
@@ -65,7 +67,7 @@ fn read_request<const FIELDS: usize>(text: &[u8], original: &[u8]) -> Result<Opt
     let mut head = Head::blank();
     head.fields.cover(&original[..size], request.headers.len());
     mark_all(&mut head.fields, text, request.headers);
-    let (hop, length) = take_hop(&mut head.fields, request.version == Some(0)).map_err(|why| match why {
+    let (hop, length) = take_hop_by_hop(&mut head.fields, request.version == Some(0)).map_err(|why| match why {
         UNKNOWN_CODING => Reason::Unsupported.because(why),
         _ => bad(why),
     })?;
@@ -99,13 +101,13 @@ fn upgrades_to_http(fields: &Fields) -> bool {
     fields.known_values(Known::Upgrade).flat_map(list_items).any(speaks_http)
 }
 
-/// What holds for a request in any protocol.
+/// Validates the method and `Host` of a request, for every HTTP version.
 pub(crate) fn check_request(request: &Head) -> Result<(), ProxyError> {
     if request.is_tcp() {
         return Err(Reason::Unsupported.because("CONNECT is not supported"));
     }
     let mut hosts = request.fields.known_values(Known::Host);
-    let allowed = |byte: &u8| IN_HOST[usize::from(*byte)];
+    let allowed = |byte: &u8| IS_HOST_BYTE[usize::from(*byte)];
     // Some applications cut the port off at the first colon, and others at the last.
     let name = request.hostname();
     let has_one_name = !name.contains(&b':') || matches!(name, [b'[', .., b']']);
@@ -128,7 +130,7 @@ fn take_authority(target: &[u8], fields: &mut Fields) -> Result<Vec<u8>, &'stati
     Ok([if path.starts_with(b"/") { &b""[..] } else { b"/" }, path].concat())
 }
 
-/// Makes `Host` of an authority, unless they disagree.
+/// Sets `Host` from the authority if it is absent, and fails if the two disagree.
 pub(crate) fn adopt_authority(authority: &[u8], fields: &mut Fields) -> Result<(), &'static str> {
     fn bare(host: &[u8]) -> &[u8] {
         host.strip_suffix(b":80").unwrap_or(host)
@@ -171,11 +173,11 @@ fn read_response<const FIELDS: usize>(text: &[u8], may_be_folded: bool) -> Resul
         mark_all(fields, text, response.headers);
     }
     let (hop, length) =
-        take_hop(fields, response.version == Some(0)).map_err(|why| Reason::BadResponse.because(why))?;
+        take_hop_by_hop(fields, response.version == Some(0)).map_err(|why| Reason::BadResponse.because(why))?;
     if !matches!(status, 101 | 426) {
         fields.remove_known(Known::Upgrade);
     } else if status == 101 && upgrades_to_http(fields) {
-        // The application found in the offer what we did not.
+        // Such upgrades are stripped from requests, so the application parsed the `Upgrade` header differently from us.
         return Err(Reason::BadResponse.because("it switches to HTTP or TLS, which no request offers"));
     }
     head.adopt_status_line(text, status, response.reason.unwrap_or_default().as_bytes());
@@ -204,14 +206,14 @@ pub(crate) fn parse_trailers(text: &[u8]) -> Result<Option<(Fields, usize)>, &'s
     Ok(Some((fields, size)))
 }
 
-/// Some applications merge trailers into the head, where these would override what was checked.
+/// Removes trailers that could override checked headers, since some applications merge trailers into the headers.
 pub(crate) fn clean_trailers(trailers: &mut Fields) {
     let names_caller = |name: &[u8]| {
         let letters: Vec<u8> =
             name.iter().filter(|byte| byte.is_ascii_alphanumeric()).map(u8::to_ascii_lowercase).collect();
         letters.starts_with(b"xforwarded") || letters == b"forwarded" || letters == b"xrealip"
     };
-    trailers.retain(|name, known| known == Known::GrpcStatus || known == Known::Other && !names_caller(name));
+    trailers.retain(|name, known| known == Known::GrpcStatus || (known == Known::Other && !names_caller(name)));
 }
 
 fn mark_all(fields: &mut Fields, text: &[u8], headers: &[Header]) {
@@ -231,7 +233,7 @@ fn span(text: &[u8], part: &[u8]) -> Range<usize> {
 const UNKNOWN_CODING: &str = "the only transfer coding supported is chunked";
 
 /// Reads the framing fields and removes the hop-by-hop ones.
-fn take_hop(fields: &mut Fields, is_1_0: bool) -> Result<(Hop, Option<u64>), &'static str> {
+fn take_hop_by_hop(fields: &mut Fields, is_1_0: bool) -> Result<(Hop, Option<u64>), &'static str> {
     let length = content_length(fields)?;
     if let Some(length) = length.filter(|_| fields.known_values(Known::ContentLength).nth(1).is_some()) {
         fields.set("Content-Length", length.to_string());
@@ -251,7 +253,10 @@ fn take_hop(fields: &mut Fields, is_1_0: bool) -> Result<(Hop, Option<u64>), &'s
         _ => return Err("Transfer-Encoding is not just chunked"),
     };
     drop(codings);
-    let (mut close, mut keep_alive, mut upgrade, mut named) = (false, false, false, Vec::new());
+    let mut close = false;
+    let mut keep_alive = false;
+    let mut upgrade = false;
+    let mut named = Vec::new();
     for option in fields.known_values(Known::Connection).flat_map(list_items) {
         match Known::of(option) {
             Known::KeepAlive => keep_alive = true,
@@ -274,7 +279,7 @@ fn take_hop(fields: &mut Fields, is_1_0: bool) -> Result<(Hop, Option<u64>), &'s
     if wants_trailers {
         fields.append("TE", "trailers");
     }
-    Ok((Hop { is_1_0, close: close || is_1_0 && !keep_alive, chunked, keep_alive: hint }, length))
+    Ok((Hop { is_1_0, close: close || (is_1_0 && !keep_alive), chunked, keep_alive: hint }, length))
 }
 
 pub(crate) fn content_length(fields: &Fields) -> Result<Option<u64>, &'static str> {

@@ -19,7 +19,7 @@ pub const PROXY_LINE: &str = "proxy-line";
 
 /// How long a caller may go on sending a request that has been answered.
 const LINGER: Duration = Duration::from_secs(10);
-/// After the end of input no read reports a reset or a failed keepalive, so we ask this often.
+/// How often `SO_ERROR` is polled after EOF, when reads no longer report a reset or a failed keepalive.
 const RESET_POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// The size of the alert with which TLS closes, at most.
 const TLS_CLOSE_BYTES: u32 = 32;
@@ -100,7 +100,7 @@ impl Connection {
         self.write_fault.is_none() && self.shutdown == Shutdown::No && self.codec.restart()
     }
 
-    /// Whether an idle connection has neither closed nor spoken. `ask_kernel` costs a system call and is exact.
+    /// Whether an idle connection has received neither data nor a close. `ask_kernel` costs a system call and is exact.
     pub(crate) fn is_still_idle(&mut self, ask_kernel: bool) -> bool {
         let heard = self.transport.poll_read_with(&mut Context::from_waker(Waker::noop()), |_| ()).is_ready();
         !heard && (!ask_kernel || self.transport.socket().is_quiet())
@@ -123,14 +123,15 @@ impl Connection {
         false
     }
 
-    /// Says goodbye in TLS, whose peers take a bare close for an attack.
+    /// Sends TLS `close_notify`, since peers treat a bare close as a truncation attack.
     pub async fn close(&mut self) {
         if self.transport.is_tls() {
             self.transport.close(Duration::ZERO).await;
         }
     }
 
-    /// Until a message that ends with the connection is complete, a close must not look like its end.
+    /// Makes a close send RST while a close-delimited message is incomplete, so that truncation cannot look like its
+    /// end.
     fn guard_open_end(&self) {
         if self.codec.writes_until_close() {
             self.transport.socket().set_close_is_reset(true);
@@ -168,14 +169,14 @@ impl Connection {
             && self.departure.record_fin(Instant::now()) == CallerClose::Left
     }
 
-    fn note(&mut self, encoded: Result<(), &'static str>) {
+    fn record_encode_error(&mut self, encoded: Result<(), &'static str>) {
         let Err(why) = encoded else { return };
         // What we are given to write came from the other side of the proxy.
         let reason = if self.codec.side() == Side::Server { Reason::BadResponse } else { Reason::BadRequest };
         self.write_fault.get_or_insert(Box::new(reason.because(why)));
     }
 
-    fn lost(&self, error: Option<io::Error>) -> ProxyError {
+    fn connection_error(&self, error: Option<io::Error>) -> ProxyError {
         if self.codec.side() == Side::Server {
             return Reason::CallerGone.into();
         }
@@ -206,9 +207,9 @@ impl Pipe for Connection {
                 self.guard_open_end();
                 return Poll::Ready(Ok(part));
             }
-            // The next request waits its turn, and early bytes of a tunnel wait for the grant.
+            // A pipelined request waits for this exchange to end, and a tunnel's early bytes wait until it is accepted.
             let is_between_messages = self.codec.has_read_all() && (!self.input().is_empty() || self.input_ended);
-            if is_between_messages || self.is_raw && !self.answered {
+            if is_between_messages || (self.is_raw && !self.answered) {
                 self.hold(cx);
                 return self.poll_cancelled(cx).map(Err);
             }
@@ -228,7 +229,7 @@ impl Pipe for Connection {
             // The kernel reports a reset only once. If a write got that report, this end of input is not a clean one.
             let is_clean = error.is_none() && (self.write_fault.is_none() || self.codec.has_read_all());
             let end = (is_clean && !self.has_caller_left()).then(|| self.codec.decode_end()).flatten();
-            return Poll::Ready(end.ok_or_else(|| self.lost(error)));
+            return Poll::Ready(end.ok_or_else(|| self.connection_error(error)));
         }
     }
 
@@ -248,24 +249,24 @@ impl Pipe for Connection {
             self.codec.open_tunnel();
         } else {
             let encoded = self.codec.encode_head(head);
-            self.note(encoded);
+            self.record_encode_error(encoded);
         }
         self.guard_open_end();
     }
 
     fn send(&mut self, part: Part) {
-        // Proxies, unlike applications, take a half-close for a caller that has left.
+        // A half-close is not forwarded over TLS: the peer is a proxy, which would treat it as a disconnect.
         let passes_hangup = matches!(part, Part::Hangup) && !self.transport.is_tls();
-        if (passes_hangup || part.is_last() && self.codec.writes_until_close()) && self.shutdown == Shutdown::No {
+        if (passes_hangup || (part.is_last() && self.codec.writes_until_close())) && self.shutdown == Shutdown::No {
             self.shutdown = Shutdown::Wanted;
         }
         let encoded = self.codec.encode(part);
-        self.note(encoded);
+        self.record_encode_error(encoded);
     }
 
     fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), ProxyError>> {
-        if let Some(fault) = &self.write_fault {
-            return Poll::Ready(Err(ProxyError::clone(fault)));
+        if let Some(error) = &self.write_fault {
+            return Poll::Ready(Err(ProxyError::clone(error)));
         }
         let is_last_write = self.codec.will_close() && self.codec.has_read_all() && self.codec.has_written_all();
         if is_last_write && self.codec.side() == Side::Server {
@@ -278,9 +279,9 @@ impl Pipe for Connection {
             self.transport.socket().set_close_is_reset(false);
         }
         Poll::Ready(flushed.map_err(|error| {
-            let fault = self.lost(Some(error));
-            self.write_fault = Some(Box::new(fault.clone()));
-            fault
+            let error = self.connection_error(Some(error));
+            self.write_fault = Some(Box::new(error.clone()));
+            error
         }))
     }
 
@@ -295,17 +296,17 @@ impl Pipe for Connection {
             ready!(self.next_look.get_or_insert_with(|| Box::pin(sleep(RESET_POLL_INTERVAL))).as_mut().poll(cx));
             self.next_look = None;
             if let Ok(Some(error)) = self.transport.socket().options().take_error() {
-                return Poll::Ready(self.lost(Some(error)));
+                return Poll::Ready(self.connection_error(Some(error)));
             }
         }
         Poll::Pending
     }
 
-    fn abort(&mut self, fault: &ProxyError) {
+    fn abort(&mut self, error: &ProxyError) {
         if self.is_raw {
             self.transport.socket().set_close_is_reset(true);
         }
-        self.write_fault = Some(Box::new(fault.clone()));
+        self.write_fault = Some(Box::new(error.clone()));
     }
 
     fn carries_faults(&self) -> bool {

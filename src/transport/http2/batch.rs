@@ -1,4 +1,4 @@
-//! h2 flushes after every DATA frame. This gathers all that it writes in one turn into one system call.
+//! Write batching for h2, which flushes after every DATA frame. All writes of one poll become one system call.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -15,7 +15,7 @@ use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 use crate::transport::socket::hand_out;
 use crate::transport::{READ_PER_TURN, Transport, WriteBuffer};
 
-/// h2 holds one clone, and whoever polls h2 holds another.
+/// The transport as h2 sees it. h2 holds one clone, and the task that polls h2 holds another.
 #[derive(Clone)]
 pub struct Batch(Rc<RefCell<Inner>>);
 
@@ -40,7 +40,7 @@ impl Batch {
         })))
     }
 
-    /// Runs a future of h2's, writing whenever it rests. `None` if a write fails.
+    /// Drives an h2 future, and writes the batched output whenever it returns `Pending`. `None` if a write fails.
     pub async fn drive<T>(&self, future: impl Future<Output = T>) -> Option<T> {
         let mut future = pin!(future);
         let mut turn = |cx: &mut Context| {
@@ -63,11 +63,11 @@ impl Batch {
     }
 
     pub async fn close(&self) {
-        let patience = Duration::from_secs(5);
-        let flushed = tokio::time::timeout(patience, poll_fn(|cx| self.0.borrow_mut().poll_write(cx))).await;
+        let close_timeout = Duration::from_secs(5);
+        let flushed = tokio::time::timeout(close_timeout, poll_fn(|cx| self.0.borrow_mut().poll_write(cx))).await;
         let transport = self.0.borrow_mut().transport.take();
         if let (Ok(Ok(())), Some(mut transport)) = (flushed, transport) {
-            transport.close(patience).await;
+            transport.close(close_timeout).await;
         }
     }
 }

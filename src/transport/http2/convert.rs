@@ -18,10 +18,10 @@ pub(crate) fn request_head(request: &request::Parts, has_body: bool) -> Result<H
     }
     head.set_request_line(request.method.as_str().as_bytes(), target.as_bytes());
     check_request(&head)?;
-    if !(target.starts_with('/') || target == "*" && request.method == http::Method::OPTIONS) {
+    if !(target.starts_with('/') || (target == "*" && request.method == http::Method::OPTIONS)) {
         return Err(bad("the path does not begin with a slash"));
     }
-    // HTTP/1 servers may answer 411 to these methods without it.
+    // HTTP/1 servers may answer 411 to these methods if Content-Length is missing.
     let may_have_body = matches!(head.method(), b"POST" | b"PUT" | b"PATCH");
     if may_have_body && !has_body && head.fields.known(Known::ContentLength).is_none() {
         head.fields.append("content-length", "0");
@@ -89,7 +89,7 @@ pub fn request(head: &Head, scheme: Scheme) -> Result<Request<()>, http::Error> 
 pub fn response(head: &Head) -> Result<Response<()>, http::Error> {
     let mut response = Response::builder().status(head.status()).body(())?;
     *response.headers_mut() = header_map(&head.fields, head.is_request())?;
-    // Careless HTTP/1 servers send one, and strict HTTP/2 clients reset the stream for it.
+    // Some HTTP/1 servers send Content-Length with these statuses, and strict HTTP/2 clients reset the stream for it.
     if matches!(head.status(), 100..=199 | 204) {
         response.headers_mut().remove(http::header::CONTENT_LENGTH);
     }

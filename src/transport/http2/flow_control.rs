@@ -19,7 +19,7 @@ use crate::transport::flow::{
 };
 
 /// The connection window with which HTTP/2 begins, and which cannot be taken back.
-const MIN_ROOM: usize = 65_535;
+const MIN_CONNECTION_WINDOW: usize = 65_535;
 const MAX_CONNECTION_WINDOW: usize = (1 << 31) - 1;
 /// How often a quiet connection looks whether it can give its grown window back.
 const IDLE_CHECK: Duration = Duration::from_secs(5);
@@ -41,7 +41,7 @@ pub struct FlowControl {
     arrivals: RateSample,
     /// The streams' window that was last sent to the peer.
     announced: usize,
-    /// The two parts of the connection's window.
+    /// The connection's window is `allowed_held`, for data that stalled streams hold, plus `room`, for other streams.
     allowed_held: usize,
     room: usize,
     room_reserved: Reservation,
@@ -49,7 +49,8 @@ pub struct FlowControl {
     idle_check: Option<Pin<Box<Sleep>>>,
 }
 
-/// One ping measures it, and only on a connection that needs a larger window, since gRPC servers punish idle pings.
+/// The state of the RTT measurement. It uses one PING, and only if the window must grow, since gRPC servers penalise
+/// pings on idle connections.
 enum RoundTrip {
     Unmeasured,
     Pinged(PingPong, Duration),
@@ -102,7 +103,7 @@ impl FlowControl {
             arrivals: RateSample::default(),
             announced: first_window,
             allowed_held: 0,
-            room: MIN_ROOM,
+            room: MIN_CONNECTION_WINDOW,
             room_reserved: Reservation::new(ReservedFor::Flow),
             round_trip: RoundTrip::Unmeasured,
             idle_check: None,
@@ -128,10 +129,10 @@ impl FlowControl {
         let window = self.window.adjust(now, &usage, self.totals.stalled_streams.get(), false);
         self.announce(connection, window);
         // h2 gives credit in large steps, so the connection needs more than one stream does.
-        let room = (2 * self.window.demand(now)).min(usage.growth_limit()).max(MIN_ROOM);
-        if room == MIN_ROOM || room.abs_diff(self.room) > self.room / 4 {
+        let room = (2 * self.window.demand(now)).min(usage.growth_limit()).max(MIN_CONNECTION_WINDOW);
+        if room == MIN_CONNECTION_WINDOW || room.abs_diff(self.room) > self.room / 4 {
             self.room = room;
-            self.room_reserved.resize(room - MIN_ROOM);
+            self.room_reserved.resize(room - MIN_CONNECTION_WINDOW);
         }
 
         if before != (self.announced, self.allowed_held, self.room) {
@@ -160,7 +161,7 @@ impl FlowControl {
 
     fn measure_round_trip(&mut self, connection: &mut impl Connection, now: Duration, cx: &mut Context) {
         match &mut self.round_trip {
-            RoundTrip::Unmeasured if self.window.demand(now) > MIN_ROOM / 4 => {
+            RoundTrip::Unmeasured if self.window.demand(now) > MIN_CONNECTION_WINDOW / 4 => {
                 let pinged =
                     connection.pings().and_then(|mut pings| pings.send_ping(Ping::opaque()).ok().map(|()| pings));
                 self.round_trip = pinged.map_or(RoundTrip::Done, |pings| RoundTrip::Pinged(pings, now));
@@ -177,7 +178,7 @@ impl FlowControl {
     }
 
     fn wake_when_idle(&mut self, cx: &mut Context) {
-        if self.room == MIN_ROOM {
+        if self.room == MIN_CONNECTION_WINDOW {
             self.idle_check = None;
             return;
         }

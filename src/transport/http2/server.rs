@@ -35,7 +35,7 @@ impl Server {
         Some(Self { connection, batch, flow })
     }
 
-    /// Serves until the connection ends. Once `retire` completes, the caller is sent away in two steps.
+    /// Serves until the connection ends. Once `retire` completes, shuts down gracefully with two GOAWAY frames.
     pub async fn serve(
         self,
         retire: impl Future<Output = ()>,
@@ -43,7 +43,8 @@ impl Server {
     ) {
         let Self { mut connection, batch, mut flow } = self;
         let reader = batch.clone();
-        let (mut retire, mut retired) = (pin!(retire), false);
+        let mut retire = pin!(retire);
+        let mut retired = false;
         let accept_all = poll_fn(move |cx| {
             if !retired && retire.as_mut().poll(cx).is_ready() {
                 retired = true;

@@ -93,10 +93,10 @@ impl Stream {
     fn poll_response(&mut self, cx: &mut Context) -> Poll<Result<Head, ProxyError>> {
         let End::Client { response: Some(future), .. } = &mut self.end else { return Poll::Pending };
         if let Some(interim) = ready!(future.poll_informational(cx)) {
-            let interim = interim.map_err(|error| self.lost(&error))?;
+            let interim = interim.map_err(|error| self.stream_error(&error))?;
             return Poll::Ready(convert::response_head(&interim.into_parts().0, false));
         }
-        let (parts, body) = ready!(Pin::new(future).poll(cx)).map_err(|error| self.lost(&error))?.into_parts();
+        let (parts, body) = ready!(Pin::new(future).poll(cx)).map_err(|error| self.stream_error(&error))?.into_parts();
         if let End::Client { response, .. } = &mut self.end {
             *response = None;
         }
@@ -117,7 +117,7 @@ impl Stream {
         })
     }
 
-    fn lost(&self, error: &h2::Error) -> ProxyError {
+    fn stream_error(&self, error: &h2::Error) -> ProxyError {
         let End::Client { response, is_reused, .. } = &self.end else { return Reason::CallerGone.into() };
         // h2 fails a stream with the peer's GOAWAY only if that names an earlier stream as the last one processed.
         let refused = error.is_remote() && (error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM));
@@ -143,9 +143,9 @@ impl Stream {
         self.fault = Some(flow::shed_fault());
     }
 
-    /// Sending failed. What became of the request is for the receiving direction to tell.
+    /// The error for a failed send. Only the receiving direction can tell whether the request was processed.
     fn closed(&self) -> ProxyError {
-        self.lost(&h2::Reason::STREAM_CLOSED.into())
+        self.stream_error(&h2::Reason::STREAM_CLOSED.into())
     }
 }
 
@@ -154,7 +154,8 @@ impl Pipe for Stream {
         match (&mut self.incoming, &self.end, &self.fault) {
             (Some(body), ..) => {
                 self.totals.record_held(self.held.len(), 0);
-                let part = ready!(Self::poll_body(body, &mut self.held, cx)).map_err(|error| self.lost(&error))?;
+                let part =
+                    ready!(Self::poll_body(body, &mut self.held, cx)).map_err(|error| self.stream_error(&error))?;
                 self.totals.record_data(&mut self.bulk, part.size());
                 if part.is_last() {
                     self.incoming = None;
@@ -162,12 +163,13 @@ impl Pipe for Stream {
                 Poll::Ready(Ok(part))
             }
             (_, End::Client { response: Some(_), .. }, _) => self.poll_response(cx).map_ok(Part::Head),
-            (.., Some(fault)) => Poll::Ready(Err(fault.clone())),
+            (.., Some(error)) => Poll::Ready(Err(error.clone())),
             _ => self.poll_cancelled(cx).map(Err),
         }
     }
 
-    /// Each frame in h2's queue keeps the whole buffer that it was read into, so the window alone bounds nothing.
+    /// Copies data out of h2's queue. Each queued frame pins its whole read buffer, so the window alone does not bound
+    /// memory.
     fn hold(&mut self, cx: &mut Context) {
         let Some(body) = &mut self.incoming else { return };
         let before = self.held.len();
@@ -197,7 +199,7 @@ impl Pipe for Stream {
                 self.unflushed += bytes.len();
                 // The end of a message stays in h2's queue after its exchange is over.
                 let bytes = if self.unflushed > MIN_WINDOW { Reservation::attach_to(bytes) } else { bytes };
-                bytes.is_empty() && !last || outgoing.send_data(bytes, last).is_ok()
+                (bytes.is_empty() && !last) || outgoing.send_data(bytes, last).is_ok()
             }
             (Part::Trailers(trailers), Some(outgoing)) => {
                 convert::header_map(&trailers, false).is_ok_and(|trailers| outgoing.send_trailers(trailers).is_ok())
@@ -209,8 +211,8 @@ impl Pipe for Stream {
     }
 
     fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), ProxyError>> {
-        if let Some(fault) = &self.fault {
-            return Poll::Ready(Err(fault.clone()));
+        if let Some(error) = &self.fault {
+            return Poll::Ready(Err(error.clone()));
         }
         if let (true, Some(outgoing)) = (self.needs_window, &mut self.outgoing) {
             // Room for one more byte shows that what was queued fits the peer's window and our buffer.
@@ -226,7 +228,7 @@ impl Pipe for Stream {
     }
 
     fn poll_cancelled(&mut self, cx: &mut Context) -> Poll<ProxyError> {
-        if let Some(shed) = self.fault.as_ref().filter(|fault| fault.reason == Reason::Overloaded) {
+        if let Some(shed) = self.fault.as_ref().filter(|error| error.reason == Reason::Overloaded) {
             return Poll::Ready(shed.clone());
         }
         let reset = ready!(match (&mut self.outgoing, &mut self.end) {
@@ -234,18 +236,18 @@ impl Pipe for Stream {
             (None, End::Server { respond, .. }) => respond.poll_reset(cx),
             (None, End::Client { .. }) => Poll::Pending,
         });
-        Poll::Ready(self.lost(&reset.map_or_else(|error| error, h2::Error::from)))
+        Poll::Ready(self.stream_error(&reset.map_or_else(|error| error, h2::Error::from)))
     }
 
-    fn abort(&mut self, fault: &ProxyError) {
+    fn abort(&mut self, error: &ProxyError) {
         // A reset would reach a gRPC caller as "internal", with no cause.
         if self.owes_status && self.fault.is_none() {
-            self.send(Part::Trailers(fault.grpc_fields()));
+            self.send(Part::Trailers(error.grpc_fields()));
             if self.fault.is_none() {
                 return;
             }
         }
-        let cancelled = fault.delivery == Delivery::Rejected || fault.status == 504;
+        let cancelled = error.delivery == Delivery::Rejected || error.status == 504;
         if let End::Server { respond, .. } = &mut self.end {
             respond.send_reset(if cancelled { h2::Reason::CANCEL } else { h2::Reason::INTERNAL_ERROR });
         }

@@ -19,6 +19,7 @@ use crate::transport::flow::{self, BulkConnection, Reservation, ReservedFor};
 use crate::transport::liveness::TICK;
 use crate::transport::{Pipe, READ_PER_TURN, Receipt, Transport, tls};
 
+/// A shared handle to one multiplexed connection between two proxies.
 #[derive(Clone)]
 pub struct Link(Rc<Shared>);
 
@@ -35,9 +36,10 @@ struct Shared {
     driver: Cell<Option<Waker>>,
 }
 
+/// One exchange on a [`Link`], as a [`Pipe`].
 pub struct Stream {
     link: Link,
-    /// Given at the first head, so that streams reach the peer in the order of their ids.
+    /// Assigned when the first head is sent, so that streams reach the peer in the order of their ids.
     id: Option<StreamId>,
     opening: Opening,
 }
@@ -129,7 +131,8 @@ impl Link {
         }
     }
 
-    /// The streams' readers have run since the last read, so what is still unread has stalled.
+    /// Resizes the windows and the reservation. The streams' readers have run since the last read, so any data that is
+    /// still unread counts as stalled.
     fn adjust_windows(&self, now: Instant) {
         let session = &mut *self.0.session.borrow_mut();
         session.set_time(now - self.0.began);
@@ -147,7 +150,8 @@ impl Link {
     }
 
     fn read_frames(&self, transport: &mut Transport, cx: &mut Context) {
-        let (session, mut total) = (&mut *self.0.session.borrow_mut(), 0);
+        let session = &mut *self.0.session.borrow_mut();
+        let mut total = 0;
         while total < READ_PER_TURN {
             match transport.poll_read_with(cx, |bytes| {
                 if !bytes.is_empty() {
@@ -155,16 +159,16 @@ impl Link {
                 }
             }) {
                 Poll::Pending => return,
-                Poll::Ready(Ok(0)) => return session.close(lost(&io::ErrorKind::UnexpectedEof.into())),
+                Poll::Ready(Ok(0)) => return session.close(connection_error(&io::ErrorKind::UnexpectedEof.into())),
                 Poll::Ready(Ok(count)) => total += count,
-                Poll::Ready(Err(error)) => return session.close(lost(&error)),
+                Poll::Ready(Err(error)) => return session.close(connection_error(&error)),
             }
         }
         cx.waker().wake_by_ref();
     }
 
-    /// A failed write is left for reading to find, since the peer's last frames say which requests it never saw.
-    /// Returns whether everything is written. `was_flushed` is the last result.
+    /// Writes pending output, and returns `false` if the write is blocked. `was_flushed` is the previous result. A
+    /// write error is left for the read side to find, since the peer's last frames say which requests it never saw.
     fn write(&self, transport: &mut Transport, cx: &mut Context, was_flushed: bool) -> bool {
         let session = &mut *self.0.session.borrow_mut();
         let mut is_new_batch = was_flushed;
@@ -183,7 +187,7 @@ impl Link {
     }
 }
 
-fn lost(error: &io::Error) -> ProxyError {
+fn connection_error(error: &io::Error) -> ProxyError {
     if tls::is_certificate_refusal(error) {
         Reason::TlsFailed.because(format_args!("the peer refuses our certificate ({error})"))
     } else {
@@ -227,9 +231,9 @@ impl Pipe for Stream {
         self.poll(|session, id| session.poll_fault(id, cx.waker()))
     }
 
-    fn abort(&mut self, fault: &ProxyError) {
+    fn abort(&mut self, error: &ProxyError) {
         if let Some(id) = self.id {
-            self.link.with(|session| session.reset(id, fault));
+            self.link.with(|session| session.reset(id, error));
         }
     }
 
@@ -250,7 +254,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         let Some(id) = self.id else { return };
         self.link.with(|session| session.release(id));
-        // The driver may have ended, or may not run again for long.
+        // Shrinks the reservation here, because the driver may have ended or may not run again for a long time.
         let mut reserved = self.link.0.reserved.borrow_mut();
         if reserved.bytes() > 0 {
             let needed = self.link.session().reserved_bytes().min(reserved.bytes());

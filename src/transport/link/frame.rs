@@ -4,11 +4,12 @@ use crate::message::{Delivery, MAX_HEAD_BYTES, ProxyError, Reason};
 
 pub(crate) const HEADER_BYTES: usize = 8;
 pub(crate) const MAX_DATA: usize = 64 * 1024;
-/// A head may grow on its way, by header modifiers and by respelling.
+/// Twice the head limit, since header modifiers and re-serialization can enlarge a head.
 pub(crate) const MAX_PAYLOAD: usize = 2 * MAX_HEAD_BYTES;
 const LAST: u8 = 0x80;
 const MAX_DETAIL: usize = 512;
 
+/// The type of a frame. The order of the variants gives their codes on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Open,
@@ -56,12 +57,13 @@ impl Header {
     }
 
     pub fn to_bytes(self) -> [u8; HEADER_BYTES] {
-        let ([_, l0, l1, l2], [s0, s1, s2, s3]) = ((self.length as u32).to_be_bytes(), self.stream.to_be_bytes());
+        let [_, l0, l1, l2] = (self.length as u32).to_be_bytes();
+        let [s0, s1, s2, s3] = self.stream.to_be_bytes();
         [self.kind as u8 | if self.last { LAST } else { 0 }, l0, l1, l2, s0, s1, s2, s3]
     }
 }
 
-/// Appends a frame whose payload `fill` writes. `false`, and nothing, if that is too large.
+/// Appends a frame whose payload `fill` writes. If the payload is too large, appends nothing and returns `false`.
 pub fn write(out: &mut Vec<u8>, kind: Kind, last: bool, stream: u32, fill: impl FnOnce(&mut Vec<u8>)) -> bool {
     let start = out.len();
     out.extend_from_slice(&[0; HEADER_BYTES]);
@@ -76,10 +78,10 @@ pub fn write(out: &mut Vec<u8>, kind: Kind, last: bool, stream: u32, fill: impl 
 
 const DELIVERIES: [Delivery; 4] = [Delivery::Unseen, Delivery::Stale, Delivery::Uncertain, Delivery::Rejected];
 
-pub(crate) fn write_fault(fault: &ProxyError, out: &mut Vec<u8>) {
-    out.push(DELIVERIES.iter().position(|delivery| *delivery == fault.delivery).unwrap_or_default() as u8);
-    let detail = &fault.detail[..fault.detail.floor_char_boundary(MAX_DETAIL)];
-    out.extend([fault.reason.code(), " ", detail].concat().into_bytes());
+pub(crate) fn write_fault(error: &ProxyError, out: &mut Vec<u8>) {
+    out.push(DELIVERIES.iter().position(|delivery| *delivery == error.delivery).unwrap_or_default() as u8);
+    let detail = &error.detail[..error.detail.floor_char_boundary(MAX_DETAIL)];
+    out.extend([error.reason.code(), " ", detail].concat().into_bytes());
 }
 
 pub(crate) fn parse_fault(payload: &[u8]) -> Option<ProxyError> {

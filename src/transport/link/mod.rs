@@ -1,4 +1,5 @@
-//! The link: many exchanges on one connection between two Pointsmans. `docs/link.md` is its specification.
+//! The link: the protocol that multiplexes exchanges on one connection between two Pointsman proxies. `docs/link.md` is
+//! its specification.
 
 mod driver;
 mod frame;

@@ -11,10 +11,12 @@ use crate::message::{Head, Part, ProxyError};
 use crate::transport::WriteBuffer;
 use crate::transport::flow::{BulkStream, MIN_WINDOW, RateSample};
 
-/// A whole request that is larger than this is confirmed all the same, so that the caller can drop its copy.
+/// A complete request body of at least this size still gets a confirming credit, so that the caller can drop its retry
+/// copy.
 const CONFIRM_WHOLE_BODY: u32 = 16 * 1024;
 const MAX_INTERIM_HEADS: usize = 16;
 
+/// A protocol violation by the peer, worded to follow "the link's peer sent". It closes the link.
 pub type Violation = &'static str;
 
 pub struct StreamState {
@@ -29,7 +31,7 @@ pub struct StreamState {
     hung_up: bool,
 
     pub waiting: VecDeque<Outgoing>,
-    /// Credit received less data sent. The peer's window comes on top.
+    /// Credit received minus data sent. Adding the window gives the bytes that may be sent.
     pub send_balance: i64,
     /// Whether the callee has said, by credit or by a head, that its application is taking the request.
     pub is_confirmed: bool,
@@ -47,6 +49,7 @@ pub struct StreamState {
     pub waker: Option<Waker>,
 }
 
+/// What a stream expects to receive next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Head,
@@ -63,6 +66,7 @@ pub struct SendWindow {
     pub unconfirmed: usize,
 }
 
+/// An item in a stream's send queue: an encoded frame, or body data that needs credit.
 pub enum Outgoing {
     Frame(Vec<u8>),
     Data { bytes: Bytes, last: bool },
@@ -141,7 +145,8 @@ impl StreamState {
         match (&part, self.receiving) {
             (Part::Trailers(_), Phase::Body) => self.receiving = Phase::Done,
             (Part::Hangup, Phase::Done) if !self.hung_up => self.hung_up = true,
-            // It crossed the 101 that reopened the stream, and the tunnel's own end will follow.
+            // The hangup crossed the 101 that reopened the stream. It is ignored, since the tunnel's own end will
+            // follow.
             (Part::Hangup, Phase::Body) if self.asks_for_tunnel => return Ok(()),
             _ => return Err("the end of a message out of order"),
         }
@@ -242,8 +247,8 @@ impl StreamState {
         }
     }
 
-    pub fn fail(&mut self, fault: ProxyError) {
-        self.fault.get_or_insert(fault);
+    pub fn fail(&mut self, error: ProxyError) {
+        self.fault.get_or_insert(error);
         self.waiting.clear();
         self.wake();
     }

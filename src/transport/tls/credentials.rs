@@ -12,12 +12,13 @@ use super::provider;
 use crate::model::identity::SpiffeId;
 use crate::pki::pem::{certificates, with_key};
 
+/// The trusted roots and this proxy's own certificates.
 #[derive(Clone, Debug)]
 pub struct Credentials {
     roots: Vec<TrustAnchor<'static>>,
     /// When each of the roots expires, which an anchor does not say.
     root_ends: Vec<SystemTime>,
-    /// Never empty. We call out under the first.
+    /// Never empty. The first is the identity for outbound connections.
     leaves: Vec<Leaf>,
 }
 
@@ -25,7 +26,7 @@ pub struct Credentials {
 pub struct Leaf {
     pub id: SpiffeId,
     pub not_before: SystemTime,
-    /// Among [`Credentials`], the first end of any certificate on its path to a root.
+    /// The leaf's expiry. Once in [`Credentials`], the earliest expiry on its path to a root.
     pub not_after: SystemTime,
     pub(super) key: Arc<CertifiedKey>,
 }
@@ -34,7 +35,7 @@ pub struct Leaf {
 #[derive(Clone, Debug)]
 pub struct PeerCertificate {
     pub id: SpiffeId,
-    /// The first end of any certificate on its path, the root's included.
+    /// The earliest expiry of any certificate on its path, including the root.
     pub not_after: SystemTime,
     chain: Vec<CertificateDer<'static>>,
     role: Role,
@@ -58,6 +59,7 @@ pub enum InvalidCredentials {
     Key(String),
 }
 
+/// Why a peer's certificate was rejected.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Untrusted(pub(super) String);
@@ -68,7 +70,7 @@ impl Credentials {
         let _ = provider().secure_random.fill(&mut [0]);
         let anchor = |root| webpki::anchor_from_trusted_cert(root).map(|anchor| anchor.to_owned());
         let roots = certificates(roots).map_err(InvalidCredentials::Roots)?;
-        let root_ends = roots.iter().map(|root| end_of(root)).collect::<Result<_, _>>();
+        let root_ends = roots.iter().map(|root| expiry_of(root)).collect::<Result<_, _>>();
         let root_ends = root_ends.map_err(|error| InvalidCredentials::Roots(error.0))?;
         let roots = roots.iter().map(anchor).collect::<Result<_, _>>();
         let roots = roots.map_err(|error| InvalidCredentials::Roots(error.to_string()))?;
@@ -100,7 +102,7 @@ impl Credentials {
         self.leaves.iter().find(names).unwrap_or(self.own())
     }
 
-    /// What a peer with the same roots would hold against our own certificates.
+    /// Verifies our own certificates as a peer with the same roots would.
     pub(crate) fn self_check(&self, now: SystemTime) -> Result<(), Untrusted> {
         self.leaves.iter().try_for_each(|leaf| self.verify(&leaf.key.cert, Role::Server, now).map(drop))
     }
@@ -118,7 +120,7 @@ impl Credentials {
         Ok(peer)
     }
 
-    /// Judges again a certificate that was accepted earlier. It may now have another path, with another end.
+    /// Re-verifies a certificate that was accepted earlier. It may now have another path, with another expiry.
     pub(crate) fn verify_again(&self, peer: &PeerCertificate, now: SystemTime) -> Result<PeerCertificate, Untrusted> {
         self.verify(&peer.chain, peer.role, now)
     }
@@ -127,11 +129,12 @@ impl Credentials {
         self.roots == other.roots && self.root_ends == other.root_ends
     }
 
-    /// Finds a path from the leaf to a root, and gives the first end of any certificate above the leaf.
+    /// Finds a path from the leaf to a root, and returns the earliest expiry of the certificates above the leaf.
     fn path_end(&self, chain: &[CertificateDer], role: Role, now: SystemTime) -> Result<SystemTime, Untrusted> {
         let (leaf, intermediates) = chain.split_first().ok_or_else(|| Untrusted("no certificate".into()))?;
         let usage = if role == Role::Client { KeyUsage::client_auth() } else { KeyUsage::server_auth() };
-        let (time, algorithms) = (unix(now), provider().signature_verification_algorithms.all);
+        let time = unix(now);
+        let algorithms = provider().signature_verification_algorithms.all;
         let root_is_valid = |path: &VerifiedPath| match unix(self.root_end(path.anchor())) {
             not_after if not_after < time => Err(webpki::Error::CertExpired { time, not_after }),
             _ => Ok(()),
@@ -140,7 +143,7 @@ impl Credentials {
         let path =
             leaf.verify_for_usage(algorithms, &self.roots, intermediates, time, usage, None, Some(&root_is_valid))?;
         let root_end = self.root_end(path.anchor());
-        path.intermediate_certificates().try_fold(root_end, |first, issuer| Ok(first.min(end_of(&issuer.der())?)))
+        path.intermediate_certificates().try_fold(root_end, |first, issuer| Ok(first.min(expiry_of(&issuer.der())?)))
     }
 
     /// A root that was renewed with its old key may be listed twice.
@@ -164,7 +167,8 @@ impl Leaf {
 }
 
 impl PeerCertificate {
-    /// When a connection that cannot show a renewal should take no more requests. Its streams keep the other half.
+    /// When a connection that cannot present a renewed certificate should stop taking requests. Open streams have the
+    /// remaining half to finish.
     pub(crate) fn halfway_to_expiry(&self) -> SystemTime {
         self.verified_at + self.not_after.duration_since(self.verified_at).unwrap_or_default() / 2
     }
@@ -189,7 +193,7 @@ fn describe(der: &[u8]) -> Result<(SpiffeId, [SystemTime; 2]), Untrusted> {
     Ok((uri.parse().map_err(unreadable)?, validity(&certificate)))
 }
 
-fn end_of(der: &[u8]) -> Result<SystemTime, Untrusted> {
+fn expiry_of(der: &[u8]) -> Result<SystemTime, Untrusted> {
     Ok(validity(&parse(der)?)[1])
 }
 

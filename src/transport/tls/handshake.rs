@@ -37,6 +37,7 @@ pub struct MutualTlsConnection {
     pub link: Option<Binding>,
 }
 
+/// The parameters of an outbound mTLS handshake.
 pub struct Dial<'a> {
     pub expected: &'a SpiffeId,
     pub sni: &'a str,
@@ -60,7 +61,7 @@ pub async fn connect(
         .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own.key.clone())));
     config.resumption = Resumption::disabled();
     config.alpn_protocols = link_name(dial.offer).chain([if dial.http2 { H2 } else { HTTP1 }]).map(Vec::from).collect();
-    // An IP address sends no server name, which suits the odd service whose name cannot be one.
+    // If the SNI is not a valid server name, an IP address is used instead, for which rustls sends no SNI.
     let name = ServerName::try_from(dial.sni.to_owned()).unwrap_or(std::net::Ipv4Addr::LOCALHOST.into());
     let limit = |connection: &mut rustls::ClientConnection| connection.set_buffer_limit(Some(WRITE_BYTES));
     let stream = TlsConnector::from(Arc::new(config)).connect_with(name, socket, limit).await.map_err(failure)?;
@@ -93,7 +94,8 @@ pub async fn accept(
 }
 
 fn secured(stream: TlsStream<Socket>, own: Leaf, verifier: &Verifier) -> Result<MutualTlsConnection, ProxyError> {
-    let ((_, state), credentials) = (stream.get_ref(), verifier.credentials.clone());
+    let (_, state) = stream.get_ref();
+    let credentials = verifier.credentials.clone();
     let peer = verifier.take_accepted().ok_or_else(|| Reason::TlsFailed.because("the peer showed no certificate"))?;
     let link = match (state.alpn_protocol(), state.protocol_version()) {
         (Some(link::ALPN), Some(ProtocolVersion::TLSv1_3)) => Some(Binding::of(&stream)?),

@@ -23,7 +23,7 @@ const SCHEMES: [SignatureScheme; 5] = [
     SignatureScheme::RSA_PSS_SHA256,
 ];
 
-/// A secret of one TLS connection. A signature over it is of no use on any other.
+/// A channel binding: keying material exported from one TLS connection. A signature over it is useless on any other.
 pub struct Binding {
     secret: [u8; 32],
     pub own_role: Role,
@@ -41,7 +41,8 @@ impl Binding {
 
     pub(crate) fn prove(&self, leaf: &Leaf) -> Option<Vec<u8>> {
         let signer = leaf.key.key.choose_scheme(&SCHEMES)?;
-        let (scheme, signature) = (signer.scheme().to_array(), signer.sign(&self.message(self.own_role)).ok()?);
+        let scheme = signer.scheme().to_array();
+        let signature = signer.sign(&self.message(self.own_role)).ok()?;
         let mut proof = Vec::new();
         for item in [&scheme[..], &signature].into_iter().chain(leaf.key.cert.iter().map(|der| &der[..])) {
             proof.extend(u16::try_from(item.len()).ok()?.to_be_bytes());
@@ -57,7 +58,8 @@ impl Binding {
         now: SystemTime,
     ) -> Result<PeerCertificate, Untrusted> {
         let malformed = || Untrusted("the proof is malformed".into());
-        let (mut items, mut rest) = (Vec::new(), proof);
+        let mut items = Vec::new();
+        let mut rest = proof;
         while let Some((length, after)) = rest.split_first_chunk().filter(|_| items.len() < 10) {
             let item;
             (item, rest) = after.split_at_checked(u16::from_be_bytes(*length).into()).ok_or_else(malformed)?;

@@ -1,4 +1,5 @@
-//! TLS towards anyone, as a gateway ends it. It asks for no certificate and never offers the link.
+//! TLS termination for a gateway's external clients. It requests no client certificate and never offers the link
+//! protocol.
 
 use std::sync::{Arc, LazyLock};
 
@@ -31,7 +32,7 @@ pub async fn accept_public(
     let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await.map_err(failure)?;
     let hello = start.client_hello();
     let name: Box<str> = hello.server_name().unwrap_or_default().trim_end_matches('.').into();
-    let key = best(offers(&name), &name, &hello);
+    let key = choose_certificate(offers(&name), &name, &hello);
     let key =
         key.ok_or_else(|| Reason::TlsFailed.because(format_args!("no listener has a certificate for {name:?}")))?;
     let mut config = BASE.clone().map_err(|error| Reason::TlsFailed.because(error))?;
@@ -41,8 +42,8 @@ pub async fn accept_public(
     Ok((Transport::Tls(Box::new(stream.into())), name))
 }
 
-/// The first that the caller can use and that holds the name, or else the nearest to that.
-fn best(offers: Vec<Arc<CertifiedKey>>, name: &str, hello: &ClientHello) -> Option<Arc<CertifiedKey>> {
+/// Picks a certificate. Prefers one whose signature scheme the client supports, then one that is valid for `name`.
+fn choose_certificate(offers: Vec<Arc<CertifiedKey>>, name: &str, hello: &ClientHello) -> Option<Arc<CertifiedKey>> {
     let has_choice = offers.len() > 1;
     let flaws = |key: &Arc<CertifiedKey>| {
         let holds_name = || {

@@ -1,4 +1,4 @@
-//! Gives rustls our rule for certificates, in place of its check of host names.
+//! rustls certificate verifiers that check SPIFFE IDs instead of host names.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -12,7 +12,7 @@ use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, 
 use super::{Credentials, PeerCertificate, Role, Untrusted, provider};
 use crate::model::identity::SpiffeId;
 
-/// For one handshake.
+/// Verifies the peer in one handshake, and keeps the certificate that it accepted.
 #[derive(Debug)]
 pub struct Verifier {
     pub credentials: Arc<Credentials>,

@@ -14,10 +14,11 @@ const FIRST_WINDOW: usize = 128 * 1024;
 
 pub(super) struct FlowControl {
     receive: ReceiveWindow,
-    /// Data may be on its way when a window shrinks, so only this can be enforced.
+    /// The largest window ever announced. Only this can be enforced, since data may be in flight when the window
+    /// shrinks.
     pub largest_window: usize,
     pub send: SendWindow,
-    /// Whether the peer has sent a Window frame. One that has not knows no kind of frame after Proof.
+    /// Whether the peer has sent a Window frame. A peer that has not does not support the frame kinds after Proof.
     pub peer_adjusts_windows: bool,
     unread_bytes: usize,
     /// Streams that have unread data.
@@ -107,7 +108,8 @@ impl Session {
         self.flow.largest_window = self.flow.largest_window.max(window);
         self.announce_window();
         if window < before {
-            // Credit that was not yet worth a frame may now be all that lets a sender go on.
+            // Sends credit that was below the old threshold: with the smaller window, the sender may be blocked without
+            // it.
             let due = self.streams.iter_mut().filter_map(|(id, stream)| Some((*id, stream.take_credit(window)?)));
             for (id, credit) in due.collect::<Vec<(StreamId, u32)>>() {
                 self.write_control(Kind::Credit, id, &credit.to_be_bytes());
@@ -129,7 +131,7 @@ impl Session {
         Ok(())
     }
 
-    /// Puts the streams that a larger window has unblocked back in line.
+    /// Requeues the streams that a larger window has unblocked.
     pub(super) fn resume_after_growth(&mut self) {
         if std::mem::take(&mut self.window_has_grown) {
             let blocked = self.streams.iter().filter(|(_, stream)| !stream.waiting.is_empty());

@@ -20,13 +20,14 @@ use crate::transport::liveness::Liveness;
 
 pub type StreamId = u32;
 
-/// Only the caller opens streams.
+/// Which end of the link a session is. Only the caller opens streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
     Caller,
     Callee { max_streams: usize },
 }
 
+/// The protocol state of one end of a link.
 pub struct Session {
     end: End,
     streams: HashMap<StreamId, StreamState>,
@@ -38,10 +39,10 @@ pub struct Session {
     flow: FlowControl,
     window_has_grown: bool,
     bulk: BulkConnection,
-    /// Beyond this much unwritten output, streams wait in line.
+    /// Beyond this much unwritten output, streams wait in the send queue, `line`.
     output_limit: usize,
     pub output: WriteBuffer,
-    /// Streams with a frame that they may write, served in turn.
+    /// The send queue: streams that have a frame ready, served round-robin.
     line: VecDeque<StreamId>,
     /// The frame whose payload is arriving, with `length` counting down for data.
     frame: Option<Header>,
@@ -58,6 +59,7 @@ pub struct Session {
     closed: Option<ProxyError>,
 }
 
+/// What a session reports to its driver.
 #[derive(Debug)]
 pub enum Event {
     Opened {
@@ -65,7 +67,7 @@ pub enum Event {
         opening: Opening,
         request: Result<Head, ProxyError>,
     },
-    /// The peer's notice, its silence or the link's fitness for new streams has changed.
+    /// The peer's [`Notice`], its liveness or the link's suitability for new streams has changed.
     Standing,
     Proof(Vec<u8>),
 }
@@ -114,7 +116,7 @@ impl Session {
             closed: None,
         };
         session.announce_window();
-        // The answer gives the round-trip time of the path before any data can queue on it.
+        // An initial ping measures the round-trip time before any data can queue on the path.
         session.ping();
         session
     }
@@ -171,16 +173,17 @@ impl Session {
         }
     }
 
-    /// Fails every stream. Those of which nothing has left are still safe to send elsewhere.
-    pub fn close(&mut self, fault: ProxyError) {
+    /// Fails every unfinished stream. Requests that the peer was never told of are marked `Unseen`, and are safe to
+    /// resend.
+    pub fn close(&mut self, error: ProxyError) {
         for stream in self.streams.values_mut().filter(|stream| !stream.is_finished()) {
             stream.fail(match self.end {
-                End::Caller if stream.is_announced => fault.clone(),
-                End::Caller => fault.clone().with_delivery(Delivery::Unseen),
-                End::Callee { .. } => Reason::CallerGone.because(&fault),
+                End::Caller if stream.is_announced => error.clone(),
+                End::Caller => error.clone().with_delivery(Delivery::Unseen),
+                End::Callee { .. } => Reason::CallerGone.because(&error),
             });
         }
-        self.closed.get_or_insert(fault);
+        self.closed.get_or_insert(error);
     }
 
     pub fn takes_streams(&self) -> bool {
@@ -210,8 +213,8 @@ impl Session {
         self.going_away && self.streams.is_empty()
     }
 
-    fn write_reset(&mut self, id: StreamId, fault: &ProxyError) {
-        frame::write(self.output.tail(), Kind::Reset, false, id, |out| frame::write_fault(fault, out));
+    fn write_reset(&mut self, id: StreamId, error: &ProxyError) {
+        frame::write(self.output.tail(), Kind::Reset, false, id, |out| frame::write_fault(error, out));
     }
 
     fn write_control(&mut self, kind: Kind, id: StreamId, payload: &[u8]) {

@@ -9,7 +9,8 @@ use crate::transport::http1::head::{self, Parsed};
 use crate::transport::link::frame::{self, HEADER_BYTES, Header, Kind, MAX_DATA, MAX_PAYLOAD};
 use crate::transport::link::stream::{Phase, StreamState, Violation};
 
-/// Replies pile up to this only if the peer provokes them and does not read.
+/// The link closes beyond this much unwritten output, which only a peer that provokes replies without reading can
+/// cause.
 const MAX_OUTPUT: usize = 16 << 20;
 /// As many as a pod has containers.
 const MAX_NOTICE_PORTS: usize = 128;
@@ -93,16 +94,21 @@ impl Session {
         }
     }
 
-    /// Calls `whole` once `wanted` bytes are together, copying them only if they came in pieces.
-    fn gather<T>(&mut self, bytes: &mut &[u8], wanted: usize, whole: impl FnOnce(&mut Self, &[u8]) -> T) -> Option<T> {
+    /// Calls `on_complete` once `wanted` bytes have arrived. Copies them only if they came in pieces.
+    fn gather<T>(
+        &mut self,
+        bytes: &mut &[u8],
+        wanted: usize,
+        on_complete: impl FnOnce(&mut Self, &[u8]) -> T,
+    ) -> Option<T> {
         let piece;
         (piece, *bytes) = bytes.split_at((wanted - self.partial.len()).min(bytes.len()));
         if piece.len() == wanted {
-            return Some(whole(self, piece));
+            return Some(on_complete(self, piece));
         }
         self.partial.extend_from_slice(piece);
         let joined = (self.partial.len() == wanted).then(|| std::mem::take(&mut self.partial))?;
-        Some(whole(self, &joined))
+        Some(on_complete(self, &joined))
     }
 
     fn begin_frame(&mut self, header: Header) -> Result<Header, Violation> {
@@ -161,7 +167,7 @@ impl Session {
     }
 
     fn handle_for_stream(&mut self, header: Header, payload: &[u8]) -> Result<(), Violation> {
-        // Frames may cross the reset or the release of their stream.
+        // A frame may arrive after its stream was reset or released, and is then ignored.
         let is_caller = self.end == End::Caller;
         let Some(stream) = self.live_stream(header.stream) else { return Ok(()) };
         stream.wake();
@@ -173,7 +179,7 @@ impl Session {
                         self.join_line(header.stream);
                     }
                 }
-                Err(fault) => self.reset(header.stream, &Reason::BadResponse.because(fault.detail)),
+                Err(error) => self.reset(header.stream, &Reason::BadResponse.because(error.detail)),
             },
             Kind::Trailers => match head::parse_trailers(payload) {
                 Ok(Some((trailers, _))) => stream.receive_ending(Part::Trailers(trailers))?,
@@ -195,7 +201,8 @@ impl Session {
     }
 
     fn accept(&mut self, header: Header, payload: &[u8], max_streams: usize) -> Result<(), Violation> {
-        let (id, (port, text)) = (header.stream, payload.split_first_chunk().ok_or("a malformed opening")?);
+        let id = header.stream;
+        let (port, text) = payload.split_first_chunk().ok_or("a malformed opening")?;
         if id <= self.newest {
             return Err("a stream out of order");
         }

@@ -73,7 +73,8 @@ impl Session {
         let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.fault.is_none()) else { return };
         self.liveness.note_use();
         stream.sent_last = last;
-        let (goes_first, mut later) = (has_room && stream.waiting.is_empty(), Vec::new());
+        let goes_first = has_room && stream.waiting.is_empty();
+        let mut later = Vec::new();
         if !frame::write(if goes_first { self.output.tail() } else { &mut later }, kind, last, id, fill) {
             let reason =
                 if matches!(kind, Kind::Open | Kind::Resend) { Reason::HeadTooLarge } else { Reason::BadResponse };
@@ -90,7 +91,7 @@ impl Session {
     pub fn poll_sent(&mut self, id: StreamId, waker: &Waker) -> Poll<Result<(), ProxyError>> {
         let Some(stream) = self.streams.get_mut(&id) else { return Poll::Ready(Ok(())) };
         match &stream.fault {
-            Some(fault) => Poll::Ready(Err(fault.clone())),
+            Some(error) => Poll::Ready(Err(error.clone())),
             None if stream.waiting.is_empty() => Poll::Ready(Ok(())),
             None => {
                 stream.wait(waker);
@@ -113,15 +114,15 @@ impl Session {
         self.output_limit = limit.clamp(MIN_OUTPUT_LIMIT, MAX_OUTPUT_LIMIT);
     }
 
-    pub fn reset(&mut self, id: StreamId, fault: &ProxyError) {
+    pub fn reset(&mut self, id: StreamId, error: &ProxyError) {
         let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.fault.is_none()) else { return };
-        stream.fail(fault.clone());
+        stream.fail(error.clone());
         if stream.is_announced {
-            self.write_reset(id, fault);
+            self.write_reset(id, error);
         }
     }
 
-    /// Gives each stream in line one frame in turn, while there is room. Returns whether it wrote anything.
+    /// Writes one frame for each queued stream in turn, while the output has room. Returns whether it wrote anything.
     pub fn serve_line(&mut self) -> bool {
         self.resume_after_growth();
         let before = self.output.len();

@@ -18,7 +18,7 @@ impl Session {
         }
     }
 
-    /// Asks for a sign of life.
+    /// Pings the peer, unless a ping is already unanswered, and marks the link as in use.
     pub fn ping(&mut self) {
         self.liveness.note_use();
         self.send_ping();
@@ -68,7 +68,8 @@ impl Session {
         self.flow.round_trip()
     }
 
-    /// Tells both ends what another link has measured. A link that is made beside bulk would measure its queue too.
+    /// Gives both ends the RTT measured on another link. A link opened during a bulk transfer would measure queueing
+    /// delay too.
     pub(crate) fn share_round_trip(&mut self, round_trip: Duration) {
         self.flow.record_round_trip(round_trip);
         let microseconds = u32::try_from(round_trip.as_micros()).unwrap_or(u32::MAX);
@@ -94,7 +95,8 @@ impl Session {
         }
     }
 
-    /// A caller's ping may be stuck behind its uploads, so a callee that has sent nothing else speaks unasked.
+    /// Sends a heartbeat if the caller is waiting and nothing else was sent since the last tick. The caller's ping may
+    /// be stuck behind its uploads.
     fn send_heartbeat(&mut self, is_awaited: bool) {
         let queued = |session: &Self| session.output.written() + session.output.len() as u64;
         if is_awaited && self.output.is_empty() && queued(self) == self.queued_at_tick {
@@ -120,9 +122,9 @@ impl Session {
         self.go_away();
         let waiting = self.streams.iter().filter(|(_, stream)| !stream.is_answered);
         let waiting: Vec<(StreamId, bool)> = waiting.map(|(id, stream)| (*id, stream.is_announced)).collect();
-        for (id, has_left) in waiting {
-            let fault = ProxyError::from(Reason::PeerSilent);
-            self.reset(id, &if has_left { fault } else { fault.with_delivery(Delivery::Unseen) });
+        for (id, was_sent) in waiting {
+            let error = ProxyError::from(Reason::PeerSilent);
+            self.reset(id, &if was_sent { error } else { error.with_delivery(Delivery::Unseen) });
         }
     }
 }
