@@ -21,7 +21,7 @@ pub struct Capture {
     pub mesh_only: bool,
     /// The application's ports that take plain text from anyone.
     pub permissive: Vec<u16>,
-    /// Those of them that speak HTTP, at each of the pod's addresses. Their requests are read, to remove forged identities.
+    /// The `permissive` ports that speak HTTP, at each pod address. Requests are parsed to strip forged identities.
     pub permissive_http: BTreeMap<SocketAddr, Role>,
 }
 
