@@ -51,7 +51,7 @@ pub fn splitting(criterion: &mut Criterion) {
             assert_eq!(route.sticky_hash(&request).is_some(), sticky.is_some());
             let mut random = fastrand::Rng::with_seed(1);
             group.bench_function(BenchmarkId::new(name, count), |bencher| {
-                bencher.iter(|| route.draw_leg(black_box(&request), random.u64(..), |_| true).unwrap());
+                bencher.iter(|| route.pick_split(black_box(&request), random.u64(..), |_| true).unwrap());
             });
         }
     }

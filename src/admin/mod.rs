@@ -50,20 +50,20 @@ pub enum Scope {
 /// The state shared by all admin listeners.
 pub struct Admin {
     proxy: Arc<Proxy>,
-    recall: Mutex<DashboardHistory>,
-    census: Mutex<EndpointGauges>,
+    history: Mutex<DashboardHistory>,
+    gauges: Mutex<EndpointGauges>,
 }
 
 impl Admin {
     /// Starts recording history. The admin server runs on the caller's runtime, never on a proxy worker.
     pub fn start(proxy: Arc<Proxy>) -> Arc<Self> {
-        let admin = Arc::new(Self { proxy, recall: Mutex::default(), census: Mutex::default() });
+        let admin = Arc::new(Self { proxy, history: Mutex::default(), gauges: Mutex::default() });
         let recording = admin.clone();
         tokio::spawn(async move {
             let mut steps = tokio::time::interval_at((Instant::now() + History::STEP).into(), History::STEP);
             loop {
                 steps.tick().await;
-                recording.recall.lock().await.advance(&recording.proxy, Instant::now());
+                recording.history.lock().await.advance(&recording.proxy, Instant::now());
             }
         });
         admin
@@ -107,7 +107,7 @@ impl Admin {
                 Ok(()) => text(StatusCode::OK, "ready"),
                 Err(why) => text(StatusCode::SERVICE_UNAVAILABLE, why),
             },
-            "/metrics" if is_read => match scrape::render(proxy, &mut *self.census.lock().await) {
+            "/metrics" if is_read => match scrape::render(proxy, &mut *self.gauges.lock().await) {
                 Ok(metrics) => typed(StatusCode::OK, prometheus::TEXT_FORMAT, metrics),
                 Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, error),
             },
@@ -118,7 +118,7 @@ impl Admin {
             }
             "/explain" if request.method() == Method::POST => answer(request.into_body(), proxy).await,
             "/dashboard.json" if is_read => {
-                let mut history = self.recall.lock().await;
+                let mut history = self.history.lock().await;
                 history.note(proxy.problems(), Instant::now());
                 json(&dashboard::state(proxy, &history, request.uri().query().unwrap_or_default()))
             }

@@ -44,7 +44,7 @@ impl EndpointGauges {
         let is_own =
             |target| table.local_services().flat_map(|own| own.route.targets()).any(|app| Arc::ptr_eq(app, target));
         for target in table.targets().filter(|target| !is_own(target)) {
-            let states = health.standings(target, now);
+            let states = health.endpoint_states(target, now);
             let ends = states.iter().filter_map(|standing| match standing {
                 EndpointState::LastResort { until, .. } => *until,
                 _ => None,

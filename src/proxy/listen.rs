@@ -36,7 +36,7 @@ pub struct AcceptInfo {
 /// An accepted connection on its way to another worker's thread.
 pub struct Handoff {
     pub socket: DetachedSocket,
-    pub arrival: AcceptInfo,
+    pub accept_info: AcceptInfo,
 }
 
 /// Accepts connections for all listeners. It runs on the first worker.
@@ -189,7 +189,7 @@ impl Acceptor {
         let Some(other) = self.others.get(turn) else { return serve::spawn(&self.worker, socket, accept_info) };
         match socket.detach() {
             // Workers live as long as the process.
-            Ok(socket) => drop(other.send(Handoff { socket, arrival: accept_info })),
+            Ok(socket) => drop(other.send(Handoff { socket, accept_info })),
             Err(error) => self.worker.log(&Reason::Overloaded.because(error), listener),
         }
     }

@@ -35,7 +35,7 @@ pub struct Worker {
     pub proxy: Arc<Proxy>,
     pub upstreams: Upstreams,
     pub link_tasks: Rc<TaskPool<link::Stream>>,
-    pub http2_runners: Rc<TaskPool<http2::Stream>>,
+    pub http2_tasks: Rc<TaskPool<http2::Stream>>,
     pub random: RefCell<fastrand::Rng>,
     pub phase: Cell<Phase>,
     phase_changed: Notify,
@@ -90,7 +90,7 @@ impl Worker {
                 if index == 0 {
                     spawn_local(listen::keep_listeners(worker.clone(), others));
                 }
-                while let Some(Handoff { socket, arrival: accept_info }) = inbox.recv().await {
+                while let Some(Handoff { socket, accept_info }) = inbox.recv().await {
                     match socket.attach() {
                         Ok(socket) => serve::spawn(&worker, socket, accept_info),
                         Err(error) => worker.log(&Reason::Overloaded.because(error), &accept_info.listener),
@@ -116,7 +116,7 @@ impl Worker {
         Self {
             upstreams: Upstreams::default(),
             link_tasks: TaskPool::new(),
-            http2_runners: TaskPool::new(),
+            http2_tasks: TaskPool::new(),
             has_freed: Cell::new(false),
             freed: Notify::new(),
             random: RefCell::default(),
@@ -201,7 +201,7 @@ impl Worker {
             tokio::time::sleep(RETURN_MEMORY_INTERVAL).await;
             let is_quiet = !self.has_freed.take();
             self.link_tasks.shrink();
-            self.http2_runners.shrink();
+            self.http2_tasks.shrink();
             Head::free_spares();
             mimalloc::collect(is_quiet);
             while is_quiet && !self.has_freed.get() {

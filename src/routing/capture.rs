@@ -42,14 +42,14 @@ pub enum CaptureAction {
 
 impl Capture {
     /// The action for a destination, or `None` if the controller has not resolved it yet.
-    pub fn way(&self, to: SocketAddr) -> Option<&CaptureAction> {
+    pub fn action(&self, to: SocketAddr) -> Option<&CaptureAction> {
         // A cluster can grow into any private range, and nothing announces that beforehand.
         self.action_by_ranges(to).filter(|_| self.known.contains_key(&to.ip()) || !is_private(to.ip()))
     }
 
     /// The fallback action when the controller does not answer. `None` if the address may belong to the cluster.
     pub(crate) fn way_without_asking(&self, to: SocketAddr) -> Option<&CaptureAction> {
-        if self.ranges_are_complete { self.action_by_ranges(to) } else { self.way(to) }
+        if self.ranges_are_complete { self.action_by_ranges(to) } else { self.action(to) }
     }
 
     fn action_by_ranges(&self, to: SocketAddr) -> Option<&CaptureAction> {
@@ -70,7 +70,7 @@ impl Capture {
 
     /// The role of a captured connection that was meant for `to`, if the proxy serves it.
     pub fn role(&self, to: SocketAddr) -> Option<&Role> {
-        self.permissive_http.get(&to).or_else(|| self.way(to)?.role())
+        self.permissive_http.get(&to).or_else(|| self.action(to)?.role())
     }
 
     pub fn chains(&self) -> impl Iterator<Item = &Arc<Chain>> {

@@ -11,9 +11,9 @@ use crate::message::{Head, ProxyError, Reason};
 /// One port of a gateway, with the virtual hosts that share it.
 #[derive(Debug)]
 pub struct Edge {
-    pub front: ListenerInfo,
+    pub listener_info: ListenerInfo,
     /// The most specific first.
-    pub sites: Vec<VirtualHost>,
+    pub virtual_hosts: Vec<VirtualHost>,
     pub normalization: Normalization,
 }
 
@@ -32,8 +32,8 @@ pub struct VirtualHost {
 pub struct Hostname(pub String);
 
 impl Edge {
-    pub(crate) fn site(&self, hostname: &[u8]) -> Option<&VirtualHost> {
-        self.sites.iter().find(|virtual_host| virtual_host.hostname.takes(hostname))
+    pub(crate) fn virtual_host(&self, hostname: &[u8]) -> Option<&VirtualHost> {
+        self.virtual_hosts.iter().find(|virtual_host| virtual_host.hostname.takes(hostname))
     }
 
     /// Normalises the request and finds its listener. `None` asks for a redirect to the normalised target.
@@ -41,9 +41,9 @@ impl Edge {
         if self.normalization.apply(request)? == Normalized::Redirect {
             return Ok(None);
         }
-        let virtual_host = self.site(request.domain()).ok_or(Reason::NoRoute)?;
-        let by_handshake = || self.site(server_name.unwrap_or_default().as_bytes());
-        if self.front.is_tls && !by_handshake().is_some_and(|sni_host| std::ptr::eq(sni_host, virtual_host)) {
+        let virtual_host = self.virtual_host(request.domain()).ok_or(Reason::NoRoute)?;
+        let by_handshake = || self.virtual_host(server_name.unwrap_or_default().as_bytes());
+        if self.listener_info.is_tls && !by_handshake().is_some_and(|sni_host| std::ptr::eq(sni_host, virtual_host)) {
             return Err(Reason::Misdirected.into());
         }
         Ok(Some(virtual_host))

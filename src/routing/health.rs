@@ -109,7 +109,7 @@ impl HealthRegistry {
     }
 
     /// The state of each of the target's endpoints, in order.
-    pub fn standings(&self, target: &Target, now: Instant) -> Vec<EndpointState> {
+    pub fn endpoint_states(&self, target: &Target, now: Instant) -> Vec<EndpointState> {
         let mut ejections_left = match target.ejection.max_percent as usize {
             0 => 0,
             percent => (target.endpoints.len() * percent / 100).max(1),

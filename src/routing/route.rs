@@ -124,7 +124,7 @@ impl Route {
     }
 
     /// Draws one of the `eligible` splits in proportion to its weight, and gives its position.
-    pub fn draw_leg(&self, request: &Head, random: u64, eligible: impl Fn(usize) -> bool) -> Option<usize> {
+    pub fn pick_split(&self, request: &Head, random: u64, eligible: impl Fn(usize) -> bool) -> Option<usize> {
         let legs = || self.legs.iter().enumerate().filter(|(position, split)| split.weight > 0 && eligible(*position));
         if let Some(user) = self.sticky_hash(request) {
             let ranked = legs().map(|(position, split)| (position, split.rank(user, position, &self.legs)));

@@ -13,7 +13,7 @@ pub struct Rule {
     pub name: String,
     pub filters: Vec<Filter>,
     pub backends: Vec<Backend>,
-    pub front: ListenerInfo,
+    pub listener_info: ListenerInfo,
 }
 
 /// The listener or Service port that a rule is attached to.
@@ -90,7 +90,7 @@ impl Rule {
                     hostname.iter().for_each(|hostname| request.fields.set("host", hostname));
                     path.iter().for_each(|path| request.set_path(&path.replacing(request.path())));
                 }
-                Filter::Redirect(redirect) => return redirect.answer(request, self.front).map(Err),
+                Filter::Redirect(redirect) => return redirect.answer(request, self.listener_info).map(Err),
                 Filter::Cors(_) if Cors::is_preflight(request) => {
                     return Ok(Err(Answer { status: 204, fields: Fields::default() }));
                 }

@@ -93,7 +93,7 @@ impl Role {
     pub fn chains(&self) -> impl Iterator<Item = &Arc<Chain>> {
         let (own, virtual_hosts) = match self {
             Self::Upstream(chain) | Self::Exposed(chain) => (Some(chain), &[][..]),
-            Self::Edge(edge) => (None, &edge.sites[..]),
+            Self::Edge(edge) => (None, &edge.virtual_hosts[..]),
             _ => (None, &[][..]),
         };
         own.into_iter().chain(virtual_hosts.iter().map(|host| &host.chain))

@@ -126,7 +126,7 @@ fn five_failures_eject_for_30_seconds_and_longer_each_time_up_to_5_minutes() {
     let target = TargetSpec { endpoints, ..TargetSpec::new("api".into()) }.build();
     let board = HealthRegistry::default();
     let health = board.of(&target.key_of(&target.endpoints[0]));
-    let is_in = |at| matches!(board.standings(&target, at)[0], EndpointState::In { .. });
+    let is_in = |at| matches!(board.endpoint_states(&target, at)[0], EndpointState::In { .. });
     let mut now = Instant::now();
     for seconds in (1..=12).map(|count| (30 * count).min(300)) {
         let ejected: Vec<bool> = (0..5).map(|_| health.record_failure(&Ejection::default(), now, 0)).collect();

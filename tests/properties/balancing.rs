@@ -23,7 +23,7 @@ fn sticky(legs: &[(&str, u32)]) -> Route {
 
 fn canary_users(route: &Route) -> Vec<u32> {
     let subset = |user: &u32| {
-        let leg = route.draw_leg(&get("/", &[("user", user.to_string())]), fastrand::u64(..), |_| true).unwrap();
+        let leg = route.pick_split(&get("/", &[("user", user.to_string())]), fastrand::u64(..), |_| true).unwrap();
         route.legs[leg].primary.subset.as_str()
     };
     (0..2000).filter(|user| subset(user) == "canary").collect()

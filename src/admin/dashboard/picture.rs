@@ -55,7 +55,7 @@ pub fn draw(view: &View, proxy: &Proxy, history: &History, now: Instant) -> Valu
     json!({
         "id": view.id,
         "name": view.name,
-        "site": view.site,
+        "site": view.virtual_host,
         "direction": view.direction.as_str(),
         "protocol": view.protocol.as_str(),
         "listener": view.listener.map(ToString::to_string),

@@ -19,14 +19,14 @@ pub struct View<'a> {
     /// The host to pass to `explain` to reach these routes.
     pub host: String,
     /// For a gateway, the listener as `explain` describes it.
-    pub site: Option<String>,
+    pub virtual_host: Option<String>,
     pub direction: Direction,
     pub routes: &'a [Route],
     pub chain: Option<&'a Chain>,
 }
 
 pub fn of(table: &Table) -> Vec<View<'_>> {
-    let mut sites = Vec::new();
+    let mut virtual_hosts = Vec::new();
     let mut upstreams = Vec::new();
     let mut others = Vec::new();
     for listener in &table.listeners {
@@ -37,14 +37,15 @@ pub fn of(table: &Table) -> Vec<View<'_>> {
                 others.push(View { host: address.to_string(), ..View::of_chain("Exposed", chain, Some(address)) });
             }
             Role::Inbound(services) => others.extend(services.iter().map(|own| View::of_own(own, address))),
-            Role::Edge(edge) => sites.extend(edge.sites.iter().map(|site| View::of_site(edge, site, address))),
+            Role::Edge(edge) => virtual_hosts
+                .extend(edge.virtual_hosts.iter().map(|virtual_host| View::of_site(edge, virtual_host, address))),
             Role::ByHost | Role::Captured { .. } => {}
         }
     }
     let listened: BTreeSet<_> = upstreams.iter().filter_map(|view| view.chain).map(|chain| &chain.service).collect();
     let rest = table.chains.values().filter(|chain| !listened.contains(&chain.service));
     upstreams.extend(rest.map(|chain| View::of_chain("Upstreams", chain, None)));
-    let mut views = sites.into_iter().chain(upstreams).chain(others).collect::<Vec<_>>();
+    let mut views = virtual_hosts.into_iter().chain(upstreams).chain(others).collect::<Vec<_>>();
     let mut id_counts = HashMap::new();
     for view in &mut views {
         let id = format!("{}/{}", view.group.to_lowercase(), view.name);
@@ -63,26 +64,26 @@ impl<'a> View<'a> {
             protocol: chain.protocol,
             listener,
             host: host_of(&chain.service),
-            site: None,
+            virtual_host: None,
             direction: Direction::Outbound,
             routes: chain.routes(),
             chain: Some(chain),
         }
     }
 
-    fn of_site(edge: &Edge, site: &'a VirtualHost, listener: &'a Address) -> Self {
-        let conditions = site.chain.routes().iter().flat_map(|route| &route.matcher.conditions);
+    fn of_site(edge: &Edge, virtual_host: &'a VirtualHost, listener: &'a Address) -> Self {
+        let conditions = virtual_host.chain.routes().iter().flat_map(|route| &route.matcher.conditions);
         let mut named = conditions.filter_map(|condition| match (&condition.subject, &condition.test) {
             (Subject::Hostname, Test::Exact(name)) => Some(name.clone()),
             _ => None,
         });
-        let hostname = named.next().unwrap_or_else(|| or(&site.hostname.0, "localhost").replace('*', "www"));
-        let host = format!("{hostname}:{}", edge.front.port.unwrap_or_default());
+        let hostname = named.next().unwrap_or_else(|| or(&virtual_host.hostname.0, "localhost").replace('*', "www"));
+        let host = format!("{hostname}:{}", edge.listener_info.port.unwrap_or_default());
         Self {
-            name: site.name.clone(),
+            name: virtual_host.name.clone(),
             host,
-            site: Some(describe::site(edge, site)),
-            ..Self::of_chain("Listeners", &site.chain, Some(listener))
+            virtual_host: Some(describe::virtual_host(edge, virtual_host)),
+            ..Self::of_chain("Listeners", &virtual_host.chain, Some(listener))
         }
     }
 
@@ -94,7 +95,7 @@ impl<'a> View<'a> {
             protocol: own.protocol,
             listener: Some(listener),
             host: host_of(&own.name),
-            site: None,
+            virtual_host: None,
             direction: Direction::Inbound,
             routes: std::slice::from_ref(&own.route),
             chain: None,

@@ -60,9 +60,10 @@ impl Command {
         let listener_as_json = |(name, chain)| json!({"listener": name, "routes": as_json(chain, &snapshot)["routes"]});
         let listener_as_tree = |(name, chain)| Tree::new(paint(STRONG, name), routes_as_trees(chain, with_instances));
         match (is_gateway, self.format.json) {
-            (true, true) => output::print_json(&sites(&table).map(listener_as_json).collect::<Value>())?,
+            (true, true) => output::print_json(&virtual_hosts(&table).map(listener_as_json).collect::<Value>())?,
             (true, false) => {
-                Tree::new(paint(STRONG, format!("Gateway {service}")), sites(&table).map(listener_as_tree)).print()?
+                Tree::new(paint(STRONG, format!("Gateway {service}")), virtual_hosts(&table).map(listener_as_tree))
+                    .print()?
             }
             (false, true) => output::print_json(&as_json(&table.chains[&service], &snapshot))?,
             (false, false) => as_tree(&table.chains[&service], with_instances).print()?,
@@ -71,9 +72,11 @@ impl Command {
     }
 }
 
-fn sites(table: &Table) -> impl Iterator<Item = (String, &Chain)> {
+fn virtual_hosts(table: &Table) -> impl Iterator<Item = (String, &Chain)> {
     let edges = table.listeners.iter().filter_map(|it| if let Role::Edge(edge) = &it.role { Some(edge) } else { None });
-    edges.flat_map(|edge| edge.sites.iter().map(|site| (describe::site(edge, site), &*site.chain)))
+    edges.flat_map(|edge| {
+        edge.virtual_hosts.iter().map(|virtual_host| (describe::virtual_host(edge, virtual_host), &*virtual_host.chain))
+    })
 }
 
 /// A Gateway API rule as JSON. `None` for a route from Consul's config entries.

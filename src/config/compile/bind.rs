@@ -51,8 +51,8 @@ pub fn bind(
     let mut routes = plan.lowered.routes.clone();
     for (route, splits) in routes.iter_mut().zip(&plan.splits) {
         route.legs = splits.legs.iter().map(|planned| binder.weighted_target(planned)).collect();
-        route.sticky.clone_from(&splits.drawing.sticky);
-        route.redistribute = splits.drawing.redistribute;
+        route.sticky.clone_from(&splits.split_policy.sticky);
+        route.redistribute = splits.split_policy.redistribute;
         route.timeouts.request = route.timeouts.request.or(plan.request_timeout);
         let mut resolvers = splits.legs.iter().filter_map(|planned| planned.primary.resolver.as_ref());
         if let Some(resolver) = resolvers.find(|resolver| resolver.load_balancer.is_hash_based()) {
@@ -64,7 +64,7 @@ pub fn bind(
         routes[rule.routes.clone()].iter_mut().for_each(|route| route.mirrors.push(mirror.clone()));
     }
     let mut chain = Chain::new(plan.service.clone(), protocol, routes);
-    for rollout in plan.splits.iter().rev().filter_map(|splits| splits.drawing.rollout.as_ref()) {
+    for rollout in plan.splits.iter().rev().filter_map(|splits| splits.split_policy.rollout.as_ref()) {
         if !chain.rollouts.contains(rollout) {
             chain.rollouts.push(rollout.clone());
         }

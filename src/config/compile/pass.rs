@@ -238,8 +238,11 @@ pub(crate) fn is_same(old: &Table, new: &Table) -> bool {
             Role::Upstream(chain) | Role::Exposed(chain) => vec![Arc::as_ptr(chain).cast()],
             Role::Inbound(services) => services.iter().map(|service| Arc::as_ptr(service).cast()).collect(),
             Role::Edge(edge) => {
-                let certificates =
-                    edge.sites.iter().flat_map(|site| &site.certificates).map(|key| Arc::as_ptr(key).cast());
+                let certificates = edge
+                    .virtual_hosts
+                    .iter()
+                    .flat_map(|virtual_host| &virtual_host.certificates)
+                    .map(|key| Arc::as_ptr(key).cast());
                 certificates.chain(listener.role.chains().map(|chain| Arc::as_ptr(chain).cast())).collect()
             }
             Role::ByHost | Role::Captured { .. } => Vec::new(),

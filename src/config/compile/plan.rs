@@ -37,7 +37,7 @@ pub struct Plan {
 #[derive(Default)]
 pub struct Splits {
     pub legs: Vec<PlannedTarget>,
-    pub drawing: SplitPolicy,
+    pub split_policy: SplitPolicy,
 }
 
 /// One weighted destination, with its failover targets and header modifiers.
@@ -202,7 +202,7 @@ impl Planner<'_> {
         }
         self.needs_http.get_or_insert_with(|| splitter.slot.clone());
         path.push(target.service.clone());
-        let mut all = Splits { legs: Vec::new(), drawing: (*splitter.lowered).clone() };
+        let mut all = Splits { legs: Vec::new(), split_policy: (*splitter.lowered).clone() };
         for (index, split) in splitter.splits.iter().enumerate() {
             let blame = ReferringField(Some(splitter.slot.clone()), format!("splits[{index}]"));
             let to = target.within(&split.namespace, &split.service, &split.service_subset, &split.partition);
@@ -221,9 +221,9 @@ impl Planner<'_> {
                 self.destinations += planned.size_in_destinations();
                 all.legs.push(planned);
             }
-            all.drawing.sticky = all.drawing.sticky.or_else(|| inner.drawing.sticky.clone());
-            all.drawing.rollout = all.drawing.rollout.or_else(|| inner.drawing.rollout.clone());
-            all.drawing.redistribute |= inner.drawing.redistribute;
+            all.split_policy.sticky = all.split_policy.sticky.or_else(|| inner.split_policy.sticky.clone());
+            all.split_policy.rollout = all.split_policy.rollout.or_else(|| inner.split_policy.rollout.clone());
+            all.split_policy.redistribute |= inner.split_policy.redistribute;
         }
         path.pop();
         self.flattened.entry(target.clone()).or_insert(Arc::new(all)).clone()

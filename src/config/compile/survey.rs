@@ -81,7 +81,7 @@ impl ChainAnalyser {
         permissions_without_http(&self.0.get(service)?, protocol)
     }
 
-    pub fn closure(&self, service: &ServiceName, datacenter: &str) -> ChainInputs {
+    pub fn chain_inputs(&self, service: &ServiceName, datacenter: &str) -> ChainInputs {
         let attempt = plan(&self.0, service, datacenter, false);
         let mut slots: Vec<_> = attempt.inputs.values().flatten().collect();
         slots.sort_by_key(|slot| (slot.entry.kind(), &slot.entry.name));

@@ -164,10 +164,14 @@ pub fn share(rule: &Rule, backend: &Backend) -> f64 {
 }
 
 /// Describes a gateway listener, such as `listener web (HTTP, port 80, *.shop.test)`.
-pub(crate) fn site(edge: &Edge, site: &VirtualHost) -> String {
-    let protocol = if edge.front.is_tls { "HTTPS" } else { "HTTP" };
-    let port = edge.front.port.unwrap_or_default();
-    format!("listener {} ({protocol}, port {port}, {})", site.name, crate::model::or(&site.hostname.0, "any host"))
+pub(crate) fn virtual_host(edge: &Edge, virtual_host: &VirtualHost) -> String {
+    let protocol = if edge.listener_info.is_tls { "HTTPS" } else { "HTTP" };
+    let port = edge.listener_info.port.unwrap_or_default();
+    format!(
+        "listener {} ({protocol}, port {port}, {})",
+        virtual_host.name,
+        crate::model::or(&virtual_host.hostname.0, "any host")
+    )
 }
 
 pub fn edits(request: &HeaderEdits, response: &HeaderEdits) -> Vec<String> {

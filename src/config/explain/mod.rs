@@ -40,25 +40,31 @@ fn at_edge(table: &Table, health: &HealthRegistry, now: Instant, mut request: He
     let received = edge.receive(&mut request, Some(&server_name));
     let refused = |error: ProxyError| Some(format!("{} {error}", error.status));
     let nowhere = Chain::new(table.caller.clone().unwrap_or_else(|| "".into()), Protocol::Http, Vec::new());
-    let (site, refusal) = match received {
-        Ok(Some(site)) => {
-            let rule = site.chain.select(&request).and_then(|(_, route)| route.rule.as_ref());
-            let checked = rule.filter(|_| !edge.normalization.keep_path).map(|rule| site.chain.confirm(&request, rule));
-            (Some(site), checked.and_then(Result::err).and_then(refused))
+    let (virtual_host, refusal) = match received {
+        Ok(Some(virtual_host)) => {
+            let rule = virtual_host.chain.select(&request).and_then(|(_, route)| route.rule.as_ref());
+            let checked =
+                rule.filter(|_| !edge.normalization.keep_path).map(|rule| virtual_host.chain.confirm(&request, rule));
+            (Some(virtual_host), checked.and_then(Result::err).and_then(refused))
         }
         Ok(None) => (None, Some(format!("307 to {}", describe::text(request.target())))),
         Err(error) => (None, refused(error)),
     };
-    let chain = site.filter(|_| refusal.is_none()).map_or(&nowhere, |site| &site.chain);
+    let chain = virtual_host.filter(|_| refusal.is_none()).map_or(&nowhere, |virtual_host| &virtual_host.chain);
     let caller = table.caller.as_ref();
     let entrance = EntryPoint::Chain(chain);
     let answer = ExplainContext { table, health, now, request: &request, caller, entrance }.answer();
-    Explanation { caller: None, listener: site.map(|site| describe::site(edge, site)), refusal, ..answer }
+    Explanation {
+        caller: None,
+        listener: virtual_host.map(|virtual_host| describe::virtual_host(edge, virtual_host)),
+        refusal,
+        ..answer
+    }
 }
 
 /// Describes a target, with the current rotation state of each instance of its service.
 pub fn survey(target: &Target, health: &HealthRegistry, now: Instant) -> TriedTarget {
-    let endpoint_states = health.standings(target, now);
+    let endpoint_states = health.endpoint_states(target, now);
     let selected = target.endpoints.iter().zip(endpoint_states).map(|(endpoint, endpoint_state)| {
         let (state, why) = match endpoint_state {
             EndpointState::In { weight } => (RotationState::In, format!("weight {weight}")),
@@ -144,7 +150,7 @@ impl ExplainContext<'_> {
         let eligible = usable.find(|legs| legs.contains(&true)).unwrap_or_else(|| vec![true; splits.len()]);
         let pinned = route
             .sticky_hash(self.request)
-            .and_then(|_| route.draw_leg(self.request, 0, |position| eligible[position]));
+            .and_then(|_| route.pick_split(self.request, 0, |position| eligible[position]));
         let counts = |position: usize| pinned.map_or(eligible[position], |pinned| pinned == position);
         let total: f64 =
             splits.iter().enumerate().filter(|(position, _)| counts(*position)).map(|(_, split)| split.weight).sum();

@@ -67,9 +67,9 @@ impl Question {
         });
         let is_tls = url.scheme_str() == Some("https");
         let port = url.port_u16().or(Some(if is_tls { 443 } else { 80 }));
-        let by_port = edges.clone().find(|(bound, edge)| *bound == port || edge.front.port == port);
-        let by_scheme = || edges.clone().find(|(_, edge)| url.port().is_none() && edge.front.is_tls == is_tls);
-        let ports: Vec<_> = edges.clone().filter_map(|(_, edge)| Some(edge.front.port?.to_string())).collect();
+        let by_port = edges.clone().find(|(bound, edge)| *bound == port || edge.listener_info.port == port);
+        let by_scheme = || edges.clone().find(|(_, edge)| url.port().is_none() && edge.listener_info.is_tls == is_tls);
+        let ports: Vec<_> = edges.clone().filter_map(|(_, edge)| Some(edge.listener_info.port?.to_string())).collect();
         match by_port.or_else(by_scheme) {
             Some((_, edge)) => Ok(Some((request, edge))),
             None if ports.is_empty() => Ok(None),

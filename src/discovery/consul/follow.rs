@@ -65,7 +65,7 @@ struct Follower {
     compiler: Compiler,
     deleted_intentions: DeletedIntentions,
     watches: BTreeMap<Resource, Watch>,
-    bells: Arc<Signals>,
+    signals: Arc<Signals>,
     publisher: Publisher,
     unusable_credentials: Option<String>,
     /// The roots and the leaf in force.
@@ -76,7 +76,7 @@ impl Follower {
     fn new(api: Api, purpose: Purpose, live: Arc<Live>) -> Self {
         let compiler = Compiler::new(Options::new(replies::purpose(&purpose)));
         let publisher = Publisher::new(live.clone());
-        let (watches, bells, unusable_credentials, certificates) = Default::default();
+        let (watches, signals, unusable_credentials, certificates) = Default::default();
         let deleted_intentions = DeletedIntentions::new(IntentionUnit::Source);
         Self {
             api,
@@ -85,7 +85,7 @@ impl Follower {
             compiler,
             deleted_intentions,
             watches,
-            bells,
+            signals,
             publisher,
             unusable_credentials,
             certificates,
@@ -93,7 +93,7 @@ impl Follower {
     }
 
     async fn wait(&self, deadline: Option<Instant>) {
-        let changed = self.bells.changed.notified();
+        let changed = self.signals.changed.notified();
         match deadline {
             Some(deadline) => drop(timeout_at(deadline, changed).await),
             None => changed.await,
@@ -132,7 +132,7 @@ impl Follower {
     fn adjust_watches(&mut self, wants: &WantedResources, known: &FetchedResources) {
         let mut before = std::mem::take(&mut self.watches);
         for resource in wants.to_read(known).cloned().chain(self.in_use(wants)) {
-            let start = |it: &Resource| before.remove(it).unwrap_or_else(|| Watch::start(&self.api, it, &self.bells));
+            let start = |it: &Resource| before.remove(it).unwrap_or_else(|| Watch::start(&self.api, it, &self.signals));
             self.watches.entry(resource).or_insert_with_key(start);
         }
     }

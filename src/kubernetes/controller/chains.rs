@@ -17,7 +17,7 @@ const DESTINATIONS_PER_UPDATE: usize = 20_000;
 /// The newest and the effective discovery chain of each service.
 #[derive(Default)]
 pub struct Chains {
-    pub survey: ChainAnalyser,
+    pub analyser: ChainAnalyser,
     datacenter: String,
     /// The services that have entries, or had when they were last valid. [`any_service`] stands for all others.
     tracked: HashMap<ServiceName, Tracked>,
@@ -68,7 +68,7 @@ impl Chains {
 
     /// Recomputes outdated chains. Returns their services, and the services that their old or new errors name.
     pub fn update(&mut self, entries: &[Arc<Declared<Entry>>]) -> HashSet<ServiceName> {
-        self.survey.update(entries);
+        self.analyser.update(entries);
         let owners = entries.iter().filter(|entry| entry.kind() != Kind::ServiceIntentions);
         let wanted: HashSet<_> = owners.filter_map(|entry| entry.owner()).chain([any_service()]).collect();
         let former = self.tracked.keys().filter(|service| !wanted.contains(*service));
@@ -113,9 +113,9 @@ impl Chains {
     fn is_current(&self, service: &ServiceName, is_wanted: bool, others: Usage) -> bool {
         let Some(tracked) = self.tracked.get(service) else { return false };
         match tracked.refusal {
-            None => self.survey.is_current(&tracked.newest),
+            None => self.analyser.is_current(&tracked.newest),
             Some(QuotaRefusal::TooLarge(bytes)) => {
-                self.survey.is_current(&tracked.newest) && !others.has_room_for(bytes)
+                self.analyser.is_current(&tracked.newest) && !others.has_room_for(bytes)
             }
             Some(QuotaRefusal::NotPlanned) => is_wanted && !others.may_plan_more(),
         }
@@ -133,11 +133,11 @@ impl Chains {
             Diagnostic::error(Code::Limit, format!("the chains of its namespace pass the limit of {limit}"))
         };
         if !is_exempt && !others.may_plan_more() {
-            let empty = ChainAnalyser::default().closure(service, &self.datacenter);
+            let empty = ChainAnalyser::default().chain_inputs(service, &self.datacenter);
             let error = over(format!("{MAX_NAMESPACE_DESTINATIONS} destinations"));
             return (empty.refused(service, error), Some(QuotaRefusal::NotPlanned));
         }
-        let newest = self.survey.closure(service, &self.datacenter);
+        let newest = self.analyser.chain_inputs(service, &self.datacenter);
         if is_exempt || others.has_room_for(newest.bytes) {
             return (newest, None);
         }
@@ -236,7 +236,7 @@ impl Chains {
     }
 
     fn restored(&self, service: &ServiceName) -> Option<Arc<ChainInputs>> {
-        let inputs = ChainAnalyser::of(self.stored.get(service)?).closure(service, &self.datacenter);
+        let inputs = ChainAnalyser::of(self.stored.get(service)?).chain_inputs(service, &self.datacenter);
         inputs.errors.is_empty().then(|| Arc::new(inputs))
     }
 
@@ -247,7 +247,7 @@ impl Chains {
         if rest.len() == broken.entries.len() {
             rest.clear();
         }
-        let inputs = ChainAnalyser::of(&rest).closure(service, &self.datacenter);
+        let inputs = ChainAnalyser::of(&rest).chain_inputs(service, &self.datacenter);
         if inputs.errors.is_empty() { Arc::new(inputs) } else { self.salvaged(service, &inputs) }
     }
 }

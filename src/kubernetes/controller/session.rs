@@ -45,7 +45,7 @@ struct Issued {
 }
 
 pub async fn serve(controller: &Controller, pod: &AuthenticatedPod, stream: Upgraded) {
-    if controller.state().subscriptions.readers_in(&pod.name) >= MAX_FEEDS_OF_A_POD {
+    if controller.state().subscriptions.subscribers_in(&pod.name) >= MAX_FEEDS_OF_A_POD {
         return tracing::warn!("{} already has the limit of {MAX_FEEDS_OF_A_POD} feeds", pod.name);
     }
     let wake = Arc::new(Notify::new());

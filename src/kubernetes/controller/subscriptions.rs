@@ -22,8 +22,8 @@ type CacheKey = (Topic, Option<Name>);
 /// The rendered documents (`pages`) and the proxies that subscribe to them (`readers`).
 #[derive(Default)]
 pub struct SubscriptionCache {
-    pages: HashMap<CacheKey, CachedResource>,
-    readers: HashMap<SubscriberId, Subscriber>,
+    resources: HashMap<CacheKey, CachedResource>,
+    subscribers: HashMap<SubscriberId, Subscriber>,
     /// Incremented whenever a cached document changes.
     revision: u64,
     last_reader: SubscriberId,
@@ -32,7 +32,7 @@ pub struct SubscriptionCache {
 struct CachedResource {
     rendered: Rendered,
     revision: u64,
-    readers: HashSet<SubscriberId>,
+    subscribers: HashSet<SubscriberId>,
 }
 
 struct Subscriber {
@@ -47,19 +47,19 @@ struct Subscriber {
 }
 
 impl SubscriptionCache {
-    pub(crate) fn readers_in(&self, pod: &Name) -> usize {
-        self.readers.values().filter(|subscriber| subscriber.pod == *pod).count()
+    pub(crate) fn subscribers_in(&self, pod: &Name) -> usize {
+        self.subscribers.values().filter(|subscriber| subscriber.pod == *pod).count()
     }
 
     pub(crate) fn is_held(&self, topic: &Topic) -> bool {
-        self.pages.contains_key(&(topic.clone(), None))
+        self.resources.contains_key(&(topic.clone(), None))
     }
 
     /// `wake` is raised when there may be an update to collect.
     pub fn join(&mut self, pod: Name, wake: Arc<Notify>) -> SubscriberId {
         self.last_reader += 1;
         let (sent, applied) = (self.revision, self.revision);
-        self.readers.insert(
+        self.subscribers.insert(
             self.last_reader,
             Subscriber { pod, wake, held: HashMap::default(), sent, applied, refused: Vec::new() },
         );
@@ -67,23 +67,25 @@ impl SubscriptionCache {
     }
 
     pub fn leave(&mut self, id: SubscriberId) {
-        for key in self.readers.remove(&id).into_iter().flat_map(|subscriber| subscriber.held.into_keys()) {
+        for key in self.subscribers.remove(&id).into_iter().flat_map(|subscriber| subscriber.held.into_keys()) {
             self.release(&key, id);
         }
     }
 
     pub(crate) fn refresh(&mut self, changed: &Dependencies, render_context: &RenderContext) {
-        let stale =
-            self.pages.iter_mut().filter(|(_, cached)| cached.rendered.facts.iter().any(|it| changed.contains(it)));
+        let stale = self
+            .resources
+            .iter_mut()
+            .filter(|(_, cached)| cached.rendered.dependencies.iter().any(|it| changed.contains(it)));
         for ((topic, pod), cached) in stale {
             let old = std::mem::replace(&mut cached.rendered, render_context.render(topic, pod.as_ref()));
             if old.json.get() != cached.rendered.json.get() {
                 self.revision += 1;
                 cached.revision = self.revision;
                 cached
-                    .readers
+                    .subscribers
                     .iter()
-                    .filter_map(|id| self.readers.get(id))
+                    .filter_map(|id| self.subscribers.get(id))
                     .for_each(|subscriber| subscriber.wake.notify_one());
             }
         }
@@ -97,7 +99,7 @@ impl SubscriptionCache {
         render_context: &RenderContext,
     ) -> Update<Arc<RawValue>> {
         let mut update = Update { certificates: None, changed: Vec::new(), dropped: Vec::new(), takes_refusals: true };
-        let Some(subscriber) = self.readers.get_mut(&id) else { return update };
+        let Some(subscriber) = self.subscribers.get_mut(&id) else { return update };
         let mut before = std::mem::take(&mut subscriber.held);
         let mut pending = [wanted, &[Topic::Own]].concat();
         while let Some(topic) = pending.pop() {
@@ -106,12 +108,12 @@ impl SubscriptionCache {
             if subscriber.held.contains_key(&key) {
                 continue;
             }
-            let cached = self.pages.entry(key.clone()).or_insert_with_key(|(topic, pod)| CachedResource {
+            let cached = self.resources.entry(key.clone()).or_insert_with_key(|(topic, pod)| CachedResource {
                 rendered: render_context.render(topic, pod.as_ref()),
                 revision: 0,
-                readers: HashSet::default(),
+                subscribers: HashSet::default(),
             });
-            cached.readers.insert(id);
+            cached.subscribers.insert(id);
             pending.extend_from_slice(&cached.rendered.implies);
             if before.remove(&key) != Some(cached.revision) {
                 update.changed.push((topic, cached.rendered.json.clone()));
@@ -127,28 +129,30 @@ impl SubscriptionCache {
     }
 
     pub(crate) fn acknowledge(&mut self, id: SubscriberId) {
-        self.readers.entry(id).and_modify(|subscriber| subscriber.applied = subscriber.sent);
+        self.subscribers.entry(id).and_modify(|subscriber| subscriber.applied = subscriber.sent);
     }
 
     pub(crate) fn set_refused(&mut self, id: SubscriberId, refused: Vec<Refused>) {
-        self.readers.entry(id).and_modify(|subscriber| subscriber.refused = refused);
+        self.subscribers.entry(id).and_modify(|subscriber| subscriber.refused = refused);
     }
 
     /// What proxies have refused, each with its pod.
     pub fn refusals(&self) -> impl Iterator<Item = (&Name, &Refused)> {
-        self.readers.values().flat_map(|subscriber| subscriber.refused.iter().map(|refused| (&subscriber.pod, refused)))
+        self.subscribers
+            .values()
+            .flat_map(|subscriber| subscriber.refused.iter().map(|refused| (&subscriber.pod, refused)))
     }
 
     /// The config entries behind documents that some proxy has not acknowledged yet.
     pub(crate) fn lagging(&self) -> HashSet<(Kind, &ServiceName)> {
         let lags = |cached: &&CachedResource| {
             cached
-                .readers
+                .subscribers
                 .iter()
-                .filter_map(|id| self.readers.get(id))
+                .filter_map(|id| self.subscribers.get(id))
                 .any(|subscriber| subscriber.applied < cached.revision)
         };
-        let dependencies = self.pages.values().filter(lags).flat_map(|cached| &cached.rendered.facts);
+        let dependencies = self.resources.values().filter(lags).flat_map(|cached| &cached.rendered.dependencies);
         dependencies
             .filter_map(
                 |dependency| if let Dependency::Entry(kind, name) = dependency { Some((*kind, name)) } else { None },
@@ -157,8 +161,12 @@ impl SubscriptionCache {
     }
 
     fn release(&mut self, key: &CacheKey, id: SubscriberId) {
-        if self.pages.get_mut(key).is_some_and(|cached| cached.readers.remove(&id) && cached.readers.is_empty()) {
-            self.pages.remove(key);
+        if self
+            .resources
+            .get_mut(key)
+            .is_some_and(|cached| cached.subscribers.remove(&id) && cached.subscribers.is_empty())
+        {
+            self.resources.remove(key);
         }
     }
 }

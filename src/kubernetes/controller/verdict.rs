@@ -102,7 +102,7 @@ impl ControllerState {
         if let Some(refusal) = self.entries.rival(key, entry) {
             return Some(EntryStatus::Refused(refusal));
         }
-        let survey = &self.chains.survey;
+        let survey = &self.chains.analyser;
         let is_intentions = key.0 == Kind::ServiceIntentions;
         let title = entry.title();
         let own = survey.diagnostics(key.0, &entry.name);

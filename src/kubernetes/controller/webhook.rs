@@ -81,7 +81,7 @@ fn examine(controller: &Controller, request: &Value) -> Result<Vec<String>, Stri
     state.entries.check_quota(&key, &candidate)?;
     let shapes_chain = matches!(kind, Kind::ServiceRouter | Kind::ServiceSplitter | Kind::ServiceResolver);
     let datacenter = &controller.settings.datacenter;
-    if shapes_chain && let Some(error) = state.chains.survey.limit_passed_by(&entry, datacenter) {
+    if shapes_chain && let Some(error) = state.chains.analyser.limit_passed_by(&entry, datacenter) {
         return Err(error.to_string());
     }
     let rival = state.entries.rival(&key, &entry).map(|refusal| refusal.message);

@@ -19,8 +19,8 @@ impl Exchange<'_> {
         request: &mut Head,
         edge: &'e Edge,
     ) -> Result<Option<&'e VirtualHost>, ProxyError> {
-        let client = self.origin.outsider.as_deref();
-        let Some(client) = client.filter(|client| client.server_name.is_some() == edge.front.is_tls) else {
+        let client = self.downstream.external_client.as_deref();
+        let Some(client) = client.filter(|client| client.server_name.is_some() == edge.listener_info.is_tls) else {
             self.relay.caller.close_after_response();
             return Err(Reason::Misdirected.because("this port has changed its protocol"));
         };

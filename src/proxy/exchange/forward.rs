@@ -29,7 +29,7 @@ struct History {
 
 impl Exchange<'_> {
     pub(super) async fn forward(&mut self, request: &Head, route: &Route) -> Result<(), ProxyError> {
-        let worker = &self.origin.worker;
+        let worker = &self.downstream.worker;
         let mut split = self.choose_split(request, route, None)?;
         self.relay.begin(request, route);
         if !route.faults.is_empty() {
@@ -37,7 +37,7 @@ impl Exchange<'_> {
         }
         let hash = match &route.hash_policies[..] {
             [] => RequestHash::default(),
-            policies => hash_request(policies, request, self.origin.remote().ip(), worker.random()),
+            policies => hash_request(policies, request, self.downstream.remote().ip(), worker.random()),
         };
         if !route.mirrors.is_empty() {
             mirror::arrange(self, request, route);
@@ -104,24 +104,25 @@ impl Exchange<'_> {
 
     /// Picks the index of a split by weight. `other_than` is a split that has just failed.
     fn choose_split(&mut self, request: &Head, route: &Route, other_than: Option<usize>) -> Result<usize, ProxyError> {
-        let worker = &self.origin.worker;
+        let worker = &self.downstream.worker;
         let now = self.now(other_than.is_some());
         let is_usable = |split: usize| {
             Some(split) != other_than && worker.upstreams.has_instance(worker, &route.legs[split], None, now)
         };
-        let drawn =
-            other_than.or_else(|| route.draw_leg(request, worker.random(), |_| true)).ok_or(Reason::InvalidBackend)?;
+        let drawn = other_than
+            .or_else(|| route.pick_split(request, worker.random(), |_| true))
+            .ok_or(Reason::InvalidBackend)?;
         let meter =
             |split: usize| worker.upstreams.of(worker, &route.legs[split].primary).meter(worker, self.direction);
         let moved =
-            (route.redistribute && !is_usable(drawn)).then(|| route.draw_leg(request, worker.random(), is_usable));
+            (route.redistribute && !is_usable(drawn)).then(|| route.pick_split(request, worker.random(), is_usable));
         let split = moved.flatten().inspect(|_| meter(drawn).count(MetricEvent::Redistribution)).unwrap_or(drawn);
         self.relay.meter.get_or_insert_with(|| meter(split));
         Ok(split)
     }
 
     async fn inject_faults(&mut self, route: &Route) -> Result<(), ProxyError> {
-        for fault in route.faults.iter().filter(|fault| fault.share.includes(self.origin.worker.random())) {
+        for fault in route.faults.iter().filter(|fault| fault.share.includes(self.downstream.worker.random())) {
             if let Some(delay) = fault.delay {
                 self.relay.wait(tokio::time::sleep(delay)).await?;
             }
@@ -133,7 +134,7 @@ impl Exchange<'_> {
     }
 
     fn choose(&self, split: &WeightedTarget, hash: Option<u64>, tried: &TriedEndpoints) -> Result<Choice, ProxyError> {
-        let worker = &self.origin.worker;
+        let worker = &self.downstream.worker;
         let choice = worker.upstreams.choose(worker, split, hash, tried, self.now(self.notes.attempts > 0));
         let choice = choice
             .ok_or_else(|| Reason::NoInstance.because(format_args!("{} has no usable instance", **split.primary)))?;
@@ -169,7 +170,7 @@ impl Exchange<'_> {
             edited.to_mut().fields.set("x-envoy-original-path", request.target());
             edited.to_mut().set_path(&path);
         }
-        let context = EditContext { caller: self.origin.remote(), request: &request.fields };
+        let context = EditContext { caller: self.downstream.remote(), request: &request.fields };
         for edits in [&split.request_edits, &route.request_edits].into_iter().filter(|edits| !edits.is_empty()) {
             edits.apply(&mut edited.to_mut().fields, context);
         }
@@ -183,7 +184,7 @@ impl Exchange<'_> {
         split: &WeightedTarget,
         history: &History,
     ) -> Result<(Lease, Head), ProxyError> {
-        let worker = &self.origin.worker;
+        let worker = &self.downstream.worker;
         let mut now = self.now(self.notes.attempts > 0);
         self.relay.meter = Some(choice.state.meter(worker, self.direction));
         self.notes.last_choice = Some(choice.clone());
@@ -221,7 +222,7 @@ impl Exchange<'_> {
         split: &WeightedTarget,
         tried: &TriedEndpoints,
     ) -> Result<Lease, ProxyError> {
-        let worker = &self.origin.worker;
+        let worker = &self.downstream.worker;
         let permit = self.relay.wait(choice.wait_for_turn(request)).await??;
         let lease = choice.lease(worker, permit, request, fresh);
         if self.direction == Direction::Inbound {
@@ -258,7 +259,7 @@ impl Exchange<'_> {
         (route, split): (&Route, &WeightedTarget),
         result: Result<&Head, &ProxyError>,
     ) -> RetryDecision {
-        let worker = &self.origin.worker;
+        let worker = &self.downstream.worker;
         let is_outbound = self.direction != Direction::Inbound;
         history.record(choice.peer(), result.err().filter(|_| is_outbound), !route.hash_policies.is_empty());
         let context = AttemptContext {
@@ -307,7 +308,7 @@ impl Exchange<'_> {
 
     /// Records an attempt's outcome for passive health checking (outlier detection), which may eject the instance.
     fn record_outcome(&self, choice: &Choice, outcome: Outcome) {
-        let worker = &self.origin.worker;
+        let worker = &self.downstream.worker;
         let health = &choice.peer().health;
         match outcome {
             Outcome::Success => health.record_success(),
@@ -329,14 +330,14 @@ impl Exchange<'_> {
         (route, split): (&Route, &WeightedTarget),
         hash: &RequestHash,
     ) -> Result<(), ProxyError> {
-        let context = EditContext { caller: self.origin.remote(), request: &request.fields };
+        let context = EditContext { caller: self.downstream.remote(), request: &request.fields };
         split.response_edits.apply(&mut response.fields, context);
         route.response_edits.apply(&mut response.fields, context);
         self.filter_response(request, &mut response.fields);
         for cookie in &hash.new_cookies {
             response.fields.append("set-cookie", cookie);
         }
-        if self.origin.is_retiring() {
+        if self.downstream.is_retiring() {
             self.relay.caller.close_after_response();
         }
         let finished = self.relay.finish(lease.pipe(), &response).await;

@@ -46,8 +46,8 @@ impl Exchange<'_> {
         service: &LocalService,
         port: u16,
     ) -> Result<(), ProxyError> {
-        let downstream = self.origin;
-        let worker = &self.origin.worker;
+        let downstream = self.downstream;
+        let worker = &self.downstream.worker;
         let caller = downstream.mesh.as_deref().ok_or(Reason::Denied)?;
         if let Some(split) = service.route.legs.first() {
             self.relay.meter = Some(worker.upstreams.of(worker, &split.primary).meter(worker, self.direction));
@@ -82,7 +82,7 @@ impl Exchange<'_> {
     /// Serves a TCP tunnel to an HTTP service. Its bytes are parsed as HTTP, so that HTTP intentions still apply.
     async fn serve_http_in_tunnel(&mut self, request: &Head, port: u16) -> Result<(), ProxyError> {
         let (ours, theirs) = Socket::pair().map_err(|error| Reason::Overloaded.because(error))?;
-        spawn_local(serve_http_on(port, self.origin.clone(), Transport::Plain(theirs)));
+        spawn_local(serve_http_on(port, self.downstream.clone(), Transport::Plain(theirs)));
         let mut inner = http1::Connection::new(Transport::Plain(ours), Side::Client);
         inner.send_head(request);
         self.relay.begin(request, &Default::default());

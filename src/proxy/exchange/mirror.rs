@@ -20,7 +20,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Samples the route's mirrors, and schedules their copies for when the request body is complete.
 pub(super) fn arrange(exchange: &mut Exchange, request: &Head, route: &Route) {
-    let downstream = exchange.origin.clone();
+    let downstream = exchange.downstream.clone();
     let drawn = route.mirrors.iter().filter(|mirror| mirror.share.includes(downstream.worker.random()));
     let copy_for = |split: &WeightedTarget| {
         let mut copy = exchange.edit_request(request, route, split).into_owned();

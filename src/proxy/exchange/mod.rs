@@ -33,7 +33,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The state of one request, or one TCP connection, while it is proxied.
 struct Exchange<'a> {
-    origin: &'a Rc<Downstream>,
+    downstream: &'a Rc<Downstream>,
     direction: Direction,
     relay: Relay<'a>,
     started: Instant,
@@ -44,7 +44,7 @@ struct Exchange<'a> {
 /// Runs one exchange to its end. `port` is the application's port that a link's stream names, or 0.
 pub async fn run(downstream: &Rc<Downstream>, caller: &mut dyn Pipe, request: Result<Head, ProxyError>, port: u16) {
     let _counted = downstream.worker.exchanges.enter();
-    let _active = downstream.outsider.as_deref().map(ExternalClient::activity);
+    let _active = downstream.external_client.as_deref().map(ExternalClient::activity);
     let mut exchange = Exchange::new(downstream, downstream.direction, caller);
     let (request, outcome) = match request {
         Ok(mut request) => {
@@ -62,7 +62,7 @@ pub async fn run(downstream: &Rc<Downstream>, caller: &mut dyn Pipe, request: Re
 impl<'a> Exchange<'a> {
     fn new(downstream: &'a Rc<Downstream>, direction: Direction, caller: &'a mut dyn Pipe) -> Self {
         Self {
-            origin: downstream,
+            downstream,
             direction,
             relay: Relay::new(caller),
             started: Instant::now(),
@@ -74,19 +74,19 @@ impl<'a> Exchange<'a> {
     async fn dispatch(&mut self, request: &mut Head, port: u16) -> Result<(), ProxyError> {
         // One table snapshot routes the request, so a reload cannot affect it halfway. Only the chain is kept
         // afterwards, so that old tables are freed.
-        let table = self.origin.worker.table()?;
-        let telemetry = &self.origin.worker.proxy.telemetry;
+        let table = self.downstream.worker.table()?;
+        let telemetry = &self.downstream.worker.proxy.telemetry;
         if telemetry.wants_details() {
             self.notes.config_version.clone_from(&table.version);
-            let begin = |tracer: &Arc<Tracer>| tracer.begin(request, &mut self.origin.worker.random.borrow_mut());
+            let begin = |tracer: &Arc<Tracer>| tracer.begin(request, &mut self.downstream.worker.random.borrow_mut());
             self.notes.span = telemetry.tracer.as_ref().and_then(begin).map(Box::new);
         }
         let mut must_confirm = false;
         // Read the hop count first: a gateway strips the headers that it comes from.
-        let hops = if self.origin.mesh.is_none() { loops::next_hop_count(request)? } else { None };
-        let chain = match table.role(self.origin.listener()) {
+        let hops = if self.downstream.mesh.is_none() { loops::next_hop_count(request)? } else { None };
+        let chain = match table.role(self.downstream.listener()) {
             Some(Role::Inbound(_)) => {
-                let service = local_service(&table, self.origin, port)?.clone();
+                let service = local_service(&table, self.downstream, port)?.clone();
                 drop(table);
                 return self.admit(request, &service, port).await;
             }
@@ -128,7 +128,8 @@ impl<'a> Exchange<'a> {
     /// Reports an error to the caller: as an error response if that is still possible, or else by aborting.
     async fn fail(&mut self, request: Option<&Head>, error: &ProxyError) {
         // The details name instances and addresses, which are for our log and not for the public.
-        let public = self.origin.outsider.as_ref().map(|_| ProxyError { detail: Box::default(), ..error.clone() });
+        let public =
+            self.downstream.external_client.as_ref().map(|_| ProxyError { detail: Box::default(), ..error.clone() });
         let (caller, error) = (&mut *self.relay.caller, public.as_ref().unwrap_or(error));
         if self.relay.status.is_some() || caller.carries_faults() || error.reason == Reason::CallerGone {
             return caller.abort(error);
@@ -163,7 +164,7 @@ impl<'a> Exchange<'a> {
         }
         let mut head = Head::response(status, phrase.unwrap_or_default().as_bytes(), fields);
         head.length = if body.is_empty() { Length::Empty } else { Length::Exact(body.len() as u64) };
-        if self.origin.is_retiring() {
+        if self.downstream.is_retiring() {
             caller.close_after_response();
         }
         caller.send_head(&head);

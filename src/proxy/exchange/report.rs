@@ -21,7 +21,7 @@ pub(super) struct ExchangeRecord {
 
 impl Exchange<'_> {
     pub(super) fn record(&self, request: Option<&Head>, error: Option<&ProxyError>) {
-        let Self { origin: downstream, relay, notes, .. } = self;
+        let Self { downstream, relay, notes, .. } = self;
         let now = Instant::now();
         let worker = &downstream.worker;
         worker.note_freed_memory();

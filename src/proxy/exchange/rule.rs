@@ -16,7 +16,7 @@ impl Exchange<'_> {
         request: &mut Head,
         rule: &'r Arc<Rule>,
     ) -> Result<Result<&'r Route, Answer>, ProxyError> {
-        let backend = rule.draw_backend(self.origin.worker.random());
+        let backend = rule.draw_backend(self.downstream.worker.random());
         if rule.edits_responses(backend) {
             self.response_filters = Some((rule.clone(), backend));
         }

@@ -12,7 +12,7 @@ use crate::transport::Pipe;
 
 /// An accepted stream for a pooled task to serve.
 pub struct Job<Stream> {
-    pub origin: Rc<Downstream>,
+    pub downstream: Rc<Downstream>,
     pub stream: Stream,
     pub request: Result<Head, ProxyError>,
     pub port: u16,
@@ -47,7 +47,7 @@ impl<Stream: Pipe + 'static> TaskPool<Stream> {
 
     async fn run_all(self: Rc<Self>, first: Job<Stream>) {
         let task = Rc::new(IdleTask { job: Cell::new(Some(first)), waker: Cell::new(None) });
-        while let Some(Job { origin: downstream, mut stream, mut request, port }) =
+        while let Some(Job { downstream, mut stream, mut request, port }) =
             poll_fn(|cx| task.poll_job(cx.waker())).await
         {
             // Do not forward a stream that is already cancelled: a flood of them (rapid reset) would make the

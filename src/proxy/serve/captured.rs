@@ -88,7 +88,7 @@ async fn outbound_action(worker: &Worker, original_dst: SocketAddr) -> Result<Ne
         let presumed = table.capture.way_without_asking(original_dst);
         match table
             .capture
-            .way(original_dst)
+            .action(original_dst)
             .or_else(|| presumed.filter(|_| live.dialled.was_given_up(original_dst.ip())))
         {
             Some(CaptureAction::Mesh(_)) => return Ok(Next::Serve),

@@ -22,12 +22,12 @@ const BEFORE_EXPIRY: Duration = Duration::from_secs(2);
 /// An accepted connection: its listener, its remote address and the caller's identity.
 pub struct Downstream {
     pub worker: Rc<Worker>,
-    arrival: AcceptInfo,
+    accept_info: AcceptInfo,
     pub direction: Direction,
     /// `Some` if a drain closes this connection.
-    front: Option<Counted>,
+    listener_info: Option<Counted>,
     pub mesh: Option<Box<MeshCaller>>,
-    pub outsider: Option<Box<ExternalClient>>,
+    pub external_client: Option<Box<ExternalClient>>,
 }
 
 /// A caller that has shown a certificate.
@@ -48,36 +48,36 @@ impl Downstream {
     pub fn new(worker: Rc<Worker>, accept_info: AcceptInfo, role: &Role) -> Self {
         let direction =
             if matches!(role, Role::Inbound(_) | Role::Exposed(_)) { Direction::Inbound } else { Direction::Outbound };
-        let front = listen::faces_callers(&worker, role).then(|| worker.front_connections.enter());
-        let downstream = Self { worker, arrival: accept_info, direction, front, mesh: None, outsider: None };
+        let listener_info = listen::faces_callers(&worker, role).then(|| worker.front_connections.enter());
+        let downstream = Self { worker, accept_info, direction, listener_info, mesh: None, external_client: None };
         downstream.connections().opened.inc();
         downstream.connections().open.inc();
         downstream
     }
 
     pub fn listener(&self) -> &Address {
-        &self.arrival.listener
+        &self.accept_info.listener
     }
 
     pub fn remote(&self) -> SocketAddr {
-        self.arrival.remote
+        self.accept_info.remote
     }
 
     /// Whether the caller should be asked not to use the connection again.
     pub(crate) fn is_retiring(&self) -> bool {
-        (self.front.is_some() && self.worker.phase.get() != Phase::Serving)
+        (self.listener_info.is_some() && self.worker.phase.get() != Phase::Serving)
             || self.time_until(Phase::Draining) == Some(Duration::ZERO)
     }
 
     /// Completes when a drain or the caller's certificate reaches `phase`, or an external client is idle for too long.
     pub async fn retired(&self, phase: Phase) {
         let drained = async {
-            if self.front.is_none() {
+            if self.listener_info.is_none() {
                 std::future::pending::<()>().await;
             }
             self.worker.reaches(phase).await;
         };
-        match (self.time_until(phase), &self.outsider) {
+        match (self.time_until(phase), &self.external_client) {
             (Some(left), _) => drop(Box::pin(tokio::time::timeout(left, drained)).await),
             (_, Some(client)) => Box::pin(client.until_idle(Duration::ZERO, drained)).await,
             _ => drained.await,

@@ -28,7 +28,9 @@ pub struct Activity<'a>(&'a ExternalClient);
 
 pub async fn serve(mut downstream: Downstream, socket: Socket, is_tls: bool) {
     let offers = |name: &str| match downstream.worker.table().unwrap_or_default().role(downstream.listener()) {
-        Some(Role::Edge(edge)) => edge.site(name.as_bytes()).map(|site| site.certificates.clone()).unwrap_or_default(),
+        Some(Role::Edge(edge)) => {
+            edge.virtual_host(name.as_bytes()).map(|site| site.certificates.clone()).unwrap_or_default()
+        }
         _ => Vec::new(),
     };
     let (transport, server_name) = if is_tls {
@@ -42,7 +44,7 @@ pub async fn serve(mut downstream: Downstream, socket: Socket, is_tls: bool) {
         (Transport::Plain(socket), None)
     };
     let (ip, Some(options)) = (downstream.remote().ip(), &downstream.worker.proxy.options.edge) else { return };
-    downstream.outsider = Some(Box::new(ExternalClient {
+    downstream.external_client = Some(Box::new(ExternalClient {
         server_name,
         address: ip.to_string().into(),
         is_trusted: options.trusts(ip),

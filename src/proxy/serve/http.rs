@@ -88,14 +88,14 @@ fn next_request(
 
 async fn serve_http2(downstream: Rc<Downstream>, transport: Transport, input: BytesMut, port: u16) {
     let head_timeout = downstream.worker.proxy.options.head_timeout;
-    let max_streams = if downstream.outsider.is_some() { MAX_EXTERNAL_STREAMS } else { MAX_STREAMS };
+    let max_streams = if downstream.external_client.is_some() { MAX_EXTERNAL_STREAMS } else { MAX_STREAMS };
     let handshake = timeout(head_timeout, http2::Server::handshake(transport, input, max_streams));
     let Ok(Some(server)) = handshake.await else { return };
     let on_request = |stream, request| {
-        downstream.worker.http2_runners.start(exchange::Job { origin: downstream.clone(), stream, request, port })
+        downstream.worker.http2_tasks.start(exchange::Job { downstream: downstream.clone(), stream, request, port })
     };
     let serve = server.serve(downstream.retired(Phase::Draining), on_request);
-    match &downstream.outsider {
+    match &downstream.external_client {
         // A graceful HTTP/2 shutdown needs the client's reply, which it may withhold.
         Some(client) => client.until_idle(head_timeout, serve).await,
         None => serve.await,

@@ -86,7 +86,7 @@ async fn serve_link(downstream: Rc<Downstream>, trust: LinkTrust, transport: Tra
     let on_event = |event| {
         let Event::Opened { id, opening, request } = event else { return };
         let stream = link.accept(id, opening);
-        downstream.worker.link_tasks.start(Job { origin: downstream.clone(), stream, request, port: opening.port });
+        downstream.worker.link_tasks.start(Job { downstream: downstream.clone(), stream, request, port: opening.port });
     };
     trust.drive(&downstream.worker, &link, transport, on_event).await;
     notifier.abort();

@@ -30,7 +30,7 @@ pub fn spawn(worker: &Rc<Worker>, socket: Socket, accept_info: AcceptInfo) {
     let downstream = Downstream::new(worker.clone(), accept_info, role);
     match role {
         Role::Inbound(_) => drop(spawn_local(mesh::serve(downstream, socket))),
-        Role::Edge(port) => drop(spawn_local(edge::serve(downstream, socket, port.front.is_tls))),
+        Role::Edge(port) => drop(spawn_local(edge::serve(downstream, socket, port.listener_info.is_tls))),
         _ if speaks_plain_http(role) => drop(spawn_local(serve_http(Rc::new(downstream), Transport::Plain(socket)))),
         _ => drop(spawn_local(async move { serve_tcp(&Rc::new(downstream), Transport::Plain(socket)).await })),
     }
@@ -41,7 +41,7 @@ pub(crate) fn speaks_plain_http(role: &Role) -> bool {
     match role {
         Role::Upstream(chain) => chain.protocol.is_http(),
         Role::Exposed(_) | Role::ByHost => true,
-        Role::Edge(edge) => !edge.front.is_tls,
+        Role::Edge(edge) => !edge.listener_info.is_tls,
         Role::Inbound(_) | Role::Captured { .. } => false,
     }
 }

@@ -101,7 +101,7 @@ impl Choice {
     /// Starts a liveness watch if the peer is a third-party proxy. A link monitors its own peer, and an application may
     /// be arbitrarily slow.
     pub fn liveness(&self, worker: &Rc<Worker>, lease: &Lease) -> Option<Box<LivenessWatch>> {
-        let validity = lease.channel.terms()?.clone();
+        let validity = lease.channel.tls_validity()?.clone();
         Some(LivenessWatch::over(
             Subject { worker: worker.clone(), peer: lease.peer.clone(), target: self.state.target.clone() },
             validity,
@@ -162,7 +162,7 @@ impl Lease {
     pub(crate) fn record_response(&mut self) {
         self.unanswered = None;
         if !matches!(self.channel, Channel::Link(_)) && !self.peer.is_own_application {
-            self.peer.pulse.hear();
+            self.peer.peer_liveness.hear();
         }
     }
 

@@ -82,7 +82,7 @@ impl LivenessWatch {
 
     /// Records that the peer has sent something, or has taken more of an upload that was blocked.
     pub fn hear(&mut self) {
-        self.subject.peer.pulse.hear();
+        self.subject.peer.peer_liveness.hear();
         self.watch = None;
     }
 
@@ -101,7 +101,7 @@ impl LivenessWatch {
 
 impl Subject {
     async fn watch(self, is_established: bool) -> ProxyError {
-        let liveness = &self.peer.pulse;
+        let liveness = &self.peer.peer_liveness;
         let (interval, fails_at) = match is_established {
             true => (ESTABLISHED_INTERVAL, Silence::FailAll),
             false => (WAITING_INTERVAL, Silence::FailWaiting),
@@ -127,7 +127,7 @@ impl Subject {
     }
 
     async fn probe(self) {
-        let liveness = &self.peer.pulse;
+        let liveness = &self.peer.peer_liveness;
         tokio::select! {
             biased;
             () = self.handshake_answered() => liveness.hear(),
@@ -145,7 +145,7 @@ impl Subject {
 
     /// Completes when the peer is heard on another connection, or has been silent for as long as any exchange waits.
     async fn count_silence(&self) {
-        let liveness = &self.peer.pulse;
+        let liveness = &self.peer.peer_liveness;
         let began = Instant::now();
         for ticks in WAITING_TICKS + 1.. {
             sleep(TICK).await;

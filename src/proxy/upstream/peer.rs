@@ -30,7 +30,7 @@ pub struct Peer {
     pub health: Arc<Health>,
     pub(super) pool: Pool,
     pub(super) dials: DialState,
-    pub(super) pulse: PeerLiveness,
+    pub(super) peer_liveness: PeerLiveness,
     pub(super) link_activity: PeerActivity,
     /// Raised when a dial ends or a link changes.
     pub(super) changed: Notify,
@@ -48,7 +48,7 @@ impl Peer {
             identity: OnceCell::new(),
             pool: Pool::default(),
             dials: DialState::default(),
-            pulse: PeerLiveness::default(),
+            peer_liveness: PeerLiveness::default(),
             link_activity: PeerActivity::default(),
             changed: Notify::new(),
             live: worker.proxy.live.clone(),
@@ -97,7 +97,7 @@ impl Peer {
 
     /// Marks the instance reachable after a connection other than a link has opened.
     pub(super) fn record_connected(&self) {
-        self.pulse.hear();
+        self.peer_liveness.hear();
         self.set_reach(Connectivity::Reachable);
     }
 
@@ -128,7 +128,7 @@ impl Peer {
         since: Instant,
     ) -> bool {
         // An application that is slow to accept is busy, and its pooled connections are all the more useful.
-        if self.is_own_application || self.pool.links.has_live_link() || self.pulse.was_heard_after(since) {
+        if self.is_own_application || self.pool.links.has_live_link() || self.peer_liveness.was_heard_after(since) {
             return false;
         }
         self.pool.forget_all_but_links();

@@ -41,7 +41,7 @@ pub struct Pool {
 pub struct Pooled<C> {
     pub connection: C,
     idle_since: Instant,
-    terms: Option<Rc<TlsValidity>>,
+    tls_validity: Option<Rc<TlsValidity>>,
 }
 
 /// The certificates that limit how long a TLS connection to a third-party proxy may be reused.
@@ -154,7 +154,7 @@ impl Pool {
             }
         }
         match idle.first() {
-            Some(pooled) if pooled.terms.is_none() => Some(Self::SHORTEST_SWEEP),
+            Some(pooled) if pooled.tls_validity.is_none() => Some(Self::SHORTEST_SWEEP),
             Some(_) => Some(HTTP1_SWEEP),
             None => (!self.links.is_empty() || !self.http2.borrow().is_empty()).then_some(SHARED_SWEEP),
         }
@@ -176,12 +176,12 @@ impl Pool {
 }
 
 impl<C> Pooled<C> {
-    pub fn new(connection: C, terms: Option<Rc<TlsValidity>>) -> Self {
-        Self { connection, idle_since: Instant::now(), terms }
+    pub fn new(connection: C, tls_validity: Option<Rc<TlsValidity>>) -> Self {
+        Self { connection, idle_since: Instant::now(), tls_validity }
     }
 
     fn is_within_terms(&self, now: Instant) -> bool {
-        self.terms.as_deref().is_none_or(|TlsValidity { until, credentials, live, .. }| {
+        self.tls_validity.as_deref().is_none_or(|TlsValidity { until, credentials, live, .. }| {
             now < *until && live.credentials.get().is_some_and(|newest| Arc::ptr_eq(&newest, credentials))
         })
     }
@@ -189,11 +189,11 @@ impl<C> Pooled<C> {
 
 impl Channel {
     /// The connection's TLS validity. `Some` only when the peer is a third-party proxy.
-    pub(crate) fn terms(&self) -> Option<&Rc<TlsValidity>> {
+    pub(crate) fn tls_validity(&self) -> Option<&Rc<TlsValidity>> {
         match self {
             Self::Link(_) => None,
-            Self::Http1(pooled) => pooled.terms.as_ref(),
-            Self::Http2(_, terms) => terms.as_ref(),
+            Self::Http1(pooled) => pooled.tls_validity.as_ref(),
+            Self::Http2(_, tls_validity) => tls_validity.as_ref(),
         }
     }
 }
@@ -201,7 +201,7 @@ impl Channel {
 impl Pooled<http2::Client> {
     pub fn open(&mut self, now: Instant) -> Option<Channel> {
         self.idle_since = now;
-        Some(Channel::Http2(Box::new(self.connection.open()?), self.terms.clone()))
+        Some(Channel::Http2(Box::new(self.connection.open()?), self.tls_validity.clone()))
     }
 }
 
@@ -209,7 +209,7 @@ impl Pooled<http1::Connection> {
     fn is_young(&self, can_resend: bool, now: Instant) -> bool {
         let limit = match self.connection.keep_alive_hint() {
             Some(hint) => (hint / 2).min(PROXY_IDLE),
-            None if self.terms.is_some() => PROXY_IDLE,
+            None if self.tls_validity.is_some() => PROXY_IDLE,
             None if can_resend => APP_IDLE,
             None => APP_IDLE_WITHOUT_RESEND,
         };

@@ -97,7 +97,7 @@ impl TargetState {
         }
         (rotation.epoch, rotation.valid_until, rotation.last_resorts) = (epoch, None, Vec::new());
         let mut candidates = Vec::new();
-        for (endpoint, state) in registry.standings(&self.target, now).into_iter().enumerate() {
+        for (endpoint, state) in registry.endpoint_states(&self.target, now).into_iter().enumerate() {
             match state {
                 EndpointState::In { weight } => {
                     let seed = xxh64(self.target.endpoints[endpoint].address.to_string().as_bytes(), 0);

@@ -32,7 +32,7 @@ pub struct Binder<'p, 'a> {
 }
 
 impl<'a> Pass<'a> {
-    pub(crate) fn scene(&self) -> Context<'a, SnapshotFacts<'a>> {
+    pub(crate) fn context(&self) -> Context<'a, SnapshotFacts<'a>> {
         let Self { resources, entries, catalog, options, .. } = *self;
         Context { resources, mesh: SnapshotFacts { entries, catalog, datacenter: &options.datacenter } }
     }
@@ -46,7 +46,7 @@ impl<'a> Pass<'a> {
 
     /// Compiles one backend's chain. If `plain` is `None`, it uses plain text when no instance asks for a sidecar.
     fn backend_chain(&mut self, to: &BackendPort, mut config: UpstreamConfig, plain: Option<bool>) -> Arc<Chain> {
-        let known = self.scene().mesh;
+        let known = self.context().mesh;
         let attempt = self.plan(&to.service, known.datacenter, false);
         config.protocol = if to.needs_http2 && !attempt.plan.protocol.is_http2() { "http2" } else { "" }.into();
         let plain = plain.unwrap_or_else(|| known.is_plain(&attempt.plan));
@@ -61,7 +61,7 @@ impl<'a> Pass<'a> {
         port: &str,
         dialing: &Dialing,
     ) -> Option<Arc<Chain>> {
-        let context = self.scene();
+        let context = self.context();
         let namespace = &caller.unwrap_or(service).namespace;
         let children = context.resources.children(ResourceKind::Service, service);
         let relevant = children.iter().filter(|route| [namespace, &service.namespace].contains(&&route.name.namespace));
@@ -76,9 +76,9 @@ impl<'a> Pass<'a> {
         let any_host = Hostname::default();
         let routes = context.mesh_routes(service, &port, namespace);
         let routes: Vec<_> = routes.into_iter().map(|route| Attached { route, hostnames: vec![&any_host] }).collect();
-        let front = ListenerInfo { is_tls: false, port: Some(port.port).filter(|port| *port != 0) };
+        let listener_info = ListenerInfo { is_tls: false, port: Some(port.port).filter(|port| *port != 0) };
         let mut binder = Binder { parent: Some(service), dialing: Some(dialing), ..Binder::new(self, caller) };
-        (!routes.is_empty()).then(|| binder.chain(service, &routes, front))
+        (!routes.is_empty()).then(|| binder.chain(service, &routes, listener_info))
     }
 }
 
@@ -88,12 +88,12 @@ impl<'p, 'a> Binder<'p, 'a> {
     }
 
     /// Merges the routes into one chain. `attached` must be sorted oldest first, which breaks ties in precedence.
-    pub fn chain(&mut self, name: &ServiceName, attached: &[Attached], front: ListenerInfo) -> Arc<Chain> {
+    pub fn chain(&mut self, name: &ServiceName, attached: &[Attached], listener_info: ListenerInfo) -> Arc<Chain> {
         let mut ranked = Vec::new();
         for Attached { route, hostnames } in attached {
             self.inputs.push(digest(&(route.digest(), hostnames)));
             for lowered in &route.route().rules {
-                let rule = Arc::new(self.rule(route, lowered, front));
+                let rule = Arc::new(self.rule(route, lowered, listener_info));
                 let all = hostnames.iter().flat_map(|hostname| lowered.matches.iter().map(move |it| (*hostname, it)));
                 ranked.extend(all.map(|(hostname, (rank, matcher))| (hostname, *rank, matcher, rule.clone())));
             }
@@ -104,11 +104,11 @@ impl<'p, 'a> Binder<'p, 'a> {
             matcher.conditions.splice(..0, hostname_condition(hostname));
             Route { matcher, rule: Some(rule), ..Route::default() }
         });
-        let key = digest(&(name, front, self.parent, std::mem::take(&mut self.inputs)));
+        let key = digest(&(name, listener_info, self.parent, std::mem::take(&mut self.inputs)));
         self.pass.remembered(key, || Chain::new(name.clone(), Protocol::Http, routes.collect()))
     }
 
-    fn rule(&mut self, route: &Slot, rule: &LoweredRule, front: ListenerInfo) -> Rule {
+    fn rule(&mut self, route: &Slot, rule: &LoweredRule, listener_info: ListenerInfo) -> Rule {
         let backend = |backend: &LoweredBackend| {
             let service = referenced(&route.name, &backend.to.namespace, &backend.to.name);
             let mirrors = rule.filters.mirrors.iter().chain(&backend.filters.mirrors).filter_map(|mirror| {
@@ -129,11 +129,11 @@ impl<'p, 'a> Binder<'p, 'a> {
         let backends = rule.backends.iter().map(backend).collect();
         let named = if rule.name.is_empty() { String::new() } else { format!(" ({})", rule.name) };
         let name = format!("{} {} {}{named}", route.kind(), route.name, rule.field);
-        Rule { name, filters: rule.filters.steps.clone(), backends, front }
+        Rule { name, filters: rule.filters.steps.clone(), backends, listener_info }
     }
 
     fn backend(&mut self, route: &Slot, to: &ObjectRef, field: &str) -> Result<Arc<Chain>, String> {
-        let resolved = self.pass.scene().resolve(route, to, field, self.parent.is_none());
+        let resolved = self.pass.context().resolve(route, to, field, self.parent.is_none());
         let chain = resolved.and_then(|destination| {
             let needs_check = self.parent.is_none() && !self.pass.resources.supplied.contains_key(&destination);
             let chain = self.backend_chain(destination.clone());
@@ -141,7 +141,7 @@ impl<'p, 'a> Binder<'p, 'a> {
                 // The chain in use may be the last good one, whose targets can differ from those of the current
                 // entries.
                 let reached = super::onward(&destination.service, chain.targets().iter().map(|target| &target.service));
-                self.pass.scene().permit_onward(route, &destination.service, &reached, field)?;
+                self.pass.context().permit_onward(route, &destination.service, &reached, field)?;
             }
             Ok(chain)
         });

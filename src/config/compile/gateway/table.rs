@@ -35,7 +35,7 @@ impl GatewayPurpose {
 impl Pass<'_> {
     /// Builds a gateway's table. If the Gateway does not exist, the table has no listeners.
     pub fn gateway(&mut self, purpose: &GatewayPurpose) -> Table {
-        let context = self.scene();
+        let context = self.context();
         let name = &purpose.name;
         let mesh = self.settled::<Mesh>(&mesh_wide(Kind::Mesh)).map(|mesh| mesh.lowered);
         let (tls, normalization) = mesh.map(|mesh| (mesh.tls, mesh.normalization)).unwrap_or_default();
@@ -52,14 +52,15 @@ impl Pass<'_> {
         }
         let mut binder = Binder::new(self, Some(name));
         for (port, listeners) in ports {
-            let front = ListenerInfo { is_tls: listeners[0].is_tls(), port: Some(port) };
+            let listener_info = ListenerInfo { is_tls: listeners[0].is_tls(), port: Some(port) };
             let virtual_host = |listener: &ServedListener| VirtualHost {
                 name: listener.spec.name.clone(),
                 hostname: listener.hostname.clone(),
                 certificates: listener.certificates.clone(),
-                chain: binder.chain(name, &listener.routes, front),
+                chain: binder.chain(name, &listener.routes, listener_info),
             };
-            let edge = Edge { front, sites: listeners.into_iter().map(virtual_host).collect(), normalization };
+            let edge =
+                Edge { listener_info, virtual_hosts: listeners.into_iter().map(virtual_host).collect(), normalization };
             let address = SocketAddr::new(purpose.bind, *purpose.ports.get(&port).unwrap_or(&port));
             table.listeners.push(Listener { address: address.into(), role: Role::Edge(Arc::new(edge)) });
         }

@@ -56,7 +56,7 @@ impl Pass<'_> {
 fn plain_text_chains<'a>(listener: &'a Listener, table: &'a Table) -> Vec<&'a Chain> {
     match &listener.role {
         Role::ByHost => table.chains.values().map(|chain| &**chain).collect(),
-        Role::Edge(edge) if edge.front.is_tls => Vec::new(),
+        Role::Edge(edge) if edge.listener_info.is_tls => Vec::new(),
         role => role.chains().map(|chain| &**chain).collect(),
     }
 }

@@ -41,7 +41,7 @@ pub(crate) const KINDS: [ResourceKind; 5] = {
 #[derive(Default)]
 pub struct Gateways {
     objects: BTreeMap<(ResourceKind, Name), GatewayApiObject>,
-    survey: RouteAnalyser,
+    analyser: RouteAnalyser,
     is_stale: bool,
     /// The Services that are the parent of some route.
     routed: HashSet<Name>,
@@ -132,8 +132,8 @@ impl Gateways {
         let others =
             self.objects.values().map(|object| &object.resource).filter(|it| it.kind() != ResourceKind::Gateway);
         let resources: Vec<_> = others.chain(self.in_force.values()).cloned().collect();
-        self.survey.update(&resources);
-        let routed: HashSet<_> = self.survey.routed_services().cloned().collect();
+        self.analyser.update(&resources);
+        let routed: HashSet<_> = self.analyser.routed_services().cloned().collect();
         changed.extend(
             routed.symmetric_difference(&self.routed).cloned().map(Dependency::Routed).chain([Dependency::Routes]),
         );

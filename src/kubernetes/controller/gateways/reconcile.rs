@@ -87,7 +87,7 @@ fn review(controller: &Controller, applied: &mut HashMap<Name, Applied>) -> Work
     if gateways.is_stale {
         return Work::default();
     }
-    let statuses = gateways.survey.statuses(&state.render_context());
+    let statuses = gateways.analyser.statuses(&state.render_context());
     applied.retain(|name, _| statuses.gateways.iter().any(|gateway| gateway.name == *name));
     for (name, object) in gateways.of_kind(ResourceKind::GatewayClass).filter(|(_, it)| gateways.is_ours(it)) {
         let Body::GatewayClass(class) = &object.resource.body else { continue };

@@ -14,7 +14,7 @@ impl RenderContext<'_> {
     pub fn gateway(&self, pod: &Name, deps: &mut Vec<Dependency>) -> Option<Routes> {
         deps.extend([Dependency::Routes, Dependency::Pod(pod.clone())]);
         let name = self.gateway_of(pod)?;
-        let subset = self.gateways.survey.for_gateway(&name, self)?;
+        let subset = self.gateways.analyser.for_gateway(&name, self)?;
         Some(self.routes_of(name, pod, &subset, deps))
     }
 
@@ -30,8 +30,9 @@ impl RenderContext<'_> {
     /// The routes that govern a pod's calls to a mesh service.
     pub(crate) fn mesh_routes(&self, service: &ServiceName, pod: &Name, deps: &mut Vec<Dependency>) -> Option<Routes> {
         deps.extend([Dependency::Routes, Dependency::Members(service.clone())]);
-        let subset =
-            |(name, _): (&Name, _)| Some((name.clone(), self.gateways.survey.for_caller(name, &pod.namespace, self)?));
+        let subset = |(name, _): (&Name, _)| {
+            Some((name.clone(), self.gateways.analyser.for_caller(name, &pod.namespace, self)?))
+        };
         let (parent, subset) = self.cluster.named(service).find_map(subset)?;
         Some(self.routes_of(parent, pod, &subset, deps))
     }
@@ -69,7 +70,7 @@ impl MeshFacts for &RenderContext<'_> {
     }
 
     fn has_router(self, service: &Name) -> bool {
-        self.chains.survey.entry(Kind::ServiceRouter, &self.in_mesh(service)).is_some()
+        self.chains.analyser.entry(Kind::ServiceRouter, &self.in_mesh(service)).is_some()
     }
 
     /// Grants name Kubernetes Services, whose names in the mesh may differ.

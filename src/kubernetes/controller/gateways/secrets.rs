@@ -102,7 +102,7 @@ impl Gateways {
         if named.readable.values().flatten().any(is_untried) {
             self.secret_named.notify_one();
         }
-        self.survey.set_unread_secrets(named.unreadable);
+        self.analyser.set_unread_secrets(named.unreadable);
     }
 
     fn named_secrets(&self) -> NamedSecrets {

@@ -32,7 +32,7 @@ pub struct Rendered {
     pub json: Arc<RawValue>,
     pub implies: Vec<Topic>,
     /// It is rendered again when one of these changes.
-    pub facts: Vec<Dependency>,
+    pub dependencies: Vec<Dependency>,
 }
 
 impl RenderContext<'_> {
@@ -56,7 +56,7 @@ impl RenderContext<'_> {
             Topic::Members(service) => Document::Members(self.members(service, &mut deps)),
         };
         let json = to_raw_value(&document).expect("documents have only text for keys").into();
-        Rendered { json, implies: document.implies(), facts: deps }
+        Rendered { json, implies: document.implies(), dependencies: deps }
     }
 
     pub fn chain(&self, service: &ServiceName, deps: &mut Vec<Dependency>) -> Chain {

@@ -42,7 +42,7 @@ impl RenderContext<'_> {
 
     /// Whether the entry asks for plain text to be let in, and the Mesh does not allow that.
     pub(crate) fn is_permissive_in_vain(&self, entry: &Entry) -> bool {
-        let mesh = self.chains.survey.entry(Kind::Mesh, &"mesh".into()).and_then(|mesh| Mesh::of(mesh));
+        let mesh = self.chains.analyser.entry(Kind::Mesh, &"mesh".into()).and_then(|mesh| Mesh::of(mesh));
         tls_mode(entry) == Some(PERMISSIVE) && !mesh.is_some_and(|mesh| mesh.allow_enabling_permissive_mutual_tls)
     }
 
@@ -50,7 +50,7 @@ impl RenderContext<'_> {
     /// none. Otherwise a pod could escape its intentions by leaving its Service.
     fn close_unless_named(&self, service: &ServiceName, served: &mut ServedService, deps: &mut Vec<Dependency>) {
         deps.push(Dependency::Intentions(service.namespace.clone()));
-        let is_named = self.chains.survey.entry(Kind::ServiceIntentions, service).is_some();
+        let is_named = self.chains.analyser.entry(Kind::ServiceIntentions, service).is_some();
         if is_named || !self.entries.has_intentions(&service.namespace) {
             return;
         }
@@ -83,8 +83,8 @@ impl RenderContext<'_> {
         );
         let settled = |(kind, name): &(Kind, ServiceName)| {
             let is_it = |entry: &&Arc<Declared<Entry>>| entry.kind() == *kind && entry.name == *name;
-            let newest = self.chains.survey.entry(*kind, name)?;
-            let is_valid = !self.chains.survey.diagnostics(*kind, name).iter().any(Diagnostic::is_error);
+            let newest = self.chains.analyser.entry(*kind, name)?;
+            let is_valid = !self.chains.analyser.diagnostics(*kind, name).iter().any(Diagnostic::is_error);
             // Intentions are in no chain, so the sidecar gets the newest version and validates each source itself.
             let last_good = chain.and_then(|(_, chain)| chain.entries.iter().find(is_it));
             Some(in_force(newest, is_valid, last_good).unwrap_or(newest).clone())
