@@ -2,6 +2,9 @@
 //!
 //! Each module imports only from those that stand before it here.
 
+// Parts of the compiler and the feed have the controller as their only caller.
+#![cfg_attr(not(feature = "kubernetes"), allow(dead_code))]
+
 pub mod model;
 
 pub mod message;
@@ -14,7 +17,7 @@ pub mod config;
 
 pub mod transport;
 
-pub(crate) mod telemetry;
+pub mod telemetry;
 
 pub mod proxy;
 

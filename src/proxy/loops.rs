@@ -18,6 +18,8 @@ use crate::routing::{Role, Table, TargetSpec};
 
 const HOPS_HEADER: &str = "pointsman-hops";
 const MAX_HOPS: u8 = 12;
+/// With this many requests in flight from one worker to an instance that has no sidecar, further ones get a hop count.
+pub(crate) const SUSPECT_IN_FLIGHT: usize = 128;
 /// Each name costs a descriptor. Few chains lead to more services than this.
 const MAX_SERVICES_PER_LISTENER: usize = 4;
 

@@ -162,7 +162,8 @@ impl Span {
     }
 }
 
-fn parse_traceparent(header: &[u8]) -> Option<(u128, Option<u64>, u8)> {
+/// The trace ID, the parent span's ID and the flags of a W3C `traceparent` header of version 00.
+pub fn parse_traceparent(header: &[u8]) -> Option<(u128, Option<u64>, u8)> {
     let text = str::from_utf8(header)
         .ok()
         .filter(|text| text.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f' | b'-')))?;

@@ -99,7 +99,7 @@ async fn a_stream_that_the_proxy_cuts_ends_with_a_status_that_says_why() {
     let status = next(&mut heard).await.unwrap_err();
     assert!(status.code() == Code::PermissionDenied && status.message().starts_with("denied"), "{status:?}");
 
-    api.admin.reloads(|| mesh.remove("ServiceIntentions", "api")).await;
+    api.admin.reloads(|| mesh.intentions("api", "{name: web, action: allow}")).await;
     let (_say, mut heard) = client.chat().await;
     api.sidecar.signal(Signal::KILL);
     assert_eq!(next(&mut heard).await.unwrap_err().code(), Code::Unavailable);

@@ -69,9 +69,7 @@ async fn a_tcp_connection_that_a_port_clash_brings_back_is_closed_at_once() {
 
 #[tokio::test]
 async fn a_request_that_an_application_keeps_passing_back_is_ended_after_twelve_hops() {
-    for (via, protocol) in
-        [(Via::Sidecar, "http"), (Via::Sidecar, "http2"), (Via::Gateway, "http"), (Via::Local, "http")]
-    {
+    for (via, protocol) in [(Via::Sidecar, "http"), (Via::Sidecar, "http2"), (Via::Gateway, "http")] {
         let mesh = Mesh::new(protocol).await;
         let api = mesh.service("api").flags(FEW_CONNECTIONS).start().await;
         let proxy = mesh.proxy(via, FEW_CONNECTIONS).await;
@@ -80,6 +78,17 @@ async fn a_request_that_an_application_keeps_passing_back_is_ended_after_twelve_
         proxy.send(post("/", "order")).await.assert_error(508, "loop-detected");
         assert!(relay.connections() <= 12, "{} connections", relay.connections());
     }
+}
+
+#[tokio::test]
+async fn a_request_that_an_application_keeps_passing_back_to_local_is_ended_once_128_are_in_flight() {
+    let mesh = Mesh::new("http").await;
+    let api = mesh.service("api").start().await;
+    let proxy = mesh.proxy(Via::Local, "--max-connections 200 --workers 1").await;
+    api.app.stop().await;
+    let relay = Relay::start(api.app.address, proxy.address, Network::default());
+    proxy.send(post("/", "order")).await.assert_error(508, "loop-detected");
+    assert!(relay.connections() <= 128 + 12, "{} connections", relay.connections());
 }
 
 #[tokio::test]

@@ -39,7 +39,7 @@ mod resolver;
 mod resources;
 mod retries;
 mod reuse;
-mod rollouts;
+mod rolling_restart;
 mod router;
 mod slow_paths;
 mod smuggling;

@@ -1,4 +1,4 @@
-//! `--buffer-budget` bounds the body bytes that a proxy holds. `tests/peers/memory.rs` has the same at full size.
+//! `--buffer-budget` bounds the body bytes that a proxy holds. `tests/interop/memory.rs` has the same at full size.
 
 use crate::support::*;
 

@@ -19,8 +19,9 @@ const MAX_COMPILED_MIB: usize = 4;
 const DEFAULT_BUDGET_MIB: usize = 128;
 
 /// Live patterns by translated text, so that a pattern shared by many discovery chains is compiled once.
-static IN_USE: LazyLock<Mutex<std::collections::HashMap<Arc<str>, Weak<OnceLock<Regex>>>>> =
-    LazyLock::new(Mutex::default);
+static IN_USE: LazyLock<Mutex<SharedRegexes>> = LazyLock::new(Mutex::default);
+
+type SharedRegexes = std::collections::HashMap<Arc<str>, Weak<OnceLock<Regex>>>;
 
 /// The memory limit for one entry's compiled patterns, and the amount used so far.
 pub struct Budget {

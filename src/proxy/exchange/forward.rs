@@ -202,7 +202,7 @@ impl Exchange<'_> {
         };
         self.notes.sent_at = Some(now);
         self.relay.liveness = choice.liveness(worker, &lease);
-        if choice.peer().is_proxy() && !request.is_tcp() && request.fields.known(Known::Hops).is_none() {
+        if choice.peer().may_loop() && !request.is_tcp() && request.fields.known(Known::Hops).is_none() {
             let mut counted = request.clone();
             loops::set_hop_count(&mut counted, 0);
             lease.pipe().send_head(&counted);

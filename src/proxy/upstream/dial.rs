@@ -88,9 +88,14 @@ impl Peer {
         }
     }
 
-    /// Whether the instance's address is a Pointsman's plain-text listener.
-    pub(crate) fn is_proxy(&self) -> bool {
-        self.dials.listener.get().is_some_and(|(_, kind)| kind != ListenerKind::Application)
+    /// Whether a request to this peer may come back with no other sign of having been here, and so needs a hop count.
+    ///
+    /// That is so if the address is a Pointsman's plain-text listener. An application without a sidecar may pass requests
+    /// back too, which shows as ever more of them in flight. Each lease holds one reference to its peer.
+    pub(crate) fn may_loop(self: &Rc<Self>) -> bool {
+        let is_proxy = self.dials.listener.get().is_some_and(|(_, kind)| kind != ListenerKind::Application);
+        let has_no_sidecar = !self.key.mesh && !self.is_own_application;
+        is_proxy || (has_no_sidecar && Rc::strong_count(self) > loops::SUSPECT_IN_FLIGHT)
     }
 
     /// Probes the peer with a new TLS handshake. A refused connection counts as alive: a draining proxy has closed its

@@ -219,7 +219,8 @@ impl StreamState {
     pub(crate) fn write_next(&mut self, id: u32, window: SendWindow, out: &mut WriteBuffer) {
         match self.waiting.pop_front() {
             Some(Outgoing::Data { mut bytes, last }) => {
-                if !self.write_data(id, window, &mut bytes, last, out) {
+                let is_written = self.write_data(id, window, &mut bytes, last, out);
+                if !is_written {
                     self.waiting.push_front(Outgoing::Data { bytes, last });
                 }
             }

@@ -12,7 +12,7 @@ use std::sync::{Arc, LazyLock};
 
 pub use credentials::{Credentials, InvalidCredentials, Leaf, PeerCertificate, Role, Untrusted};
 pub use handshake::{Dial, MutualTlsConnection, accept, connect, is_certificate_refusal};
-pub use proof::Binding;
+pub use proof::{Binding, Proof};
 pub use public::accept_public;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 

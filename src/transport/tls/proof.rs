@@ -15,6 +15,7 @@ use crate::transport::Socket;
 
 /// Longer than the 64 bytes with which anything signed in a TLS handshake begins, so neither can pass for the other.
 const CONTEXT: &[u8] = b"pointsman/1 proof of a renewed certificate, bound to one link and to one end of it\0";
+const MAX_ITEMS: usize = 10;
 const SCHEMES: [SignatureScheme; 5] = [
     SignatureScheme::ECDSA_NISTP256_SHA256,
     SignatureScheme::ECDSA_NISTP384_SHA384,
@@ -29,6 +30,38 @@ pub struct Binding {
     pub own_role: Role,
 }
 
+/// A certificate chain, and a signature over a [`Binding`] by its key. Nothing in it is verified yet.
+pub struct Proof<'a> {
+    scheme: SignatureScheme,
+    signature: &'a [u8],
+    chain: Vec<CertificateDer<'a>>,
+}
+
+impl<'a> Proof<'a> {
+    pub fn parse(mut bytes: &'a [u8]) -> Option<Self> {
+        let mut items = Vec::new();
+        while let Some((length, after)) = bytes.split_first_chunk().filter(|_| items.len() < MAX_ITEMS) {
+            let item;
+            (item, bytes) = after.split_at_checked(u16::from_be_bytes(*length).into())?;
+            items.push(item);
+        }
+        let ([scheme, signature, chain @ ..], []) = (&items[..], bytes) else { return None };
+        let scheme = SCHEMES.into_iter().find(|known| known.to_array() == **scheme)?;
+        Some(Self { scheme, signature, chain: chain.iter().map(|der| CertificateDer::from(*der)).collect() })
+    }
+
+    /// `None` if an item is too long for its length field.
+    pub fn encode(&self) -> Option<Vec<u8>> {
+        let scheme = self.scheme.to_array();
+        let mut bytes = Vec::new();
+        for item in [&scheme[..], self.signature].into_iter().chain(self.chain.iter().map(|der| &der[..])) {
+            bytes.extend(u16::try_from(item.len()).ok()?.to_be_bytes());
+            bytes.extend(item);
+        }
+        Some(bytes)
+    }
+}
+
 impl Binding {
     pub(super) fn of(stream: &TlsStream<Socket>) -> Result<Self, ProxyError> {
         let label = b"EXPORTER-pointsman-link";
@@ -41,14 +74,8 @@ impl Binding {
 
     pub(crate) fn prove(&self, leaf: &Leaf) -> Option<Vec<u8>> {
         let signer = leaf.key.key.choose_scheme(&SCHEMES)?;
-        let scheme = signer.scheme().to_array();
         let signature = signer.sign(&self.message(self.own_role)).ok()?;
-        let mut proof = Vec::new();
-        for item in [&scheme[..], &signature].into_iter().chain(leaf.key.cert.iter().map(|der| &der[..])) {
-            proof.extend(u16::try_from(item.len()).ok()?.to_be_bytes());
-            proof.extend(item);
-        }
-        Some(proof)
+        Proof { scheme: signer.scheme(), signature: &signature, chain: leaf.key.cert.clone() }.encode()
     }
 
     pub fn verify(
@@ -58,16 +85,7 @@ impl Binding {
         now: SystemTime,
     ) -> Result<PeerCertificate, Untrusted> {
         let malformed = || Untrusted("the proof is malformed".into());
-        let mut items = Vec::new();
-        let mut rest = proof;
-        while let Some((length, after)) = rest.split_first_chunk().filter(|_| items.len() < 10) {
-            let item;
-            (item, rest) = after.split_at_checked(u16::from_be_bytes(*length).into()).ok_or_else(malformed)?;
-            items.push(item);
-        }
-        let ([scheme, signature, chain @ ..], []) = (&items[..], rest) else { return Err(malformed()) };
-        let scheme = SCHEMES.into_iter().find(|known| known.to_array() == **scheme).ok_or_else(malformed)?;
-        let chain: Vec<CertificateDer> = chain.iter().map(|der| CertificateDer::from(*der)).collect();
+        let Proof { scheme, signature, chain } = Proof::parse(proof).ok_or_else(malformed)?;
         let role = if self.own_role == Role::Client { Role::Server } else { Role::Client };
         let peer = credentials.verify(&chain, role, now)?;
         let mapping = provider().signature_verification_algorithms.mapping;

@@ -1,6 +1,6 @@
 //! Metrics and the dashboard, with real programs from PATH: `promtool`, `prometheus` and `chromium`.
 //!
-//! Run it with `cargo test --test watching`.
+//! Run it with `cargo test --test observability`.
 
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,4 +1,4 @@
-//! Pointsman among real programs: `cargo test --test peers`.
+//! Pointsman among real programs: `cargo test --test interop`.
 //!
 //! It needs these on `PATH`, and fails without them: curl, openssl, nghttp, h2load, grpcurl, redis-server, redis-cli,
 //! redis-benchmark, envoy and python3.

@@ -1,6 +1,6 @@
 //! Canaries under load, judged by a real Prometheus that scrapes real sidecars, on files and on a real Consul.
 //!
-//! Run it with `cargo test --test canaries`, with `prometheus` and `consul` on PATH.
+//! Run it with `cargo test --test rollout_prometheus`, with `prometheus` and `consul` on PATH.
 
 #[path = "../support/mod.rs"]
 mod support;
