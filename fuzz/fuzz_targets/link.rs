@@ -9,7 +9,10 @@ use pointsman::transport::link::{End, Event, Opening, Session};
 
 const CALLEE: End = End::Callee { max_streams: 8 };
 
-libfuzzer_sys::fuzz_target!(|script: (bool, Vec<(u8, u8, &[u8])>)| {
+/// An action, a number for it, and bytes for it.
+type Step<'a> = (u8, u8, &'a [u8]);
+
+libfuzzer_sys::fuzz_target!(|script: (bool, Vec<Step>)| {
     let (is_caller, steps) = script;
     let (end, other) = if is_caller { (End::Caller, CALLEE) } else { (CALLEE, End::Caller) };
     let (mut session, mut listener, mut streams) = (Session::new(end), Session::new(other), Vec::new());
