@@ -99,11 +99,24 @@ fn deleted_intentions_deny_for_five_seconds_more() {
 fn an_allow_that_is_removed_ends_even_if_what_is_left_is_invalid() {
     let closed = entry("ServiceIntentions", "all", "destination: {name: '*'}, sources: [{name: '*', action: deny}]");
     let neighbour = entry("ServiceDefaults", "other", "protocol: http");
-    for edit in [intentions("") + &neighbour, neighbour.replace("ServiceDefaults", "ServiceDefalts")] {
+    for edit in [intentions("") + &neighbour, neighbour.replace("ServiceDefaults", "ServiceDefalts"), "# off".into()] {
         let mut callee = Callee::new();
         callee.folder.write("closed.yaml", &closed);
         assert_eq!(callee.after_saving(intentions("{name: a, action: allow}") + &neighbour), ["a"]);
         assert_eq!(callee.after_saving(&edit), [""; 0], "{edit}");
+    }
+}
+
+#[test]
+fn an_allow_that_is_deleted_beside_a_broken_file_stays_only_if_it_may_have_moved_there() {
+    let allow = intentions("{name: a, action: allow}");
+    for (broken, expected) in [("spec: [".to_owned(), &[][..]), (allow.clone() + "[", &["a"][..])] {
+        let mut callee = Callee::new();
+        let closed = "destination: {name: '*'}, sources: [{name: '*', action: deny}]";
+        callee.folder.write("closed.yaml", entry("ServiceIntentions", "all", closed));
+        assert_eq!(callee.after_saving(&allow), ["a"]);
+        callee.folder.write("other.yaml", broken).remove(FILE);
+        assert_eq!(callee.admitted(), expected);
     }
 }
 
@@ -148,6 +161,7 @@ enum Flaw {
     UnknownField,
     MisspeltKind,
     MisspeltDestination,
+    MisspeltNamespace,
     SourceWithoutName,
     BrokenDocumentBeside,
 }
@@ -173,12 +187,13 @@ fn edit() -> impl Strategy<Value = Edit> {
         Flaw::UnknownField,
         Flaw::MisspeltKind,
         Flaw::MisspeltDestination,
+        Flaw::MisspeltNamespace,
         Flaw::SourceWithoutName,
         Flaw::BrokenDocumentBeside,
     ]);
     prop_oneof![
         6 => (sources, prop_oneof![Just(Flaw::None), flaw]).prop_map(|(sources, flaw)| Edit::Save(sources, flaw)),
-        2 => select(vec!["", "# all gone", "spec: [", "kind: ServiceIntentions\nmetadata: {name: my-app"]).prop_map(Edit::Garble),
+        2 => select(vec!["", "# all gone", "spec: [", "spec: {}", "kind: ServiceIntentions\nmetadata: {name: my-app"]).prop_map(Edit::Garble),
         1 => Just(Edit::Delete),
         1 => select(vec![1, 3, 6]).prop_map(|seconds| Edit::Wait(Duration::from_secs(seconds))),
     ]
@@ -198,6 +213,7 @@ fn written(sources: &Sources, flaw: Flaw) -> String {
         Flaw::UnknownField => text.replace("sources:", "typo: 1, sources:"),
         Flaw::MisspeltKind => text.replace("ServiceIntentions", "ServiceIntention"),
         Flaw::MisspeltDestination => text.replace("destination:", "destinaton:"),
+        Flaw::MisspeltNamespace => text.replace("destination: {", "destination: {namespce: default, "),
         Flaw::SourceWithoutName => text.replace("sources: [", "sources: [{action: deny}, "),
         Flaw::BrokenDocumentBeside => text + "---\nspec: [\n",
     }

@@ -138,8 +138,12 @@ impl Pass<'_> {
             self.diagnostics.extend(permissions_without_http(&written, settings.protocol.unwrap_or_default()));
             let rules = readable_rules(&written);
             needs_last_good |= !rules.is_complete;
-            history.record(rules);
+            history.record(&rules);
             versions.newest = history.last_readable.clone();
+            // An empty list ends the allows of the version before it, but not its denies.
+            if rules.is_plainly_empty {
+                versions.earlier.extend(versions.newest.replace(rules));
+            }
         }
         if needs_last_good {
             versions.is_closed = history.last_good.is_none();
@@ -147,7 +151,7 @@ impl Pass<'_> {
         }
         let was_unreadable = deleted.iter().any(|rules| rules.is_unreadable());
         versions.earlier.extend(history.last_readable.clone().filter(|_| was_unreadable));
-        versions.earlier.extend(deleted.into_iter().filter(|rules| !rules.is_unreadable()));
+        versions.earlier.extend(deleted.into_iter().filter(|rules| !rules.is_unreadable() || rules.is_plainly_empty));
         self.after.intentions.insert(destination.clone(), history);
         versions
     }
@@ -155,17 +159,17 @@ impl Pass<'_> {
 
 impl Rules {
     fn is_unreadable(&self) -> bool {
-        !self.is_complete && !self.is_plainly_empty && self.intentions.is_empty() && !self.needs_jwt
+        !self.is_complete && self.intentions.is_empty() && !self.needs_jwt
     }
 }
 
 impl IntentionHistory {
-    fn record(&mut self, rules: Arc<Rules>) {
+    fn record(&mut self, rules: &Arc<Rules>) {
         if rules.is_complete {
             self.last_good = Some(rules.clone());
         }
         if !rules.is_unreadable() {
-            self.last_readable = Some(rules);
+            self.last_readable = Some(rules.clone());
         }
     }
 }

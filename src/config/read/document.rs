@@ -209,7 +209,7 @@ fn declare(
     found
         .diagnostics
         .extend(entry.diagnostics.iter().map(|diagnostic| Diagnostic { service: None, ..diagnostic.clone() }));
-    if !is_named && entry.origin.object_name.is_some() {
+    if entry.kind() == Kind::ServiceIntentions {
         entry.diagnostics.iter_mut().for_each(|diagnostic| diagnostic.service = None);
         found.without_destination.push(entry);
     }

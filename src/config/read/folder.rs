@@ -25,6 +25,8 @@ pub struct FileSet {
 struct KnownFile {
     hash: Option<u64>,
     contents: Snapshot,
+    /// Whether the file is broken and its text may hold intentions.
+    mentions_intentions: bool,
 }
 
 /// Walks a path recursively in name order, following symlinks and skipping hidden names.
@@ -45,6 +47,7 @@ impl FileSet {
     pub fn load(&mut self) -> Snapshot {
         let mut all = Snapshot::default();
         let mut broken = Vec::new();
+        let mut may_hide_intentions = false;
         let mut before = std::mem::take(&mut self.files);
         for path in self.list(&before, &mut all.diagnostics) {
             let known = before.remove(&path);
@@ -53,6 +56,7 @@ impl FileSet {
             file.refresh(&path);
             if file.contents.diagnostics.iter().any(Diagnostic::is_error) {
                 broken.push((path.clone(), hash_before != Some(file.hash)));
+                may_hide_intentions |= file.mentions_intentions;
             }
             all.entries.extend_from_slice(&file.contents.entries);
             all.instances.extend_from_slice(&file.contents.instances);
@@ -60,7 +64,7 @@ impl FileSet {
             all.diagnostics.extend_from_slice(&file.contents.diagnostics);
             self.files.insert(path, file);
         }
-        self.held.add_to(&mut all, broken);
+        self.held.add_to(&mut all, broken, may_hide_intentions);
         self.ports.assign(&mut all.instances);
         all
     }
@@ -132,6 +136,7 @@ impl KnownFile {
             emptied.severity = Severity::Error;
         }
         let is_broken = new.diagnostics.iter().any(Diagnostic::is_error);
+        self.mentions_intentions = is_broken && salvage::mentions_intentions(&bytes);
         let intentions = is_broken.then(|| salvage::readable_intentions(&name, format, &bytes, &new, entries));
         if had_contents && is_broken {
             let inner = new.entries.iter().map(|entry| &entry.diagnostics);

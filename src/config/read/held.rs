@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use crate::model::{Declared, Snapshot};
+use super::salvage::without_sources;
+use crate::model::{Declared, Kind, Snapshot};
 
 /// Entries, instances and resources that are retained until the broken files are fixed.
 #[derive(Default)]
@@ -20,13 +21,20 @@ pub struct HeldContents {
 
 impl HeldContents {
     /// Adds the retained items to a new snapshot. `broken` lists each file that does not parse, and whether it has just
-    /// changed.
-    pub(crate) fn add_to(&mut self, all: &mut Snapshot, broken: Vec<(PathBuf, bool)>) {
+    /// changed. Retained intentions keep only their denies, unless one of those files `may_hide_intentions`.
+    pub(crate) fn add_to(&mut self, all: &mut Snapshot, broken: Vec<(PathBuf, bool)>, may_hide_intentions: bool) {
         let has_new_suspect = broken.iter().any(|(_, has_changed)| *has_changed);
         let suspects = broken.into_iter().filter(|(path, has_changed)| *has_changed || self.suspects.contains(path));
         self.suspects = suspects.map(|(path, _)| path).collect();
-        let before = std::mem::take(if has_new_suspect { &mut self.last } else { &mut self.missing });
+        let mut before = std::mem::take(if has_new_suspect { &mut self.last } else { &mut self.missing });
         if !self.suspects.is_empty() {
+            for entry in before
+                .entries
+                .iter_mut()
+                .filter(|entry| !may_hide_intentions && entry.kind() == Kind::ServiceIntentions)
+            {
+                *entry = without_sources(entry).unwrap_or_else(|| entry.clone());
+            }
             self.missing = Snapshot {
                 entries: restore(before.entries, &mut all.entries, |entry| (entry.kind(), entry.name.clone())),
                 instances: restore(before.instances, &mut all.instances, |instance| {

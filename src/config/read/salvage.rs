@@ -28,8 +28,10 @@ pub(crate) fn readable_intentions(
     let unnamed = readings().flat_map(|found| &found.without_destination);
     let mut readable: Entries =
         named.cloned().chain(unnamed.filter_map(|entry| with_destination(entry, before))).collect();
+    // A file with no text at all is probably being saved. One with only comments was meant that way.
+    let is_blank = bytes.trim_ascii().is_empty();
     let is_all_read =
-        !whole.diagnostics.iter().any(|problem| matches!(problem.code, Code::Syntax | Code::EmptyFile | Code::Limit));
+        !is_blank && !whole.diagnostics.iter().any(|problem| matches!(problem.code, Code::Syntax | Code::Limit));
     if is_all_read && whole.without_destination.is_empty() {
         let is_missing = |old: &&Arc<Declared<Entry>>| readable.iter().all(|new| new.name != old.name);
         let missing: Entries = before.iter().filter(is_missing).filter_map(|old| without_sources(old)).collect();
@@ -40,7 +42,7 @@ pub(crate) fn readable_intentions(
 
 /// A placeholder with no sources, for intentions that were deleted or garbled. It is invalid, so the old denies stay in
 /// force and the old allows are dropped.
-fn without_sources(old: &Declared<Entry>) -> Option<Arc<Declared<Entry>>> {
+pub(super) fn without_sources(old: &Declared<Entry>) -> Option<Arc<Declared<Entry>>> {
     let mut entry = Declared { diagnostics: Vec::new(), ..old.clone() };
     let Spec::ServiceIntentions(spec) = &mut entry.value.spec else { return None };
     spec.sources.clear();
@@ -68,18 +70,28 @@ fn each_document(name: &str, bytes: &[u8]) -> Vec<Snapshot> {
         }
         found
     };
-    text.split("\n---").filter(|document| document.to_ascii_lowercase().contains("intention")).map(read_alone).collect()
+    text.split("\n---").filter(|document| mentions_intentions(document.as_bytes())).map(read_alone).collect()
 }
 
-/// Gives a destination to intentions that lack one: the object's previous destination, or else the service with the
-/// object's name.
+pub(super) fn mentions_intentions(text: &[u8]) -> bool {
+    const WORD: &[u8] = b"intention";
+    text.windows(WORD.len()).any(|window| window.eq_ignore_ascii_case(WORD))
+}
+
+/// Gives a destination to intentions whose name or namespace cannot be read: their previous destination, or else the
+/// service with the name that they state, or else with their object's name.
 fn with_destination(entry: &Declared<Entry>, before: &Entries) -> Option<Arc<Declared<Entry>>> {
-    let object_name = entry.origin.object_name.as_ref()?;
-    let earlier = before.iter().find(|old| old.origin.object_name.as_ref() == Some(object_name));
+    let object_name = entry.origin.object_name.as_ref();
+    let stated_name = Some(&entry.name.name).filter(|name| !name.is_empty());
+    let is_same = |old: &&Arc<Declared<Entry>>| {
+        old.origin.object_name.as_ref() == object_name && stated_name.is_none_or(|name| *name == old.name.name)
+    };
+    let name = stated_name.or(object_name)?;
+    let earlier = before.iter().filter(|old| old.kind() == Kind::ServiceIntentions).find(is_same);
     let mut entry = entry.clone();
     entry.value.name = match earlier {
         Some(earlier) => earlier.name.clone(),
-        None => ServiceName::new(&entry.name.namespace, object_name),
+        None => ServiceName::new(&entry.name.namespace, name),
     };
     Some(Arc::new(entry))
 }
