@@ -1,5 +1,7 @@
 //! Long runs and large bodies. `--nocapture` shows what they measure.
 
+use pointsman::transport::flow::DEFAULT_BUDGET;
+
 use crate::support::*;
 
 fn setting(variable: &str, default: u64) -> u64 {
@@ -85,6 +87,8 @@ async fn transfer() {
         let downloaded = start.elapsed() - uploaded;
         println!("{protocol}: {bytes} bytes up in {uploaded:.1?} and down in {downloaded:.1?}, peaks of {peaks:?} kB");
         let resting = mesh.service("idle").start().await.sidecar.peak_resident_kb();
-        assert!(peaks.iter().all(|peak| *peak < resting + 16_000), "a sidecar at rest takes {resting} kB");
+        // HTTP/2 windows follow one measured round trip, which a busy machine inflates. The buffer budget bounds them.
+        let windows = if protocol == "http2" { DEFAULT_BUDGET as u64 / 1024 } else { 0 };
+        assert!(peaks.iter().all(|peak| *peak < resting + 16_000 + windows), "a sidecar at rest takes {resting} kB");
     }
 }

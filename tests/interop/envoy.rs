@@ -185,6 +185,8 @@ async fn a_frozen_envoy_leaves_rotation_and_returns_and_a_slow_application_behin
 
         frozen.signal(Signal::STOP);
         assert_eq!(client.share().tally(20, |_| get("/")).await.sources(), ["api-2"]);
+        // A stream that has begun rides out 30 s of silence, which is as long as a read may take here.
+        tokio::time::sleep(ms(15_000)).await;
         assert!(Reply::read(stream.unwrap()).await.is_err());
         web.admin.counts("errors_total reason=peer-silent", 1).await;
         assert_eq!(client.share().tally(20, |_| post("/", "order")).await.sources(), ["api-2"]);
