@@ -48,7 +48,7 @@ impl Capture {
     }
 
     /// The fallback action when the controller does not answer. `None` if the address may belong to the cluster.
-    pub(crate) fn way_without_asking(&self, to: SocketAddr) -> Option<&CaptureAction> {
+    pub(crate) fn action_without_controller(&self, to: SocketAddr) -> Option<&CaptureAction> {
         if self.ranges_are_complete { self.action_by_ranges(to) } else { self.action(to) }
     }
 
@@ -96,5 +96,22 @@ pub fn is_private(address: IpAddr) -> bool {
             v4.is_private() || matches!(v4.octets(), [100, 64..=127, ..] | [198, 18 | 19, ..] | [240..=255, ..])
         }
         IpAddr::V6(v6) => v6.is_unique_local(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_the_controller_a_private_address_passes_only_outside_declared_ranges() {
+        let passes = |ranges_are_complete, address: &str| {
+            let ranges = vec!["10.96.0.0/16".parse().unwrap()];
+            let capture = Capture { ranges, ranges_are_complete, ..Capture::default() };
+            matches!(capture.action_without_controller(address.parse().unwrap()), Some(CaptureAction::Outside))
+        };
+        let addresses = ["10.96.0.7:80", "192.168.0.1:80", "192.0.2.1:80"];
+        assert_eq!(addresses.map(|address| passes(true, address)), [false, true, true]);
+        assert_eq!(addresses.map(|address| passes(false, address)), [false, false, true]);
     }
 }

@@ -85,7 +85,7 @@ async fn outbound_action(worker: &Worker, original_dst: SocketAddr) -> Result<Ne
     let mut tables = live.table.subscribe();
     loop {
         let table = worker.table()?;
-        let presumed = table.capture.way_without_asking(original_dst);
+        let presumed = table.capture.action_without_controller(original_dst);
         match table
             .capture
             .action(original_dst)
@@ -115,7 +115,7 @@ async fn forbidden(worker: &Worker, original_dst: SocketAddr, inbound: bool) {
             // A connection that is relayed as opaque TCP must end once its port is declared to be HTTP.
             table.capture.permissive.contains(&original_dst.port()) && *was_http.get_or_insert(is_http) == is_http
         }
-        false => !matches!(table.capture.way_without_asking(original_dst), Some(CaptureAction::Refused(_))),
+        false => !matches!(table.capture.action_without_controller(original_dst), Some(CaptureAction::Refused(_))),
     };
     while worker.table().is_ok_and(&mut is_allowed) {
         drop(tables.changed().await);
