@@ -46,6 +46,9 @@ fn imports_go_only_upwards() {
             );
             checked += 1;
         }
+        // Sources publish to the shared state, and know nothing else of the proxy.
+        let uses_proxy = text.replace("crate::proxy::live", "").contains("crate::proxy");
+        assert!(module != "discovery" || !uses_proxy, "{} uses more of the proxy than `live`", path.display());
     }
     assert!(checked > 100);
 }
