@@ -285,6 +285,19 @@ def stop_controller() -> None:
     eventually("the controller is gone", lambda: not CONTROLLER.get("pods")["items"])
 
 
+def memory_kib(running: Json, field: str) -> int | None:
+    """A field of /proc/PID/status for the pod's `pointsman` process. `None` if the pod is on another machine."""
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if running["metadata"]["uid"] in (process / "cgroup").read_text():
+                status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
+                if status["Name"].strip() == "pointsman":
+                    return int(status[field].split()[0])
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+    return None
+
+
 def start_controller() -> None:
     CONTROLLER.kubectl("scale", "deploy/pointsman", "--replicas=2")
     CONTROLLER.rolled_out("deploy/pointsman")

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 from kit import (
     CONTROLLER,
@@ -19,6 +18,7 @@ from kit import (
     eventually,
     holds,
     http,
+    memory_kib,
     pod,
     refusal,
     same,
@@ -88,15 +88,8 @@ def fill(space: Namespace, make: Callable[[str], Json], prefix: str, fitting: in
 
 
 def peak_resident_mb(running: Json) -> float:
-    """Of the pod's `pointsman` process."""
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            if running["metadata"]["uid"] in (process / "cgroup").read_text():
-                status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
-                if status["Name"].strip() == "pointsman":
-                    return int(status["VmHWM"].split()[0]) * 1024 / 1e6
-        except (FileNotFoundError, ProcessLookupError):
-            continue
+    if (kib := memory_kib(running, "VmHWM")) is not None:
+        return kib * 1024 / 1e6
     raise Skipped("it reads memory from /proc, so it needs a cluster on this machine")
 
 
