@@ -141,7 +141,7 @@ impl Pass<'_> {
             history.record(&rules);
             versions.newest = history.last_readable.clone();
             // An empty list ends the allows of the version before it, but not its denies.
-            if rules.is_plainly_empty {
+            if rules.has_no_sources {
                 versions.earlier.extend(versions.newest.replace(rules));
             }
         }
@@ -151,7 +151,7 @@ impl Pass<'_> {
         }
         let was_unreadable = deleted.iter().any(|rules| rules.is_unreadable());
         versions.earlier.extend(history.last_readable.clone().filter(|_| was_unreadable));
-        versions.earlier.extend(deleted.into_iter().filter(|rules| !rules.is_unreadable() || rules.is_plainly_empty));
+        versions.earlier.extend(deleted.into_iter().filter(|rules| !rules.is_unreadable() || rules.has_no_sources));
         self.after.intentions.insert(destination.clone(), history);
         versions
     }

@@ -33,7 +33,8 @@ pub(crate) fn readable_intentions(
     let is_all_read =
         !is_blank && !whole.diagnostics.iter().any(|problem| matches!(problem.code, Code::Syntax | Code::Limit));
     if is_all_read && whole.without_destination.is_empty() {
-        let is_missing = |old: &&Arc<Declared<Entry>>| readable.iter().all(|new| new.name != old.name);
+        let destinations: foldhash::HashSet<&ServiceName> = readable.iter().map(|entry| &entry.name).collect();
+        let is_missing = |old: &&Arc<Declared<Entry>>| !destinations.contains(&old.name);
         let missing: Entries = before.iter().filter(is_missing).filter_map(|old| without_sources(old)).collect();
         readable.extend(missing);
     }

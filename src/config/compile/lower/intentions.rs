@@ -22,7 +22,7 @@ pub struct Rules {
     /// False if the entry is invalid as a whole, or has a source whose name cannot be read.
     pub is_complete: bool,
     /// Whether the entry lists no source at all, as opposed to sources that cannot be read.
-    pub is_plainly_empty: bool,
+    pub has_no_sources: bool,
 }
 
 impl Rules {
@@ -73,7 +73,7 @@ impl Lower for ServiceIntentions {
             }
         }
         rules.intentions.sort_by_key(precedence);
-        rules.is_plainly_empty = self.sources.is_empty() && !entry.diagnostics.iter().any(Diagnostic::is_error);
+        rules.has_no_sources = self.sources.is_empty() && !entry.diagnostics.iter().any(Diagnostic::is_error);
         let permissions = self.sources.iter().flat_map(|source| &source.permissions);
         rules.needs_jwt = permissions.map(|permission| &permission.jwt).chain([&self.jwt]).any(|jwt| !is_unset(jwt));
         rules

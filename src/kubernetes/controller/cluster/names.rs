@@ -73,8 +73,8 @@ impl Cluster {
         (*service.name != *pod.account, is_headless, service.name.len(), service.name.clone())
     }
 
-    /// A pod keeps the Service that it has begun to call out as, whenever that exists. Only its own annotation or
-    /// ServiceAccount can name another.
+    /// Chooses the Service whose name is the pod's identity. A running pod keeps its first choice while that Service
+    /// exists, unless its annotation or its ServiceAccount names another.
     pub(super) fn choose_identity(&mut self, name: &Name) {
         let before = self.identities.remove(name);
         let Some(pod) = self.pods.get(name).filter(|pod| pod.has_sidecar && !pod.has_finished) else { return };
@@ -108,7 +108,7 @@ impl Cluster {
             self.changed.insert(Dependency::Members(name.clone()));
         }
         self.mesh_names.extend(new.map(|names| (service.clone(), names)));
-        // A Job comes and goes, and must not leave behind a Service that has no pod with a sidecar to call.
+        // A Job's pods do not count: once they finish, the Service would stay in the mesh with no sidecar to call.
         let has_joined = self.pods_of(service).any(|(_, pod)| pod.has_sidecar && pod.has_served && !pod.is_job);
         if !self.mesh_names.contains_key(service) {
             self.joined.remove(service);
@@ -128,7 +128,7 @@ impl Cluster {
             votes.pods += 1;
         }
         let winner = votes.iter().max_by_key(|(name, votes)| (*votes, **name == own, Reverse(*name)));
-        // A Job alone never takes a Service from the pods that it is waiting for.
+        // If only Jobs' pods have the winning name, the Service keeps its own name.
         let main = winner.filter(|(_, votes)| votes.has_long_running).map_or(own, |(name, _)| name.clone());
         MeshNames { all: votes.into_keys().chain([main.clone()]).collect(), main }
     }
