@@ -54,7 +54,12 @@ def gateway_pods() -> list[str]:
     """The addresses of those that are ready and not leaving."""
     CONTROLLER.rolled_out("deploy/pointsman-ingress")
     found = CONTROLLER.get("pods", "-l", "app.kubernetes.io/component=ingress")["items"]
-    return [it["status"]["podIP"] for it in found if "deletionTimestamp" not in it["metadata"]]
+    # Another scenario may have begun to restart them since.
+    ready = [it for it in found if any(c["ready"] for c in it["status"].get("containerStatuses", []))]
+    addresses = [it["status"]["podIP"] for it in ready if "deletionTimestamp" not in it["metadata"]]
+    if not addresses:
+        raise Refused("no pod of the gateway is ready")
+    return addresses
 
 
 def curl(url: str, *flags: str) -> str:
