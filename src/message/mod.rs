@@ -15,6 +15,8 @@ pub use head::{Head, Length};
 pub(crate) const MAX_HEAD_BYTES: usize = 96 * 1024;
 /// The most fields in one head or trailer section.
 pub const MAX_FIELDS: usize = 1024;
+/// A body chunk below this size is copied by whatever keeps it. See [`detached`].
+pub(crate) const SMALL_CHUNK: usize = 4096;
 
 /// A piece of a request or a response, in the order in which it travels.
 #[derive(Clone, Debug)]
@@ -52,4 +54,10 @@ impl Part {
             Self::Trailers(_) | Self::Hangup => true,
         }
     }
+}
+
+/// Copies a small body chunk out of its read buffer, unless it is the body's last. A small slice of a read that was
+/// mostly padding would keep the whole buffer alive.
+pub(crate) fn detached(bytes: Bytes, last: bool) -> Bytes {
+    if last || bytes.len() >= SMALL_CHUNK { bytes } else { Bytes::copy_from_slice(&bytes) }
 }

@@ -10,8 +10,8 @@ use bytes::{Buf, Bytes};
 use smallvec::SmallVec;
 use tokio::io::AsyncWrite;
 
-/// Below this, a copy is cheaper than another slice in a vectored write.
-const COPY_BELOW: usize = 4096;
+/// Below this, a copy is cheaper than another slice in a vectored write, and it frees the read buffer.
+const COPY_BELOW: usize = crate::message::SMALL_CHUNK;
 const MAX_SLICES: usize = 64;
 
 /// The default capacity of the buffer for small pieces. It is enough for most heads with a small body.

@@ -257,3 +257,18 @@ fn data_that_began_before_its_stream_was_opened_never_enters_it() {
     assert_eq!(id, 1);
     assert!(caller.poll_part(id, Waker::noop()).is_pending());
 }
+
+#[test]
+fn a_small_chunk_lets_go_of_its_read_buffer_whether_it_is_written_or_waits() {
+    for before in [0, 1 << 20] {
+        let (mut caller, _) = pair();
+        let (id, mut head): (_, Head) = (caller.open(), get("/", &[("Host", "a")]));
+        head.length = Length::Unknown;
+        caller.send_head(id, Opening::default(), &head);
+        caller.send(id, Part::Data { bytes: vec![0; before].into(), last: false });
+        let read_buffer = Bytes::from(vec![0; 65536]);
+        caller.send(id, Part::Data { bytes: read_buffer.slice(..1), last: false });
+        assert_eq!(caller.poll_sent(id, Waker::noop()).is_pending(), before > 0);
+        assert!(read_buffer.is_unique(), "after {before} bytes");
+    }
+}

@@ -5,15 +5,9 @@
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-
 use crate::message::{Part, ProxyError};
 use crate::transport::Pipe;
 use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
-
-/// Body chunks smaller than this are copied: a small slice of a read that was mostly padding keeps the whole buffer
-/// alive.
-const DETACH_BELOW: usize = 4096;
 
 /// The progress and backpressure state of one direction.
 pub struct Pump {
@@ -89,7 +83,7 @@ impl Pump {
             while !may_have_more
                 && (reads_past_end || !self.is_done)
                 && let Poll::Ready(part) = source.poll_recv(cx)
-                && let Some(part) = inspect(detached(part.map_err(|error| self.source_failed(error))?))
+                && let Some(part) = inspect(part.map_err(|error| self.source_failed(error))?)
             {
                 gathered += part.size();
                 may_have_more = part.is_last() || self.is_full_batch(gathered);
@@ -140,14 +134,4 @@ impl Pump {
         self.has_source_failed = true;
         PumpError::Source(error)
     }
-}
-
-/// Copies a small body chunk out of its read buffer, so that the buffer can be freed.
-fn detached(mut part: Part) -> Part {
-    if let Part::Data { bytes, last: false } = &mut part
-        && bytes.len() < DETACH_BELOW
-    {
-        *bytes = Bytes::copy_from_slice(bytes);
-    }
-    part
 }

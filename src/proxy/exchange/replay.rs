@@ -3,7 +3,7 @@
 //! The buffer budget is the process-wide limit on buffered bodies (`--buffer-budget`). The first `MIN_WINDOW` bytes of
 //! a body are exempt from it, so a small request can be resent however full the budget is.
 
-use crate::message::Part;
+use crate::message::{Part, detached};
 use crate::transport::Receipt;
 use crate::transport::flow::{self, MIN_WINDOW, Reservation, ReservedFor};
 
@@ -68,7 +68,10 @@ impl Replay {
             self.discard();
         }
         if !self.is_discarded {
-            self.parts.push(part.clone());
+            self.parts.push(match part.clone() {
+                Part::Data { bytes, last } => Part::Data { bytes: detached(bytes, last), last },
+                other => other,
+            });
         }
         if let Some(on_complete) = self.on_complete.take_if(|_| part.is_last()) {
             on_complete((!self.is_discarded).then_some(&self.parts));

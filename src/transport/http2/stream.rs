@@ -14,7 +14,7 @@ use super::client::Shared;
 use super::coalesce::OpenStream;
 use super::convert;
 use super::flow_control::StreamTotals;
-use crate::message::{Delivery, Head, Length, Part, ProxyError, Reason};
+use crate::message::{Delivery, Head, Length, Part, ProxyError, Reason, detached};
 use crate::transport::Pipe;
 use crate::transport::flow::{self, BulkStream, MIN_WINDOW, Reservation};
 
@@ -213,6 +213,7 @@ impl Pipe for Stream {
                 self.totals.record_data(&mut self.bulk, bytes.len());
                 self.counted.count_message(bytes.len());
                 self.unflushed += bytes.len();
+                let bytes = detached(bytes, last);
                 // Queued data counts against the buffer budget until h2 drops it, which may be after the exchange is
                 // over.
                 let bytes = if self.unflushed > MIN_WINDOW { Reservation::attach_to(bytes) } else { bytes };
@@ -279,5 +280,32 @@ impl Drop for Stream {
     fn drop(&mut self) {
         self.totals.record_held(self.held.len(), 0);
         self.totals.end_stream(&self.bulk);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::Fields;
+    use crate::transport::http2::flow_control::FlowControl;
+
+    #[tokio::test]
+    async fn a_small_chunk_that_waits_in_the_queue_lets_go_of_its_read_buffer() {
+        let (near, far) = tokio::io::duplex(4096);
+        let (mut client, connection) = h2::client::handshake(near).await.unwrap();
+        tokio::spawn(connection);
+        let _call = client.send_request(http::Request::get("http://a/").body(()).unwrap(), true).unwrap();
+        let mut server = h2::server::handshake(far).await.unwrap();
+        let (request, respond) = server.accept().await.unwrap().unwrap();
+        let totals = FlowControl::new().totals().clone();
+        let mut stream = Stream::accepted(request.into_body(), respond, false, totals);
+        let mut head = Head::response(200, b"", Fields::default());
+        head.length = Length::Unknown;
+        stream.send_head(&head);
+
+        let read_buffer = Bytes::from(vec![0; 65536]);
+        stream.send(Part::Data { bytes: read_buffer.slice(..1), last: false });
+        assert!(stream.error.is_none() && stream.unflushed == 1);
+        assert!(read_buffer.is_unique());
     }
 }

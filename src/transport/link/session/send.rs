@@ -7,7 +7,7 @@
 use std::task::{Poll, Waker};
 
 use super::{Event, Opening, Session, StreamId};
-use crate::message::{Head, Part, ProxyError, Reason};
+use crate::message::{Head, Part, ProxyError, Reason, detached};
 use crate::transport::Receipt;
 use crate::transport::flow::BulkConnection;
 use crate::transport::http1::head;
@@ -67,7 +67,7 @@ impl Session {
             self.events.push_back(Event::StateChanged);
         }
         if !(skips_queue && stream.write_data(id, self.flow.send, &mut bytes, last, &mut self.output)) {
-            stream.waiting.push_back(Outgoing::Data { bytes, last });
+            stream.waiting.push_back(Outgoing::Data { bytes: detached(bytes, last), last });
             self.enqueue(id);
             self.drain_send_queue();
         }
