@@ -170,10 +170,12 @@ async fn entries_may_be_applied_and_deleted_in_any_order() {
         for kind in order {
             step(&|| apply(kinds[kind])).await;
         }
-        // One step can change the version and the problems in turn, so the last may still be under way.
+        // A reload updates the version and the problems separately, so `step` can return before its own reload.
         eventually("the router is in force", async || web.get("/old").await.from() == "api-1").await;
+        eventually("no problem is reported", async || web.admin.problems().await.is_empty()).await;
         web.settles_on(&["api-2"]).await;
-        eventually("nothing is amiss", async || web.admin.problems().await.is_empty()).await;
+        assert_eq!(web.get("/old").await.from(), "api-1");
+        assert_eq!(web.admin.problems().await, "");
         complete.push(web.admin.version().await);
         for kind in order {
             step(&|| mesh.remove(kinds[kind], "api")).await;
