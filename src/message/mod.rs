@@ -15,7 +15,7 @@ pub use head::{Head, Length};
 pub(crate) const MAX_HEAD_BYTES: usize = 96 * 1024;
 /// The most fields in one head or trailer section.
 pub const MAX_FIELDS: usize = 1024;
-/// A body chunk below this size is copied by whatever keeps it. See [`detached`].
+/// A body chunk below this size is copied before it is queued. [`detached`] says why.
 pub(crate) const SMALL_CHUNK: usize = 4096;
 
 /// A piece of a request or a response, in the order in which it travels.

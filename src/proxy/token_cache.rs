@@ -27,8 +27,8 @@ impl TokenCache {
         self.tokens.get(text)
     }
 
-    /// A full cache drops an eighth of its tokens. They are chosen at random, so that more users than it holds still get
-    /// some hits.
+    /// A full cache evicts about an eighth of its tokens. Eviction is random, so that a working set larger than the
+    /// cache still gets some hits.
     pub fn insert(&mut self, text: &[u8], verified: CachedToken) {
         while self.bytes + text.len() > MAX_BYTES && !self.tokens.is_empty() {
             let dropped = self.tokens.extract_if(|_, _| fastrand::u8(..8) == 0);

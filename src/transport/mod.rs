@@ -50,8 +50,8 @@ pub(crate) trait Pipe {
     /// Queues a head.
     fn send_head(&mut self, head: &Head);
 
-    /// Queues a part. The sender must wait for [`Pipe::poll_flush`] before it queues much more. A pipe that keeps
-    /// a body chunk as it is must pass it through [`crate::message::detached`].
+    /// Queues a part. The sender must wait for [`Pipe::poll_flush`] before it queues much more. A pipe that queues
+    /// body chunks outside a [`WriteBuffer`] must pass them through [`crate::message::detached`].
     fn send(&mut self, part: Part);
 
     /// Ready when all that was queued has been passed to the socket, or to the send buffer of a multiplexed connection.

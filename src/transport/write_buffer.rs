@@ -10,8 +10,8 @@ use bytes::{Buf, Bytes};
 use smallvec::SmallVec;
 use tokio::io::AsyncWrite;
 
-/// Below this, a copy is cheaper than another slice in a vectored write, and it frees the read buffer.
-const COPY_BELOW: usize = crate::message::SMALL_CHUNK;
+use crate::message::SMALL_CHUNK;
+
 const MAX_SLICES: usize = 64;
 
 /// The default capacity of the buffer for small pieces. It is enough for most heads with a small body.
@@ -49,8 +49,10 @@ impl WriteBuffer {
         &mut self.tail
     }
 
+    /// Queues body data. A small chunk is copied, which frees its read buffer and is cheaper than another slice in a
+    /// vectored write.
     pub(crate) fn push(&mut self, bytes: Bytes) {
-        if bytes.len() >= COPY_BELOW {
+        if bytes.len() >= SMALL_CHUNK {
             self.seal_tail();
             self.sealed_bytes += bytes.len();
             self.sealed.push_back(bytes);

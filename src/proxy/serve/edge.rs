@@ -54,7 +54,7 @@ pub async fn serve(server: Rc<Server>, mut downstream: Downstream, socket: Socke
     if is_http {
         serve_http(server, Rc::new(downstream), transport).await;
     } else {
-        // In a task of its own, since this one would grow by its size and be polled for each of its packets.
+        // The relay gets its own task. Awaited here, its large future would enlarge every HTTP connection's task.
         tokio::task::spawn_local(serve_tcp(Rc::new(downstream), transport));
     }
 }

@@ -54,7 +54,7 @@ def gateway_pods() -> list[str]:
     """The addresses of those that are ready and not leaving."""
     CONTROLLER.rolled_out("deploy/pointsman-ingress")
     found = CONTROLLER.get("pods", "-l", "app.kubernetes.io/component=ingress")["items"]
-    # Another scenario may have begun to restart them since.
+    # A concurrent scenario may be restarting the gateway, and a new pod has no address yet.
     ready = [it for it in found if any(c["ready"] for c in it["status"].get("containerStatuses", []))]
     addresses = [it["status"]["podIP"] for it in ready if "deletionTimestamp" not in it["metadata"]]
     if not addresses:
